@@ -1,0 +1,53 @@
+"""Put `%%train` on a notebook cell and it runs as a job, and still behaves like a cell."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+from .errors import JobNotFoundError, OptionError, TrainerError
+from .runtime.context import this_job
+from .runtime.status import Status
+
+if TYPE_CHECKING:
+    from .client import (
+        Annotations,
+        ContainerBackendConfig,
+        CustomTrainer,
+        Job,
+        KubernetesBackendConfig,
+        Labels,
+        LocalProcessBackendConfig,
+        Name,
+        TrainerClient,
+    )
+
+__version__ = "0.1.0"
+__all__ = [
+    "Annotations",
+    "ContainerBackendConfig",
+    "CustomTrainer",
+    "Job",
+    "JobNotFoundError",
+    "KubernetesBackendConfig",
+    "Labels",
+    "LocalProcessBackendConfig",
+    "Name",
+    "OptionError",
+    "Status",
+    "TrainerClient",
+    "TrainerError",
+    "this_job",
+]
+
+
+def __getattr__(name: str) -> Any:
+    # Jobs import this package too, in images that lack the client's dependencies.
+    if name in __all__:
+        return getattr(import_module(".client", __name__), name)
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+
+
+def load_ipython_extension(shell: Any) -> None:
+    """Called by `%load_ext jupyter_trainer`."""
+    from .frontend.magics import register
+
+    register(shell)

@@ -1,0 +1,26 @@
+"""Backends start instances that run the agent. They register under the entry point `jupyter_trainer.backends`."""
+
+from functools import cache
+from importlib.metadata import EntryPoint, entry_points
+
+from ..errors import OptionError, did_you_mean
+from .base import Backend
+
+__all__ = ["Backend", "backend_class", "names"]
+
+
+@cache
+def _registered() -> dict[str, EntryPoint]:
+    return {entry.name: entry for entry in entry_points(group="jupyter_trainer.backends")}
+
+
+def names() -> list[str]:
+    return sorted(_registered(), key=lambda name: (name != "local", name))
+
+
+def backend_class(name: str) -> type[Backend]:
+    if name not in _registered():
+        advice = did_you_mean(name, names()) or f" Choose from: {', '.join(names())}."
+        raise OptionError(f'There is no backend "{name}" in this installation.{advice}')
+    cls: type[Backend] = _registered()[name].load()
+    return cls

@@ -1,0 +1,39 @@
+"""The code that travels with every job: this package and cloudpickle."""
+
+import hashlib
+import shutil
+import tempfile
+from functools import cache
+from pathlib import Path
+
+import cloudpickle
+
+from ..jobs.home import private_folder
+
+
+@cache
+def files() -> dict[str, bytes]:
+    """Read once, so that an upgrade under a running kernel cannot pair it with another runtime."""
+    packages = (Path(__file__).parents[1], Path(cloudpickle.__file__).parent)
+    return {
+        path.relative_to(package.parent).as_posix(): path.read_bytes()
+        for package in packages
+        for path in sorted(package.rglob("*.py"))
+    }
+
+
+def unpacked() -> Path:
+    """A folder with those files, shared by all jobs of this release so that they are compiled once."""
+    key = hashlib.sha256(b"\0".join(name.encode() + data for name, data in files().items())).hexdigest()[:16]
+    folder = private_folder("runtimes") / key
+    if not folder.exists():
+        partial = Path(tempfile.mkdtemp(dir=folder.parent))
+        for name, data in files().items():
+            (partial / name).parent.mkdir(parents=True, exist_ok=True)
+            (partial / name).write_bytes(data)
+        try:
+            partial.rename(folder)
+        except OSError:  # Another kernel was first.
+            shutil.rmtree(partial)
+    folder.touch()
+    return folder

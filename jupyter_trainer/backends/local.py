@@ -1,0 +1,204 @@
+"""Runs each node as an agent process on this machine, working straight in the job's folder."""
+
+import json
+import os
+import shutil
+import signal
+import socket
+import subprocess
+import sys
+import threading
+import time
+from contextlib import AbstractContextManager, nullcontext, suppress
+from dataclasses import asdict, dataclass, field
+from pathlib import Path
+from typing import Any
+
+import humanize
+from filelock import FileLock
+
+from ..errors import OptionError, TrainerError
+from ..jobs import home
+from ..jobs.folder import JobFolder
+from ..runtime.layout import load, save
+from ..runtime.processes import python_command
+from ..runtime.seat import Seat
+from ..runtime.wire import Stream
+from . import bundle, gpus
+from .base import MASK, Backend, Finding
+
+_KERNEL_ONLY = ("JPY_", "KERNEL_", "PYDEVD_", "IPYKERNEL_", "MPLBACKEND")
+_LOOPBACK = "127.0.0.1"
+
+
+@dataclass
+class _Agents:
+    """`local.json`."""
+
+    host: str
+    port: int
+    gpus: list[int]
+    pids: list[int] = field(default_factory=list)
+
+
+class LocalBackend(Backend):
+    # A local job runs in the notebook's folder, so there is nothing to copy or to leave out.
+    honours = frozenset({"gpus", "no_gpu_check", "working_dir", "include", "exclude"})
+
+    def working_dir(self) -> str:
+        folder = Path(self.spec.working_dir or ".").expanduser().absolute()
+        if not folder.is_dir():
+            raise OptionError(f"--working-dir {folder} is not a folder. Create it, or name another.")
+        return str(folder)
+
+    def render(self, name: str) -> list[dict[str, Any]]:
+        spec = self.spec
+        node = {
+            "python": sys.executable,
+            "workingDir": self.working_dir(),
+            "processes": spec.processes_per_node,
+        }
+        node |= {"gpus": spec.gpus, "env": {**spec.env, **dict.fromkeys(spec.secret_env, MASK)}}
+        return [
+            {"kind": "LocalProcess", "name": f"{name}-worker-{index}", **node} for index in range(spec.nodes)
+        ]
+
+    def start(self, folder: JobFolder, secrets: dict[str, str]) -> None:
+        if os.name != "posix":
+            raise TrainerError("The local backend needs Linux or macOS. Use WSL, or another --backend.")
+        runtime = bundle.unpacked()
+        # Two kernels must not pick the same GPU.
+        turn: Any = FileLock(home.home() / "gpus.lock") if self.spec.gpus else nullcontext()
+        with turn, socket.create_server((_LOOPBACK, 0)) as listener:
+            agents = _Agents(socket.gethostname(), listener.getsockname()[1], self._pick_gpus())
+            try:
+                for node in range(self.spec.nodes):
+                    seat = Seat(
+                        str(folder.path),
+                        node,
+                        _LOOPBACK,
+                        agents.port,
+                        str(home.private_folder("environments")),
+                    )
+                    seat.lead_listens, seat.listener = True, None if node else listener.fileno()
+                    agents.pids.append(
+                        _spawn(folder, seat, runtime, self._environment(node, agents.gpus) | secrets)
+                    )
+            finally:
+                save(folder.path / "local.json", agents)
+
+    def _pick_gpus(self) -> list[int]:
+        if not self.spec.gpus:
+            return []
+        running = [each for each in home.folders() if _agent_lives(each, 0)]
+        claimed = {index: each.name for each in running if (agents := _agents(each)) for index in agents.gpus}
+        try:
+            return gpus.pick(self.spec.gpus * self.spec.nodes, claimed)
+        except TrainerError:
+            if self.spec.no_gpu_check:
+                return []
+            raise
+
+    def _environment(self, node: int, picked: list[int]) -> dict[str, str]:
+        env = {key: value for key, value in os.environ.items() if not key.startswith(_KERNEL_ONLY)}
+        env.setdefault("GLOO_SOCKET_IFNAME", "lo0" if sys.platform == "darwin" else "lo")
+        if picked or self.spec.gpus == 0:
+            count = self.spec.gpus or 0
+            env["CUDA_DEVICE_ORDER"] = "PCI_BUS_ID"
+            env["CUDA_VISIBLE_DEVICES"] = ",".join(map(str, picked[node * count : (node + 1) * count]))
+        return env | dict(self.spec.env)
+
+    def trouble(self, folder: JobFolder) -> str | None:
+        if _agent_lives(folder, 0):
+            return None
+        log = folder.path / "agent.log"
+        last_words = log.read_text(errors="replace").strip().rpartition("\n")[2] if log.exists() else ""
+        cause = (
+            f"its last words were: {last_words}" if last_words else "it was killed, or the machine restarted"
+        )
+        return f"The job's agent ended before the job did; {cause}. Run the job again."
+
+    def connect(self, folder: JobFolder) -> Stream:
+        agents = _agents(folder)
+        if not agents or not _agent_lives(folder, 0):
+            raise ConnectionError("the job's agent is not running")
+        return socket.create_connection((_LOOPBACK, agents.port), timeout=5)
+
+    def remove(self, folder: JobFolder) -> None:
+        agents = _agents(folder)
+        for node, pid in enumerate(agents.pids if agents else ()):
+            # While its lock is held the process lives, so the id cannot have passed to another.
+            if _agent_lives(folder, node):
+                if agents and agents.host != socket.gethostname():
+                    raise TrainerError(f"Job {folder.name} runs on {agents.host}. Stop it from there.")
+                with suppress(ProcessLookupError):
+                    os.kill(pid, signal.SIGKILL)
+                while _agent_lives(folder, node):
+                    time.sleep(0.01)
+
+    def check(self) -> list[Finding]:
+        if os.name != "posix":
+            return [Finding("needs Linux or macOS", "Use WSL, or another --backend.")]
+        free = shutil.disk_usage(home.private_folder("jobs")).free
+        remedy = "" if free > 1 << 30 else "Run `clean`, or point JUPYTER_TRAINER_HOME at a larger disk."
+        try:
+            found = ", ".join(gpu.model for gpu in gpus.visible_gpus()) or "none visible"
+        except gpus.NoDriverError as error:
+            found = f"none, as {error}"
+        return [
+            Finding(f"Python {sys.version.split()[0]} at {sys.executable}"),
+            Finding(f"{humanize.naturalsize(free)} free for jobs in {home.home()}", remedy),
+            Finding(f"GPUs: {found}"),
+        ]
+
+
+def _spawn(folder: JobFolder, seat: Seat, runtime: Path, env: dict[str, str]) -> int:
+    """The agent inherits a lock and holds it for as long as it lives. It outlives the kernel's session."""
+    import fcntl
+
+    command = [*python_command(sys.executable, str(runtime), "agent"), json.dumps(asdict(seat))]
+    with _lock_path(folder, seat.node).open("w") as lock, (folder.path / "agent.log").open("ab") as log:
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        inherited = [lock.fileno(), *([] if seat.listener is None else [seat.listener])]
+        with _unseen_by_debugger():
+            process = subprocess.Popen(
+                command,
+                env=env,
+                stdin=subprocess.DEVNULL,
+                stdout=log,
+                stderr=log,
+                pass_fds=inherited,
+                start_new_session=True,
+            )
+    threading.Thread(target=process.wait, daemon=True).start()
+    return process.pid
+
+
+def _unseen_by_debugger() -> AbstractContextManager[Any]:
+    """Once JupyterLab's debugger is on, it takes over the kernel's Python children, and they hang."""
+    skip = getattr(sys.modules.get("pydevd"), "skip_subprocess_arg_patch", nullcontext)
+    return skip()
+
+
+def _agents(folder: JobFolder) -> _Agents | None:
+    try:
+        return load(folder.path / "local.json", _Agents)
+    except FileNotFoundError:
+        return None
+
+
+def _lock_path(folder: JobFolder, node: int) -> Path:
+    return folder.path / f"node-{node}.lock"
+
+
+def _agent_lives(folder: JobFolder, node: int) -> bool:
+    try:
+        with _lock_path(folder, node).open() as lock:
+            import fcntl
+
+            fcntl.flock(lock, fcntl.LOCK_SH | fcntl.LOCK_NB)
+    except BlockingIOError:
+        return True
+    except FileNotFoundError:
+        return False
+    return False

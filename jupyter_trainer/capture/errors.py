@@ -1,0 +1,76 @@
+"""Rebuilds the exception that ended a job, to be raised in the cell."""
+
+import builtins
+import re
+from contextlib import suppress
+from functools import partial
+from typing import Any
+
+from ..runtime.layout import Layout
+from ..runtime.variables.definitions import remember_source
+from ..runtime.variables.exceptions import traceback_of
+from ..runtime.variables.ledger import Ledger
+from ..runtime.variables.packing import Package
+from ..runtime.variables.store import Store
+from ..runtime.variables.unpacking import Unpacker
+
+
+def job_exception(
+    layout: Layout,
+    described: dict[str, Any],
+    namespace: dict[str, Any],
+    ledger: Ledger | None,
+    cell_name: str | None = None,
+) -> BaseException:
+    """With the job's traceback, in which the cell's file is called `cell_name`."""
+    aliases = {described["cell"]: cell_name} if cell_name else {}
+    remember_source(described["cell"], layout.cell.read_text(encoding="utf-8"))
+    loaded = None
+    with suppress(Exception):  # The description below serves instead.
+        unpacker = Unpacker(
+            Package.from_bytes(layout.error.read_bytes()), Store(), namespace, ledger, aliases
+        )
+        ((_, value),) = unpacker.load()
+        loaded = None if unpacker.problem(value) else value
+    error = loaded if isinstance(loaded, BaseException) else _from_description(described, loaded)
+    return error.with_traceback(traceback_of(described["frames"], aliases))
+
+
+def _from_description(described: dict[str, Any], cls: Any) -> BaseException:
+    """Of the exception's class if that is known here, else of a namesake with the same built-in base."""
+    if cls is None:
+        base = getattr(builtins, described["base"], Exception)
+        base = Exception if issubclass(base, BaseExceptionGroup) else base
+        is_builtin = described["type"] == base.__name__
+        cls = base if is_builtin else type(described["type"], (base,), {"__module__": described["module"]})
+    try:
+        error: BaseException = cls.__new__(cls)
+    except TypeError:
+        return _from_description(described, None)
+    error.args = (described["message"],)
+    return error
+
+
+def hint(error: BaseException, layout: Layout, notebook: dict[str, Any]) -> str | None:
+    """What to do about an exception that the plain cell would not have raised."""
+    if isinstance(error, EOFError) and "reading a line" in str(error):
+        return "A job has no keyboard. Ask for the value in an earlier cell."
+    if isinstance(error, ModuleNotFoundError):
+        return "Give the job a package with --packages."
+    quoted = re.search(r"'(\w+)'", str(error))
+    if not isinstance(error, (NameError, KeyError)) or not quoted or quoted[1] not in notebook:
+        return None
+    name, about = quoted[1], Package.from_bytes(layout.inputs.read_bytes()).about
+    if name in about["left_behind"]:
+        return f'"{name}" could not be sent: {about["left_behind"][name]}. Create it inside the cell.'
+    if name not in about["sizes"] and (
+        isinstance(error, NameError) or "globals()" in layout.cell.read_text("utf-8")
+    ):
+        return f'"{name}" is a notebook variable that the cell does not name. Send it with --in {name}.'
+    return None
+
+
+def show_only_jobs_frames(error: BaseException, shell: Any) -> None:
+    """IPython would begin the traceback with the magic's frames, and quote the line of options."""
+    lines = shell.InteractiveTB.structured_traceback(type(error), error, error.__traceback__, tb_offset=0)
+    vars(error)["_render_traceback_"] = partial(list, lines)

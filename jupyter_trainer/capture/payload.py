@@ -1,0 +1,95 @@
+"""A cell or a function call, with all that it needs from the notebook."""
+
+import ast
+import inspect
+import os
+import site
+import sys
+from collections.abc import Callable, Iterable
+from pathlib import Path
+from typing import Any
+
+from ..errors import OptionError, did_you_mean
+from ..runtime import ambient
+from ..runtime.layout import Layout, write_atomically
+from ..runtime.plan import SITE, STDLIB
+from ..runtime.variables import inputs, names
+from ..runtime.variables.definitions import is_importable
+from ..runtime.variables.packing import Packer
+from ..runtime.variables.store import Store
+from .scope import needs_of
+from .source import Source
+
+RESULT, _FUNCTION, _ARGUMENTS = "__result__", "__func__", "__func_args__"
+
+
+class Payload:
+    """Pickles the inputs when it is made, and raises `TrainerError` if one cannot travel."""
+
+    def __init__(
+        self,
+        source: Source,
+        namespace: dict[str, Any],
+        also: Iterable[str] = (),
+        extra: dict[str, Any] | None = None,
+    ) -> None:
+        self.source, self.namespace = source, namespace
+        self.needs = needs_of(source.tree)
+        for name in also:
+            if name not in namespace:
+                advice = did_you_mean(name, namespace) or " Define it first."
+                raise OptionError(f'--in names "{name}", but the notebook has no such variable.{advice}')
+            self.needs.certain.append(name)
+        self.packer = Packer(namespace)
+        self.sent, self.left_behind = inputs.pack(self.packer, self.needs, extra=extra)
+        values = [namespace[name] for name in self.sent if name in namespace]
+        self.submodules = names.submodules(values, self.needs.words)
+
+    def write(self, layout: Layout) -> int:
+        """Put the cell and its inputs in a job's folder. Returns their size in bytes."""
+        package = self.packer.finish(
+            Store(layout.data),
+            ambient=ambient.capture(),
+            submodules=self.submodules,
+            # `del big` needs the name, not the value.
+            placeholders=[
+                name
+                for name in self.needs.deleted
+                if name in self.namespace and name not in self.sent and name not in self.left_behind
+            ],
+        )
+        package.about.update(left_behind=self.left_behind, of_helpers=sorted(self.needs.of_helpers))
+        layout.cell.write_text(self.source.text, encoding="utf-8", newline="\n")
+        write_atomically(layout.inputs, package.to_bytes())
+        return int(sum(package.about["sizes"].values()))
+
+
+def call_payload(function: Callable[..., Any], arguments: dict[str, Any]) -> Payload:
+    """A function that cannot be imported takes the globals it needs with it, wherever it is defined."""
+    namespace = vars(sys.modules["__main__"])
+    if not is_importable(function):
+        namespace = getattr(inspect.unwrap(function), "__globals__", namespace)
+    text = f"{RESULT} = {_FUNCTION}(**{_ARGUMENTS})\n"
+    if inspect.iscoroutinefunction(function):
+        text = text.replace("= ", "= await ")
+    return Payload(
+        Source(text, ast.parse(text), {}), namespace, extra={_FUNCTION: function, _ARGUMENTS: arguments}
+    )
+
+
+def portable_path() -> list[str]:
+    """`sys.path`, with markers for the entries that belong to this Python."""
+    sites = {*site.getsitepackages(), site.getusersitepackages()}
+    stdlib = Path(os.__file__).parent
+
+    def portable(entry: str) -> str:
+        if entry in sites:
+            return SITE
+        is_standard = (
+            Path(entry) == stdlib
+            or Path(entry).name in ("lib-dynload", "DLLs")
+            or Path(entry).match("python3*.zip")
+        )
+        return STDLIB if is_standard else os.path.abspath(entry)
+
+    return list(dict.fromkeys(portable(os.fspath(entry)) for entry in sys.path))

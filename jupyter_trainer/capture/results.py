@@ -1,0 +1,142 @@
+"""Decodes what a job sent back, and only then changes anything."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+from ..runtime.layout import Layout
+from ..runtime.variables.definitions import is_definition
+from ..runtime.variables.ledger import Ledger
+from ..runtime.variables.packing import Package
+from ..runtime.variables.patches import Patch
+from ..runtime.variables.references import Walker
+from ..runtime.variables.reply import PATCHES, VALUE
+from ..runtime.variables.store import Store
+from ..runtime.variables.unpacking import Unpacker
+
+
+@dataclass
+class Results:
+    """What is to be bound in the notebook. Changes in place have been made already."""
+
+    ledger: Ledger | None = None
+    """The objects that were sent, which the job's exception may refer to."""
+    values: dict[str, Any] = field(default_factory=dict)
+    changed: list[str] = field(default_factory=list)
+    deleted: list[str] = field(default_factory=list)
+    inputs: dict[str, Any] = field(default_factory=dict)
+    """A copy of what was sent, if the results were built on one."""
+    value: Any = None
+    shown: dict[str, Any] | None = None
+    """The last expression as the job has rendered it, for when `value` did not travel."""
+    random: dict[str, bytes] = field(default_factory=dict)
+    notes: list[str] = field(default_factory=list)
+    warnings: list[str] = field(default_factory=list)
+
+
+def in_place(layout: Layout, namespace: dict[str, Any], ledger: Ledger) -> Results:
+    """Make the job's changes to the very objects that were sent."""
+    results = Results(ledger)
+    _receive(layout, namespace, results, spared=set())
+    return results
+
+
+def on_a_copy(layout: Layout, namespace: dict[str, Any], *, patch_definitions: bool) -> Results:
+    """Make them to a fresh load of the inputs, so that each changed variable is a complete new value.
+
+    Classes and functions that this process still has are not copied, and are changed only if asked.
+    """
+    inputs = Unpacker(Package.from_bytes(layout.inputs.read_bytes()), Store(layout.data), namespace)
+    results = Results()
+    results.inputs = {name: value for name, value in inputs.load() if not inputs.problem(value)}
+    results.ledger = inputs.ledger
+    _receive(
+        layout, namespace, results, spared=set() if patch_definitions else inputs.reused, broken=inputs.broken
+    )
+    for name in results.changed:
+        if name not in results.inputs:
+            results.warnings.append(
+                f'"{name}" did not come back, as what was sent can no longer be loaded here.'
+            )
+        elif not isinstance(results.inputs[name], type):
+            results.values[name] = results.inputs[name]
+    results.changed = []
+    for cls in dict.fromkeys(inputs.classes):
+        current = namespace.get(cls.__qualname__, cls)
+        is_redefined = (
+            current is not cls and is_definition(current) and cls.__qualname__ not in results.values
+        )
+        if is_redefined and (holders := Walker(namespace).reaching(results.values.items(), {id(cls)})):
+            results.warnings.append(
+                f"{cls.__qualname__} was redefined after the job was sent. The new definition is untouched, "
+                f"and {', '.join(holders)} came back with the earlier one."
+            )
+    return results
+
+
+def _receive(
+    layout: Layout, namespace: dict[str, Any], results: Results, spared: set[int], broken: Any = None
+) -> None:
+    if not layout.results.exists():
+        return
+    package = Package.from_bytes(layout.results.read_bytes())
+    results.shown = package.about.get("shown")
+    if not package.index:
+        return
+    store = Store(layout.data)
+    reply = Unpacker(package, store, namespace, results.ledger)
+    reply.broken.update(broken or {})
+    parts = list(reply.load())
+    results.warnings += package.about["warnings"]
+    results.changed, results.deleted = package.about["changed"], package.about["deleted"]
+    results.random = reply.extras["random"]
+
+    def describe(target: Any) -> str:
+        variables = namespace | results.inputs
+        roots = {name: variables[name] for name in results.changed if name in variables}
+        return Walker(namespace, into_classes=True).locate(roots, target) or f"a {type(target).__name__}"
+
+    patches: list[Patch] = []
+    for name, value in parts:
+        if name == PATCHES and isinstance(value, list):
+            for patch in value:
+                if problem := reply.problem(_without_target(patch)):
+                    results.warnings.append(
+                        f"A change to {describe(patch.target)} cannot be loaded here: {problem}."
+                    )
+                elif id(patch.target) not in spared:
+                    patches.append(patch)
+        elif problem := reply.problem(value):
+            if name != VALUE:
+                results.warnings.append(
+                    f'"{name}" cannot be loaded here: {problem}. Install what it needs and `%train pull`.'
+                )
+        elif name == VALUE:
+            results.value = value
+        else:
+            results.values[name] = value
+    results.notes += [
+        f"{name if name.isidentifier() else 'Results'}: {note}."
+        for name, notes in reply.notes_by_part.items()
+        for note in notes
+        if name != VALUE
+    ]
+    writes = reply.extras["writes"]
+    for pieces in writes.values():
+        for _, blob in pieces:
+            store.check(blob)
+
+    for number, pieces in writes.items():
+        if reply.ledger.blocks[number].owner is not None:
+            reply.ledger.blocks[number].write(store, pieces)
+    # An object was numbered before what it holds, so in reverse the inner ones are ready first.
+    for patch in sorted(patches[::-1], key=lambda patch: patch.phase):
+        try:
+            patch.apply()
+        except Exception as error:
+            results.warnings.append(
+                f"A change to {describe(patch.target)} could not be made: {type(error).__name__}: {error}."
+            )
+
+
+def _without_target(patch: Patch) -> list[Any]:
+    return [value for name, value in vars(patch).items() if name != "target"]

@@ -1,0 +1,47 @@
+"""`clean`: removes old jobs and what no job needs any more."""
+
+import shutil
+import time
+from pathlib import Path
+
+from ..jobs import home
+from ..jobs.folder import JobFolder
+from .trainer_client import stored_jobs
+
+_SETTLE_S = 600
+
+
+def clean(older_than_s: float, backend: str | None = None) -> tuple[list[str], int]:
+    """Returns the names of the jobs removed, and the bytes freed. Jobs that run are left alone."""
+    limit = time.time() - older_than_s
+    removed, freed = [], 0
+    for job in stored_jobs(backend):
+        state = job.state()
+        if state.status.is_final and (state.ended or 0) <= limit:
+            freed += _size(job.folder.path)
+            job.delete()
+            removed.append(job.name)
+    # Folders of submissions that were cut off.
+    unused = [
+        path
+        for path in _older("jobs", time.time() - _SETTLE_S)
+        if not JobFolder(path).exists and not JobFolder(path).is_locked()
+    ]
+    # A job uses the environment and the runtime that it has touched since it was created.
+    in_use_since = min(
+        (job.folder.record.created for job in stored_jobs() if not job.status.is_final), default=limit
+    )
+    for cache in ("environments", "runtimes"):
+        unused += _older(cache, min(limit, in_use_since - 1))
+    for path in unused:
+        freed += _size(path)
+        shutil.rmtree(path, ignore_errors=True)
+    return removed, freed
+
+
+def _older(name: str, limit: float) -> list[Path]:
+    return [path for path in (home.home() / name).glob("*") if path.is_dir() and path.stat().st_mtime < limit]
+
+
+def _size(folder: Path) -> int:
+    return sum(path.lstat().st_size for path in folder.rglob("*"))

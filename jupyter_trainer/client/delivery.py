@@ -1,0 +1,122 @@
+"""Brings a finished job's variables into the notebook, and its failure too."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+from .. import console
+from ..capture import errors, results
+from ..capture.results import Results
+from ..errors import OptionError, TrainerError, did_you_mean
+from ..jobs.folder import JobFolder
+from ..runtime import ambient
+from ..runtime.status import State, Status
+from ..runtime.variables.ledger import Ledger
+from ..runtime.variables.packing import Package
+from . import bindings
+
+BEFORE_PULL = "_before_pull"
+
+
+@contextmanager
+def reading(folder: JobFolder) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise TrainerError(
+            f"The results of job {folder.name} cannot be read: {error}. Run the job again."
+        ) from None
+
+
+def to_waiting_cell(folder: JobFolder, namespace: dict[str, Any], ledger: Ledger) -> Results:
+    with reading(folder):
+        brought = results.in_place(folder, namespace, ledger)
+    ambient.restore(brought.random)
+    _bind(folder, namespace, brought)
+    return brought
+
+
+def pull(folder: JobFolder, namespace: dict[str, Any], names: Sequence[str] = ()) -> Results:
+    """Rebind names to complete values; all that the job has changed, or only `names`."""
+    before = dict(namespace)
+    with reading(folder):
+        brought = results.on_a_copy(folder, namespace, patch_definitions=True)
+    for name in names:
+        if name not in brought.values and name not in brought.deleted:
+            report(brought)
+            advice = did_you_mean(name, brought.values) or f" It has: {', '.join(brought.values) or 'none'}."
+            raise OptionError(f'Job {folder.name} has no result "{name}".{advice}')
+    if names:
+        brought.values = {name: brought.values[name] for name in names if name in brought.values}
+        brought.deleted = [name for name in brought.deleted if name in names]
+    unchanged = bindings.of(folder.path)
+    rebound = {
+        name: before[name]
+        for name in [*brought.values, *brought.deleted]
+        if name in before and name != "_" and (unchanged or {}).get(name, brought) is not before[name]
+        if not _same(before[name], brought.values.get(name, brought))
+    }
+    if rebound:
+        console.warn(
+            f"Replacing {', '.join(rebound)}, which the notebook has rebound since job {folder.name} was sent. "
+            f"The dict {BEFORE_PULL} keeps what was there."
+        )
+        namespace[BEFORE_PULL] = rebound
+    if unchanged is None:
+        # A new kernel lacks the classes, imports and globals that the results rely on.
+        of_helpers = Package.from_bytes(folder.inputs.read_bytes()).about["of_helpers"]
+        for name, value in brought.inputs.items():
+            if not names or name in of_helpers or isinstance(value, type):
+                namespace.setdefault(name, value)
+    _bind(folder, namespace, brought)
+    return brought
+
+
+def _same(old: Any, new: Any) -> bool:
+    return old is new or (type(old) is type(new) and type(old) in (int, float, str) and old == new)
+
+
+def _bind(folder: JobFolder, namespace: dict[str, Any], brought: Results) -> None:
+    namespace.update(brought.values)
+    for name in brought.deleted:
+        namespace.pop(name, None)
+    if (unchanged := bindings.of(folder.path)) is not None:
+        unchanged.update(brought.values)
+    report(brought)
+
+
+def report(brought: Results) -> None:
+    for note in brought.notes:
+        console.note(note)
+    for warning in brought.warnings:
+        console.warn(warning)
+
+
+def failure(
+    folder: JobFolder,
+    state: State,
+    namespace: dict[str, Any],
+    ledger: Ledger | None,
+    cell_name: str | None = None,
+) -> BaseException | None:
+    """What a job that has ended is to raise, if anything."""
+    if state.error is None:
+        return None if state.status is Status.COMPLETE else trouble(folder, state)
+    error = errors.job_exception(folder, state.error, namespace, ledger, cell_name)
+    shell = console.shell()
+    notes = [errors.hint(error, folder, shell.user_ns if shell else namespace)]
+    if folder.spec.nodes * folder.spec.processes_per_node > 1:
+        notes.insert(0, f"Raised in rank {state.error['rank']} of job {folder.name}.")
+    for note in filter(None, notes):
+        vars(error).setdefault("__notes__", []).append(note)
+    if shell:
+        errors.show_only_jobs_frames(error, shell)
+    return error
+
+
+def trouble(folder: JobFolder, state: State) -> TrainerError:
+    ending = "was stopped" if state.status is Status.STOPPED else "failed"
+    reason = state.reason if state.reason.endswith((".", "?")) else f"{state.reason}."
+    return TrainerError(
+        f"Job {folder.name} {ending}. {reason} {console.command(f'logs {folder.name} -i all')} has its output."
+    )

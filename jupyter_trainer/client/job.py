@@ -1,0 +1,275 @@
+"""`Job`: a handle on one job's folder, and through it on the job."""
+
+import math
+import shutil
+import time
+from collections.abc import Iterable, Iterator
+from contextlib import suppress
+from dataclasses import dataclass
+from datetime import UTC, datetime
+from functools import cached_property
+from typing import Any
+
+from .. import console
+from ..backends import Backend, backend_class
+from ..capture import results
+from ..capture.payload import RESULT
+from ..errors import OptionError, TrainerError
+from ..jobs import logs
+from ..jobs.folder import DamagedJobError, JobFolder
+from ..runtime.journal import JournalReader
+from ..runtime.status import State, Status
+from ..runtime.wire import Channel, Message
+from . import bindings, delivery
+
+POLL_S = 0.01
+_STOP_WAIT_S = 60
+_KILL_WAIT_S = 3
+
+
+@dataclass(frozen=True)
+class Instance:
+    name: str
+    role: str
+    status: Status
+    node: str | None
+
+
+@dataclass(frozen=True)
+class Step:
+    """An instance, as the Kubeflow SDK names its fields."""
+
+    name: str
+    status: Status
+    pod_name: str
+    device: str
+    device_count: str
+
+
+@dataclass(frozen=True)
+class Event:
+    event_time: datetime
+    reason: str
+    message: str
+    involved_object_name: str
+    involved_object_kind: str = "Job"
+
+
+class Job:
+    """Any number of handles, in any number of processes, may look at one job."""
+
+    def __init__(self, folder: JobFolder) -> None:
+        self.folder = folder
+        self.name = folder.name
+
+    def __repr__(self) -> str:
+        return f"<Job {self.name}: {self.status if self.folder.exists else 'deleted'}>"
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Job) and other.folder.path == self.folder.path
+
+    def __hash__(self) -> int:
+        return hash(self.folder.path)
+
+    @property
+    def status(self) -> Status:
+        return self.state().status
+
+    @property
+    def backend(self) -> str:
+        return self.folder.spec.backend
+
+    @property
+    def num_nodes(self) -> int:
+        return self.folder.spec.nodes
+
+    @property
+    def runtime(self) -> str | None:
+        return self.folder.spec.runtime
+
+    @property
+    def creation_timestamp(self) -> datetime:
+        return datetime.fromtimestamp(self.folder.record.created, UTC)
+
+    @property
+    def instances(self) -> list[Instance]:
+        state = self.state()
+        not_joined = {"status": state.status if state.status.is_final else Status.CREATED}
+        nodes = [state.nodes.get(str(index), not_joined) for index in range(self.num_nodes)]
+        return [
+            Instance(f"{self.name}-worker-{index}", "worker", Status(node["status"]), node.get("host"))
+            for index, node in enumerate(nodes)
+        ]
+
+    @property
+    def steps(self) -> list[Step]:
+        spec = self.folder.spec
+        device, count = ("gpu", spec.gpus) if spec.gpus else ("cpu", spec.cpu or "Unknown")
+        return [
+            Step(f"node-{i}", each.status, each.name, device, str(count))
+            for i, each in enumerate(self.instances)
+        ]
+
+    @cached_property
+    def _backend(self) -> Backend:
+        return backend_class(self.backend)(self.folder.spec)
+
+    def state(self) -> State:
+        """The status with its reason and times. A job whose lead is gone is recorded as failed."""
+        state = self.folder.state()
+        if state.status.is_final or not self._backend.trouble(self.folder) or self.folder.is_locked():
+            return state
+        # Asked again, as it may have been started in between.
+        trouble = self._backend.trouble(self.folder)
+        return self.folder.end(Status.FAILED, trouble) if trouble else state
+
+    def wait(self, timeout: float | None = None) -> Status:
+        """Wait for the job to end, in whatever way. Raises `TimeoutError` after `timeout` seconds."""
+        deadline = time.monotonic() + (math.inf if timeout is None else timeout)
+        while not (status := self.status).is_final:
+            if time.monotonic() >= deadline:
+                raise TimeoutError(f"Job {self.name} is still {status} after {timeout:g} s.")
+            time.sleep(POLL_S)
+        return status
+
+    def records(self, follow: bool = False) -> Iterator[Message]:
+        """The journal from its start; with `follow`, until the job ends."""
+        reader = JournalReader(self.folder.journal)
+        while True:
+            is_last_round = self.status.is_final or not follow
+            yield from reader.read()
+            if is_last_round:
+                return
+            time.sleep(POLL_S)
+
+    def log_text(self, follow: bool = False, instance: str = "0") -> Iterator[str]:
+        """The log in pieces. `instance` is a rank's number, an instance's name, or "all"."""
+        spec = self.folder.spec
+        per_node = spec.processes_per_node
+        choices = {"all": range(spec.nodes * per_node)}
+        choices |= {str(rank): range(rank, rank + 1) for rank in choices["all"]}
+        for node in range(spec.nodes):
+            spellings = (f"{self.name}-worker-{node}", f"worker-{node}", f"node-{node}")
+            choices |= dict.fromkeys(spellings, range(node * per_node, (node + 1) * per_node))
+        if instance not in choices:
+            raise OptionError(
+                f'Job {self.name} has no instance "{instance}". Give all, a rank from 0 to {choices["all"][-1]}, '
+                f"or a name such as {self.name}-worker-0."
+            )
+        return logs.log_text(self.records(follow), choices[instance], prefixed=len(choices[instance]) > 1)
+
+    def logs(self, follow: bool = False, instance: str = "0") -> Iterable[str]:
+        """The log's lines: a list, or with `follow` an iterator that ends when the job does."""
+        lines = logs.lines(self.log_text(follow, instance))
+        return lines if follow else list(lines)
+
+    def events(self) -> list[Event]:
+        state = self.state()
+        found = [
+            (each["time"], each.get("status", "Note"), each["text"])
+            for each in self.records()
+            if each["kind"] in ("event", "note")
+        ]
+        if state.ended and not any(reason == state.status for _, reason, _ in found):
+            found.append((state.ended, state.status, state.reason))
+        return [
+            Event(datetime.fromtimestamp(when, UTC), str(reason), text, self.name)
+            for when, reason, text in found
+        ]
+
+    def metrics(self) -> list[dict[str, Any]]:
+        """Each `this_job.report(...)` so far, with its `step`, and its `rank` if there are several."""
+        has_ranks = self.num_nodes * self.folder.spec.processes_per_node > 1
+        return [
+            {"step": each["step"], **({"rank": each["rank"]} if has_ranks else {}), **each["values"]}
+            for each in self.records()
+            if each["kind"] == "metrics"
+        ]
+
+    def result(self) -> Any:
+        """Wait, then give the function's return value or a dict of the cell's variables, or raise its error.
+
+        The notebook's variables stay as they are.
+        """
+        self.wait()
+        work, scope = self.folder.record.work, {"__name__": "__main__"}
+        brought = results.Results()
+        if work != "command":
+            with delivery.reading(self.folder):
+                brought = results.on_a_copy(self.folder, scope, patch_definitions=False)
+        scope.update(brought.inputs | brought.values)
+        if self.status is not Status.COMPLETE and (
+            error := delivery.failure(self.folder, self.state(), scope, brought.ledger)
+        ):
+            raise error
+        if (
+            work == "function"
+            and RESULT not in brought.values
+            and brought.warnings
+            and not self.state().error
+        ):
+            raise TrainerError(
+                " ".join(brought.warnings).replace(RESULT, "result") + " Return something else."
+            )
+        delivery.report(brought)
+        return brought.values if work == "cell" else brought.values.get(RESULT)
+
+    def pull(self, *names: str) -> None:
+        """Bind the variables of a cell that has ended in the notebook: all of them, or only `names`."""
+        state, shell = self.state(), console.shell()
+        if not state.status.is_final:
+            attach = console.command(f"attach {self.name}")
+            raise TrainerError(
+                f"Job {self.name} is still {state.status}, so it has no results yet. {attach} waits for it."
+            )
+        if self.folder.record.work != "cell" or not shell:
+            if names:
+                raise OptionError(
+                    "Only a notebook can pull variables, and only those of a %%train cell. Use Job.result()."
+                )
+            console.note(f"The files of job {self.name} are in {self.folder.record.folder}.")
+            return
+        if not self.folder.results.exists():
+            raise delivery.trouble(self.folder, state)
+        if state.status is not Status.COMPLETE:
+            console.warn(
+                f"Job {self.name} did not finish ({state.reason}). These are its variables from when it ended."
+            )
+        brought = delivery.pull(self.folder, shell.user_ns, names)
+        console.note(f"Pulled from job {self.name}: {', '.join(brought.values) or 'no variables'}.")
+
+    def tell(self, kind: str) -> bool:
+        """Send the lead "interrupt", "stop" or "kill". Returns whether it has heard."""
+        try:
+            with Channel(self._backend.connect(self.folder)) as channel:
+                channel.authenticate(self.folder.secret.read_bytes(), dialled=True)
+                channel.send({"kind": kind})
+                channel.receive()
+        except OSError:
+            return False
+        return True
+
+    def stop(self) -> None:
+        """Interrupt the job, kill it if it goes on, and wait. Its log and its variables so far are kept."""
+        self._end("stop", _STOP_WAIT_S)
+
+    def kill(self) -> None:
+        """End the job at once, without its variables."""
+        self._end("kill", _KILL_WAIT_S)
+
+    def _end(self, how: str, wait_s: float) -> None:
+        if self.status.is_final:
+            return
+        try:
+            self.wait(wait_s if self.tell(how) else 0)
+        except TimeoutError:
+            self.folder.end(Status.STOPPED, "Killed on request")
+            self._backend.remove(self.folder)
+
+    def delete(self) -> None:
+        """Kill the job if it runs, and remove all that is kept of it."""
+        with suppress(DamagedJobError):
+            self.kill()
+            self._backend.remove(self.folder)
+        bindings.forget(self.folder.path)
+        shutil.rmtree(self.folder.path)

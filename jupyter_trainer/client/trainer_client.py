@@ -1,0 +1,141 @@
+"""`TrainerClient`, with the methods of the Kubeflow SDK's client."""
+
+import time
+from collections.abc import Callable, Collection, Iterator, Sequence
+from typing import Any
+
+from .. import console
+from ..capture.payload import call_payload
+from ..errors import JobNotFoundError, OptionError, TrainerError
+from ..jobs import home, logs
+from ..options import config
+from ..options.values import as_job_name
+from ..runtime.status import Status
+from .configs import (
+    Annotations,
+    ContainerBackendConfig,
+    CustomTrainer,
+    KubernetesBackendConfig,
+    Labels,
+    LocalProcessBackendConfig,
+    Name,
+)
+from .job import POLL_S, Event, Job
+from .submission import Submission
+
+BackendConfig = LocalProcessBackendConfig | ContainerBackendConfig | KubernetesBackendConfig
+
+
+def stored_jobs(backend: str | None = None) -> list[Job]:
+    """Oldest first. A job that cannot be read is named in a warning and passed over."""
+    jobs = []
+    for job in map(Job, home.folders()):
+        try:
+            job.folder.state()
+            if backend in (None, job.backend):
+                jobs.append(job)
+        except JobNotFoundError:
+            continue
+        except TrainerError as error:
+            console.warn(str(error))
+    return jobs
+
+
+class TrainerClient:
+    """Without a `backend_config`, jobs go to the configured backend, else to Kubernetes."""
+
+    def __init__(self, backend_config: BackendConfig | None = None) -> None:
+        if not isinstance(backend_config, BackendConfig | None):
+            raise OptionError(
+                f"backend_config cannot be a {type(backend_config).__name__}. Give LocalProcessBackendConfig(), say."
+            )
+        self._config = backend_config
+
+    def _options(self) -> dict[str, Any]:
+        if self._config:
+            return self._config.options()
+        return {"backend": config.merge(config.layers({})).get("backend", "kubernetes")}
+
+    def train(
+        self,
+        runtime: Any = None,
+        initializer: None = None,
+        trainer: CustomTrainer | None = None,
+        options: Sequence[Name | Labels | Annotations] | None = None,
+    ) -> str:
+        """Start `trainer.func` as a job, and return the job's name without waiting."""
+        if not isinstance(trainer, CustomTrainer) or not callable(trainer.func):
+            raise OptionError("train() needs a function to run: train(trainer=CustomTrainer(func=...)).")
+        if initializer is not None:
+            raise OptionError(
+                "Initializers are not supported. Load the data and the model inside the function."
+            )
+        given = self._options() | trainer.options()
+        if runtime is not None:
+            given |= {"runtime": getattr(runtime, "name", runtime), "kind": "trainjob"}
+        for option in options or ():
+            if not isinstance(option, Name | Labels | Annotations):
+                raise OptionError(
+                    f"options cannot hold a {type(option).__name__}. Give Name, Labels or Annotations."
+                )
+            given |= option.options()
+        submission = Submission(
+            config.resolve(given),
+            as_job_name(getattr(trainer.func, "__name__", "")),
+            # The SDK's local backend accepts these and sets no limit.
+            also_noted=frozenset({"cpu", "memory"}),
+            index_urls=trainer.pip_index_urls or (),
+        )
+        return submission.start_function(call_payload(trainer.func, trainer.func_args or {})).name
+
+    def list_jobs(self, runtime: Any = None) -> list[Job]:
+        """The jobs on this client's backend, or on all if it was given none."""
+        jobs = stored_jobs(self._config.options()["backend"] if self._config else None)
+        return [job for job in jobs if runtime is None or job.runtime == getattr(runtime, "name", runtime)]
+
+    def get_job(self, name: str) -> Job:
+        return Job(home.find(name))
+
+    def get_job_logs(self, name: str, step: str = "node-0", follow: bool = False) -> Iterator[str]:
+        return logs.lines(self.get_job(name).log_text(follow, step))
+
+    def get_job_events(self, name: str) -> list[Event]:
+        return self.get_job(name).events()
+
+    def wait_for_job_status(
+        self,
+        name: str,
+        status: Collection[str] = frozenset({Status.COMPLETE}),
+        timeout: float = 600,
+        polling_interval: float = 2,
+        callbacks: Sequence[Callable[[Job], Any]] | None = None,
+    ) -> Job:
+        """Raises `RuntimeError` if the job ends with another status, and `TimeoutError` after `timeout` seconds.
+
+        `callbacks` are called every `polling_interval` seconds and at the end; the wait itself ends sooner.
+        """
+        wanted = {status} if isinstance(status, str) else set(status)
+        if not wanted or not wanted <= set(Status):
+            raise OptionError(f"status must be a set of: {', '.join(Status)}.")
+        job = self.get_job(name)
+        deadline, next_call = time.monotonic() + timeout, 0.0
+        while True:
+            state, now = job.state(), time.monotonic()
+            # A short job may run and end between two looks.
+            is_reached = state.status in wanted or (
+                state.status is Status.COMPLETE and Status.RUNNING in wanted
+            )
+            if is_reached or state.status.is_final or now >= next_call:
+                next_call = now + polling_interval
+                for callback in callbacks or ():
+                    callback(job)
+            if is_reached:
+                return job
+            if state.status.is_final:
+                raise TrainerError(f"Job {job.name} has ended as {state.status}. {state.reason}".strip())
+            if now >= deadline:
+                raise TimeoutError(f"Job {job.name} is still {state.status} after {timeout:g} s.")
+            time.sleep(POLL_S)
+
+    def delete_job(self, name: str) -> None:
+        self.get_job(name).delete()

@@ -1,0 +1,27 @@
+"""The errors that this package raises. Each message names the cause and the next step."""
+
+from collections.abc import Iterable
+
+
+class TrainerError(RuntimeError):
+    """Trouble of any kind other than an exception from the job's own code."""
+
+    def _render_traceback_(self) -> list[str]:
+        """IPython shows this in place of a traceback, whose frames would all be ours."""
+        return [f"\x1b[31m{type(self).__name__}\x1b[0m: {self}"]
+
+
+class OptionError(TrainerError, ValueError):
+    """An option, argument or config file is wrong. Nothing was started."""
+
+
+class JobNotFoundError(TrainerError, ValueError):
+    """No stored job has that name."""
+
+
+def did_you_mean(word: str, known: Iterable[str]) -> str:
+    """A sentence that suggests the nearest known word, with a leading space; or nothing."""
+    from difflib import get_close_matches
+
+    nearest = get_close_matches(word, list(known), n=1, cutoff=0.7)
+    return f" Did you mean {nearest[0]}?" if nearest else ""

@@ -1,0 +1,153 @@
+"""Follows a job as if its cell were running here: output, interrupts, results and errors."""
+
+import signal
+import threading
+import time
+from collections import defaultdict
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+from .. import console
+from ..capture.results import Results
+from ..capture.source import cache_in
+from ..client import delivery
+from ..client.job import POLL_S, Job
+from ..jobs.logs import Interleaver, rank_prefix
+from ..runtime.journal import JournalReader
+from ..runtime.status import State, Status
+from ..runtime.variables.ledger import Ledger
+from ..runtime.wire import Message
+from .streams import BoundedStreams
+from .tables import elapsed
+
+
+def follow(job: Job, ledger: Ledger | None = None) -> Any:
+    """Returns the cell's last expression. With the `ledger` of the inputs, changes are made in place."""
+    shell, view = console.shell(), _View(job)
+    has_variables = shell is not None and job.folder.record.work == "cell"
+    brought = Results()
+    # Interrupts go to the job, and none can leave the results half applied.
+    with _forwarding_interrupts(job):
+        state = view.run()
+        if has_variables and ledger:
+            brought = delivery.to_waiting_cell(job.folder, shell.user_ns, ledger)
+        elif has_variables:
+            brought = delivery.pull(job.folder, shell.user_ns)
+    view.conclude(state, brought)
+    if not has_variables:
+        if state.status is not Status.COMPLETE:
+            raise delivery.trouble(job.folder, state)
+        return None
+    if state.started and not job.folder.results.exists() and not job.folder.spec.no_return:
+        console.warn("No variables came back, as rank 0 ended before it could save them.")
+    cell_name = cache_in(shell, job.folder.cell.read_text(encoding="utf-8"))
+    if error := delivery.failure(job.folder, state, shell.user_ns, brought.ledger, cell_name):
+        raise error
+    return _Rendered(brought.shown) if brought.value is None and brought.shown else brought.value
+
+
+class _Rendered:
+    """A value that stayed in the job, as it was shown there."""
+
+    def __init__(self, bundle: dict[str, Any]) -> None:
+        self._bundle = bundle
+
+    def __repr__(self) -> str:
+        return str(self._bundle["data"].get("text/plain", ""))
+
+    def _repr_mimebundle_(self, **options: Any) -> tuple[Any, Any]:
+        return self._bundle["data"], self._bundle["metadata"]
+
+
+@contextmanager
+def _forwarding_interrupts(job: Job) -> Iterator[None]:
+    if threading.current_thread() is not threading.main_thread():
+        yield
+        return
+    actions = iter([lambda: job.tell("interrupt")])
+
+    def forward(*signal_details: Any) -> None:
+        threading.Thread(target=next(actions, job.kill), daemon=True).start()
+
+    previous = signal.signal(signal.SIGINT, forward)
+    try:
+        yield
+    finally:
+        signal.signal(signal.SIGINT, previous)
+
+
+class _View:
+    def __init__(self, job: Job) -> None:
+        self._job, self._shell = job, console.shell()
+        self._has_ranks = job.num_nodes * job.folder.spec.processes_per_node > 1
+        self._status = console.LiveText("status")
+        self._streams = BoundedStreams(job.name)
+        self._merged: dict[str, Interleaver] = defaultdict(Interleaver)
+        self._trailing: list[Message] = []
+        self._was_cleared = False
+
+    def run(self) -> State:
+        reader = JournalReader(self._job.folder.journal)
+        while True:
+            state = self._job.state()
+            if not self._was_cleared:
+                self._status.show(
+                    self._headline(state) + (f": {state.reason}" if state.reason and not state.ended else "")
+                )
+            for record in reader.read():
+                self._show(record)
+                self._streams.refresh()
+            if state.status.is_final:
+                self._streams.finish()
+                return state
+            self._streams.refresh()
+            time.sleep(POLL_S)
+
+    def conclude(self, state: State, brought: Results) -> None:
+        names = [name for name in [*brought.changed, *brought.values] if not name.startswith("_")]
+        listed = ", ".join(names[:8]) + (f" and {len(names) - 8} more" if names[8:] else "")
+        text = f"{self._headline(state)} after {elapsed(self._job, state)}" + (
+            f". Brought back {listed}." if names else "."
+        )
+        self._status.show(text, lasting=True)
+        if self._trailing and self._shell:
+            self._shell.events.register("post_execute", self._show_trailing)
+
+    def _show_trailing(self) -> None:
+        """A plain cell's figures come after its last expression."""
+        self._shell.events.unregister("post_execute", self._show_trailing)
+        for record in self._trailing:
+            self._display(record)
+
+    def _headline(self, state: State) -> str:
+        return f"Job {self._job.name} ({self._job.backend}): {state.status}"
+
+    def _show(self, record: Message) -> None:
+        kind = record["kind"]
+        # A notebook raises a cell's exception itself.
+        is_raised_here = self._shell and self._job.folder.record.work == "cell"
+        if kind == "output" or (kind == "traceback" and not is_raised_here):
+            stream = record.get("stream", "stderr")
+            prefix = rank_prefix(record) if self._has_ranks else ""
+            self._streams.write(stream, self._merged[stream].add(record["rank"], record["text"], prefix))
+        elif kind == "note":
+            console.note(record["text"])
+        elif kind == "display" and record["trailing"] and self._shell:
+            self._trailing.append(record)
+        elif kind == "display":
+            self._display(record)
+        elif kind == "clear" and self._shell:
+            self._shell.display_pub.clear_output(wait=record["wait"])
+            self._streams.start_over()
+            self._status.was_cleared()
+            self._was_cleared = True
+
+    def _display(self, record: Message) -> None:
+        if not self._shell:
+            self._streams.write("stdout", f"{record['data'].get('text/plain', '')}\n")
+            return
+        transient = {"display_id": record["display_id"]} if record["display_id"] else None
+        self._shell.display_pub.publish(
+            record["data"], record["metadata"], transient=transient, update=record["update"]
+        )

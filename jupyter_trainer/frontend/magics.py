@@ -1,0 +1,93 @@
+"""`%%train` and `%train`."""
+
+from typing import Any
+
+from IPython.core.error import TryNext
+from IPython.core.magic import no_var_expand
+
+from .. import backends, console
+from ..capture.payload import Payload
+from ..capture.source import cell_source
+from ..client import bindings
+from ..client.submission import Submission
+from ..jobs import home
+from ..options import config
+from ..options.line import Line
+from ..options.parser import HelpRequested, Parser, given_options
+from ..options.spec import OPTIONS
+from . import commands, dry_run
+from .following import follow
+
+
+def register(shell: Any) -> None:
+    @no_var_expand
+    def train_cell(line: str, cell: str) -> Any:
+        return _run_cell(shell, line, cell)
+
+    @no_var_expand
+    def train_line(line: str) -> Any:
+        words = Line(line, shell.user_ns)
+        return commands.run(words.words, words.expand, words.verbatim)
+
+    train_cell.__doc__ = cell_parser().format_help()
+    train_line.__doc__ = commands.overview()
+    shell.register_magic_function(train_cell, "cell", "train")
+    shell.register_magic_function(train_line, "line", "train")
+    for key in ("%%train", "%train"):
+        shell.set_hook("complete_command", _complete, str_key=key)
+    shell.events.register("post_run_cell", lambda result: bindings.release(shell.user_ns))
+
+
+def cell_parser() -> Parser:
+    parser = Parser(
+        "%%train",
+        "Run this cell as a job. It gets the variables that it needs, and its changes come back.",
+        stray_hint=" The first line takes only options; code goes below it, and commands follow a single %.",
+    )
+    parser.usage = "%(prog)s [options]"
+    parser.add_options(OPTIONS)
+    return parser
+
+
+def _run_cell(shell: Any, line: str, cell: str) -> Any:
+    namespace = shell.user_ns
+    words = Line(line, namespace)
+    try:
+        arguments = cell_parser().read(words.words, words.verbatim)
+    except HelpRequested as text:
+        return console.answer(str(text))
+    spec = config.resolve(given_options(arguments, words.expand, words.verbatim))
+    submission = Submission(spec)
+    try:
+        source = cell_source(cell, shell)
+    except SyntaxError as error:
+        raise error.with_traceback(None) from None
+    payload = Payload(source, namespace, spec.inputs)
+    if spec.dry_run:
+        return console.answer(dry_run.describe(submission, payload))
+    job = submission.start_cell(payload)
+    bindings.remember(job.folder.path, namespace)
+    if spec.bind_as:
+        namespace[spec.bind_as] = job
+    if not spec.background:
+        return follow(job, payload.packer.ledger)
+    return console.note(
+        f"Job {job.name} is running in the background. `%train attach {job.name}` follows it, "
+        f"and `%train pull {job.name}` brings its results."
+    )
+
+
+def _complete(shell: Any, event: Any) -> list[str]:
+    before = event.text_until_cursor.split()
+    magic, *done = before[:-1] if event.symbol else before
+    command = done[0] if done and magic == "%train" else None
+    if done[-1:] in (["-b"], ["--backend"]):
+        return backends.names()
+    if magic == "%%train":
+        return cell_parser().flags
+    if command is None:
+        return list(commands.COMMANDS)
+    if command not in commands.COMMANDS:
+        raise TryNext
+    takes_job = "job" in commands.COMMANDS[command].arguments and not event.symbol.startswith("-")
+    return [folder.name for folder in home.folders()] if takes_job else commands.parser_for(command).flags

@@ -1,0 +1,100 @@
+"""One job's folder."""
+
+import time
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Any
+
+from filelock import FileLock, Timeout
+
+from ..errors import JobNotFoundError, TrainerError
+from ..options.spec import OPTIONS, JobSpec
+from ..runtime.layout import Layout, load, save
+from ..runtime.status import State, Status
+
+FORMAT = 1
+
+
+class DamagedJobError(TrainerError):
+    """A job's own files cannot be understood."""
+
+
+@dataclass
+class Record:
+    """`job.json`: what was submitted. It is written last, so a folder without it is not yet a job."""
+
+    name: str
+    family: str
+    """The name that was asked for, before any suffix."""
+    work: str
+    """`cell`, `function` or `command`."""
+    created: float
+    folder: str
+    """The notebook's working folder."""
+    options: dict[str, Any] = field(default_factory=dict)
+    bytes_sent: int = 0
+    format: int = FORMAT
+
+
+class JobFolder(Layout):
+    @property
+    def name(self) -> str:
+        return self.path.name
+
+    @property
+    def exists(self) -> bool:
+        return (self.path / "job.json").exists()
+
+    @cached_property
+    def record(self) -> Record:
+        record: Record = self._load("job.json", Record)
+        if record.format > FORMAT:
+            raise TrainerError(f"Job {self.name} was stored by a newer jupyter-trainer. Upgrade to open it.")
+        return record
+
+    @cached_property
+    def spec(self) -> JobSpec:
+        stored = {name: value for name, value in self.record.options.items() if name in OPTIONS}
+        values: dict[str, Any] = {name: tuple(v) if isinstance(v, list) else v for name, v in stored.items()}
+        return JobSpec(**values)
+
+    def write_record(self, record: Record) -> None:
+        save(self.path / "job.json", record)
+
+    def state(self) -> State:
+        """As last written. A job whose agents have died may since have ended."""
+        if self.exists and not self.status.exists():
+            return State()
+        state: State = self._load(self.status.name, State)
+        return state
+
+    def end(self, status: Status, reason: str) -> State:
+        """Record the end of a job whose lead cannot, unless it has done so after all."""
+        state = self.state()
+        if not state.status.is_final:
+            state.status, state.reason, state.ended = status, reason, time.time()
+            for node in state.nodes.values():
+                node["status"] = status
+            save(self.status, state)
+        return state
+
+    def lock(self) -> FileLock:
+        """Held by the process that is submitting or following the job."""
+        return FileLock(self.path / "lock", timeout=0, thread_local=False)
+
+    def is_locked(self) -> bool:
+        try:
+            with self.lock():
+                return False
+        except Timeout:
+            return True
+
+    def _load(self, name: str, cls: type[Any]) -> Any:
+        try:
+            return load(self.path / name, cls)
+        except FileNotFoundError:
+            raise JobNotFoundError(f"Job {self.name} has been deleted.") from None
+        except (ValueError, TypeError, AttributeError) as error:
+            raise DamagedJobError(
+                f"{self.path / name} is damaged ({error}). Delete job {self.name}."
+            ) from None

@@ -1,0 +1,102 @@
+"""The folder that holds all jobs, and their names."""
+
+import os
+import re
+import secrets
+from contextlib import suppress
+from itertools import count
+from pathlib import Path
+
+from jupyter_core.paths import jupyter_data_dir
+
+from .. import console
+from ..errors import JobNotFoundError, TrainerError, did_you_mean
+from .folder import JobFolder
+
+
+def home() -> Path:
+    return (
+        Path(os.environ.get("JUPYTER_TRAINER_HOME") or Path(jupyter_data_dir()) / "trainer")
+        .expanduser()
+        .absolute()
+    )
+
+
+def private_folder(name: str) -> Path:
+    """A folder in the home that only this user can enter."""
+    folder = home() / name
+    try:
+        folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+    except OSError as error:
+        raise TrainerError(
+            f"Cannot make {folder}: {error.strerror}. Point JUPYTER_TRAINER_HOME at a folder that you can write to."
+        ) from None
+    return folder
+
+
+def fresh_name(stem: str) -> str:
+    return f"{stem[:40].rstrip('-') or 'train'}-{secrets.choice('abcdefghjkmnpqrstuvwxyz')}{secrets.token_hex(2)}"
+
+
+def create(family: str) -> JobFolder:
+    """A new, empty folder for a job of that name; with a suffix if the name is taken."""
+    jobs = private_folder("jobs")
+    taken = [int(path.name.rpartition("-")[2]) for path in _suffixed(family)]
+    for number in count(max(taken, default=0) + 1):
+        path = jobs / (family if number == 1 else f"{family}-{number}")
+        with suppress(FileExistsError):
+            path.mkdir(mode=0o700)
+            break
+    return JobFolder(path)
+
+
+def _suffixed(family: str) -> list[Path]:
+    paths = (home() / "jobs").glob(f"{family}-*")
+    return [
+        path
+        for path in paths
+        if re.fullmatch(f"{family}-[0-9]+", path.name) and _family(JobFolder(path)) in (family, None)
+    ]
+
+
+def _family(folder: JobFolder) -> str | None:
+    try:
+        return folder.record.family
+    except TrainerError:
+        return None
+
+
+def _age(folder: JobFolder) -> float:
+    try:
+        return folder.record.created
+    except TrainerError:
+        return 0
+
+
+def folders() -> list[JobFolder]:
+    """All jobs, oldest first."""
+    return sorted((JobFolder(path.parent) for path in (home() / "jobs").glob("*/job.json")), key=_age)
+
+
+def find(name: str | None) -> JobFolder:
+    """The latest job that was given that name, or the latest of all. `NAME-1` is the first of several."""
+    if name is None:
+        candidates = folders()
+    elif re.fullmatch(r"[a-z0-9-]{1,100}", name):
+        exact, first = (JobFolder(home() / "jobs" / each) for each in (name, name.removesuffix("-1") or name))
+        candidates = [each for each in (exact, *map(JobFolder, _suffixed(name))) if each.exists] or [
+            first
+        ] * first.exists
+    else:
+        candidates = []
+    if candidates:
+        return max(candidates, key=_age)
+    if name is None:
+        raise JobNotFoundError(
+            f"There are no jobs yet. Start one with %%train or {console.command('submit')}."
+        )
+    advice = (
+        did_you_mean(name, [folder.name for folder in folders()])
+        or f" {console.command('list')} shows the jobs."
+    )
+    raise JobNotFoundError(f'There is no job "{name}".{advice}')

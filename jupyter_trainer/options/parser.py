@@ -1,0 +1,105 @@
+"""Reads options from words, with argparse."""
+
+import argparse
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, NoReturn
+
+from ..errors import OptionError, did_you_mean
+from .spec import OPTIONS, Option
+
+
+class HelpRequested(Exception):
+    """Carries the text that `--help` asks for."""
+
+
+class Parser(argparse.ArgumentParser):
+    """Raises where argparse would print and exit."""
+
+    def __init__(self, prog: str, description: str, stray_hint: str = "") -> None:
+        super().__init__(prog, description=description, allow_abbrev=False)
+        self._stray_hint = stray_hint
+        self._groups: dict[str, Any] = {}
+
+    def error(self, message: str) -> NoReturn:
+        message = message.replace("argument ", "", 1) if message.startswith("argument ") else message
+        raise OptionError(f"{message[0].upper()}{message[1:]}. See `{self.prog} --help`.")
+
+    def print_help(self, file: Any = None) -> NoReturn:
+        raise HelpRequested(self.format_help())
+
+    def add_options(self, names: Iterable[str]) -> None:
+        wanted = set(names)
+        for option in (option for name, option in OPTIONS.items() if name in wanted):
+            if option.group not in self._groups:
+                self._groups[option.group] = self.add_argument_group(option.group)
+            add = self._groups[option.group].add_argument
+            text = describe(option).replace("%", "%%").replace("`", "")
+            if option.metavar:
+                add(*option.flags, dest=option.name, action="append", metavar=option.metavar, help=text)
+            else:
+                add(*option.flags, dest=option.name, action="append_const", const=True, help=text)
+                add(
+                    opposite(option),
+                    dest=option.name,
+                    action="append_const",
+                    const=False,
+                    help=argparse.SUPPRESS,
+                )
+
+    @property
+    def flags(self) -> list[str]:
+        return [
+            flag
+            for action in self._actions
+            if action.help != argparse.SUPPRESS
+            for flag in action.option_strings
+        ]
+
+    def read(self, words: Sequence[str], verbatim: Callable[[str], str] = str) -> argparse.Namespace:
+        # argparse would take `-nodes` for `-n odes`.
+        strays = [
+            word for word in words if "-" + word.partition("=")[0] in self.flags and word.startswith("-")
+        ]
+        if not strays:
+            arguments, strays = self.parse_known_intermixed_args(words)
+        if not strays:
+            return arguments
+        word = verbatim(strays[0])
+        if not word.startswith("-"):
+            raise OptionError(f'Unexpected "{word}".{self._stray_hint or f" See `{self.prog} --help`."}')
+        flag = word.partition("=")[0]
+        raise OptionError(
+            f"Unknown option {flag}.{did_you_mean(flag, self.flags) or f' See `{self.prog} --help`.'}"
+        )
+
+
+def opposite(switch: Option) -> str:
+    """The flag that turns off a switch that a config file has turned on."""
+    return (
+        switch.flag.replace("--no-", "--")
+        if switch.flag.startswith("--no-")
+        else switch.flag.replace("--", "--no-")
+    )
+
+
+def describe(option: Option) -> str:
+    details = ["repeatable"] if option.is_repeatable and "," not in option.metavar else []
+    if option.default:
+        is_duration = option.metavar == "DURATION"
+        hours, minutes = divmod(option.default // 60, 60) if is_duration else (0, 0)
+        details.append(
+            f"default {f'{hours}h' if hours else f'{minutes}m' if is_duration else option.default}"
+        )
+    return option.help + "".join(f" ({detail})" for detail in details)
+
+
+def given_options(
+    arguments: argparse.Namespace, expand: Callable[[str], str] = str, verbatim: Callable[[str], str] = str
+) -> dict[str, Any]:
+    """The options that were given, checked, by field name."""
+    found = {}
+    for name, option in OPTIONS.items():
+        if isinstance(given := getattr(arguments, name, None), list):
+            fill = verbatim if name == "sweep" else expand
+            found[name] = option.parse([fill(value) if option.metavar else value for value in given])
+    return found

@@ -1,0 +1,199 @@
+"""`JobSpec`, whose fields are the options. The parsers, the help and the reference all come from it."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field, fields
+from typing import Any
+
+from ..errors import OptionError
+from . import values as read
+
+
+@dataclass(frozen=True)
+class Option:
+    name: str
+    """The field of `JobSpec`."""
+    flags: tuple[str, ...]
+    metavar: str
+    """Empty for a switch."""
+    group: str
+    help: str
+    read: Callable[[Any], Any]
+    default: Any
+
+    @property
+    def flag(self) -> str:
+        return next(flag for flag in self.flags if flag.startswith("--"))
+
+    @property
+    def is_repeatable(self) -> bool:
+        return isinstance(self.default, (tuple, dict))
+
+    def parse(self, given: list[Any], where: str = "") -> Any:
+        """The value that these occurrences of the option add up to. `where` names a config file."""
+        found = []
+        for value in given:
+            try:
+                found.append(self.read(value))
+            except ValueError as expected:
+                # What was given for an environment variable may be a secret.
+                shown = "" if self.name in ("env", "secret_env") else f" {value!r:.80}"
+                label = f"{where}: {self.flag[2:]} ={shown}" if where else f"{self.flag}{shown}"
+                ending = "" if str(expected).endswith("?") else "."
+                raise OptionError(f"{label.removesuffix(' =')} {expected}{ending}") from None
+        if isinstance(self.default, dict):
+            return {key: value for pair in found for key, value in pair.items()}
+        if isinstance(self.default, tuple):
+            return tuple(
+                dict.fromkeys(item for one in found for item in (one if isinstance(one, list) else [one]))
+            )
+        return found[-1]
+
+
+def _group(group: str) -> Callable[..., Any]:
+    def option(usage: str, reader: Callable[[Any], Any], help: str, default: Any = None) -> Any:
+        flags, _, metavar = usage.partition(" ")
+        default = default if metavar else False
+        details = (tuple(flags.split("/")), metavar, group, help, reader, default)
+        return field(
+            default_factory=lambda: dict(default) if isinstance(default, dict) else default,
+            metadata={"option": details},
+        )
+
+    return option
+
+
+where, size, software, files = map(_group, ("Where", "Size", "Software", "Files"))
+placement, variables, running, watching = map(_group, ("Placement", "Variables", "Running", "Watching"))
+KINDS = ("job", "trainjob", "tfjob", "pytorchjob")
+
+
+@dataclass(frozen=True)
+class JobSpec:
+    """All options of one job. Durations are in seconds and sizes in bytes."""
+
+    backend: str = where("-b/--backend NAME", read.backend, "where the job runs", "local")
+    profile: str | None = where("--profile NAME", read.text, "use `[profiles.NAME]` of the config files")
+    name: str | None = where("--name NAME", read.job_name, "the job's name; one that is taken gets a suffix")
+    container_host: str | None = where("--container-host URL", read.text, "the container engine")
+    namespace: str | None = where("-n/--namespace NAME", read.text, "the Kubernetes namespace")
+    context: str | None = where("--context NAME", read.text, "the kubeconfig context")
+    kubeconfig: str | None = where("--kubeconfig FILE", read.path, "the kubeconfig file")
+    kind: str = where("--kind KIND", read.one_of(*KINDS), "the Kubernetes object to make", "job")
+    runtime: str | None = where("--runtime NAME", read.text, "the training runtime of a TrainJob")
+
+    nodes: int = size("--nodes/--workers N", read.at_least(1), "instances", 1)
+    nproc: int | str = size(
+        "--nproc/--nproc-per-node N|gpu", read.processes, "processes per node; `gpu` is one per GPU", 1
+    )
+    ps: int = size("--ps N", read.at_least(0), "parameter servers", 0)
+    chief: bool = size("--chief", read.switch, "add a chief instance")
+    gpus: int | None = size("--gpus N", read.at_least(0), "GPUs per node")
+    gpu_resource: str = size(
+        "--gpu-resource NAME", read.text, "the Kubernetes resource that `--gpus` asks for", "nvidia.com/gpu"
+    )
+    no_gpu_check: bool = size("--no-gpu-check", read.switch, "run even if the GPUs cannot be found")
+    cpu: float | None = size("--cpu CORES", read.cores, "cores per node")
+    memory: int | None = size("--memory SIZE", read.size, "memory per node")
+    shm: int | None = size("--shm SIZE", read.size, "shared memory per node")
+
+    image: str | None = software("--image IMAGE", read.text, "the container image")
+    worker_image: str | None = software("--worker-image IMAGE", read.text, "the image of the workers")
+    ps_image: str | None = software("--ps-image IMAGE", read.text, "the image of the parameter servers")
+    packages: tuple[str, ...] = software(
+        "--packages SPEC", read.package, "a package to install for the job", ()
+    )
+    requirements: str | None = software(
+        "-r/--requirements FILE", read.path, "a pip requirements file to install"
+    )
+    env: Mapping[str, str] = software("-e/--env K=V", read.env_pair, "an environment variable", {})
+    secret_env: tuple[str, ...] = software(
+        "--secret-env K", read.env_name, "pass on this environment variable without storing it", ()
+    )
+
+    data: tuple[str, ...] = files(
+        "--data SOURCE:PATH[:ro]", read.mount, "mount a claim, folder or volume", ()
+    )
+    include: tuple[str, ...] = files("--include PATH", read.text, "send this file or folder too", ())
+    exclude: tuple[str, ...] = files("--exclude GLOB", read.text, "do not copy these files back", ())
+    working_dir: str | None = files("--working-dir PATH", read.text, "the folder that the job runs in")
+    sync_mode: str | None = files("--sync-mode git|rsync", read.one_of("git", "rsync"), "how to fetch code")
+    sync_source: str | None = files("--sync-source URL", read.text, "where to fetch code from")
+    sync_ref: str | None = files("--sync-ref REF", read.text, "the branch, tag or commit to fetch")
+    storage: str | None = files("--storage CLAIM", read.text, "keep inputs and results on this claim")
+
+    runtime_class: str | None = placement("--runtime-class NAME|none", read.text, "the pods' runtime class")
+    selector: Mapping[str, str] = placement(
+        "--selector K=V", read.pair, "a label that the nodes must have", {}
+    )
+    toleration: tuple[str, ...] = placement(
+        "--toleration TAINT", read.text, "tolerate `KEY[=VALUE][:EFFECT]`, or `all`", ()
+    )
+    queue: str | None = placement("--queue NAME", read.text, "the Kueue queue")
+    priority: str | None = placement("--priority NAME", read.text, "the pods' priority class")
+    service_account: str | None = placement("--service-account NAME", read.text, "the pods' service account")
+    image_pull_secret: tuple[str, ...] = placement(
+        "--image-pull-secret NAME", read.text, "a secret for pulling the image", ()
+    )
+    label: Mapping[str, str] = placement("--label K=V", read.pair, "a label for the job and its pods", {})
+    annotation: Mapping[str, str] = placement(
+        "--annotation K=V", read.pair, "an annotation for the job and its pods", {}
+    )
+    pod_patch: str | None = placement("--pod-patch FILE", read.path, "YAML to merge into the pod template")
+
+    inputs: tuple[str, ...] = variables("--in A,B", read.variables, "send these variables too", ())
+    outputs: tuple[str, ...] = variables("--out A,B", read.variables, "bring back only these variables", ())
+    no_return: bool = variables("--no-return", read.switch, "bring back no variables")
+
+    background: bool = running(
+        "--background", read.switch, "return at once; `%train pull` brings the results"
+    )
+    bind_as: str | None = running("--as VAR", read.variable, "bind the `Job` to this variable")
+    dry_run: bool = running("--dry-run", read.switch, "show what would be sent, and start nothing")
+    timeout: float | None = running(
+        "--timeout DURATION", read.time_limit, "fail the job when it has run this long"
+    )
+    start_timeout: float = running(
+        "--start-timeout DURATION", read.time_limit, "fail the job if it has not started by then", 1800
+    )
+    hold: float = running(
+        "--hold DURATION", read.duration, "how long a remote job waits for its results to be fetched", 43200
+    )
+    retries: int = running("--retries N", read.at_least(0), "restart after a lost instance", 0)
+    keep_warm: float = running("--keep-warm DURATION", read.duration, "keep instances for the next job", 0)
+    sweep: Mapping[str, str] = running("--sweep NAME=PYTHON_LIST", read.pair, "run once per value", {})
+    max_parallel: int | None = running("--max-parallel N", read.at_least(1), "trials of a sweep at a time")
+
+    tensorboard: bool = watching("--tensorboard", read.switch, "serve TensorBoard")
+    logdir: str | None = watching("--logdir PATH", read.text, "where the job writes event files")
+    debug: bool = watching("--debug", read.switch, "wait for a debugger")
+    debug_on_error: bool = watching("--debug-on-error", read.switch, "keep a failed job for a debugger")
+    debug_rank: int = watching("--debug-rank N", read.at_least(0), "the rank to debug", 0)
+
+    def __post_init__(self) -> None:
+        if self.outputs and self.no_return:
+            raise OptionError(
+                "--out names variables to bring back, and --no-return brings none. Drop one of them."
+            )
+        if self.nproc == "gpu" and not self.gpus:
+            raise OptionError("--nproc gpu starts one process per GPU, so it needs --gpus N.")
+        if both := sorted(set(self.env) & set(self.secret_env)):
+            raise OptionError(f"{both[0]} is given to both --env and --secret-env. Drop one of them.")
+
+    @property
+    def processes_per_node(self) -> int:
+        return self.nproc if isinstance(self.nproc, int) else self.gpus or 1
+
+    def chosen(self) -> dict[str, Any]:
+        """The options that differ from their defaults, by field name."""
+        return {
+            name: getattr(self, name)
+            for name, option in OPTIONS.items()
+            if getattr(self, name) != option.default
+        }
+
+
+OPTIONS = {each.name: Option(each.name, *each.metadata["option"]) for each in fields(JobSpec)}
+
+
+def names_in(*groups: str) -> frozenset[str]:
+    return frozenset(name for name, option in OPTIONS.items() if option.group in groups)

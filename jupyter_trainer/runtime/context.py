@@ -1,0 +1,76 @@
+"""`this_job`: what code can know about, and tell, the job that it runs in."""
+
+import os
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+from . import link
+from .layout import Layout
+
+
+def _number(variable: str, default: int) -> int:
+    return int(os.environ.get(variable, default)) if link.in_job() else default
+
+
+class ThisJob:
+    """In a plain cell this is rank 0 of 1, its folders are temporary, and `report` keeps nothing."""
+
+    def __init__(self) -> None:
+        self.rank = link.rank
+        self.world_size = _number("WORLD_SIZE", 1)
+        self.local_rank = _number("LOCAL_RANK", 0)
+        self.attempt = _number("TORCHELASTIC_RESTART_COUNT", 0)
+        self.role = "worker"
+        self._next_step = 0
+
+    @property
+    def logdir(self) -> Path:
+        """A folder for TensorBoard's event files, kept with the job."""
+        self._layout.logdir.mkdir(exist_ok=True)
+        return self._layout.logdir
+
+    @property
+    def checkpoint_dir(self) -> Path:
+        """A folder for checkpoints, kept with the job."""
+        self._layout.checkpoints.mkdir(exist_ok=True)
+        return self._layout.checkpoints
+
+    def report(self, step: int | None = None, **metrics: Any) -> None:
+        """Record numbers for `Job.metrics()`. Without `step`, the one after the last is taken."""
+        number = self._next_step if step is None else _plain("step", step)
+        values = {name: _plain(name, value) for name, value in metrics.items()}
+        self._next_step = number + 1
+        if link.in_job():
+            link.tell({"kind": "metrics", "step": number, "values": values}, in_order=False)
+
+    @cached_property
+    def _layout(self) -> Layout:
+        import tempfile
+
+        return Layout(
+            Path(os.environ[link.FOLDER] if link.in_job() else tempfile.mkdtemp(prefix="this-job-"))
+        )
+
+    def __reduce__(self) -> str:
+        return "this_job"
+
+    def __repr__(self) -> str:
+        return (
+            f"<this_job: rank {self.rank} of {self.world_size}>"
+            if link.in_job()
+            else "<this_job: not in a job>"
+        )
+
+
+def _plain(name: str, value: Any) -> Any:
+    if value is None or isinstance(value, (int, float, str)):
+        return value
+    try:
+        number = value.item() if hasattr(value, "item") else value
+        return number if isinstance(number, int) else float(number)
+    except (TypeError, ValueError, RuntimeError):
+        raise TypeError(f"report() takes single numbers, but {name} is a {type(value).__name__}") from None
+
+
+this_job = ThisJob()

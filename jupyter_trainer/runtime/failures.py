@@ -1,0 +1,51 @@
+"""An exception that ended a rank, in the two forms that travel: plain JSON, and the object itself."""
+
+import re
+import traceback
+from typing import Any
+
+from .variables import exceptions
+from .variables.ledger import Ledger
+from .variables.packing import Packer, UnsendableError
+from .variables.store import Store
+from .wire import MAX_BYTES
+
+_LOST_PEER = re.compile(
+    r"Connection (closed|reset)|Broken pipe|remote process exited|Socket closed|Failed to recv"
+)
+
+
+def describe(error: BaseException) -> dict[str, Any]:
+    """Enough to show the exception where it cannot be unpickled."""
+    cls = type(error)
+    try:
+        message = str(error)
+    except Exception:
+        message = "<unprintable>"
+    return {
+        "type": cls.__name__,
+        "module": cls.__module__,
+        "base": exceptions.builtin_base(cls).__name__,
+        "message": message[:100_000],
+        "frames": exceptions.frames(error),
+        # Probably the echo of another rank's failure.
+        "lost_peer": isinstance(error, RuntimeError) and bool(_LOST_PEER.search(message)),
+    }
+
+
+def format_traceback(error: BaseException) -> str:
+    steps = exceptions.traceback_of(exceptions.frames(error), {})
+    return "".join(traceback.format_exception(type(error), error, steps))
+
+
+def pack(error: BaseException, namespace: dict[str, Any], ledger: Ledger) -> bytes:
+    """The exception whole, or else one of its class with its message, or else nothing."""
+    for bare in (False, True):
+        packer = Packer(namespace, ledger, is_reply=True)
+        try:
+            packer.add("error", type(error) if bare else error)
+        except UnsendableError:
+            continue
+        if sum(packer.sizes().values()) < MAX_BYTES // 2:
+            return packer.finish(Store()).to_bytes()
+    return b""

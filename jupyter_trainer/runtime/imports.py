@@ -1,0 +1,41 @@
+"""Adjusts a library when the job imports it, so that jobs that do not use it never pay for it."""
+
+import sys
+from collections.abc import Callable
+from importlib.machinery import ModuleSpec
+from types import ModuleType
+from typing import Any
+
+_waiting: dict[str, list[Callable[[Any], None]]] = {}
+
+
+def when_imported(name: str, adjust: Callable[[Any], None]) -> None:
+    """Call `adjust` with the module: now if it is imported, else right after it is."""
+    if name in sys.modules:
+        adjust(sys.modules[name])
+        return
+    _waiting.setdefault(name, []).append(adjust)
+    if _finder not in sys.meta_path:
+        sys.meta_path.insert(0, _finder)
+
+
+class _Finder:
+    def find_spec(self, name: str, path: Any, target: ModuleType | None = None) -> ModuleSpec | None:
+        if name not in _waiting:
+            return None
+        others = sys.meta_path[sys.meta_path.index(self) + 1 :]
+        spec = next(filter(None, (finder.find_spec(name, path, target) for finder in others)), None)
+        if spec and spec.loader:
+            loader: Any = spec.loader
+            execute = loader.exec_module
+
+            def execute_and_adjust(module: ModuleType) -> None:
+                execute(module)
+                for adjust in _waiting.pop(module.__name__, []):
+                    adjust(module)
+
+            loader.exec_module = execute_and_adjust
+        return spec
+
+
+_finder = _Finder()

@@ -1,0 +1,56 @@
+"""The one ordered record of a job, as lines of JSON. A record's number is its offset in the file.
+
+Each record has a `kind` and a `time`, and a `rank` if one caused it:
+
+- `output`: `text` on the `stream` "stdout" or "stderr"
+- `display`: a MIME bundle's `data` and `metadata`, with `display_id`, `update` and `trailing`
+- `clear`: `clear_output(wait)`
+- `metrics`: `step` and `values`
+- `traceback`: the `text` of a rank's exception
+- `setup`: `text` from installing packages
+- `note`: `text` for the user from the runtime
+- `event`: a change of state, with `status` and `text`
+"""
+
+import json
+import threading
+import time
+from collections.abc import Iterator
+from pathlib import Path
+
+from .wire import Message
+
+
+class Journal:
+    """Appends records, from any thread."""
+
+    def __init__(self, path: Path) -> None:
+        self._file = path.open("ab")
+        self._lock = threading.Lock()
+
+    def append(self, record: Message) -> None:
+        line = json.dumps({**record, "time": round(time.time(), 3)}).encode() + b"\n"
+        with self._lock:
+            self._file.write(line)
+            self._file.flush()
+
+
+class JournalReader:
+    """Gives each record once, while the journal grows."""
+
+    def __init__(self, path: Path) -> None:
+        self._path = path
+        self._offset = 0
+
+    def read(self) -> Iterator[Message]:
+        """The records since the last call. One that is still being written waits for the next."""
+        try:
+            file = self._path.open("rb")
+        except FileNotFoundError:
+            return
+        with file:
+            end = file.seek(0, 2)
+            file.seek(self._offset)
+            while self._offset < end and (line := file.readline()).endswith(b"\n"):
+                self._offset += len(line)
+                yield json.loads(line)

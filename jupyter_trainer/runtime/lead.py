@@ -1,0 +1,216 @@
+"""Node 0's part: keeps the journal, starts all ranks together, and decides how the job has ended."""
+
+import math
+import queue
+import socket
+import time
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import dataclass
+from typing import Any
+
+from .journal import Journal
+from .layout import Layout, save, write_atomically
+from .plan import Plan
+from .processes import describe_exit
+from .status import State, Status
+from .wire import Message
+
+STOP_GRACE_S = 10
+"""For the cell to end after `stop` or a timeout has interrupted it."""
+_FAILURE_GRACE_S = 1.2
+_CAUSE_WAIT_S = 0.3
+_EVENTS = {"joined", "ready", "unfit", "lost", "ended", "exited", "finished", "interrupt", "stop", "kill"}
+_CRASH_HINTS = {
+    -9: " It probably ran out of memory: try a smaller batch or more memory.",
+    -7: " Shared memory may be full: try fewer loader workers or a larger --shm.",
+    -11: " The fault is in compiled code; --env PYTHONFAULTHANDLER=1 shows where.",
+}
+
+
+@dataclass
+class _Ending:
+    """One reason for the job not to be Complete."""
+
+    status: Status
+    reason: str
+    error: dict[str, Any] | None = None
+    pickled: bytes = b""
+
+    @property
+    def is_echo(self) -> bool:
+        return bool(self.error and self.error["lost_peer"])
+
+
+class Lead:
+    """Nodes and callers `post` from any thread; `run` handles one event at a time."""
+
+    def __init__(self, layout: Layout, plan: Plan) -> None:
+        self._layout, self._plan = layout, plan
+        self._journal = Journal(layout.journal)
+        self._events: queue.SimpleQueue[tuple[Message, bytes]] = queue.SimpleQueue()
+        self._nodes: dict[int, Callable[[Message], None]] = {}
+        self._pending = set(range(plan.nodes))
+        self._timers: list[tuple[float, Callable[[], None]]] = []
+        self._endings: list[_Ending] = []
+        self._clean_exit: _Ending | None = None
+        self._is_interrupted = False
+        self.state = State()
+
+    def post(self, record: Message, body: bytes = b"") -> None:
+        if record["kind"] in _EVENTS:
+            self._events.put((record, body))
+        else:
+            self._journal.append(record)
+
+    def run(self) -> None:
+        """Returns when no rank is left. The job has ended only after `conclude`."""
+        self._set(Status.CREATED, "Installing packages" if self._plan.requirements else "Starting")
+        self._after(2, self._say_who_is_missing)
+        self._after(self._plan.start_timeout_s, self._give_up_starting)
+        while self._pending and (self.state.started or not self._endings):
+            self._timers.sort(key=lambda timer: timer[0])
+            wait_s = (self._timers[0][0] if self._timers else math.inf) - time.monotonic()
+            if wait_s <= 0:
+                self._timers.pop(0)[1]()
+                continue
+            with suppress(queue.Empty):
+                event, body = self._events.get(timeout=min(wait_s, 3600))
+                getattr(self, f"_on_{event['kind']}")(event, body)
+
+    def conclude(self) -> None:
+        # A rank that has lost a peer reports an error too, sometimes before that peer does.
+        causes = [ending for ending in self._endings if not ending.is_echo] or self._endings
+        ending = causes[0] if causes else self._clean_exit or _Ending(Status.COMPLETE, "")
+        if ending.pickled:
+            write_atomically(self._layout.error, ending.pickled)
+        self.state.error, self.state.ended = ending.error, time.time()
+        for node in self.state.nodes.values():
+            if not Status(node["status"]).is_final:
+                node["status"] = Status.STOPPED if causes else Status.COMPLETE
+        self._set(ending.status, ending.reason)
+
+    def _set(self, status: Status, reason: str) -> None:
+        self.state.status, self.state.reason = status, reason
+        self._journal.append({"kind": "event", "status": status, "text": reason})
+        save(self._layout.status, self.state)
+
+    def _after(self, seconds: float, action: Callable[[], None]) -> None:
+        self._timers.append((time.monotonic() + seconds, action))
+
+    def _order(self, kind: str, **details: Any) -> None:
+        for send in self._nodes.values():
+            with suppress(OSError):  # Its `lost` event follows.
+                send({"kind": kind, **details})
+
+    def _missing(self) -> str:
+        return ", ".join(str(node) for node in range(self._plan.nodes) if node not in self._nodes)
+
+    def _say_who_is_missing(self) -> None:
+        if not self.state.started and self._missing():
+            self._set(Status.CREATED, f"Waiting for node {self._missing()} to start")
+
+    def _give_up_starting(self) -> None:
+        if not self.state.started:
+            cause = (
+                f"node {self._missing()} never joined"
+                if self._missing()
+                else "its packages were still installing"
+            )
+            reason = f"The job did not start within {self._plan.start_timeout_s:g} s: {cause}. Raise --start-timeout."
+            self._endings.append(_Ending(Status.FAILED, reason))
+
+    def _end(self, ending: _Ending, grace_s: float, wait_s: float = 0) -> None:
+        """Interrupt the ranks, so that rank 0 can still save its variables, and kill those that go on."""
+        self._endings.append(ending)
+        self._after(wait_s, self._interrupt)
+        self._after(wait_s + grace_s, lambda: self._order("kill"))
+
+    def _interrupt(self) -> None:
+        if not self._is_interrupted:
+            self._is_interrupted = True
+            self._order("interrupt")
+
+    def _fail(self, node: int, ending: _Ending) -> None:
+        if not self._is_interrupted and not ending.is_echo and str(node) in self.state.nodes:
+            self.state.nodes[str(node)]["status"] = Status.FAILED
+        self._end(ending, _FAILURE_GRACE_S, _CAUSE_WAIT_S if ending.is_echo else 0)
+
+    def _who(self, rank: int) -> str:
+        return f"Rank {rank}" if self._plan.world_size > 1 else "The job's process"
+
+    def _on_joined(self, event: Message, body: bytes) -> None:
+        self._nodes[event["node"]] = event["send"]
+
+    def _on_ready(self, event: Message, body: bytes) -> None:
+        self.state.nodes[str(event["node"])] = {"status": Status.RUNNING, "host": event["host"]}
+        if len(self.state.nodes) < self._plan.nodes:
+            return
+        with socket.create_server(("127.0.0.1", 0)) as probe:
+            master_port = probe.getsockname()[1]
+        self.state.started = time.time()
+        self._set(Status.RUNNING, "")
+        self._order("start", master_port=master_port)
+        if self._plan.timeout_s:
+            reason = (
+                f"The job was stopped at its --timeout of {self._plan.timeout_s:g} s. Raise it to run longer."
+            )
+            self._after(self._plan.timeout_s, lambda: self._end(_Ending(Status.FAILED, reason), STOP_GRACE_S))
+
+    def _on_unfit(self, event: Message, body: bytes) -> None:
+        self._pending.discard(event["node"])
+        self._fail(event["node"], _Ending(Status.FAILED, event["problem"]))
+
+    def _on_lost(self, event: Message, body: bytes) -> None:
+        if event["node"] in self._pending:
+            problem = f"Node {event['node']} was lost: its agent has ended. Run the job again."
+            self._on_unfit({**event, "problem": problem}, body)
+
+    def _on_ended(self, event: Message, body: bytes) -> None:
+        rank, error = event["rank"], event.get("error")
+        where = f"Rank {rank}: " if self._plan.world_size > 1 else ""
+        if event.get("problem"):
+            ending = _Ending(Status.FAILED, where + event["problem"])
+        elif error:
+            summary = ": ".join(filter(None, [error["type"], error["message"].partition("\n")[0][:300]]))
+            ending = _Ending(Status.FAILED, where + summary, {**error, "rank": rank}, body)
+        else:
+            return
+        if event.get("is_clean_exit"):
+            if rank == 0:
+                self._clean_exit = _Ending(Status.COMPLETE, "", ending.error, body)
+        elif self._is_interrupted and error and (ending.is_echo or error["type"] == "KeyboardInterrupt"):
+            # The other ranks keep their time to handle the interrupt.
+            ending.status, ending.reason = Status.STOPPED, "Interrupted"
+            self._endings.append(ending)
+        else:
+            self._fail(event["node"], ending)
+
+    def _on_exited(self, event: Message, body: bytes) -> None:
+        if event["is_crash"]:
+            hint = _CRASH_HINTS.get(event["code"], " Its log may say why.")
+            reason = (
+                f"{self._who(event['rank'])} {describe_exit(event['code'])} before it had finished.{hint}"
+            )
+            self._fail(event["node"], _Ending(Status.FAILED, reason))
+
+    def _on_finished(self, event: Message, body: bytes) -> None:
+        self._pending.discard(event["node"])
+        node = self.state.nodes[str(event["node"])]
+        if not self._endings:
+            node["status"] = Status.COMPLETE
+            save(self._layout.status, self.state)
+
+    def _on_interrupt(self, event: Message, body: bytes) -> None:
+        if not self.state.started or self._plan.command:
+            self._end(_Ending(Status.STOPPED, "Interrupted"), STOP_GRACE_S)
+        else:
+            self._is_interrupted = True
+            self._order("interrupt")
+
+    def _on_stop(self, event: Message, body: bytes) -> None:
+        self._end(_Ending(Status.STOPPED, event.get("reason", "Stopped on request")), STOP_GRACE_S)
+
+    def _on_kill(self, event: Message, body: bytes) -> None:
+        self._endings.append(_Ending(Status.STOPPED, "Killed on request"))
+        self._order("kill", even_if_saving=True)

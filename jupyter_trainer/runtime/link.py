@@ -1,0 +1,48 @@
+"""A job process's connection to the agent of its node."""
+
+import os
+import socket
+import threading
+
+from .wire import Channel, Message
+
+ADDRESS = "JUPYTER_TRAINER_AGENT"
+FOLDER = "JUPYTER_TRAINER_FOLDER"
+RANK = "JUPYTER_TRAINER_RANK"
+
+# Read once, so that the cell may change its environment.
+_address = os.environ.get(ADDRESS, "")
+rank = int(os.environ.get(RANK, 0))
+
+_channel: Channel | None = None
+_lock = threading.Lock()
+
+
+def in_job() -> bool:
+    return bool(_address)
+
+
+def dial() -> socket.socket:
+    """The socket lies in a folder that only the job's user can enter."""
+    connection = socket.socket(socket.AF_UNIX)
+    connection.connect(_address)
+    return connection
+
+
+def tell(record: Message, body: bytes = b"", *, in_order: bool = True) -> None:
+    """Send a record. `in_order` waits until it is in the journal, behind all output so far."""
+    global _channel
+    with _lock:
+        _channel = _channel or Channel(dial())
+        _channel.send({**record, "rank": rank, "in_order": in_order}, body)
+        if in_order:
+            _channel.receive()
+
+
+def _forget_parents() -> None:
+    global _channel, _lock
+    _channel, _lock = None, threading.Lock()
+
+
+if _address:
+    os.register_at_fork(after_in_child=_forget_parents)

@@ -1,0 +1,197 @@
+"""Starts and watches the ranks of one node, on the orders of the lead.
+
+Orders are `start`, `interrupt` and `kill`. Besides journal records, a node emits `ready`, then each
+rank's `ended` and `exited`, and last `finished`; or `unfit` if it cannot start its ranks.
+"""
+
+import os
+import shutil
+import signal
+import socket
+import subprocess
+import sys
+import tempfile
+import threading
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+
+from . import link, packages
+from .layout import Layout
+from .output import Output
+from .plan import Plan
+from .processes import RUNTIME_ROOT, kill_descendants, python_command, signal_group
+from .seat import Seat
+from .wire import Channel, Message
+
+EXIT_GRACE_S = 15
+
+
+@dataclass
+class _Rank:
+    process: subprocess.Popen[bytes]
+    has_ended: bool = False
+    has_saved: bool = False
+    was_killed: bool = False
+
+
+class Node:
+    def __init__(self, seat: Seat, plan: Plan, emit: Callable[[Message, bytes], None]) -> None:
+        self._seat, self._plan, self._send = seat, plan, emit
+        self._layout = Layout(Path(seat.folder))
+        self._output = Output(self._emit, hold_s=0.5 if plan.world_size > 1 else 0.02)
+        self._ranks: dict[int, _Rank] = {}
+        self._python = sys.executable
+        self._sockets = tempfile.mkdtemp(
+            prefix="trainer-", dir="/tmp" if os.access("/tmp", os.W_OK) else None
+        )
+
+    def _emit(self, record: Message, body: bytes = b"") -> None:
+        self._send({**record, "node": self._seat.node}, body)
+
+    def prepare(self) -> None:
+        """Install the packages, in the background."""
+        threading.Thread(target=self._prepare, daemon=True).start()
+
+    def _prepare(self) -> None:
+        try:
+            os.chdir(self._plan.working_dir)
+            if self._plan.requirements:
+                folder = packages.environment(
+                    Path(self._seat.environments),
+                    self._plan.requirements,
+                    lambda text: self._emit({"kind": "setup", "text": text}),
+                )
+                self._python = str(folder / "bin/python")
+        except Exception as error:
+            self._emit({"kind": "unfit", "problem": str(error)})
+        else:
+            self._emit({"kind": "ready", "host": socket.gethostname()})
+
+    def obey(self, order: Message) -> None:
+        if order["kind"] == "start":
+            try:
+                self._start(order["master_port"])
+            except OSError as error:
+                self.close()
+                self._emit({"kind": "unfit", "problem": f"The job's processes could not be started: {error}"})
+            return
+        for rank in self._ranks.values():
+            if rank.process.returncode is not None or (rank.has_ended and not order.get("even_if_saving")):
+                continue
+            rank.was_killed = order["kind"] == "kill"
+            signal_group(rank.process.pid, signal.SIGKILL if rank.was_killed else signal.SIGINT)
+
+    def close(self) -> None:
+        """Leave no process and no socket behind."""
+        self.obey({"kind": "kill", "even_if_saving": True})
+        kill_descendants()
+        shutil.rmtree(self._sockets, ignore_errors=True)
+
+    def _start(self, master_port: int) -> None:
+        listener = socket.socket(socket.AF_UNIX)
+        listener.bind(f"{self._sockets}/agent")
+        listener.listen(128)
+        for local_rank in range(self._plan.nproc):
+            number = self._seat.node * self._plan.nproc + local_rank
+            stdout, stderr = self._output.open(number, "stdout"), self._output.open(number, "stderr")
+            process = subprocess.Popen(
+                python_command(self._python, RUNTIME_ROOT, "rank"),
+                env=self._environment(number, local_rank, master_port),
+                stdin=subprocess.DEVNULL,
+                stdout=stdout,
+                stderr=stderr,
+                start_new_session=True,
+            )
+            os.close(stdout)
+            os.close(stderr)
+            self._ranks[number] = _Rank(process)
+        self._output.start()
+        threading.Thread(target=self._accept, args=(listener,), daemon=True).start()
+        threading.Thread(target=self._wait_for_all, daemon=True).start()
+
+    def _environment(self, rank: int, local_rank: int, master_port: int) -> dict[str, str]:
+        plan, env = self._plan, dict(os.environ)
+        torchrun = {
+            "RANK": rank,
+            "LOCAL_RANK": local_rank,
+            "GROUP_RANK": self._seat.node,
+            "ROLE_RANK": rank,
+            "ROLE_NAME": "default",
+            "WORLD_SIZE": plan.world_size,
+            "LOCAL_WORLD_SIZE": plan.nproc,
+            "GROUP_WORLD_SIZE": plan.nodes,
+            "ROLE_WORLD_SIZE": plan.world_size,
+            "MASTER_ADDR": self._seat.lead_host,
+            "MASTER_PORT": master_port,
+            "TORCHELASTIC_RESTART_COUNT": 0,
+            "TORCHELASTIC_MAX_RESTARTS": 0,
+            "TORCHELASTIC_RUN_ID": plan.name,
+            "TORCHELASTIC_USE_AGENT_STORE": False,
+            "TORCHELASTIC_ERROR_FILE": f"{self._sockets}/error-{rank}.json",
+        }
+        env |= {key: str(value) for key, value in torchrun.items() if key not in plan.own_env}
+        env.setdefault("TORCH_NCCL_ASYNC_ERROR_HANDLING", "1")
+        if plan.nproc > 1:
+            env.setdefault("OMP_NUM_THREADS", "1")
+        if "MPLBACKEND" not in plan.own_env:
+            env["MPLBACKEND"] = "agg"
+        if plan.requirements or plan.command:
+            env["PATH"] = os.pathsep.join([os.path.dirname(self._python), env.get("PATH", os.defpath)])
+        return env | {
+            "PYTHONPATH": os.pathsep.join(filter(None, [env.get("PYTHONPATH"), RUNTIME_ROOT])),
+            "PYTHONUNBUFFERED": "1",
+            "PYTHONIOENCODING": "utf-8:backslashreplace",
+            link.ADDRESS: f"{self._sockets}/agent",
+            link.FOLDER: str(self._layout.path),
+            link.RANK: str(rank),
+        }
+
+    def _accept(self, listener: socket.socket) -> None:
+        while True:
+            threading.Thread(target=self._listen, args=(Channel(listener.accept()[0]),), daemon=True).start()
+
+    def _listen(self, channel: Channel) -> None:
+        with channel, suppress(OSError):
+            while True:
+                record, body = channel.receive()
+                rank, in_order = self._ranks[record["rank"]], record.pop("in_order")
+                if in_order:
+                    self._output.drain(record["rank"])
+                if record["kind"] == "saved":
+                    rank.has_saved = True
+                    timer = threading.Timer(EXIT_GRACE_S, self._end_straggler, (record["rank"],))
+                    timer.daemon = True
+                    timer.start()
+                else:
+                    rank.has_ended |= record["kind"] == "ended"
+                    self._emit(record, body)
+                if in_order:
+                    channel.send({})
+
+    def _end_straggler(self, number: int) -> None:
+        process = self._ranks[number].process
+        if process.returncode is None:
+            text = f"Rank {number} was ended, as its threads still ran {EXIT_GRACE_S} s after the cell."
+            self._emit({"kind": "note", "text": text})
+            signal_group(process.pid, signal.SIGKILL)
+
+    def _wait_for_all(self) -> None:
+        waiters = [
+            threading.Thread(target=self._wait_for, args=(number,), daemon=True) for number in self._ranks
+        ]
+        for waiter in waiters:
+            waiter.start()
+        for waiter in waiters:
+            waiter.join()
+        kill_descendants()
+        self._emit({"kind": "finished"})
+
+    def _wait_for(self, number: int) -> None:
+        rank = self._ranks[number]
+        code = rank.process.wait()
+        signal_group(rank.process.pid, signal.SIGKILL)
+        self._output.drain(number)
+        is_crash = not rank.has_saved and not rank.was_killed
+        self._emit({"kind": "exited", "rank": number, "code": code, "is_crash": is_crash})

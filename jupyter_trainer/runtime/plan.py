@@ -1,0 +1,33 @@
+"""What the agents are to run, as the notebook writes it to `plan.json`."""
+
+from dataclasses import dataclass, field
+
+STDLIB, SITE = "<stdlib>", "<site>"
+
+
+@dataclass
+class Plan:
+    name: str
+    nodes: int = 1
+    nproc: int = 1
+    working_dir: str = "."
+    timeout_s: float | None = None
+    start_timeout_s: float = 1800
+    requirements: str = ""
+    """A pip requirements file, to be installed over the job's Python."""
+    own_env: list[str] = field(default_factory=list)
+    """Environment variables that the user has set, which win over torchrun's."""
+    command: str | None = None
+    """A shell command. Without one, the job runs `cell.py` on its `inputs`."""
+    future_flags: int = 0
+    shows_value: bool = False
+    timed: dict[str, str] = field(default_factory=dict)
+    """The Python for each text that `%time` is given, which may itself hold a `!` line."""
+    only: list[str] | None = None
+    """The names to bring back; None for all."""
+    sys_path: list[str] = field(default_factory=list)
+    """The notebook's, with `STDLIB` and `SITE` where the job puts its own Python's entries."""
+
+    @property
+    def world_size(self) -> int:
+        return self.nodes * self.nproc

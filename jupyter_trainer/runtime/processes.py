@@ -1,0 +1,55 @@
+"""Starts the runtime's processes, and ends every process that descends from them."""
+
+import ctypes
+import os
+import signal
+import sys
+from contextlib import suppress
+from pathlib import Path
+
+_PR_SET_CHILD_SUBREAPER = 36
+RUNTIME_ROOT = str(Path(__file__).parents[2])
+
+
+def python_command(python: str, root: str, module: str) -> list[str]:
+    """Run `main()` of a runtime module from the copy in `root`, and leave `__main__` empty.
+
+    `root` takes the place of the working folder on `sys.path`, so no file there shadows the runtime.
+    """
+    start = (
+        "__import__('sys').path.__setitem__(slice(0, '' in __import__('sys').path[:1]), [%r]); "
+        "__import__('jupyter_trainer.runtime.%s', fromlist=['main']).main()"
+    )
+    return [python, "-u", "-c", start % (root, module)]
+
+
+def describe_exit(code: int) -> str:
+    """For example "exited with code 3" or "was killed by SIGKILL (signal 9)"."""
+    if code >= 0:
+        return f"exited with code {code}"
+    name = next((known.name for known in signal.Signals if known == -code), "a signal")
+    return f"was killed by {name} (signal {-code})"
+
+
+def signal_group(leader: int, number: int) -> None:
+    with suppress(ProcessLookupError, PermissionError):
+        os.killpg(leader, number)
+
+
+def adopt_orphans() -> None:
+    """On Linux, keep even the descendants that detach themselves within reach of `kill_descendants`."""
+    if sys.platform == "linux":
+        ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
+
+
+def kill_descendants() -> None:
+    children: dict[int, list[int]] = {}
+    for stat in Path("/proc").glob("[0-9]*/stat"):
+        with suppress(OSError):
+            parent = int(stat.read_bytes().rpartition(b")")[2].split()[1])
+            children.setdefault(parent, []).append(int(stat.parent.name))
+    family = children.get(os.getpid(), [])
+    for process in family:
+        family += children.get(process, [])
+        with suppress(ProcessLookupError, PermissionError):
+            os.kill(process, signal.SIGKILL)

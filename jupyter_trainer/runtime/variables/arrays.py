@@ -1,0 +1,118 @@
+"""NumPy arrays: a description in the pickle, the memory beside it."""
+
+from __future__ import annotations
+
+import os
+from itertools import accumulate
+from operator import mul
+from typing import TYPE_CHECKING, Any
+
+from .memory import Span
+from .reducing import THE_UNPACKER, Outbound, Reduction
+
+if TYPE_CHECKING:
+    from .unpacking import Unpacker
+
+
+class _ArraySpan(Span):
+    def dense(self) -> Span:
+        return _span(self.holder.copy(order="C"))
+
+    def assign(self, dense: Span) -> None:
+        self.holder[...] = dense.holder
+
+    def owner(self) -> Any:
+        return (self.holder,)
+
+
+def _span(array: Any) -> Span:
+    reach = [stride * (length - 1) for stride, length in zip(array.strides, array.shape, strict=True)]
+    before = sum(step for step in reach if step < 0)
+    size = sum(map(abs, reach)) + array.itemsize
+    return _ArraySpan(array, array.ctypes.data + before, size, array.nbytes, array.flags.writeable)
+
+
+def reduce_array(array: Any, out: Outbound) -> Reduction | None:
+    """None for the arrays that pickle themselves: empty ones, those of objects, masked ones."""
+    import numpy as np
+
+    cls = type(array)
+    if array.dtype.hasobject or not array.nbytes or cls.__reduce__ is not np.ndarray.__reduce__:
+        return None
+    state = getattr(array, "__dict__", None) or None
+    if cls is np.memmap:
+        if mapped := _reduce_mapped(array):
+            return mapped
+        cls, state = np.ndarray, None
+    span = _span(array)
+    layout = (array.dtype, array.shape, array.strides, array.ctypes.data - span.address)
+    arguments = (THE_UNPACKER, span, cls, *layout, array.flags.writeable)
+    return rebuild_array, arguments, state, None, None, restore_array
+
+
+def rebuild_array(
+    unpacker: Unpacker,
+    claim: int,
+    cls: type,
+    dtype: Any,
+    shape: tuple[int, ...],
+    strides: tuple[int, ...],
+    start: int,
+    writable: bool,
+) -> Any:
+    import numpy as np
+
+    block, place = unpacker.place(claim)
+    order = "C" if place.dense else _order(shape, strides, dtype.itemsize)
+    if order and place.alone and block.owner is None:
+        # An array that owns its memory can do more, such as resize.
+        array = np.ndarray.__new__(cls, shape, dtype, order=order)
+        block.fill(array, array.ctypes.data)
+    else:
+        layout = (0, None) if place.dense else (place.offset + start, strides)
+        array = np.ndarray.__new__(cls, shape, dtype, block.buffer(), *layout)
+    array.flags.writeable = writable
+    block.users.append(array)
+    return array
+
+
+def _order(shape: tuple[int, ...], strides: tuple[int, ...], itemsize: int) -> str | None:
+    """The order, C or F, if the elements lie in one without gaps."""
+    axes = [(length, stride) for length, stride in zip(shape, strides, strict=True) if length > 1]
+    for order, fastest_first in (("C", axes[::-1]), ("F", axes)):
+        expected = accumulate((length for length, _ in fastest_first), mul, initial=itemsize)
+        if all(stride == step for (_, stride), step in zip(fastest_first, expected, strict=False)):
+            return order
+    return None
+
+
+def restore_array(array: Any, state: dict[str, Any]) -> None:
+    vars(array).update(state)
+
+
+def _reduce_mapped(array: Any) -> Reduction | None:
+    """A memory-mapped file is mapped again, not copied: it may be larger than memory."""
+    whole = array
+    while type(whole.base) is type(array):
+        whole = whole.base
+    if not whole.filename or whole.mode == "c" or not os.path.exists(whole.filename):
+        return None
+    file = (os.fspath(whole.filename), "r" if whole.mode == "r" else "r+", whole.offset, whole.nbytes)
+    return rebuild_mapped, (
+        *file,
+        array.dtype,
+        array.shape,
+        array.ctypes.data - whole.ctypes.data,
+        array.strides,
+    )
+
+
+def rebuild_mapped(
+    path: str, mode: str, offset: int, size: int, dtype: Any, shape: Any, start: int, strides: Any
+) -> Any:
+    import numpy as np
+
+    whole = np.memmap(path, np.uint8, mode, offset, (size,))
+    array = np.ndarray.__new__(np.memmap, shape, dtype, whole, start, strides)
+    array.__array_finalize__(whole)
+    return array

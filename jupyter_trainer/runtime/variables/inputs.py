@@ -1,0 +1,87 @@
+"""Packs the variables that some code needs, directly or through the notebook's functions."""
+
+from dataclasses import dataclass, field
+from types import CodeType
+from typing import Any
+
+from ...errors import TrainerError
+from . import names
+from .definitions import is_shells_own
+from .packing import Packer, UnsendableError
+
+
+@dataclass
+class Needs:
+    """What code does with global names. `pack` adds what the functions that it meets do."""
+
+    certain: list[str] = field(default_factory=list)
+    """Read, and to be refused if they cannot travel."""
+    possible: list[str] = field(default_factory=list)
+    """Perhaps read, and left behind if they cannot travel."""
+    assigned: set[str] = field(default_factory=set)
+    deleted: set[str] = field(default_factory=set)
+    of_helpers: set[str] = field(default_factory=set)
+    imports: set[str] = field(default_factory=set)
+    words: set[str] = field(default_factory=set)
+    literals: set[str] = field(default_factory=set)
+    looks_up_text: bool = False
+
+    def notice(self, code: CodeType) -> None:
+        """Take in all that `code` uses other than the names that it plainly reads."""
+        self.deleted.update(names.deletes(code))
+        self.imports.update(
+            name for scope in names.nested(code) for name in names.operands(scope, "IMPORT_NAME")
+        )
+        self.words |= names.words(code)
+        self.literals.update(names.literals(code))
+        if names.looks_up_text(code):
+            self.looks_up_text = True
+            self.possible += names.identifiers(names.literals(code))
+
+
+def pack(
+    packer: Packer, needs: Needs, *, extra: dict[str, Any] | None = None, strict: bool = True
+) -> tuple[list[str], dict[str, str]]:
+    """Add each needed variable as a part. Returns the names sent, and why any others were left behind.
+
+    `extra` holds variables that only the job is to have.
+    """
+    namespace = packer.namespace | (extra or {})
+    sent: dict[str, None] = {}
+    left_behind: dict[str, str] = {}
+    while True:
+        while packer.functions:
+            code = packer.functions.pop().__code__
+            needs.notice(code)
+            for name in names.reads(code):
+                needs.of_helpers.add(name)
+                (needs.possible if name in needs.assigned else needs.certain).append(name)
+        wanted = [
+            name
+            for name in dict.fromkeys(needs.certain + needs.possible)
+            if name in namespace and name not in sent and name not in left_behind
+            if not is_shells_own(name, namespace[name])
+        ]
+        if not wanted:
+            break
+        for name in wanted:
+            value = namespace[name]
+            try:
+                packer.add(name, value)
+            except UnsendableError as error:
+                left_behind[name] = error.explain(_label(name), value, packer.namespace)
+                continue
+            sent[name] = None
+            if needs.looks_up_text and type(value) is str and len(value) < 1024:
+                needs.possible += names.identifiers([value])
+    refused = [
+        f'Cannot send "{_label(name)}": {why}.' for name, why in left_behind.items() if name in needs.certain
+    ]
+    if strict and refused:
+        advice = f" Create {'them' if refused[1:] else 'it'} inside the {'function' if extra else 'cell'}."
+        raise TrainerError(" ".join(refused) + advice)
+    return list(sent), left_behind
+
+
+def _label(name: str) -> str:
+    return name.strip("_") if name.startswith("__") and name.endswith("__") else name

@@ -1,0 +1,69 @@
+"""The numbers under which both sides know the objects and memory that have travelled."""
+
+import sys
+from collections.abc import Iterable
+from typing import Any
+
+from .memory import Block
+
+NAMESPACE, UNPACKER, STDOUT, STDERR = -1, -2, -3, -4
+"""Numbers for what each side has its own of."""
+
+_LONG_TEXT = 1024
+
+
+class Ledger:
+    """Pickle's memo numbers objects alike when it dumps and when it loads; this keeps those numbers.
+
+    An object's number is that of the part it travelled in, followed by its index in that part's memo.
+    """
+
+    def __init__(self) -> None:
+        self.objects: dict[int, Any] = {}
+        self.numbers: dict[int, int] = {}
+        self.blocks: dict[int, Block] = {}
+        self.next_part = 0
+        self.next_block = 0
+
+    def copy(self) -> "Ledger":
+        twin = Ledger()
+        twin.objects, twin.numbers, twin.blocks = dict(self.objects), dict(self.numbers), dict(self.blocks)
+        twin.next_part, twin.next_block = self.next_part, self.next_block
+        return twin
+
+    def enter(self, memo: Iterable[tuple[int, Any]]) -> None:
+        """Record the next part."""
+        base = self.next_part << 32
+        self.next_part += 1
+        for index, obj in memo:
+            if type(obj) not in (str, bytes) or len(obj) >= _LONG_TEXT:
+                self.objects[base + index] = obj
+                self.numbers[id(obj)] = base + index
+
+    def forget(self, numbers: Iterable[int]) -> None:
+        for number in numbers:
+            if number in self.objects:
+                self.numbers.pop(id(self.objects.pop(number)), None)
+
+    def drop_temporaries(self) -> list[int]:
+        """Forget the objects that only this ledger keeps alive, and return their numbers.
+
+        They were made for the pickle, say by a `__getstate__` that copies a list. A change to one
+        must count as a change to the object that it was copied from.
+        """
+        probe = {0: object()}
+        unreferenced = sys.getrefcount(probe[0])
+        objects, dropped = self.objects, []
+        order = list(objects)
+        while True:
+            kept = []
+            for number in order:
+                if sys.getrefcount(objects[number]) > unreferenced:
+                    kept.append(number)
+                else:
+                    self.numbers.pop(id(objects.pop(number)), None)
+                    dropped.append(number)
+            if len(kept) == len(order):
+                return dropped
+            # A list is numbered before its items and a tuple after them, so sweep both ways.
+            order = kept[::-1]

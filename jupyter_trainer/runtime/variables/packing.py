@@ -1,0 +1,214 @@
+"""Packs values as one object graph, in parts that can fail one by one."""
+
+from __future__ import annotations
+
+import io
+import json
+import pickle
+import platform
+import sys
+from dataclasses import dataclass, field
+from pathlib import PurePath
+from types import FunctionType, ModuleType
+from typing import Any
+
+from .ledger import Ledger
+from .memory import Atlas, Place, Span, block_of, overlapping, view
+from .reducers import PROTOCOL, Pickler
+from .reducing import Outbound
+from .references import Walker
+from .store import Blob, Store
+
+_LONGEST_PATH = 1024
+
+
+class UnsendableError(Exception):
+    """A value cannot be pickled. `culprit` is the object inside it at which that failed."""
+
+    def __init__(self, culprit: Any, problem: str) -> None:
+        super().__init__(problem)
+        self.culprit = culprit
+
+    def explain(self, name: str, value: Any, namespace: dict[str, Any]) -> str:
+        """For example "cfg.db.lock is a threading.Lock"."""
+        if self.culprit is None:
+            return f"{name} {self}"
+        path = Walker(namespace, into_classes=True).path(name, value, self.culprit)
+        return f"{path} is {self}" if path else f"{name} holds {self}"
+
+
+def _describe(culprit: Any, error: Exception) -> str:
+    cls = type(culprit)
+    if isinstance(culprit, io.IOBase):
+        return "a file object"
+    name = cls.__qualname__ if cls.__module__ == "builtins" else f"{cls.__module__}.{cls.__qualname__}"
+    name = {"_thread.lock": "threading.Lock", "_thread.RLock": "threading.RLock"}.get(name, name)
+    article = "an" if name[0] in "aeiou" else "a"
+    says_no_more = isinstance(error, TypeError) and str(error).startswith("cannot pickle")
+    return f"{article} {name}" if says_no_more else f"{article} {name}, which cannot be pickled ({error})"
+
+
+@dataclass
+class Package:
+    """Packed values. `about` is plain JSON, to be checked before anything is unpickled."""
+
+    about: dict[str, Any]
+    index: bytes
+
+    def to_bytes(self) -> bytes:
+        return json.dumps(self.about).encode() + b"\n" + self.index
+
+    @classmethod
+    def from_bytes(cls, data: bytes) -> Package:
+        about, _, index = data.partition(b"\n")
+        return cls(json.loads(about), index)
+
+
+@dataclass
+class _Part:
+    name: str
+    data: bytes
+    claims: range
+    notes: list[str] = field(default_factory=list)
+
+
+class Packer(Outbound):
+    """Each `add` makes a part; later parts refer to the objects of earlier ones and of `ledger`."""
+
+    def __init__(
+        self, namespace: dict[str, Any], ledger: Ledger | None = None, *, is_reply: bool = False
+    ) -> None:
+        super().__init__(namespace, is_reply=is_reply)
+        self.ledger = ledger.copy() if ledger else Ledger()
+        self.texts: set[str] = set()
+        self.modules: set[str] = set()
+        self._atlas = Atlas(self.ledger.blocks)
+        self._spans: list[Span] = []
+        self._parts: list[_Part] = []
+
+    def claim(self, span: Span) -> int:
+        self._spans.append(span)
+        return len(self._spans) - 1
+
+    def add(self, name: str, value: Any) -> None:
+        """Raises `UnsendableError` and leaves no trace if the value cannot be pickled."""
+        first_claim = len(self._spans)
+        data, memo = self._dump(value)
+        self._parts.append(
+            _Part(name, data, range(first_claim, len(self._spans)), list(dict.fromkeys(self.notes)))
+        )
+        self.ledger.enter(memo)
+        for _, obj in memo:
+            kind = type(obj)
+            if kind is str and len(obj) < _LONGEST_PATH:
+                self.texts.add(obj)
+            elif issubclass(kind, PurePath):
+                self.texts.add(str(obj))
+            elif kind is ModuleType:
+                self.modules.add(obj.__name__)
+            elif kind is FunctionType or issubclass(kind, type):
+                self.modules.add(obj.__module__ or "builtins")
+
+    def objection(self, value: Any) -> UnsendableError | None:
+        """What `add` would raise."""
+        claims = len(self._spans)
+        try:
+            self._dump(value)
+        except UnsendableError as error:
+            return error
+        del self._spans[claims:]
+        return None
+
+    def _dump(self, value: Any) -> tuple[bytes, list[tuple[int, Any]]]:
+        claims, functions = len(self._spans), len(self.functions)
+        self.notes.clear()
+        file = io.BytesIO()
+        pickler = Pickler(file, self, self.ledger.numbers)
+        try:
+            pickler.dump(value)
+        except Exception as error:
+            del self._spans[claims:], self.functions[functions:]
+            if isinstance(error.__cause__, RecursionError):
+                raise UnsendableError(None, "is nested too deeply to be pickled") from None
+            raise UnsendableError(pickler.latest, _describe(pickler.latest, error)) from None
+        return file.getvalue(), list(pickler.memo.copy().values())
+
+    def shared_blocks(self) -> set[int]:
+        """The blocks from the other side that the packed arrays are views of."""
+        return {place.block for span in self._spans if (place := self._atlas.find(span))}
+
+    def sizes(self) -> dict[str, int]:
+        """The bytes of each part. Memory that parts share counts for the first."""
+        sizes = {part.name: len(part.data) for part in self._parts}
+        part_of = {self._spans[claim]: part for part in self._parts for claim in part.claims}
+        for group in overlapping([span for span in self._spans if not self._atlas.find(span)]):
+            first = min((part_of[span] for span in group), key=lambda part: part.claims.start)
+            end = max(span.address + span.size for span in group)
+            sizes[first.name] += (
+                group[0].used if len(group) == 1 and group[0].sparse else end - group[0].address
+            )
+        return sizes
+
+    def finish(self, store: Store, **extras: Any) -> Package:
+        """Write the data out. `extras`, of built-in types, reach the other side as they are."""
+        about = {
+            "python": platform.python_version(),
+            "libraries": _versions(self.modules),
+            "sizes": self.sizes(),
+        }
+        places = {span: self._atlas.find(span) for span in self._spans}
+        groups = dict(
+            enumerate(overlapping([s for s in self._spans if not places[s]]), self.ledger.next_block)
+        )
+        blocks: dict[int, tuple[int, bool, bool, Blob]] = {}
+        for number, group in groups.items():
+            block = self.ledger.blocks[number] = block_of(group)
+            blocks[number] = (
+                block.size,
+                block.writable,
+                block.is_storage,
+                store.put(view(block.address, block.size)),
+            )
+            for span in group:
+                places[span] = Place(
+                    number, span.address - group[0].address, bool(block.copy_of), len(group) == 1
+                )
+        self.ledger.next_block += len(groups)
+        index = {
+            "parts": [(part.name, store.put(part.data), part.notes) for part in self._parts],
+            "places": [tuple(places[span] or ()) for span in self._spans],
+            "blocks": blocks,
+            "sources": self.sources,
+            "temporaries": self._drop_temporaries(groups),
+            "live_blocks": [number for number in groups if number in self.ledger.blocks],
+            "extras": extras,
+        }
+        self._parts.clear()
+        return Package(about, pickle.dumps(index, PROTOCOL))
+
+    def _drop_temporaries(self, groups: dict[int, list[Span]]) -> list[int]:
+        """Keep only the objects, and the blocks, that live on after the pickling."""
+        ledger = self.ledger
+        holders = {span: ledger.numbers.get(id(span.holder), -1) for span in self._spans}
+        for span in self._spans:
+            span.holder = None
+        dropped = ledger.drop_temporaries()
+        for number, group in groups.items():
+            for span in group:
+                span.holder = ledger.objects.get(holders[span])
+            block, living = ledger.blocks[number], [span for span in group if span.holder is not None]
+            if not living:
+                del ledger.blocks[number]
+            elif block.copy_of:
+                block.owner = block.copy_of[1].owner()
+            else:
+                block.owner = (
+                    living[0].owner() if block.is_storage else tuple(span.owner() for span in living)
+                )
+        return dropped
+
+
+def _versions(modules: set[str]) -> dict[str, str]:
+    tops = {name.partition(".")[0] for name in modules} - set(sys.stdlib_module_names) - {"__main__"}
+    found = {name: getattr(sys.modules.get(name), "__version__", None) for name in sorted(tops)}
+    return {name: str(version) for name, version in found.items() if isinstance(version, str)}

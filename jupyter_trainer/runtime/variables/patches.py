@@ -1,0 +1,121 @@
+"""A change to one object, and how it is made to the live original."""
+
+import array
+from collections import deque
+from dataclasses import dataclass, field
+from types import BuiltinFunctionType
+from typing import Any
+
+from . import tensors
+from .reducers import HEAP_TYPE, loaded, set_attribute
+from .references import attributes
+
+_CONTAINERS = (list, dict, set, deque, bytearray, array.array)
+
+
+class Unsent:
+    """Stands for a dict's value that could not travel: the original keeps what it has under that key."""
+
+
+@dataclass
+class Patch:
+    """The new state of `target`. Fields that are None or empty are left alone."""
+
+    target: Any
+    recipe: tuple[Any, tuple[Any, ...]] | None = None
+    cls: type | None = None
+    items: list[Any] | None = None
+    pairs: list[tuple[Any, Any]] | None = None
+    attributes: dict[str, Any] = field(default_factory=dict)
+    removed: list[str] = field(default_factory=list)
+    state: Any = None
+    setter: Any = None
+
+    @property
+    def phase(self) -> int:
+        """Attributes go first, as hashes read them; `__setstate__` last, as it may read anything."""
+        return 2 if self.state is not None else 1 if self.recipe or self.items or self.pairs else 0
+
+    def apply(self) -> None:
+        target = self.target
+        if self.cls:
+            object.__setattr__(target, "__class__", self.cls)
+        if self.recipe:
+            make, arguments = self.recipe
+            _refill(target, make(*arguments))
+        if self.items is not None:
+            _set_items(target, self.items)
+        if self.pairs is not None:
+            pairs = [
+                (k, target[k] if v is Unsent else v) for k, v in self.pairs if v is not Unsent or k in target
+            ]
+            _set_pairs(target, pairs)
+        for name in self.removed:
+            if isinstance(target, type):
+                if name in vars(target):
+                    type.__delattr__(target, name)
+            elif name in attributes(target) or name == "cell_contents":
+                object.__delattr__(target, name)
+        for name, value in self.attributes.items():
+            set_attribute(target, name, value)
+        if self.state is not None:
+            (self.setter or type(target).__setstate__)(target, self.state)
+
+
+def is_written_in_python(cls: type) -> bool:
+    """Whether all that such an object holds is in its attributes."""
+    return all(
+        base.__flags__ & HEAP_TYPE and not isinstance(vars(base).get("__new__"), BuiltinFunctionType)
+        for base in cls.__mro__[:-1]
+    )
+
+
+def can_refill(obj: Any) -> bool:
+    """Whether `obj` can take over the contents of a newly made twin."""
+    if isinstance(obj, loaded("torch.Tensor")):
+        return tensors.is_ordinary(obj)
+    if type(obj) is loaded("numpy.ndarray"):
+        return bool(obj.dtype.hasobject)
+    return isinstance(obj, _CONTAINERS) or is_written_in_python(type(obj))
+
+
+def can_set_state(obj: Any) -> bool:
+    """An array's `__setstate__` frees memory that its views use. pybind11 ignores a second call."""
+    is_bound_from_cpp = type(type(obj)).__name__.startswith(("pybind11", "nb_"))
+    return not is_bound_from_cpp and not isinstance(obj, loaded("numpy.ndarray"))
+
+
+def _refill(target: Any, twin: Any) -> None:
+    if isinstance(target, loaded("torch.Tensor")):
+        tensors.refill_tensor(target, twin)
+    elif type(target) is loaded("numpy.ndarray"):
+        target[...] = twin
+    elif isinstance(target, dict):
+        _set_pairs(target, list(twin.items()))
+    elif isinstance(target, _CONTAINERS):
+        _set_items(target, list(twin))
+    for name, value in attributes(twin).items():
+        set_attribute(target, name, value)
+
+
+def _set_items(target: Any, items: list[Any]) -> None:
+    if isinstance(target, list):
+        list.__setitem__(target, slice(None), items)
+    elif isinstance(target, set):
+        set.clear(target)
+        set.update(target, items)
+    elif isinstance(target, (bytearray, array.array)):
+        del target[:]
+        target.extend(items)
+    else:
+        target.clear()
+        target.extend(items)
+
+
+def _set_pairs(target: Any, pairs: list[tuple[Any, Any]]) -> None:
+    # A subclass's own `__setitem__` has had its say in the job.
+    base = next((cls for cls in type(target).__mro__ if not cls.__flags__ & HEAP_TYPE), object)
+    methods: Any = base if issubclass(base, dict) else type(target)
+    methods.clear(target)
+    for key, value in pairs:
+        methods.__setitem__(target, key, value)

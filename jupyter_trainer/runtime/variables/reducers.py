@@ -1,0 +1,179 @@
+"""A pickler that takes each kind of object apart in the way that keeps most of it."""
+
+from __future__ import annotations
+
+import functools
+import io
+import pickle
+import sys
+import weakref
+from collections.abc import Callable
+from types import CellType, CodeType, FunctionType, MemberDescriptorType
+from typing import IO, TYPE_CHECKING, Any
+
+import cloudpickle
+
+from . import arrays, definitions, exceptions, tensors
+from .ledger import NAMESPACE, STDERR, STDOUT, UNPACKER
+from .memory import Span
+from .reducing import THE_UNPACKER, Outbound, Reduction, rebuild_same
+
+if TYPE_CHECKING:
+    from .unpacking import Unpacker
+
+PROTOCOL = 5
+HEAP_TYPE = 1 << 9
+Reducer = Callable[[Any, Outbound], "Reduction | None"]
+
+
+def loaded(path: str) -> Any:
+    """The class `module.Name` for `isinstance`, or no class if nothing has imported it."""
+    module, _, name = path.rpartition(".")
+    return getattr(sys.modules.get(module), name, ())
+
+
+def has_plain_state(cls: type) -> bool:
+    """Whether pickle would take the attributes of such objects as they are."""
+    hooks = ("__reduce_ex__", "__reduce__", "__getstate__", "__setstate__")
+    return all(getattr(cls, hook, None) is getattr(object, hook, None) for hook in hooks)
+
+
+def set_attribute(obj: Any, name: str, value: Any) -> None:
+    """Store an attribute as it is, past any `__setattr__` or property."""
+    if isinstance(obj, type):
+        type.__setattr__(obj, name, value)
+    elif type(obj) in (FunctionType, CellType) or isinstance(
+        getattr(type(obj), name, None), MemberDescriptorType
+    ):
+        object.__setattr__(obj, name, value)
+    else:
+        vars(obj)[name] = value
+
+
+def flatten_state(state: Any) -> dict[str, Any]:
+    """Pickle's default state, a `__dict__` or that and the slots, as one dict."""
+    return {
+        name: value
+        for part in (state if type(state) is tuple else [state])
+        if part
+        for name, value in part.items()
+    }
+
+
+def restore_attributes(obj: Any, state: Any) -> None:
+    for name, value in flatten_state(state).items():
+        set_attribute(obj, name, value)
+
+
+def restore_shared_dict(obj: Any, state: dict[str, Any]) -> None:
+    object.__setattr__(obj, "__dict__", state)
+
+
+def _dict_references(obj: Any) -> int:
+    return sys.getrefcount(obj.__dict__)
+
+
+_UNSHARED = _dict_references(type("Probe", (), {})())
+
+
+def _reduce_plain(obj: Any, out: Outbound) -> Reduction | None:
+    cls = type(obj)
+    # After `config = vars(args)`, or `self.__dict__ = self`, the `__dict__` is a value in its own right.
+    is_shared = cls.__dictoffset__ and _dict_references(obj) > _UNSHARED and not hasattr(cls, "__slots__")
+    # Pickle asks a half-built object for `__setstate__`, which a `__getattr__` seldom survives.
+    if not is_shared and not hasattr(cls, "__getattr__"):
+        return None
+    make, arguments, state, items, pairs = obj.__reduce_ex__(PROTOCOL)
+    if is_shared:
+        return make, arguments, obj.__dict__, items, pairs, restore_shared_dict
+    return make, arguments, state, items, pairs, restore_attributes
+
+
+def _reduce_frame(frame: Any, out: Outbound) -> Reduction:
+    """pandas frames share memory until one is written to, so theirs is never written into in place."""
+    reduction: Reduction = frame.copy(deep=True).__reduce_ex__(PROTOCOL)
+    return reduction
+
+
+def _reduce_file(file: Any, out: Outbound) -> None:
+    """cloudpickle would turn a readable file into a `StringIO`, and the two would drift apart."""
+    raise pickle.PicklingError("files cannot travel")
+
+
+def _reduce_weak(reference: weakref.ref[Any], out: Outbound) -> Reduction:
+    return rebuild_weak, (THE_UNPACKER, reference())
+
+
+def rebuild_weak(unpacker: Unpacker, target: Any) -> weakref.ref[Any]:
+    unpacker.weakly_held.append(target)
+    return weakref.ref(set() if target is None else target)
+
+
+_BY_TYPE: dict[type, Reducer] = {
+    FunctionType: definitions.reduce_function,
+    CodeType: definitions.reduce_code,
+    CellType: definitions.reduce_cell,
+    functools._lru_cache_wrapper: definitions.reduce_cache,
+    functools.cached_property: definitions.reduce_cached_property,
+    io.TextIOWrapper: _reduce_file,
+    weakref.ref: _reduce_weak,
+}
+_BY_BASE: dict[str, Reducer] = {
+    "builtins.BaseException": exceptions.reduce_exception,
+    "numpy.ndarray": arrays.reduce_array,
+    "pandas.core.generic.NDFrame": _reduce_frame,
+    "torch.Tensor": tensors.reduce_tensor,
+    "torch.optim.Optimizer": tensors.reduce_optimizer,
+    "torch.nn.parallel.DistributedDataParallel": tensors.reduce_wrapper,
+}
+
+
+@functools.lru_cache(maxsize=1024)
+def _reducer_for(cls: type) -> Reducer | None:
+    if cls in _BY_TYPE:
+        return _BY_TYPE[cls]
+    if cls in cloudpickle.Pickler.dispatch_table:
+        return None
+    for base, reducer in _BY_BASE.items():
+        if issubclass(cls, loaded(base)):
+            return reducer
+    return _reduce_plain if has_plain_state(cls) and cls.__flags__ & HEAP_TYPE else None
+
+
+class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
+    """Refers by number to the objects that the other side already has."""
+
+    def __init__(self, file: IO[bytes], out: Outbound, numbers: dict[int, int]) -> None:
+        self.out = out
+        self.numbers = numbers
+        self.own = {id(out.namespace): NAMESPACE, id(THE_UNPACKER): UNPACKER}
+        self.own |= {id(sys.stdout): STDOUT, id(sys.stderr): STDERR}
+        self.latest: Any = None
+        super().__init__(file, protocol=PROTOCOL)
+
+    def persistent_id(self, obj: Any) -> Any:
+        key = id(obj)
+        return self.numbers.get(key, self.own.get(key))
+
+    def reducer_override(self, obj: Any) -> Any:
+        if Span in type(obj).__bases__:
+            return rebuild_same, (self.out.claim(obj),)
+        self.latest = obj
+        if issubclass(type(obj), type):
+            reduction = super().reducer_override(obj)
+            by_value = reduction is not NotImplemented and len(reduction) == 6
+            return definitions.reduce_class(obj, reduction) if by_value else reduction
+        cls: type = type(obj)
+        reducer = _reducer_for(cls)
+        return (reducer and reducer(obj, self.out)) or NotImplemented
+
+    def reduction(self, obj: Any) -> Reduction | None:
+        """All six fields of how `obj` would be pickled, or None if it would be looked up by name."""
+        found = self.reducer_override(obj)
+        if found is NotImplemented:
+            reducer = self.dispatch_table.get(type(obj))
+            found = reducer(obj) if reducer else obj.__reduce_ex__(PROTOCOL)
+        if isinstance(found, str):
+            return None
+        make, arguments, state, items, pairs, setter = (*found, None, None, None, None)[:6]
+        return make, arguments, state, items and list(items), pairs and list(pairs), setter

@@ -1,0 +1,33 @@
+"""What every reducer is given."""
+
+from abc import ABC, abstractmethod
+from typing import Any
+
+from .memory import Span
+
+Reduction = tuple[Any, ...]
+"""What `__reduce__` returns: (maker, arguments, state, items, pairs, state setter)."""
+
+THE_UNPACKER = object()
+"""An argument that arrives as the `Unpacker` that is loading it."""
+
+
+def rebuild_same(value: Any) -> Any:
+    """For an object that arrives as another value."""
+    return value
+
+
+class Outbound(ABC):
+    """The side that is taking objects apart, and what it has met on the way."""
+
+    def __init__(self, namespace: dict[str, Any], *, is_reply: bool) -> None:
+        self.namespace = namespace
+        self.is_reply = is_reply
+        self.functions: list[Any] = []
+        self.sources: dict[str, str] = {}
+        self.notes: list[str] = []
+        self.loose_globals: dict[int, dict[str, Any]] = {}
+
+    @abstractmethod
+    def claim(self, span: Span) -> Any:
+        """Take charge of an array's memory, and return what stands for it in the pickle."""

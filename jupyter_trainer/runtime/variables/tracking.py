@@ -1,0 +1,225 @@
+"""Finds which of the objects that a job received have changed."""
+
+from __future__ import annotations
+
+import io
+import os
+import weakref
+from abc import ABC, abstractmethod
+from enum import Enum
+from functools import lru_cache
+from operator import is_
+from types import BuiltinFunctionType, CellType, CodeType, FunctionType, ModuleType
+from typing import Any
+
+from .definitions import FUNCTION_FIELDS
+from .ledger import Ledger
+from .memory import Atlas, Span, view
+from .patches import Patch, can_refill, can_set_state, is_written_in_python
+from .reducers import Pickler, flatten_state, has_plain_state, loaded, restore_attributes
+from .reducing import Outbound, rebuild_same
+from .references import attributes
+from .store import digest
+
+_CONSTANT = (str, bytes, int, float, Enum, CodeType, ModuleType, BuiltinFunctionType, weakref.ref)
+_CACHES = {"__slotnames__", "_abc_impl", "__annotations__", "__annotations_cache__"}
+_ABSENT = object()
+
+
+class _CannotPatchError(Exception):
+    """The object has changed in a way that cannot be made in place."""
+
+
+class _Fingerprints(Outbound):
+    """Hashes state as it would be pickled, with the objects that both sides have as their numbers."""
+
+    def __init__(self, namespace: dict[str, Any], ledger: Ledger) -> None:
+        super().__init__(namespace, is_reply=True)
+        self._atlas = Atlas(ledger.blocks)
+        self._numbers = ledger.numbers
+        self.reduction = _TextHashingPickler(io.BytesIO(), self, ledger.numbers).reduction
+
+    def claim(self, span: Span) -> Any:
+        if place := self._atlas.find(span):
+            return place.block, place.offset
+        span = span.dense() if span.sparse else span
+        return digest(view(span.address, span.size))
+
+    def of(self, value: Any) -> str:
+        file = io.BytesIO()
+        try:
+            _TextHashingPickler(file, self, self._numbers).dump(value)
+        except Exception:
+            # Differs from every other hash; the attempt to send it will name the cause.
+            return os.urandom(16).hex()
+        return digest(file.getbuffer())
+
+
+class _TextHashingPickler(Pickler):
+    def persistent_id(self, obj: Any) -> Any:
+        # Equal strings pickle differently by whether they are one object.
+        return hash(obj) if type(obj) in (str, bytes) else super().persistent_id(obj)
+
+
+class _Snapshot(ABC):
+    """What one object held before the cell ran, one level deep."""
+
+    __slots__ = ("before", "target")
+
+    def __init__(self, target: Any, prints: _Fingerprints) -> None:
+        self.target = target
+        self.before = self.read(prints)
+
+    @abstractmethod
+    def read(self, prints: _Fingerprints) -> Any: ...
+
+    @abstractmethod
+    def patch(self, prints: _Fingerprints, replaced: set[int]) -> Patch | None:
+        """None if nothing has changed. Holding an object whose id is in `replaced` counts as a change."""
+
+
+class _Members(_Snapshot):
+    """A list, set, dict, tuple or frozenset."""
+
+    __slots__ = ()
+
+    def read(self, prints: _Fingerprints) -> list[Any]:
+        target = self.target
+        return [*target, *target.values()] if type(target) is dict else list(target)
+
+    def patch(self, prints: _Fingerprints, replaced: set[int]) -> Patch | None:
+        now = self.read(prints)
+        is_same = len(now) == len(self.before) and all(map(is_, now, self.before))
+        if is_same and (not replaced or replaced.isdisjoint(map(id, now))):
+            return None
+        if type(self.target) in (tuple, frozenset):
+            raise _CannotPatchError
+        if type(self.target) is dict:
+            return Patch(self.target, pairs=list(self.target.items()))
+        return Patch(self.target, items=now)
+
+
+class _Attributes(_Snapshot):
+    """An object, class, function or closure cell that is no more than its attributes."""
+
+    __slots__ = ()
+
+    def read(self, prints: _Fingerprints) -> tuple[type, dict[str, Any]]:
+        target, cls = self.target, type(self.target)
+        if cls is CellType:
+            try:
+                return cls, {"cell_contents": target.cell_contents}
+            except ValueError:
+                return cls, {}
+        if cls is FunctionType:
+            return cls, {name: getattr(target, name) for name in FUNCTION_FIELDS} | vars(target)
+        if issubclass(cls, type):
+            return cls, {name: value for name, value in vars(target).items() if name not in _CACHES}
+        return cls, attributes(target)
+
+    def patch(self, prints: _Fingerprints, replaced: set[int]) -> Patch | None:
+        (old_class, old), (cls, now) = self.before, self.read(prints)
+        changed = {n: v for n, v in now.items() if old.get(n, _ABSENT) is not v or id(v) in replaced}
+        removed = [name for name in old if name not in now]
+        if not changed and not removed and cls is old_class:
+            return None
+        return Patch(self.target, cls=None if cls is old_class else cls, attributes=changed, removed=removed)
+
+
+class _Pickled(_Snapshot):
+    """Any other object, seen as it pickles itself: a recipe that makes it, and content that fills it."""
+
+    __slots__ = ()
+
+    def read(self, prints: _Fingerprints) -> Any:
+        return self._examine(prints)[1:]
+
+    def _examine(self, prints: _Fingerprints) -> tuple[Any, ...]:
+        target = self.target
+        try:
+            reduction = prints.reduction(target)
+        except Exception:
+            return None, "unpicklable", None, type(target), ()
+        if reduction is None:
+            return None, "named", None, type(target), ()
+        recipe = (
+            reduction[:2],
+            getattr(target, "shape", None) if type(target) is loaded("numpy.ndarray") else None,
+        )
+        return reduction, prints.of(recipe), prints.of(reduction[2:]), type(target), tuple(attributes(target))
+
+    def patch(self, prints: _Fingerprints, replaced: set[int]) -> Patch | None:
+        target = self.target
+        old_recipe, old_content, old_class, old_names = self.before
+        reduction, recipe, content, cls, names = self._examine(prints)
+        if (recipe, content) == (old_recipe, old_content):
+            return None
+        if reduction is None or (cls is not old_class and not is_written_in_python(old_class)):
+            raise _CannotPatchError
+        if type(target) is loaded("numpy.ndarray") and recipe == old_recipe and can_refill(target):
+            return Patch(target, recipe=(rebuild_same, (target.copy(),)))
+        make, arguments, state, items, pairs, setter = reduction
+        patch = Patch(
+            target, items=items, pairs=pairs, removed=[name for name in old_names if name not in names]
+        )
+        patch.cls = None if cls is old_class else cls
+        if recipe != old_recipe:
+            if not can_refill(target) or type(target) is loaded("numpy.ndarray"):
+                raise _CannotPatchError
+            patch.recipe = (make, arguments)
+        if setter is restore_attributes or not (setter or hasattr(cls, "__setstate__")):
+            patch.attributes = flatten_state(state)
+        elif setter or can_set_state(target):
+            patch.state, patch.setter = state, setter
+        else:
+            raise _CannotPatchError
+        return patch
+
+
+@lru_cache(maxsize=1024)
+def _snapshot_type(cls: type) -> type[_Snapshot] | None:
+    if cls in (list, dict, set, tuple, frozenset):
+        return _Members
+    if cls is CellType or (
+        has_plain_state(cls) and is_written_in_python(cls) and cls not in Pickler.dispatch_table
+    ):
+        return _Attributes
+    return None if issubclass(cls, (*_CONSTANT, type, FunctionType)) else _Pickled
+
+
+class Tracker:
+    """Takes a snapshot of every object in the ledger when it is made."""
+
+    def __init__(self, namespace: dict[str, Any], ledger: Ledger, definitions: list[Any]) -> None:
+        self._namespace, self._ledger = namespace, ledger
+        prints = _Fingerprints(namespace, ledger)
+        self._snapshots: list[_Snapshot] = [_Attributes(definition, prints) for definition in definitions]
+        for number in ledger.numbers.values():
+            obj = ledger.objects[number]
+            cls: type = type(obj)
+            if kind := _snapshot_type(cls):
+                self._snapshots.append(kind(obj, prints))
+
+    def changes(self) -> tuple[list[Patch], list[Any], set[int]]:
+        """The patches, the objects that changed but cannot be patched, and the ids of all that are replaced.
+
+        An object that cannot be patched leaves the ledger and so travels as a new one. Whatever held it
+        is patched to hold the new one, or is replaced in turn.
+        """
+        ledger = self._ledger
+        prints = _Fingerprints(self._namespace, ledger)
+        replaced: set[int] = set()
+        causes: list[Any] = []
+        while True:
+            patches, stuck = [], []
+            for snapshot in self._snapshots:
+                try:
+                    if id(snapshot.target) not in replaced and (patch := snapshot.patch(prints, replaced)):
+                        patches.append(patch)
+                except _CannotPatchError:
+                    stuck.append(snapshot.target)
+            if not stuck:
+                return patches, causes, replaced
+            causes = causes or stuck
+            replaced.update(map(id, stuck))
+            ledger.forget([ledger.numbers[id(obj)] for obj in stuck])

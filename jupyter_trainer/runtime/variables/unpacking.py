@@ -1,0 +1,186 @@
+"""Loads what a `Packer` made. A part that cannot be loaded costs only the values that need it."""
+
+from __future__ import annotations
+
+import io
+import pickle
+import platform
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import suppress
+from importlib import import_module
+from types import FunctionType
+from typing import Any, ClassVar
+
+from ...errors import TrainerError
+from .definitions import remember_source
+from .ledger import NAMESPACE, STDERR, STDOUT, UNPACKER, Ledger
+from .memory import Block, Place
+from .packing import Package
+from .references import Walker
+from .store import Store
+
+
+class Unpacker:
+    """Loads one package into the terms of `namespace`, continuing `ledger` if the package refers to it."""
+
+    def __init__(
+        self,
+        package: Package,
+        store: Store,
+        namespace: dict[str, Any],
+        ledger: Ledger | None = None,
+        aliases: dict[str, str] | None = None,
+    ) -> None:
+        _check_python(package.about["python"])
+        self.namespace = namespace
+        self.ledger = ledger.copy() if ledger else Ledger()
+        self.aliases = aliases or {}
+        self.store = store
+        self.notes: list[str] = []
+        self.notes_by_part: dict[str, list[str]] = {}
+        self.built: list[Any] = []
+        self.classes: list[type] = []
+        self.reused: set[int] = set()
+        self.weakly_held: list[Any] = []
+        self.broken: dict[int, tuple[Any, Exception]] = {}
+        self._libraries: dict[str, str] = package.about["libraries"]
+        self._index = pickle.loads(package.index)
+        self.extras: dict[str, Any] = self._index["extras"]
+        self._own = {NAMESPACE: namespace, UNPACKER: self, STDOUT: sys.stdout, STDERR: sys.stderr}
+
+    def load(self) -> Iterator[tuple[str, Any]]:
+        """Each part's name and value. Ask `problem` before using the value."""
+        index, ledger = self._index, self.ledger
+        for filename, source in index["sources"].items():
+            remember_source(filename, source)
+        for number, (size, writable, is_storage, blob) in index["blocks"].items():
+            ledger.blocks[number] = Block(size, writable, is_storage, blob, self.store)
+        ledger.next_block += len(index["blocks"])
+        for name, blob, notes in index["parts"]:
+            self.notes = list(notes)
+            value = self._load(self.store.get(blob))
+            self.notes_by_part[name] = list(dict.fromkeys(self.notes))
+            yield name, value
+        ledger.forget(index["temporaries"])
+        for number in index["blocks"].keys() - index["live_blocks"]:
+            del ledger.blocks[number]
+        for module in self.extras.get("submodules", ()):
+            # If it is missing here, the line that uses it will say so.
+            with suppress(Exception):
+                import_module(module)
+
+    def _load(self, data: bytes) -> Any:
+        unpickler: Any = _Unpickler(data, self)
+        try:
+            value = unpickler.load()
+        except Exception:
+            unpickler = _Salvager(data, self)
+            try:
+                value = unpickler.load()
+            except Exception as error:
+                value = _Gap()
+                self.broken[id(value)] = (value, error)
+        self.ledger.enter(unpickler.memo.copy().items())
+        return value
+
+    def resolve(self, number: int) -> Any:
+        return self._own[number] if number < 0 else self.ledger.objects[number]
+
+    def place(self, claim: int) -> tuple[Block, Place]:
+        place = Place(*self._index["places"][claim])
+        return self.ledger.blocks[place.block], place
+
+    def problem(self, value: Any) -> str | None:
+        """Why a loaded value is not whole, or None if it is."""
+        if self.broken:
+            for obj, _ in Walker(self.namespace, into_classes=True).walk(value):
+                if id(obj) in self.broken:
+                    error = self.broken[id(obj)][1]
+                    return f"{type(error).__name__}: {error}{self._other_versions()}"
+        return None
+
+    def _other_versions(self) -> str:
+        here = {name: getattr(sys.modules.get(name), "__version__", None) for name in self._libraries}
+        return "".join(
+            f"; it was packed with {name} {there}, and this is {name} {here[name]}"
+            for name, there in self._libraries.items()
+            if here[name] not in (None, there)
+        )
+
+
+def _check_python(packed_with: str) -> None:
+    release = packed_with.rpartition(".")[0]
+    if release != platform.python_version().rpartition(".")[0]:
+        raise TrainerError(
+            f"These variables were packed by Python {packed_with} and cannot be loaded by Python "
+            f"{platform.python_version()}. Use Python {release} on both sides."
+        )
+
+
+class _Unpickler(pickle.Unpickler):
+    def __init__(self, data: bytes, unpacker: Unpacker) -> None:
+        super().__init__(io.BytesIO(data))
+        self._unpacker = unpacker
+
+    def persistent_load(self, pid: int) -> Any:
+        return self._unpacker.resolve(pid)
+
+
+class _Gap:
+    """Stands where an object could not be made, and swallows what was meant for it."""
+
+    def __setitem__(self, key: Any, value: Any) -> None: ...
+
+    def extend(self, items: Any) -> None: ...
+
+    append = extend
+
+
+def _tolerant(opcode: bytes, operands: int) -> Callable[[Any], None]:
+    """Pickle's step for `opcode`, which takes `operands` off the stack and leaves one, made not to fail."""
+    step = pickle._Unpickler.dispatch[opcode[0]]
+
+    def run(self: Any) -> None:
+        broken, taken, depth = self.unpacker.broken, self.stack[-operands:], len(self.stack) - operands
+        # Arguments and state come as one tuple or dict.
+        last = (
+            taken[-1].values() if type(taken[-1]) is dict else taken[-1] if type(taken[-1]) is tuple else ()
+        )
+        cause = next((broken[id(obj)][1] for obj in (*taken, *last) if id(obj) in broken), None)
+        if cause is None:
+            try:
+                step(self)
+            except Exception as error:
+                cause = error
+            else:
+                return
+        if type(taken[0]) is FunctionType and taken[0].__name__.startswith("restore_"):
+            half_built = taken[1][0]
+            broken[id(half_built)] = (half_built, cause)
+        self.stack[depth:] = [taken[0] if opcode == pickle.BUILD else _Gap()]
+        broken.setdefault(id(self.stack[-1]), (self.stack[-1], cause))
+
+    return run
+
+
+class _Salvager(pickle._Unpickler):
+    """Loads a part to its end whatever fails, so that other parts still find the objects they share with it."""
+
+    dispatch: ClassVar[dict[int, Any]] = pickle._Unpickler.dispatch | {
+        opcode[0]: _tolerant(opcode, operands)
+        for opcode, operands in (
+            (pickle.STACK_GLOBAL, 2),
+            (pickle.REDUCE, 2),
+            (pickle.NEWOBJ, 2),
+            (pickle.NEWOBJ_EX, 3),
+            (pickle.BUILD, 2),
+        )
+    }
+
+    def __init__(self, data: bytes, unpacker: Unpacker) -> None:
+        super().__init__(io.BytesIO(data))
+        self.unpacker = unpacker
+
+    def persistent_load(self, pid: int) -> Any:
+        return self.unpacker.resolve(pid)

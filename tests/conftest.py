@@ -1,0 +1,86 @@
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+from kernel import Kernel
+
+from jupyter_trainer.client.trainer_client import stored_jobs
+from jupyter_trainer.options import config
+
+PROGRAMS = Path(sys.executable).parent
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _own_jupyter(tmp_path_factory):
+    with pytest.MonkeyPatch.context() as patch:
+        for name in ("JUPYTER_CONFIG_DIR", "JUPYTER_DATA_DIR", "IPYTHONDIR"):
+            patch.setenv(name, str(tmp_path_factory.mktemp(name.lower())))
+        patch.setenv("PATH", f"{PROGRAMS}{os.pathsep}{os.environ['PATH']}")
+        patch.delenv("JPY_SESSION_NAME", raising=False)
+        yield
+
+
+@pytest.fixture(autouse=True)
+def home(tmp_path, monkeypatch):
+    """Each test has its own jobs, config and working folder, and leaves no job running."""
+    monkeypatch.setenv("JUPYTER_TRAINER_HOME", str(tmp_path / "home"))
+    monkeypatch.setenv("JUPYTER_CONFIG_DIR", str(tmp_path / "config"))
+    (tmp_path / "notebooks").mkdir()
+    monkeypatch.chdir(tmp_path / "notebooks")
+    monkeypatch.setattr(config, "kernel_defaults", {})
+    yield tmp_path / "home"
+    for job in stored_jobs():
+        job.delete()
+
+
+@pytest.fixture
+def folder(home):
+    return Path.cwd()
+
+
+@pytest.fixture
+def new_kernel(folder):
+    kernels = []
+
+    def start(where=folder, **env):
+        kernels.append(Kernel(where, env))
+        return kernels[-1]
+
+    yield start
+    for each in kernels:
+        each.close()
+
+
+@pytest.fixture(scope="session")
+def _spare():
+    kernels = []
+    yield kernels
+    for each in kernels:
+        each.close()
+
+
+@pytest.fixture
+def kernel(_spare, folder):
+    """An emptied kernel that other tests have used, which saves importing torch again."""
+    if _spare and not _spare[0].cell.is_done:
+        _spare.pop().close()
+    if not _spare:
+        _spare.append(Kernel(folder))
+    env = {name: os.environ[name] for name in ("JUPYTER_TRAINER_HOME", "JUPYTER_CONFIG_DIR")}
+    _spare[0].run(
+        f"import os; os.chdir({str(folder)!r}); os.environ.update({env})\n%train config --reset\n%reset -f"
+    )
+    return _spare[0]
+
+
+@pytest.fixture
+def cli():
+    def run(*words, code=0):
+        done = subprocess.run(["jupyter", "trainer", *words], capture_output=True, text=True, check=False)
+        assert done.returncode == code, done
+        assert "jupyter_trainer/" not in done.stderr, done.stderr
+        return done.stdout if code == 0 else done.stderr
+
+    return run
