@@ -70,7 +70,7 @@ class Kernel:
         self.manager = KernelManager()
         argv = [sys.executable, "-m", "ipykernel_launcher", "-f", "{connection_file}"]
         self.manager._kernel_spec = KernelSpec(
-            argv=[*argv, "--HistoryManager.enabled=False"], language="python"
+            argv=[*argv, "--HistoryManager.enabled=False", "--log-level=ERROR"], language="python"
         )
         self.manager.start_kernel(cwd=str(folder), env={**os.environ, **(env or {})})
         self.client = self.manager.client()
@@ -82,7 +82,7 @@ class Kernel:
         self._request, self.cell = self.client.execute(code, stop_on_error=False), Cell()
         return self.cell
 
-    def until(self, condition, seconds=150):
+    def until(self, condition, seconds=120):
         """Take in the running cell's output until the condition holds of it."""
         deadline = time.monotonic() + seconds
         while not condition(self.cell):
@@ -106,7 +106,7 @@ class Kernel:
 
     def run(self, code):
         cell = self.attempt(code)
-        assert not cell.error, f"{cell.traceback}\n{cell}"
+        assert not cell.error, cell.traceback
         return cell
 
     def refusal(self, code):

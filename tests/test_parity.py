@@ -19,7 +19,7 @@ def play(new_kernel, where, case, first_line):
         (where / name).write_text(text)
     kernel = new_kernel(where)
     kernel.run(case["before"])
-    cells = kernel.attempt(first_line + case["cell"]), kernel.run(case["after"])
+    cells = kernel.attempt(first_line + case["cell"]), kernel.attempt(case["after"])
     kernel.close()
     return cells
 
@@ -34,8 +34,9 @@ def test_job_gives_what_the_plain_cell_gives(name, new_kernel, folder):
     plain, plain_after = play(new_kernel, folder / "plain", case, "")
     job, job_after = play(new_kernel, folder / "job", case, "%%train\n")
     assert not plain.error or "raise " in case["cell"], plain.traceback
+    assert not plain_after.error, plain_after.traceback
     assert shown(job) == shown(plain), job.traceback
-    assert shown(job_after) == shown(plain_after)
+    assert shown(job_after) == shown(plain_after), job.said()
     assert "Job train-" in job.said("status")
     if "warns" in case:
         assert case["warns"] in job.warnings

@@ -74,3 +74,15 @@ def show_only_jobs_frames(error: BaseException, shell: Any) -> None:
     """IPython would begin the traceback with the magic's frames, and quote the line of options."""
     lines = shell.InteractiveTB.structured_traceback(type(error), error, error.__traceback__, tb_offset=0)
     vars(error)["_render_traceback_"] = partial(list, lines)
+
+
+def show_syntax_error_plainly(shell: Any) -> None:
+    """The same for a `SyntaxError` of this cell, for which IPython does not ask the exception."""
+    users_own = shell.custom_exceptions, getattr(shell, "CustomTB", None)
+
+    def restore() -> None:
+        shell.custom_exceptions, shell.CustomTB = users_own
+        shell.events.unregister("post_execute", restore)
+
+    shell.set_custom_exc((SyntaxError,), lambda *details, **options: shell.showsyntaxerror())
+    shell.events.register("post_execute", restore)

@@ -47,16 +47,14 @@ class Payload:
 
     def write(self, layout: Layout) -> int:
         """Put the cell and its inputs in a job's folder. Returns their size in bytes."""
+        # `del big` needs the name, not the value.
+        missed = self.left_behind.keys() - self.needs.assigned
+        placeholders = sorted(self.needs.deleted.intersection(self.namespace) - set(self.sent) - missed)
         package = self.packer.finish(
             Store(layout.data),
             ambient=ambient.capture(),
             submodules=self.submodules,
-            # `del big` needs the name, not the value.
-            placeholders=[
-                name
-                for name in self.needs.deleted
-                if name in self.namespace and name not in self.sent and name not in self.left_behind
-            ],
+            placeholders=placeholders,
         )
         package.about.update(left_behind=self.left_behind, of_helpers=sorted(self.needs.of_helpers))
         layout.cell.write_text(self.source.text, encoding="utf-8", newline="\n")

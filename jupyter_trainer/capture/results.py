@@ -129,7 +129,8 @@ def _receive(
         if reply.ledger.blocks[number].owner is not None:
             reply.ledger.blocks[number].write(store, pieces)
     # An object was numbered before what it holds, so in reverse the inner ones are ready first.
-    for patch in sorted(patches[::-1], key=lambda patch: patch.phase):
+    patches.reverse()
+    for patch in sorted(patches, key=lambda patch: patch.phase):
         try:
             patch.apply()
         except Exception as error:

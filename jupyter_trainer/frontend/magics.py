@@ -6,6 +6,7 @@ from IPython.core.error import TryNext
 from IPython.core.magic import no_var_expand
 
 from .. import backends, console
+from ..capture.errors import show_syntax_error_plainly
 from ..capture.payload import Payload
 from ..capture.source import cell_source
 from ..client import bindings
@@ -60,8 +61,9 @@ def _run_cell(shell: Any, line: str, cell: str) -> Any:
     submission = Submission(spec)
     try:
         source = cell_source(cell, shell)
-    except SyntaxError as error:
-        raise error.with_traceback(None) from None
+    except SyntaxError:
+        show_syntax_error_plainly(shell)
+        raise
     payload = Payload(source, namespace, spec.inputs)
     if spec.dry_run:
         return console.answer(dry_run.describe(submission, payload))

@@ -1,4 +1,4 @@
-"""Gathers `--packages` and `-r` into one requirements text that needs no other file."""
+"""Gathers `--packages` and `-r` into one requirements text."""
 
 import re
 from pathlib import Path
@@ -7,7 +7,7 @@ from ..errors import OptionError
 from .spec import JobSpec
 from .textfile import read_text
 
-_INCLUDE = re.compile(r"(-r|--requirement|-c|--constraint)[=\s]*(\S.*)")
+_INCLUDE = re.compile(r"(-r|--requirement|-c|--constraint|-f|--find-links)[=\s]*(\S.*)")
 
 
 def requirements_text(spec: JobSpec) -> str:
@@ -24,8 +24,8 @@ def _lines(path: Path, including: tuple[Path, ...]) -> list[str]:
         include = _INCLUDE.fullmatch(line)
         if include and "://" not in include[2]:
             other = (path.parent / include[2].strip("'\"")).resolve()
-            is_constraint = include[1] in ("-c", "--constraint")
-            lines += [f"-c {other.as_uri()}"] if is_constraint else _lines(other, (*including, path))
+            is_list = include[1] in ("-r", "--requirement")
+            lines += _lines(other, (*including, path)) if is_list else [f"{include[1]} {other.as_uri()}"]
         elif line:
             lines.append(line)
     return lines

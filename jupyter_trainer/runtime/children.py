@@ -21,12 +21,12 @@ def install(namespace: dict[str, Any]) -> None:
 
     def by_value(pickler: Any, obj: Any) -> Any:
         nonlocal latest_child
-        if not isinstance(obj, (type, FunctionType)) or obj.__module__ != "__main__":
-            return NotImplemented
         child = sys.modules["multiprocessing.context"].get_spawning_popen()
         if child is not None and id(child) != latest_child:
             latest_child = id(child)
             packed.clear()
+        if not isinstance(obj, (type, FunctionType)) or obj.__module__ != "__main__":
+            return NotImplemented
         # A pool gets its functions after it has started; until a child is spawned, all are forked.
         name = obj.__qualname__.partition(".")[0]
         if latest_child is None or name not in namespace or "<" in obj.__qualname__:

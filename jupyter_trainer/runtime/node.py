@@ -129,6 +129,7 @@ class Node:
             "TORCHELASTIC_MAX_RESTARTS": 0,
             "TORCHELASTIC_RUN_ID": plan.name,
             "TORCHELASTIC_USE_AGENT_STORE": False,
+            "TORCHELASTIC_SIGNALS_TO_HANDLE": "SIGTERM,SIGINT,SIGHUP,SIGQUIT",
             "TORCHELASTIC_ERROR_FILE": f"{self._sockets}/error-{rank}.json",
         }
         env |= {key: str(value) for key, value in torchrun.items() if key not in plan.own_env}

@@ -49,6 +49,7 @@ def _build(folder: Path, requirements: str, log: Callable[[str], None]) -> None:
         "pip",
         "install",
         "--no-input",
+        "--no-color",
         "--disable-pip-version-check",
     ]
     lines = []

@@ -173,7 +173,7 @@ def restore_function(
 def reduce_class(cls: type, by_cloudpickle: Any) -> Reduction:
     """Wrap cloudpickle's reduction, which would overwrite a class that the other side already has."""
     make, arguments, state, _, _, fill = by_cloudpickle
-    if "__slots__" in vars(cls) and isinstance(arguments[0], type):
+    if "__slots__" in vars(cls) and not issubclass(cls, (tuple, Enum)):
         # Slots take effect only when the class is made.
         arguments[3]["__slots__"] = vars(cls)["__slots__"]
     token = _token(cls)

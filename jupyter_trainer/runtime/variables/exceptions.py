@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import ast
 import os
 import sys
 import traceback
@@ -35,10 +36,13 @@ def traceback_of(steps: Iterable[Sequence[Any]], aliases: dict[str, str]) -> Tra
     """A real traceback through stand-in frames, so that every tool can show it."""
     result = None
     for filename, line, function in reversed(list(steps)):
-        code = compile("\n" * (line - 1) + "here()", aliases.get(filename, filename), "eval")
+        tree = ast.parse("here()", mode="eval")
+        for node in ast.walk(tree):
+            # Without columns, as the stand-in's would underline the wrong text.
+            vars(node).update(lineno=line, end_lineno=line, col_offset=-1, end_col_offset=-1)
+        code = compile(tree, aliases.get(filename, filename), "eval")
         frame = eval(code.replace(co_name=function), {"here": sys._getframe})
-        # No instruction is named, as the stand-in's columns would underline the wrong text.
-        result = TracebackType(result, frame, -1, line)
+        result = TracebackType(result, frame, frame.f_lasti, line)
     return result
 
 

@@ -9,6 +9,7 @@ from .memory import Block
 NAMESPACE, UNPACKER, STDOUT, STDERR = -1, -2, -3, -4
 """Numbers for what each side has its own of."""
 
+_SCALARS = {int, float, bool, type(None)}
 _LONG_TEXT = 1024
 
 
@@ -36,7 +37,9 @@ class Ledger:
         base = self.next_part << 32
         self.next_part += 1
         for index, obj in memo:
-            if type(obj) not in (str, bytes) or len(obj) >= _LONG_TEXT:
+            # Python shares small values, so their identity says nothing about where they came from.
+            is_small = type(obj) in _SCALARS or (type(obj) in (str, bytes) and len(obj) < _LONG_TEXT)
+            if not is_small:
                 self.objects[base + index] = obj
                 self.numbers[id(obj)] = base + index
 

@@ -60,7 +60,7 @@ class Reply:
             }
         writes = {n: [(at, store.put(chunk)) for at, chunk in block.changes()] for n, block in blocks.items()}
         writes = {number: pieces for number, pieces in writes.items() if pieces}
-        touched = {id(patch.target) for patch in patches} | {
+        touched = {id(patch.target) for patch in patches if not isinstance(patch.target, type)} | {
             id(user) for n in writes for user in blocks[n].users
         }
         self._add_patches(packer, patches + self._class_attributes(touched), variables)

@@ -1,0 +1,41 @@
+"""`--packages` and `-r`, with the real pip and wheels made here."""
+
+import zipfile
+
+
+def wheel(folder, name, version):
+    path = folder / f"{name}-{version}-py3-none-any.whl"
+    info = f"{name}-{version}.dist-info"
+    with zipfile.ZipFile(path, "w") as archive:
+        archive.writestr(f"{name}.py", f"__version__ = {version!r}")
+        archive.writestr(f"{info}/METADATA", f"Metadata-Version: 2.1\nName: {name}\nVersion: {version}\n")
+        archive.writestr(f"{info}/WHEEL", "Wheel-Version: 1.0\nRoot-Is-Purelib: true\nTag: py3-none-any\n")
+        archive.writestr(f"{info}/RECORD", "")
+    return path
+
+
+def test_packages_lie_over_the_kernels_own_and_are_cached(kernel, folder, home):
+    wheel(folder, "extra", "1.0")
+    wheel(folder, "tabulate", "99.0")
+    wheel(folder, "cloudpickle", "0.1")
+    (folder / "needs.txt").write_text("--no-index\n--find-links .\ntabulate==99.0\ncloudpickle==0.1\nnumpy\n")
+    kernel.run("import numpy as np; ones = np.ones(2)")
+    code = (
+        "%%train --packages extra -r needs.txt --out found\nimport extra, tabulate, matplotlib.pyplot as plt\n"
+        "found = [extra.__version__, tabulate.__version__, ones.sum(), plt.get_backend()]"
+    )
+    assert not kernel.run(code).stdout
+    assert kernel.value("found") == ["1.0", "99.0", 2, "agg"]
+    assert "Successfully installed" in kernel.run("%train logs").stdout
+    kernel.run(code)
+    assert not kernel.run("%train logs").stdout
+    assert kernel.attempt("%%train\nimport extra").error[0] == "ModuleNotFoundError"
+    assert kernel.run("%%train\nimport tabulate; print(tabulate.__version__ == '99.0')").stdout == "False\n"
+    kernel.run("%train clean --all")
+    assert not [path for path in (home / "environments").iterdir() if path.is_dir()]
+
+
+def test_package_that_cannot_be_installed_stops_the_job_before_the_cell(kernel, folder):
+    message = kernel.refusal("%%train -e PIP_NO_INDEX=1 --packages no-such-thing\nopen('ran', 'w')")
+    assert "No matching distribution found for no-such-thing" in message
+    assert not (folder / "ran").exists()

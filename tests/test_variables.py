@@ -1,0 +1,171 @@
+"""What travels, what cannot, and what the user is told."""
+
+import pytest
+
+LOCKED = """
+import threading, types
+cfg = types.SimpleNamespace(db=types.SimpleNamespace(lock=threading.Lock()))
+unused = threading.Lock()
+"""
+
+
+@pytest.mark.parametrize(
+    ("before", "cell", "message"),
+    [
+        (
+            LOCKED,
+            "print(cfg)",
+            'Cannot send "cfg": cfg.db.lock is a threading.Lock. Create it inside the cell.',
+        ),
+        (
+            LOCKED + "def helper(): return cfg",
+            "helper()",
+            'Cannot send "cfg": cfg.db.lock is a threading.Lock.',
+        ),
+        (LOCKED, "cfg = [cfg]", 'Cannot send "cfg"'),
+        ("parts = {'rows': [1, (x for x in [])]}", "parts", "parts['rows'][1] is a generator"),
+        ("log = open('log.txt', 'w+')", "log.write('x')", "log is a file object"),
+        (
+            "import threading\nclass A: lock = threading.Lock()\na = A()",
+            "a",
+            "a.__class__.lock is a threading.Lock",
+        ),
+        ("deep = []\nfor _ in range(100_000): deep = [deep]", "len(deep)", "deep is nested too deeply"),
+    ],
+)
+def test_input_that_cannot_travel_is_named_before_submitting(kernel, before, cell, message):
+    kernel.run(before)
+    refusal = kernel.refusal(f"%%train\n{cell}")
+    assert message in refusal
+    assert "unused" not in refusal
+    assert kernel.command("list") == []
+
+
+def test_one_bad_result_costs_no_other(kernel):
+    kernel.run("class Model: pass\nmodel, table = Model(), {'stream': 'old'}")
+    cell = kernel.run(
+        "%%train\nscore = 0.5\nrows = (x for x in [1])\n"
+        "model.rows, model.loss = rows, 2\ntable.update(stream=rows, best=3)"
+    )
+    assert '"rows" did not come back: rows is a generator' in cell.warnings
+    assert "model.rows is a generator" in cell.warnings
+    assert "table['stream'] is a generator" in cell.warnings
+    assert kernel.value("[score, vars(model), table]") == [0.5, {"loss": 2}, {"stream": "old", "best": 3}]
+    assert kernel.command("get")["status"] == "Complete"
+
+
+def test_result_that_cannot_be_loaded_here_costs_no_other(kernel, folder):
+    (folder / "elsewhere").mkdir()
+    (folder / "elsewhere/foreign.py").write_text("class Thing: pass\nclass Oops(ValueError): pass")
+    kernel.run("history, holder = [], {}")
+    cell = kernel.attempt(
+        "%%train\nimport sys; sys.path.append('elsewhere'); import foreign\n"
+        "mixed = {'thing': foreign.Thing(), 'shared': [1, 2]}\nshared = mixed['shared']\n"
+        "class Net:\n    def build(self): return foreign.Thing()\nnet = Net()\n"
+        "history.append(shared); holder['thing'] = mixed['thing']\nraise foreign.Oops('bad')"
+    )
+    assert '"mixed" cannot be loaded here: ModuleNotFoundError' in cell.warnings
+    assert "A change to holder cannot be loaded here" in cell.warnings
+    assert kernel.value("[shared, history[0] is shared, holder, type(net) is Net]") == [
+        [1, 2],
+        True,
+        {},
+        True,
+    ]
+    assert cell.error == ("Oops", "bad")
+    assert kernel.value("isinstance(sys.last_value, ValueError)")
+
+
+def test_input_that_the_job_cannot_load_is_named(kernel):
+    kernel.run("class Picky:\n    def __reduce__(self): return int, ('no',)\npicky = Picky()")
+    assert 'The job cannot load "picky": ValueError' in kernel.refusal("%%train\nprint(picky)")
+
+
+def test_name_error_suggests_in_which_mends_it(kernel):
+    kernel.run("hidden = 7")
+    code = "\nprint(eval('hid' + 'den'.lower()))"
+    cell = kernel.attempt("%%train" + code)
+    assert cell.error[0] == "NameError"
+    assert "--in hidden" in cell.traceback
+    assert kernel.run("%%train --in hidden" + code).stdout == "7\n"
+    assert "Did you mean hidden?" in kernel.refusal("%%train --in hiden" + code)
+
+
+def test_out_brings_only_those_names_and_their_changes(kernel):
+    kernel.run("import numpy as np\nkept, dropped, weights, other = [], [], [np.zeros(2)], np.zeros(2)")
+    cell = kernel.run(
+        "%%train --out kept,score --out weights,missing\n"
+        "kept.append(1); dropped.append(1); weights[0] += 1; other += 1; score = extra = 3\n{score}"
+    )
+    assert kernel.value("[kept, dropped, score, 'extra' in globals()]") == [[1], [], 3, False]
+    assert kernel.value("[weights[0].sum(), other.sum()]") == [2, 0]
+    assert '"missing"' in cell.warnings
+    assert cell.result == "{3}"
+
+
+def test_no_return_changes_nothing_but_still_shows_and_raises(kernel):
+    kernel.run("items = []\nclass Mine(Exception): pass")
+    assert kernel.run("%%train --no-return\nitems.append(1); new = 1; items").result == "[1]"
+    kernel.attempt("%%train --no-return\nraise Mine")
+    assert kernel.value("[items, 'new' in globals(), __import__('sys').last_type is Mine]") == [
+        [],
+        False,
+        True,
+    ]
+
+
+@pytest.mark.parametrize("size", [200_000, 2_000_000, 200_000_000])
+def test_large_arrays_go_and_come_back_intact(kernel, size):
+    kernel.run(f"import numpy as np; sent = np.random.default_rng(0).integers(256, size={size}, dtype='u1')")
+    kernel.run("%%train\nback = sent[::-1].copy()")
+    assert kernel.value("bool((back[::-1] == sent).all())")
+    assert size < kernel.command("get")["bytes_sent"] < size + 10_000
+    kernel.run("%train delete")
+
+
+def test_unchanged_data_is_not_sent_back_nor_a_replaced_one_sent(kernel, home):
+    kernel.run("import numpy as np; data, stale = np.arange(2e6), np.ones(10**6)")
+    kernel.run("%%train --name sizes\nstale = data[:5]; data[0] = 9")
+    assert kernel.command("get")["bytes_sent"] < 16_010_000
+    assert sum(path.stat().st_size for path in (home / "jobs/sizes/data").iterdir()) == 16_000_000 + (4 << 20)
+    assert kernel.value("[stale.tolist(), np.shares_memory(stale, data)]") == [[9, 1, 2, 3, 4], True]
+
+
+def test_mapped_file_is_mapped_again(kernel):
+    kernel.run("import numpy as np; np.save('a.npy', np.zeros(10**6)); part = np.load('a.npy', 'r+')[10:]")
+    kernel.run("%%train\npart[0] = 5; part.flush()")
+    assert kernel.value("[part[0], np.load('a.npy')[10]]") == [5, 5]
+    assert kernel.command("get")["bytes_sent"] < 1000
+
+
+def test_tensors_of_a_device_that_is_not_here_arrive_on_the_cpu(kernel):
+    kernel.run("import torch; net = torch.nn.Linear(1, 1)")
+    if kernel.value("torch.cuda.device_count()") > 7:
+        pytest.skip("this machine has the device that stands for a missing one")
+    cell = kernel.run(
+        "%%train\nnet.weight.data.fill_(2); found = {'model': torch.nn.Linear(1, 1), 'score': 1}\n"
+        "__import__('jupyter_trainer').runtime.variables.tensors.device_of = lambda tensor: 'cuda:7'"
+    )
+    assert "found: tensors that were on cuda:7 are on the CPU" in cell.said("note")
+    assert kernel.value("[found['score'], str(found['model'].weight.device), net.weight.item()]") == [
+        1,
+        "cpu",
+        2,
+    ]
+
+
+def test_figures_show_with_the_notebooks_settings(kernel):
+    kernel.run(
+        "import matplotlib.pyplot as plt\nplt.rcParams['figure.figsize'] = 2, 1\nfig, ax = plt.subplots()"
+    )
+    cell = kernel.run(
+        "%%train\nax.plot([1, 2]); plt.plot([1]); plt.show()\n"
+        "new, axes = plt.subplots(); print(plt.get_backend()); axes.get_title()"
+    )
+    assert [kind for kind, _ in cell.displays] == ["display_data", "execute_result", "display_data"]
+    assert cell.displays[0][1]["text/plain"] == "<Figure size 200x100 with 1 Axes>"
+    assert cell.displays[2][1]["image/png"].startswith("iVBOR")
+    assert (cell.stdout, cell.warnings) == ("agg\n", "")
+    after = kernel.run("print(len(ax.lines), axes.figure is new); fig")
+    assert after.stdout == "1 True\n"
+    assert ["image/png" in data for _, data in after.displays] == [True]
