@@ -4,8 +4,12 @@ import os
 import sys
 from typing import Any
 
+from humanize import naturalsize
+
 MARK = "jupyter_trainer"
 """The key in a display's metadata that tells it from the job's own."""
+BAR = "▕"
+"""Begins a progress bar."""
 
 
 def shell() -> Any:
@@ -42,6 +46,11 @@ def command(words: str) -> str:
     return f"`%train {words}`" if shell() else f"`jupyter trainer {words}`"
 
 
+def progress_bar(done: int, total: int) -> str:
+    filled = 20 * done // max(total, 1)
+    return f"{BAR}{'█' * filled}{'░' * (20 - filled)}▏ {naturalsize(done)} of {naturalsize(total)}"
+
+
 class LiveText:
     """One display that changes. Where displays cannot, as in a terminal, only lasting texts are shown."""
 
@@ -49,14 +58,25 @@ class LiveText:
         self._kind = kind
         self._id = os.urandom(16).hex()
         self._shown: str | None = None
+        self._erase = ""
 
     def show(self, text: str, *, lasting: bool = False) -> None:
         if hasattr(shell(), "kernel"):
             if text != (self._shown or ""):
                 _display(text, self._kind, transient={"display_id": self._id}, update=self._shown is not None)
                 self._shown = text
-        elif lasting and text:
+        elif lasting and text and text != self._shown:
+            sys.stderr.write(self._erase)
             note(text)
+            self._shown, self._erase = text, ""
+
+    def show_status(self, text: str) -> None:
+        """A terminal prints each new text, but redraws one line for a progress bar."""
+        if hasattr(shell(), "kernel") or BAR not in text:
+            self.show(text, lasting=True)
+        elif sys.stderr.isatty() and text != self._shown:
+            print(f"\r\x1b[K{text}\r", end="", file=sys.stderr, flush=True)
+            self._shown, self._erase = text, "\x1b[K"
 
     def was_cleared(self) -> None:
         """After `clear_output`, the next text needs a new display."""

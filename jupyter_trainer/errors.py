@@ -25,3 +25,10 @@ def did_you_mean(word: str, known: Iterable[str]) -> str:
 
     nearest = get_close_matches(word, list(known), n=1, cutoff=0.7)
     return f" Did you mean {nearest[0]}?" if nearest else ""
+
+
+def root_cause(error: BaseException) -> str:
+    """Without the layers that the HTTP libraries wrap it in."""
+    while cause := error.__cause__ or error.__context__:
+        error = cause
+    return getattr(error, "strerror", None) or str(error)

@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 from kernel import Kernel
 
-from jupyter_trainer.client.trainer_client import stored_jobs
+from jupyter_trainer.client.registry import stored_jobs
 from jupyter_trainer.options import config
 
 PROGRAMS = Path(sys.executable).parent

@@ -1,20 +1,30 @@
 """What a backend must do. Payloads, logs and results are handled above it."""
 
 from abc import ABC, abstractmethod
-from dataclasses import dataclass
+from collections.abc import Callable
+from dataclasses import dataclass, field
 from typing import Any, ClassVar
 
 from ..errors import OptionError
-from ..jobs.folder import JobFolder
+from ..jobs.folder import JobFolder, Record
 from ..options.spec import OPTIONS, JobSpec, names_in
+from ..runtime.status import Status
 from ..runtime.wire import Stream
 
 _NEED_NO_BACKEND = names_in("Variables") | {
     *("backend", "profile", "name", "nodes", "nproc", "packages", "requirements", "env", "secret_env"),
     *("background", "bind_as", "dry_run", "timeout", "start_timeout", "hold"),
 }
-_ONLY_NOTED = names_in("Where", "Placement") | {"image", "worker_image", "ps_image", "gpu_resource"}
+_ONLY_NOTED = names_in("Where", "Placement") | {
+    "image",
+    "worker_image",
+    "ps_image",
+    "image_pull_policy",
+    "gpu_resource",
+}
 MASK = "********"
+SILENCE_S = 20
+"""After this long without a byte, a stream counts as broken. A lead answers every second."""
 
 
 @dataclass(frozen=True)
@@ -25,11 +35,43 @@ class Finding:
     remedy: str = ""
 
 
+@dataclass
+class Sighting:
+    """A job's instances, as the backend sees them now."""
+
+    is_up: bool = False
+    """Whether the lead runs."""
+    is_over: bool = False
+    """Whether it has ended, or is gone."""
+    failure: str = ""
+    """Why an instance has died or can never start, with the next step."""
+    outcome: Status | None = None
+    """How the job has ended, if its lead has left by itself, when it had waited out its hold."""
+    waiting: str = ""
+    """Why an instance has not started yet."""
+    waiting_since: float | None = None
+    """When `--start-timeout` began to count. None while a queue holds the job."""
+    hosts: dict[int, str] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class Stranger:
+    """A job that `Backend.discover` has found."""
+
+    id: str
+    record: Callable[[], tuple[Record, bytes] | None]
+    """Fetches its record and its secret, if they are there."""
+    note_in: Callable[[JobFolder], None]
+    """Writes what the backend needs to find it again."""
+
+
 class Backend(ABC):
     """One backend, set up for one job's options."""
 
     honours: ClassVar[frozenset[str]]
     """The options that it acts on, by field name."""
+    is_remote: ClassVar[bool] = True
+    """Whether its agents have folders of their own, which a follower must copy."""
 
     def __init__(self, spec: JobSpec) -> None:
         self.spec = spec
@@ -59,8 +101,8 @@ class Backend(ABC):
         """Start the agents and return without waiting for them. `secrets` are for their environment only."""
 
     @abstractmethod
-    def trouble(self, folder: JobFolder) -> str | None:
-        """Why the job's lead is gone, or None while it is there."""
+    def inspect(self, folder: JobFolder) -> Sighting:
+        """Raises `TrainerError` or `OSError` if the backend cannot be asked now."""
 
     @abstractmethod
     def connect(self, folder: JobFolder) -> Stream:
@@ -73,3 +115,15 @@ class Backend(ABC):
     @abstractmethod
     def check(self) -> list[Finding]:
         """Whether jobs can run here."""
+
+    def revive(self, folder: JobFolder) -> bool:
+        """If an ended lead's folder has outlived it, start an agent that hands it over, and say so."""
+        return False
+
+    def discover(self) -> list[Stranger]:
+        """The user's jobs, whichever machine they were submitted from."""
+        return []
+
+    def gpu_advice(self) -> str:
+        """What to try when an instance starts without its GPUs."""
+        return ""

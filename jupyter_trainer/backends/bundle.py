@@ -1,8 +1,10 @@
 """The code that travels with every job: this package and cloudpickle."""
 
 import hashlib
+import io
 import shutil
 import tempfile
+import zipfile
 from functools import cache
 from pathlib import Path
 
@@ -20,6 +22,16 @@ def files() -> dict[str, bytes]:
         for package in packages
         for path in sorted(package.rglob("*.py"))
     }
+
+
+@cache
+def zipped() -> bytes:
+    """Those files as an archive that Python can import from."""
+    data = io.BytesIO()
+    with zipfile.ZipFile(data, "w", zipfile.ZIP_DEFLATED) as archive:
+        for name, source in files().items():
+            archive.writestr(name, source)
+    return data.getvalue()
 
 
 def unpacked() -> Path:

@@ -25,7 +25,7 @@ from ..runtime.processes import python_command
 from ..runtime.seat import Seat
 from ..runtime.wire import Stream
 from . import bundle, gpus
-from .base import MASK, Backend, Finding
+from .base import MASK, Backend, Finding, Sighting
 
 _KERNEL_ONLY = ("JPY_", "KERNEL_", "PYDEVD_", "IPYKERNEL_", "MPLBACKEND")
 _LOOPBACK = "127.0.0.1"
@@ -44,6 +44,7 @@ class _Agents:
 class LocalBackend(Backend):
     # A local job runs in the notebook's folder, so there is nothing to copy or to leave out.
     honours = frozenset({"gpus", "no_gpu_check", "working_dir", "include", "exclude"})
+    is_remote = False
 
     def working_dir(self) -> str:
         folder = Path(self.spec.working_dir or ".").expanduser().absolute()
@@ -108,15 +109,17 @@ class LocalBackend(Backend):
             env["CUDA_VISIBLE_DEVICES"] = ",".join(map(str, picked[node * count : (node + 1) * count]))
         return env | dict(self.spec.env)
 
-    def trouble(self, folder: JobFolder) -> str | None:
+    def inspect(self, folder: JobFolder) -> Sighting:
         if _agent_lives(folder, 0):
-            return None
+            return Sighting(is_up=True)
         log = folder.path / "agent.log"
         last_words = log.read_text(errors="replace").strip().rpartition("\n")[2] if log.exists() else ""
         cause = (
             f"its last words were: {last_words}" if last_words else "it was killed, or the machine restarted"
         )
-        return f"The job's agent ended before the job did; {cause}. Run the job again."
+        return Sighting(
+            is_over=True, failure=f"The job's agent ended before the job did; {cause}. Run the job again."
+        )
 
     def connect(self, folder: JobFolder) -> Stream:
         agents = _agents(folder)

@@ -1,18 +1,20 @@
 """Rebuilds the exception that ended a job, to be raised in the cell."""
 
 import builtins
+import os
 import re
 from contextlib import suppress
 from functools import partial
 from typing import Any
 
 from ..runtime.layout import Layout
-from ..runtime.variables.definitions import remember_source
+from ..runtime.variables.bytecode import remember_source
 from ..runtime.variables.exceptions import traceback_of
 from ..runtime.variables.ledger import Ledger
 from ..runtime.variables.packing import Package
 from ..runtime.variables.store import Store
 from ..runtime.variables.unpacking import Unpacker
+from .environment import missing_module_advice
 
 
 def job_exception(
@@ -51,12 +53,19 @@ def _from_description(described: dict[str, Any], cls: Any) -> BaseException:
     return error
 
 
-def hint(error: BaseException, layout: Layout, notebook: dict[str, Any]) -> str | None:
+def hint(error: BaseException, layout: Layout, notebook: dict[str, Any], *, is_remote: bool) -> str | None:
     """What to do about an exception that the plain cell would not have raised."""
     if isinstance(error, EOFError) and "reading a line" in str(error):
         return "A job has no keyboard. Ask for the value in an earlier cell."
     if isinstance(error, ModuleNotFoundError):
-        return "Give the job a package with --packages."
+        return missing_module_advice(error.name or "")
+    if is_remote and isinstance(error, FileNotFoundError) and os.path.exists(str(error.filename)):
+        return (
+            f"{error.filename} is on the notebook's machine, and was not sent. Add --include, "
+            "or mount it with --data."
+        )
+    if is_remote and re.search(r"[Bb]us error|shared memory|unable to write to file </torch_", str(error)):
+        return "Shared memory is probably full. Raise --shm, or use fewer loader workers."
     quoted = re.search(r"'(\w+)'", str(error))
     if not isinstance(error, (NameError, KeyError)) or not quoted or quoted[1] not in notebook:
         return None

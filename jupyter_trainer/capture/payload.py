@@ -32,6 +32,8 @@ class Payload:
         namespace: dict[str, Any],
         also: Iterable[str] = (),
         extra: dict[str, Any] | None = None,
+        *,
+        is_portable: bool = False,
     ) -> None:
         self.source, self.namespace = source, namespace
         self.needs = needs_of(source.tree)
@@ -40,10 +42,10 @@ class Payload:
                 advice = did_you_mean(name, namespace) or " Define it first."
                 raise OptionError(f'--in names "{name}", but the notebook has no such variable.{advice}')
             self.needs.certain.append(name)
-        self.packer = Packer(namespace)
+        self.packer = Packer(namespace, is_portable=is_portable)
         self.sent, self.left_behind = inputs.pack(self.packer, self.needs, extra=extra)
-        values = [namespace[name] for name in self.sent if name in namespace]
-        self.submodules = names.submodules(values, self.needs.words)
+        self.values = {name: (extra or {}).get(name, namespace.get(name)) for name in self.sent}
+        self.submodules = names.submodules(self.values.values(), self.needs.words)
 
     def write(self, layout: Layout) -> int:
         """Put the cell and its inputs in a job's folder. Returns their size in bytes."""
@@ -62,7 +64,7 @@ class Payload:
         return int(sum(package.about["sizes"].values()))
 
 
-def call_payload(function: Callable[..., Any], arguments: dict[str, Any]) -> Payload:
+def call_payload(function: Callable[..., Any], arguments: dict[str, Any], *, is_portable: bool) -> Payload:
     """A function that cannot be imported takes the globals it needs with it, wherever it is defined."""
     namespace = vars(sys.modules["__main__"])
     if not is_importable(function):
@@ -71,12 +73,15 @@ def call_payload(function: Callable[..., Any], arguments: dict[str, Any]) -> Pay
     if inspect.iscoroutinefunction(function):
         text = text.replace("= ", "= await ")
     return Payload(
-        Source(text, ast.parse(text), {}), namespace, extra={_FUNCTION: function, _ARGUMENTS: arguments}
+        Source(text, ast.parse(text), {}),
+        namespace,
+        extra={_FUNCTION: function, _ARGUMENTS: arguments},
+        is_portable=is_portable,
     )
 
 
-def portable_path() -> list[str]:
-    """`sys.path`, with markers for the entries that belong to this Python."""
+def portable_path(root: Path | None) -> list[str]:
+    """`sys.path`, with markers for this Python's own entries. With `root`, the rest are relative to it."""
     sites = {*site.getsitepackages(), site.getusersitepackages()}
     stdlib = Path(os.__file__).parent
 
@@ -90,4 +95,10 @@ def portable_path() -> list[str]:
         )
         return STDLIB if is_standard else os.path.abspath(entry)
 
-    return list(dict.fromkeys(portable(os.fspath(entry)) for entry in sys.path))
+    entries = list(dict.fromkeys(portable(os.fspath(entry)) for entry in sys.path))
+    if root is None:
+        return entries
+    kept = [entry for entry in entries if entry in (STDLIB, SITE) or Path(entry).is_relative_to(root)]
+    return [
+        entry if entry in (STDLIB, SITE) else Path(entry).relative_to(root).as_posix() for entry in kept
+    ] + ["."]

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from ..jobs import home
 from ..jobs.folder import JobFolder
-from .trainer_client import stored_jobs
+from .registry import stored_jobs
 
 _SETTLE_S = 600
 
@@ -19,7 +19,8 @@ def clean(older_than_s: float, backend: str | None = None) -> tuple[list[str], i
         state = job.state()
         if state.status.is_final and (state.ended or 0) <= limit:
             freed += _size(job.folder.path)
-            job.delete()
+            # A job that is only visited is another machine's to fetch.
+            job.delete(here_only=job.folder.visiting.exists())
             removed.append(job.name)
     # Folders of submissions that were cut off.
     unused = [

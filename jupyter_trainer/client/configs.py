@@ -39,7 +39,12 @@ class ContainerBackendConfig:
     container_runtime: str | None = None
 
     def options(self) -> dict[str, Any]:
-        return _options(backend=self.container_runtime or "container", container_host=self.container_host)
+        return _options(
+            backend=self.container_runtime or "container",
+            container_host=self.container_host,
+            image_pull_policy=self.pull_policy,
+            keep_instances=not self.auto_remove,
+        )
 
 
 @dataclass
@@ -49,8 +54,13 @@ class KubernetesBackendConfig:
     namespace: str | None = None
     config_file: str | None = None
     context: str | None = None
+    client_configuration: None = None
 
     def options(self) -> dict[str, Any]:
+        if self.client_configuration is not None:
+            raise OptionError(
+                "A client_configuration cannot outlive this process, as a job must. Give a config_file."
+            )
         return _options(
             backend="kubernetes", namespace=self.namespace, kubeconfig=self.config_file, context=self.context
         )

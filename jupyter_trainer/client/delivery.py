@@ -1,11 +1,13 @@
 """Brings a finished job's variables into the notebook, and its failure too."""
 
+import re
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
 from .. import console
-from ..capture import errors, results
+from ..capture import errors, results, returned
+from ..capture.environment import missing_module_advice
 from ..capture.results import Results
 from ..errors import OptionError, TrainerError, did_you_mean
 from ..jobs.folder import JobFolder
@@ -26,6 +28,20 @@ def reading(folder: JobFolder) -> Iterator[None]:
         raise TrainerError(
             f"The results of job {folder.name} cannot be read: {error}. Run the job again."
         ) from None
+
+
+def bring_files(folder: JobFolder) -> list[str]:
+    """Returns the names of those written."""
+    with reading(folder):
+        outcome = returned.bring_files(folder)
+    for warning in outcome.warnings[:10]:
+        console.warn(warning)
+    return outcome.written
+
+
+def listing(names: Sequence[str]) -> str:
+    shown = [name for name in names if not name.startswith("_")]
+    return ", ".join(shown[:8]) + (f" and {len(shown) - 8} more" if shown[8:] else "")
 
 
 def to_waiting_cell(folder: JobFolder, namespace: dict[str, Any], ledger: Ledger) -> Results:
@@ -104,7 +120,11 @@ def failure(
         return None if state.status is Status.COMPLETE else trouble(folder, state)
     error = errors.job_exception(folder, state.error, namespace, ledger, cell_name)
     shell = console.shell()
-    notes = [errors.hint(error, folder, shell.user_ns if shell else namespace)]
+    notes = [
+        errors.hint(
+            error, folder, shell.user_ns if shell else namespace, is_remote=folder.spec.backend != "local"
+        )
+    ]
     if folder.spec.nodes * folder.spec.processes_per_node > 1:
         notes.insert(0, f"Raised in rank {state.error['rank']} of job {folder.name}.")
     for note in filter(None, notes):
@@ -117,6 +137,10 @@ def failure(
 def trouble(folder: JobFolder, state: State) -> TrainerError:
     ending = "was stopped" if state.status is Status.STOPPED else "failed"
     reason = state.reason if state.reason.endswith((".", "?")) else f"{state.reason}."
+    if missing := re.search(r"cannot load .*No module named '([\w.]+)'", reason):
+        reason = f"{reason[: missing.end()]}. {missing_module_advice(missing[1])}"
+    if not folder.journal.exists() or not (state.started or "pip could not" in reason):
+        return TrainerError(f"Job {folder.name} {ending}. {reason}")
     return TrainerError(
         f"Job {folder.name} {ending}. {reason} {console.command(f'logs {folder.name} -i all')} has its output."
     )

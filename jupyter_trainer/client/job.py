@@ -1,6 +1,7 @@
 """`Job`: a handle on one job's folder, and through it on the job."""
 
 import math
+import os
 import shutil
 import time
 from collections.abc import Iterable, Iterator
@@ -19,12 +20,12 @@ from ..jobs import logs
 from ..jobs.folder import DamagedJobError, JobFolder
 from ..runtime.journal import JournalReader
 from ..runtime.status import State, Status
-from ..runtime.wire import Channel, Message
-from . import bindings, delivery
+from ..runtime.wire import Message
+from . import bindings, delivery, follower
 
 POLL_S = 0.01
 _STOP_WAIT_S = 60
-_KILL_WAIT_S = 3
+_KILL_WAIT_S = 15
 
 
 @dataclass(frozen=True)
@@ -116,12 +117,18 @@ class Job:
 
     def state(self) -> State:
         """The status with its reason and times. A job whose lead is gone is recorded as failed."""
-        state = self.folder.state()
-        if state.status.is_final or not self._backend.trouble(self.folder) or self.folder.is_locked():
+        folder = self.folder
+        state = folder.state()
+        if state.status.is_final:
+            return state
+        if self._backend.is_remote:
+            follower.ensure(folder, self._backend)
+            return folder.state()
+        if self._backend.inspect(folder).is_up or folder.is_locked():
             return state
         # Asked again, as it may have been started in between.
-        trouble = self._backend.trouble(self.folder)
-        return self.folder.end(Status.FAILED, trouble) if trouble else state
+        sighting = self._backend.inspect(folder)
+        return state if sighting.is_up else folder.end(Status.FAILED, sighting.failure)
 
     def wait(self, timeout: float | None = None) -> Status:
         """Wait for the job to end, in whatever way. Raises `TimeoutError` after `timeout` seconds."""
@@ -191,6 +198,7 @@ class Job:
 
         The notebook's variables stay as they are.
         """
+        follower.claim(self.folder)
         self.wait()
         work, scope = self.folder.record.work, {"__name__": "__main__"}
         brought = results.Results()
@@ -216,7 +224,12 @@ class Job:
 
     def pull(self, *names: str) -> None:
         """Bind the variables of a cell that has ended in the notebook: all of them, or only `names`."""
-        state, shell = self.state(), console.shell()
+        follower.claim(self.folder)
+        shell, shown = console.shell(), console.LiveText("status")
+        while (state := self.state()).is_fetching:
+            shown.show_status(state.reason)
+            time.sleep(POLL_S)
+        shown.show("")
         if not state.status.is_final:
             attach = console.command(f"attach {self.name}")
             raise TrainerError(
@@ -227,8 +240,10 @@ class Job:
                 raise OptionError(
                     "Only a notebook can pull variables, and only those of a %%train cell. Use Job.result()."
                 )
-            console.note(f"The files of job {self.name} are in {self.folder.record.folder}.")
+            written = delivery.bring_files(self.folder)
+            console.note(f"Pulled from job {self.name}: {delivery.listing(written) or 'no new files'}.")
             return
+        written = [] if names else delivery.bring_files(self.folder)
         if not self.folder.results.exists():
             raise delivery.trouble(self.folder, state)
         if state.status is not Status.COMPLETE:
@@ -236,18 +251,24 @@ class Job:
                 f"Job {self.name} did not finish ({state.reason}). These are its variables from when it ended."
             )
         brought = delivery.pull(self.folder, shell.user_ns, names)
-        console.note(f"Pulled from job {self.name}: {', '.join(brought.values) or 'no variables'}.")
+        console.note(
+            f"Pulled from job {self.name}: {delivery.listing([*brought.values, *written]) or 'nothing'}."
+        )
 
-    def tell(self, kind: str) -> bool:
-        """Send the lead "interrupt", "stop" or "kill". Returns whether it has heard."""
+    def _tell(self, kind: str) -> bool:
+        """Returns whether the lead has heard."""
         try:
-            with Channel(self._backend.connect(self.folder)) as channel:
-                channel.authenticate(self.folder.secret.read_bytes(), dialled=True)
+            with follower.call(self.folder, self._backend) as channel:
                 channel.send({"kind": kind})
                 channel.receive()
-        except OSError:
+        except (OSError, TrainerError):
             return False
         return True
+
+    def interrupt(self) -> None:
+        """Raise `KeyboardInterrupt` in the job, without waiting. A job that has not started is stopped."""
+        if not self._tell("interrupt") and self.status is Status.CREATED:
+            self._abandon("Interrupted")
 
     def stop(self) -> None:
         """Interrupt the job, kill it if it goes on, and wait. Its log and its variables so far are kept."""
@@ -260,16 +281,39 @@ class Job:
     def _end(self, how: str, wait_s: float) -> None:
         if self.status.is_final:
             return
-        try:
-            self.wait(wait_s if self.tell(how) else 0)
-        except TimeoutError:
-            self.folder.end(Status.STOPPED, "Killed on request")
-            self._backend.remove(self.folder)
+        is_heard = self._tell(how)
+        # Results that are waiting on a claim are worth the start of a pod.
+        deadline = time.monotonic() + (
+            wait_s if is_heard or self._backend.inspect(self.folder).is_over else 0
+        )
+        while not (state := self.state()).status.is_final:
+            if time.monotonic() >= deadline and not (state.is_fetching and how == "stop"):
+                self._abandon("Killed on request")
+            time.sleep(POLL_S)
 
-    def delete(self) -> None:
-        """Kill the job if it runs, and remove all that is kept of it."""
+    def _abandon(self, reason: str) -> None:
+        """End a job without its lead's help."""
+        # This raises if the backend is out of reach, in which case the job may well run on.
+        self._backend.inspect(self.folder)
+        self.folder.end(Status.STOPPED, reason)
+        self._backend.remove(self.folder)
+
+    def delete(self, *, here_only: bool = False) -> None:
+        """Kill the job if it runs, and remove all that is kept of it; with `here_only`, just its folder."""
         with suppress(DamagedJobError):
-            self.kill()
-            self._backend.remove(self.folder)
+            if not here_only:
+                self._remove_from_backend()
         bindings.forget(self.folder.path)
-        shutil.rmtree(self.folder.path)
+        # Out of a follower's way first.
+        doomed = self.folder.path.rename(self.folder.path.with_name(f".deleted-{os.urandom(4).hex()}"))
+        shutil.rmtree(doomed)
+
+    def _remove_from_backend(self) -> None:
+        if self._backend.is_remote and not self.folder.spec.storage:
+            if not self.folder.state().status.is_final:
+                self._abandon("Deleted")
+        else:
+            # Only a lead can empty the job's folder on its claim, which it does once that is fetched.
+            follower.claim(self.folder)
+            self.kill()
+        self._backend.remove(self.folder)

@@ -1,14 +1,19 @@
 """From options and some work to a started job."""
 
 import os
+import re
 import secrets
 import shutil
 import time
 from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import asdict
+from functools import cached_property
 from pathlib import Path
 
 from .. import console
-from ..backends import backend_class
+from ..backends import backend_class, remote
+from ..capture import environment, files
 from ..capture.payload import RESULT, Payload, portable_path
 from ..errors import OptionError, TrainerError
 from ..jobs import home
@@ -16,12 +21,12 @@ from ..jobs.folder import JobFolder, Record
 from ..options.requirements import requirements_text
 from ..options.spec import JobSpec
 from ..runtime.layout import save
-from ..runtime.plan import Plan
+from ..runtime.plan import Plan, Remote
 from .job import Job
 
 
 class Submission:
-    """Checks the options when it is made, which is cheap, so that this comes before any pickling."""
+    """Make one, which checks the options before anything is pickled; `take` some work; then `start`."""
 
     def __init__(
         self,
@@ -34,7 +39,9 @@ class Submission:
         self.spec = spec
         self.name = spec.name or home.fresh_name(stem)
         self.backend = backend_class(spec.backend)(spec)
-        self._notes = self.backend.review(also_noted)
+        self.payload: Payload | None = None
+        self._work, self._index_urls = "command", index_urls
+        notes = self.backend.review(also_noted)
         for name in spec.secret_env:
             if name not in os.environ:
                 raise OptionError(
@@ -43,8 +50,6 @@ class Submission:
         for path in spec.include:
             if not Path(path).expanduser().exists():
                 raise OptionError(f"--include {path}: there is no such file or folder in {Path.cwd()}.")
-        requirements = requirements_text(spec)
-        indexes = "".join(f"--{'extra-' * bool(i)}index-url {url}\n" for i, url in enumerate(index_urls))
         self.plan = Plan(
             self.name,
             nodes=spec.nodes,
@@ -52,21 +57,35 @@ class Submission:
             working_dir=self.backend.working_dir(),
             timeout_s=spec.timeout,
             start_timeout_s=spec.start_timeout,
-            requirements=requirements and indexes + requirements,
+            requirements=requirements_text(spec),
             own_env=[*spec.env, *spec.secret_env],
+            remote=asdict(self._remote()) if self.backend.is_remote else None,
         )
-        for note in self._notes:
+        for note in notes:
             console.note(note)
 
-    def start_command(self, command: str) -> Job:
+    def _remote(self) -> Remote:
+        spec = self.spec
+        checks_gpus = not spec.no_gpu_check and spec.gpu_resource.startswith("nvidia.com/")
+        return Remote(
+            hold_s=0 if spec.storage else spec.hold,
+            needs_gpu=checks_gpus and bool(spec.gpus),
+            gpu_advice=self.backend.gpu_advice(),
+            memory=remote.size_text(spec.memory),
+            may_move=not spec.working_dir,
+            exclude=list(spec.exclude),
+            mounts=[mount.path for mount in remote.mounts(spec)],
+        )
+
+    def take_command(self, command: str) -> None:
         self.plan.command = command
-        return self._start("command", None)
+        self._complete()
 
-    def start_function(self, payload: Payload) -> Job:
-        self.plan.only = [RESULT]
-        return self._start("function", payload)
+    def take_function(self, payload: Payload) -> None:
+        self._work, self.payload, self.plan.only = "function", payload, [RESULT]
+        self._complete()
 
-    def start_cell(self, payload: Payload) -> Job:
+    def take_cell(self, payload: Payload) -> None:
         source, plan = payload.source, self.plan
         plan.future_flags, plan.shows_value, plan.timed = (
             source.future_flags,
@@ -74,30 +93,79 @@ class Submission:
             source.timed,
         )
         plan.only = [] if self.spec.no_return else list(self.spec.outputs) or None
-        return self._start("cell", payload)
+        self._work, self.payload = "cell", payload
+        self._complete()
 
-    def _start(self, work: str, payload: Payload | None) -> Job:
+    @cached_property
+    def luggage(self) -> files.Luggage:
+        words = re.split(r"""[\s=;&|<>()'"]+""", self.plan.command or "")
+        return files.luggage(self.payload, words, self.spec.include, self.spec.exclude)
+
+    def _complete(self) -> None:
+        """Add what an image lacks, and say what stays behind."""
+        spec, plan = self.spec, self.plan
+        if self.backend.is_remote:
+            self.luggage.check_size()
+            if not spec.image and (
+                pins := environment.distributions(self.luggage.imports, plan.requirements)
+            ):
+                plan.requirements += "".join(f"{pin}\n" for pin in pins)
+                console.note(
+                    f"Without an --image, the job installs what it needs at this Python's versions: {', '.join(pins)}."
+                )
+            if names := [name for name in environment.changed_variables() if name not in plan.own_env]:
+                console.note(
+                    f"Environment variables that were set here stay behind: {', '.join(names)}. "
+                    "Pass them on with --env or --secret-env."
+                )
+        if plan.requirements:
+            indexes = (f"--{'extra-' * bool(i)}index-url {url}\n" for i, url in enumerate(self._index_urls))
+            plan.requirements = "".join(indexes) + plan.requirements
+
+    def start(self) -> Job:
         """If this fails or is interrupted, nothing of the job is left."""
         folder = home.create(self.name)
         try:
             with folder.lock():
-                self._fill(folder, work, payload)
+                self._fill(folder)
                 self.backend.start(folder, {name: os.environ[name] for name in self.spec.secret_env})
         except BaseException as error:
-            self.backend.remove(folder)
+            with suppress(TrainerError):
+                self.backend.remove(folder)
             shutil.rmtree(folder.path, ignore_errors=True)
             if isinstance(error, OSError):
+                doctor = console.command("doctor")
                 raise TrainerError(
-                    f"The job could not be started in {folder.path}: {error}. Try {console.command('doctor')}."
+                    f"The job could not be started in {folder.path}: {error}. Try {doctor}."
                 ) from None
             raise
-        return Job(folder)
+        job = Job(folder)
+        if self.backend.is_remote:
+            _see_off(job)
+        return job
 
-    def _fill(self, folder: JobFolder, work: str, payload: Payload | None) -> None:
-        self.plan.name, self.plan.sys_path = folder.name, portable_path()
+    def _fill(self, folder: JobFolder) -> None:
+        is_remote, created = self.backend.is_remote, time.time()
+        self.plan.name, self.plan.sys_path = folder.name, portable_path(Path.cwd() if is_remote else None)
         folder.secret.write_text(secrets.token_hex(32))
-        size = payload.write(folder) if payload else 0
+        size = self.payload.write(folder) if self.payload else 0
+        size += self.luggage.write(folder.sent_files) if is_remote else 0
         save(folder.plan, self.plan)
+        options = self.spec.chosen()
         folder.write_record(
-            Record(folder.name, self.name, work, time.time(), os.getcwd(), self.spec.chosen(), size)
+            Record(
+                folder.name, self.name, self._work, created, os.getcwd(), options, size, secrets.token_hex(8)
+            )
         )
+
+
+def _see_off(job: Job) -> None:
+    """Start following. A script or a shell may end at once, so there, wait until the job has its payload."""
+    shown = console.LiveText("status")
+    while (
+        not (state := job.state()).status.is_final
+        and not console.shell()
+        and not job.folder.delivered.exists()
+    ):
+        shown.show_status(state.reason)
+        time.sleep(0.05)

@@ -4,10 +4,9 @@ import time
 from collections.abc import Callable, Collection, Iterator, Sequence
 from typing import Any
 
-from .. import console
 from ..capture.payload import call_payload
-from ..errors import JobNotFoundError, OptionError, TrainerError
-from ..jobs import home, logs
+from ..errors import OptionError, TrainerError
+from ..jobs import logs
 from ..options import config
 from ..options.values import as_job_name
 from ..runtime.status import Status
@@ -21,24 +20,10 @@ from .configs import (
     Name,
 )
 from .job import POLL_S, Event, Job
+from .registry import all_jobs, find_job
 from .submission import Submission
 
 BackendConfig = LocalProcessBackendConfig | ContainerBackendConfig | KubernetesBackendConfig
-
-
-def stored_jobs(backend: str | None = None) -> list[Job]:
-    """Oldest first. A job that cannot be read is named in a warning and passed over."""
-    jobs = []
-    for job in map(Job, home.folders()):
-        try:
-            job.folder.state()
-            if backend in (None, job.backend):
-                jobs.append(job)
-        except JobNotFoundError:
-            continue
-        except TrainerError as error:
-            console.warn(str(error))
-    return jobs
 
 
 class TrainerClient:
@@ -51,10 +36,8 @@ class TrainerClient:
             )
         self._config = backend_config
 
-    def _options(self) -> dict[str, Any]:
-        if self._config:
-            return self._config.options()
-        return {"backend": config.merge(config.layers({})).get("backend", "kubernetes")}
+    def _where(self) -> dict[str, Any]:
+        return self._config.options() if self._config else {}
 
     def train(
         self,
@@ -70,7 +53,8 @@ class TrainerClient:
             raise OptionError(
                 "Initializers are not supported. Load the data and the model inside the function."
             )
-        given = self._options() | trainer.options()
+        given = {"backend": config.merge(config.layers({})).get("backend", "kubernetes")}
+        given |= self._where() | trainer.options()
         if runtime is not None:
             given |= {"runtime": getattr(runtime, "name", runtime), "kind": "trainjob"}
         for option in options or ():
@@ -86,15 +70,17 @@ class TrainerClient:
             also_noted=frozenset({"cpu", "memory"}),
             index_urls=trainer.pip_index_urls or (),
         )
-        return submission.start_function(call_payload(trainer.func, trainer.func_args or {})).name
+        is_remote = submission.backend.is_remote
+        submission.take_function(call_payload(trainer.func, trainer.func_args or {}, is_portable=is_remote))
+        return submission.start().name
 
     def list_jobs(self, runtime: Any = None) -> list[Job]:
         """The jobs on this client's backend, or on all if it was given none."""
-        jobs = stored_jobs(self._config.options()["backend"] if self._config else None)
+        jobs = all_jobs(self._where(), self._where().get("backend"))
         return [job for job in jobs if runtime is None or job.runtime == getattr(runtime, "name", runtime)]
 
     def get_job(self, name: str) -> Job:
-        return Job(home.find(name))
+        return find_job(name, self._where())
 
     def get_job_logs(self, name: str, step: str = "node-0", follow: bool = False) -> Iterator[str]:
         return logs.lines(self.get_job(name).log_text(follow, step))

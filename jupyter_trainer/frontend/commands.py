@@ -16,10 +16,10 @@ from .. import backends, console
 from ..backends.base import Finding
 from ..client import cleaning
 from ..client.job import Job
+from ..client.registry import all_jobs, find_job
 from ..client.submission import Submission
-from ..client.trainer_client import stored_jobs
 from ..errors import OptionError, TrainerError, did_you_mean
-from ..jobs import home, logs
+from ..jobs import logs
 from ..options import config, values
 from ..options.parser import HelpRequested, Parser, given_options
 from ..options.spec import OPTIONS, JobSpec, names_in
@@ -43,6 +43,10 @@ _ARGUMENTS: dict[str, tuple[tuple[str, ...], dict[str, Any]]] = {
     ),
     "all": (("--all",), {"action": "store_true", "help": "every job that has ended"}),
     "command": (("command",), {"nargs": "+", "metavar": "COMMAND", "help": "a shell command, in quotes"}),
+    "here": (
+        ("--here-only",),
+        {"action": "store_true", "help": "only forget it, as when its cluster is gone"},
+    ),
     "reset": (("--reset",), {"action": "store_true", "help": "forget this kernel's defaults"}),
 }
 
@@ -57,7 +61,7 @@ class Call:
     verbatim: Callable[[str], str]
 
     def job(self) -> Job:
-        return Job(home.find(self.arguments.job and self.expand(self.arguments.job)))
+        return find_job(self.arguments.job and self.expand(self.arguments.job), self.options)
 
     def value(self, flag: str, read: Callable[[Any], Any]) -> Any:
         given = getattr(self.arguments, flag[2:].replace("-", "_"))
@@ -137,7 +141,7 @@ def run(
 @_command("list", "json")
 def _list(call: Call) -> None:
     """Show the jobs on all backends."""
-    jobs = stored_jobs(call.chosen_backend())
+    jobs = all_jobs(call.options, call.chosen_backend())
     if call.arguments.json:
         console.answer(json.dumps([tables.summary(job) for job in jobs], indent=2))
     else:
@@ -185,11 +189,11 @@ def _stop(call: Call) -> None:
     console.answer(f"Job {job.name} is {job.status}.")
 
 
-@_command("delete", "job")
+@_command("delete", "job", "here")
 def _delete(call: Call) -> None:
     """End a job and remove everything of it."""
     job = call.job()
-    job.delete()
+    job.delete(here_only=call.arguments.here_only)
     console.answer(f"Job {job.name} is deleted.")
 
 
@@ -220,9 +224,10 @@ def _submit(call: Call) -> None:
     if "bind_as" in options and not console.shell():
         raise OptionError("--as binds a notebook variable, and a shell has none. Use --name.")
     submission = Submission(config.resolve(options), "run")
+    submission.take_command(command)
     if submission.spec.dry_run:
-        return console.answer(dry_run.describe(submission, None, command))
-    job = submission.start_command(command)
+        return console.answer(dry_run.describe(submission))
+    job = submission.start()
     if submission.spec.bind_as and console.shell():
         console.shell().user_ns[submission.spec.bind_as] = job
     return console.answer(
@@ -258,7 +263,9 @@ def _doctor(call: Call) -> None:
     """Check each backend, and say how to mend it."""
     spec = config.resolve(call.options)
     rows = []
-    for name in [spec.backend] if call.chosen_backend() else backends.names():
+    # `container` is one of the two engines.
+    everywhere = [name for name in backends.names() if name != "container" or name == spec.backend]
+    for name in [spec.backend] if call.chosen_backend() else everywhere:
         try:
             findings = backends.backend_class(name)(replace(spec, backend=name)).check()
         except TrainerError as error:

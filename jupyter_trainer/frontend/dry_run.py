@@ -4,31 +4,23 @@ from pathlib import Path
 
 import humanize
 
-from ..capture import files
-from ..capture.payload import Payload
 from ..client.submission import Submission
 from .tables import table
 
 
-def describe(submission: Submission, payload: Payload | None, command: str | None = None) -> str:
+def describe(submission: Submission) -> str:
     import yaml
 
-    sections = ["Dry run: nothing was started."]
+    sections, payload, luggage = ["Dry run: nothing was started."], submission.payload, submission.luggage
     if payload:
-        root, sizes = Path.cwd(), payload.packer.sizes()
+        sizes = payload.packer.sizes()
         variables = [
-            (name, type(payload.namespace[name]).__name__, humanize.naturalsize(sizes[name]))
-            for name in sizes
+            (name, type(payload.values[name]).__name__, humanize.naturalsize(sizes[name])) for name in sizes
         ]
-        named = files.named_files(payload.needs.literals | payload.packer.texts, root)
-        included = [path for each in submission.spec.include for path in files.files_in(root / each)]
-        sections += [
-            table(["VARIABLE", "TYPE", "SIZE"], variables) if variables else "No variables.",
-            _files("module", files.local_modules(payload, root), root),
-            _files("file", list(dict.fromkeys(named + included)), root),
-        ]
-    if command:
-        sections.append(f"Command: {command}")
+        sections.append(table(["VARIABLE", "TYPE", "SIZE"], variables) if variables else "No variables.")
+    else:
+        sections.append(f"Command: {submission.plan.command}")
+    sections += [_files("module", luggage.modules, luggage.root), _files("file", luggage.files, luggage.root)]
     if submission.plan.requirements:
         packages = [line for line in submission.plan.requirements.splitlines() if "://" not in line]
         sections.append(f"Packages: {', '.join(packages)}")

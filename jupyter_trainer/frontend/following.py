@@ -4,15 +4,16 @@ import signal
 import threading
 import time
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
 from .. import console
 from ..capture.results import Results
 from ..capture.source import cache_in
-from ..client import delivery
+from ..client import delivery, follower
 from ..client.job import POLL_S, Job
+from ..errors import TrainerError
 from ..jobs.logs import Interleaver, rank_prefix
 from ..runtime.journal import JournalReader
 from ..runtime.status import State, Status
@@ -27,21 +28,23 @@ def follow(job: Job, ledger: Ledger | None = None) -> Any:
     shell, view = console.shell(), _View(job)
     has_variables = shell is not None and job.folder.record.work == "cell"
     brought = Results()
+    follower.claim(job.folder)
     # Interrupts go to the job, and none can leave the results half applied.
-    with _forwarding_interrupts(job):
+    with _forwarding_interrupts(job, view.troubles):
         state = view.run()
+        written = delivery.bring_files(job.folder)
         if has_variables and ledger:
             brought = delivery.to_waiting_cell(job.folder, shell.user_ns, ledger)
-        elif has_variables:
+        elif has_variables and job.folder.results.exists():
             brought = delivery.pull(job.folder, shell.user_ns)
-    view.conclude(state, brought)
+    view.conclude(state, [*brought.changed, *brought.values, *written])
     if not has_variables:
         if state.status is not Status.COMPLETE:
             raise delivery.trouble(job.folder, state)
         return None
     if state.started and not job.folder.results.exists() and not job.folder.spec.no_return:
         console.warn("No variables came back, as rank 0 ended before it could save them.")
-    cell_name = cache_in(shell, job.folder.cell.read_text(encoding="utf-8"))
+    cell_name = cache_in(shell, job.folder.cell.read_text(encoding="utf-8")) if state.error else None
     if error := delivery.failure(job.folder, state, shell.user_ns, brought.ledger, cell_name):
         raise error
     return _Rendered(brought.shown) if brought.value is None and brought.shown else brought.value
@@ -61,14 +64,23 @@ class _Rendered:
 
 
 @contextmanager
-def _forwarding_interrupts(job: Job) -> Iterator[None]:
+def _forwarding_interrupts(job: Job, unreachable: list[TrainerError]) -> Iterator[None]:
     if threading.current_thread() is not threading.main_thread():
         yield
         return
-    actions = iter([lambda: job.tell("interrupt")])
+    actions = iter([job.interrupt])
+
+    def act(action: Callable[[], None]) -> None:
+        try:
+            action()
+        except TrainerError as error:
+            # Only the waiting can end, then.
+            unreachable.append(
+                TrainerError(f"Job {job.name} could not be stopped, and may still run. {error}")
+            )
 
     def forward(*signal_details: Any) -> None:
-        threading.Thread(target=next(actions, job.kill), daemon=True).start()
+        threading.Thread(target=act, args=(next(actions, job.kill),), daemon=True).start()
 
     previous = signal.signal(signal.SIGINT, forward)
     try:
@@ -84,16 +96,18 @@ class _View:
         self._status = console.LiveText("status")
         self._streams = BoundedStreams(job.name)
         self._merged: dict[str, Interleaver] = defaultdict(Interleaver)
+        self.troubles: list[TrainerError] = []
         self._trailing: list[Message] = []
         self._was_cleared = False
+        self._can_update = hasattr(self._shell, "kernel")
 
     def run(self) -> State:
         reader = JournalReader(self._job.folder.journal)
         while True:
             state = self._job.state()
-            if not self._was_cleared:
-                self._status.show(
-                    self._headline(state) + (f": {state.reason}" if state.reason and not state.ended else "")
+            if not self._was_cleared and not state.status.is_final and (state.reason or self._can_update):
+                self._status.show_status(
+                    self._headline(state) + (f": {state.reason}" if state.reason else "")
                 )
             for record in reader.read():
                 self._show(record)
@@ -101,14 +115,15 @@ class _View:
             if state.status.is_final:
                 self._streams.finish()
                 return state
+            if self.troubles:
+                raise self.troubles[0]
             self._streams.refresh()
             time.sleep(POLL_S)
 
-    def conclude(self, state: State, brought: Results) -> None:
-        names = [name for name in [*brought.changed, *brought.values] if not name.startswith("_")]
-        listed = ", ".join(names[:8]) + (f" and {len(names) - 8} more" if names[8:] else "")
-        text = f"{self._headline(state)} after {elapsed(self._job, state)}" + (
-            f". Brought back {listed}." if names else "."
+    def conclude(self, state: State, names: list[str]) -> None:
+        listed = delivery.listing(names)
+        text = f"{self._headline(state)} after {elapsed(self._job, state)}." + (
+            f" Brought back {listed}." if listed else ""
         )
         self._status.show(text, lasting=True)
         if self._trailing and self._shell:

@@ -64,15 +64,21 @@ def _run_cell(shell: Any, line: str, cell: str) -> Any:
     except SyntaxError:
         show_syntax_error_plainly(shell)
         raise
-    payload = Payload(source, namespace, spec.inputs)
+    payload = Payload(source, namespace, spec.inputs, is_portable=submission.backend.is_remote)
+    submission.take_cell(payload)
     if spec.dry_run:
-        return console.answer(dry_run.describe(submission, payload))
-    job = submission.start_cell(payload)
+        return console.answer(dry_run.describe(submission))
+    job = submission.start()
     bindings.remember(job.folder.path, namespace)
     if spec.bind_as:
         namespace[spec.bind_as] = job
     if not spec.background:
         return follow(job, payload.packer.ledger)
+    if submission.backend.is_remote and spec.gpus and not spec.storage:
+        console.note(
+            "If no kernel is there to fetch its results, the job's first node keeps its GPUs for up to --hold. "
+            "On Kubernetes, --storage frees them at once."
+        )
     return console.note(
         f"Job {job.name} is running in the background. `%train attach {job.name}` follows it, "
         f"and `%train pull {job.name}` brings its results."

@@ -3,6 +3,7 @@
 import time
 from dataclasses import dataclass, field
 from functools import cached_property
+from pathlib import Path
 from typing import Any
 
 from filelock import FileLock, Timeout
@@ -33,6 +34,10 @@ class Record:
     """The notebook's working folder."""
     options: dict[str, Any] = field(default_factory=dict)
     bytes_sent: int = 0
+    id: str = ""
+    """Marks all that a backend makes for this job."""
+    is_adopted: bool = False
+    """Whether it was submitted from another machine, and found on the cluster."""
     format: int = FORMAT
 
 
@@ -58,6 +63,11 @@ class JobFolder(Layout):
         values: dict[str, Any] = {name: tuple(v) if isinstance(v, list) else v for name, v in stored.items()}
         return JobSpec(**values)
 
+    @property
+    def visiting(self) -> Path:
+        """Exists while an adopted job is only looked at, and its results are left for its own machine."""
+        return self.path / "visiting"
+
     def write_record(self, record: Record) -> None:
         save(self.path / "job.json", record)
 
@@ -73,6 +83,7 @@ class JobFolder(Layout):
         state = self.state()
         if not state.status.is_final:
             state.status, state.reason, state.ended = status, reason, time.time()
+            state.is_fetching = False
             for node in state.nodes.values():
                 node["status"] = status
             save(self.status, state)

@@ -75,7 +75,7 @@ def _age(folder: JobFolder) -> float:
 
 def folders() -> list[JobFolder]:
     """All jobs, oldest first."""
-    return sorted((JobFolder(path.parent) for path in (home() / "jobs").glob("*/job.json")), key=_age)
+    return sorted((JobFolder(path.parent) for path in (home() / "jobs").glob("[a-z]*/job.json")), key=_age)
 
 
 def find(name: str | None) -> JobFolder:

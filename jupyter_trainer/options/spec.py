@@ -99,6 +99,11 @@ class JobSpec:
     image: str | None = software("--image IMAGE", read.text, "the container image")
     worker_image: str | None = software("--worker-image IMAGE", read.text, "the image of the workers")
     ps_image: str | None = software("--ps-image IMAGE", read.text, "the image of the parameter servers")
+    image_pull_policy: str | None = software(
+        "--image-pull-policy POLICY",
+        read.one_of("Always", "IfNotPresent", "Never"),
+        "`Always`, `IfNotPresent` or `Never`",
+    )
     packages: tuple[str, ...] = software(
         "--packages SPEC", read.package, "a package to install for the job", ()
     )
@@ -114,7 +119,7 @@ class JobSpec:
         "--data SOURCE:PATH[:ro]", read.mount, "mount a claim, folder or volume", ()
     )
     include: tuple[str, ...] = files("--include PATH", read.text, "send this file or folder too", ())
-    exclude: tuple[str, ...] = files("--exclude GLOB", read.text, "do not copy these files back", ())
+    exclude: tuple[str, ...] = files("--exclude GLOB", read.text, "do not copy these files, either way", ())
     working_dir: str | None = files("--working-dir PATH", read.text, "the folder that the job runs in")
     sync_mode: str | None = files("--sync-mode git|rsync", read.one_of("git", "rsync"), "how to fetch code")
     sync_source: str | None = files("--sync-source URL", read.text, "where to fetch code from")
@@ -157,6 +162,9 @@ class JobSpec:
     )
     hold: float = running(
         "--hold DURATION", read.duration, "how long a remote job waits for its results to be fetched", 43200
+    )
+    keep_instances: bool = running(
+        "--keep-instances", read.switch, "leave ended containers or pods until `delete`"
     )
     retries: int = running("--retries N", read.at_least(0), "restart after a lost instance", 0)
     keep_warm: float = running("--keep-warm DURATION", read.duration, "keep instances for the next job", 0)

@@ -1,28 +1,43 @@
 """The main function of each instance. Node 0 leads, and the others report to it."""
 
 import json
+import os
+import shutil
 import signal
 import socket
 import sys
 import threading
 import time
+from collections.abc import Callable
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
 
+from . import transfer
+from .depot import Depot
 from .layout import Layout, load
 from .lead import Lead
 from .node import Node
 from .plan import Plan
 from .processes import adopt_orphans
 from .seat import Seat
+from .site import Site, settle_in, wait_for
+from .status import EXIT_CODES, State
 from .wire import Channel, Message
 
 _HANDSHAKE_S = 10
+_SILENCE_S = 120
+_REVISIT_S = 300
 
 
 def main() -> None:
     seat = Seat(**json.loads(sys.argv[1]))
+    seat.node = int(os.environ.get("JOB_COMPLETION_INDEX", 0)) if seat.node < 0 else seat.node
+    scratch = Path(seat.folder)
+    seat.folder = seat.storage if seat.storage and seat.node == 0 else seat.folder
     layout = Layout(Path(seat.folder))
+    if seat.boot:
+        settle_in(Path(seat.boot), layout, scratch)
     # Ranks inherit this, and lift it when they are ready to be interrupted.
     signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGINT})
     adopt_orphans()
@@ -30,49 +45,107 @@ def main() -> None:
 
 
 def _lead(seat: Seat, layout: Layout, plan: Plan) -> None:
-    lead = Lead(layout, plan)
-    node = Node(seat, plan, lead.post)
-    signal.signal(
-        signal.SIGTERM, lambda *_: lead.post({"kind": "stop", "reason": "The job's agent got SIGTERM"})
-    )
-    listener = socket.socket(fileno=seat.listener)
-    listener.set_inheritable(False)
-    threading.Thread(target=_accept, args=(listener, layout.secret.read_bytes(), lead), daemon=True).start()
+    site = Site(layout, plan, partial(wait_for, layout.delivered)) if plan.remote else None
+    # An instance that is started again runs nothing twice. It only hands over what is there.
+    is_revisit = seat.revisit or layout.status.exists()
+    lead, depot = Lead(layout, plan), Depot(layout)
+
+    def on_terminate(*details: object) -> None:
+        depot.is_leaving = True
+        lead.post({"kind": "terminated"})
+
+    signal.signal(signal.SIGTERM, on_terminate)
+    serve = partial(_serve, secret=layout.secret.read_bytes(), lead=lead, depot=depot)
+    threading.Thread(target=_accept, args=(_listen(seat, plan), serve), daemon=True).start()
+    if is_revisit:
+        lead.state = load(layout.status, State) if layout.status.exists() else State()
+        if not lead.state.status.is_final:
+            lead.add_failure("The job's first instance ended before the job did.", lost_instance=True)
+            lead.conclude()
+    else:
+        _run(lead, Node(seat, plan, lead.post, site), site)
+    if site:
+        depot.hold(_REVISIT_S if is_revisit else site.remote.hold_s)
+        if depot.is_released and seat.storage:
+            shutil.rmtree(seat.storage, ignore_errors=True)
+        sys.exit(0 if is_revisit else EXIT_CODES[lead.state.status])
+
+
+def _run(lead: Lead, node: Node, site: Site | None) -> None:
     lead.post({"kind": "joined", "node": 0, "send": node.obey})
     node.prepare()
     try:
         lead.run()
     finally:
         node.close()
+    try:
+        if site:
+            site.gather()
+    except OSError as error:
+        lead.add_failure(f"The job's files could not be packed: {error}. Leave some out with --exclude.")
     lead.conclude()
 
 
-def _accept(listener: socket.socket, secret: bytes, lead: Lead) -> None:
+def _listen(seat: Seat, plan: Plan) -> socket.socket:
+    if seat.listener is not None:
+        listener = socket.socket(fileno=seat.listener)
+        listener.set_inheritable(False)
+        return listener
+    if plan.nodes == 1:
+        return socket.create_server(("127.0.0.1", seat.lead_port))
+    if socket.has_dualstack_ipv6():
+        return socket.create_server(("", seat.lead_port), family=socket.AF_INET6, dualstack_ipv6=True)
+    return socket.create_server(("", seat.lead_port))
+
+
+def _accept(listener: socket.socket, serve: Callable[[socket.socket], None]) -> None:
     while True:
-        threading.Thread(target=_serve, args=(listener.accept()[0], secret, lead), daemon=True).start()
+        threading.Thread(target=serve, args=(listener.accept()[0],), daemon=True).start()
 
 
-def _serve(connection: socket.socket, secret: bytes, lead: Lead) -> None:
+def _serve(connection: socket.socket, secret: bytes, lead: Lead, depot: Depot) -> None:
     with Channel(connection) as channel, suppress(OSError):
+        _tune(connection)
         connection.settimeout(_HANDSHAKE_S)
         channel.authenticate(secret, dialled=False)
-        connection.settimeout(None)
+        connection.settimeout(_SILENCE_S)
         request, _ = channel.receive()
-        if request["kind"] != "joined":
+        if request["kind"] in ("interrupt", "stop", "kill"):
             lead.post(request)
             channel.send({})
-            return
-        lead.post({**request, "send": channel.send})
-        try:
-            while True:
-                lead.post(*channel.receive())
-        finally:
-            lead.post({"kind": "lost", "node": request["node"]})
+        elif request["kind"] == "joined":
+            connection.settimeout(None)
+            lead.post({**request, "send": channel.send})
+            try:
+                while True:
+                    lead.post(*channel.receive())
+            finally:
+                lead.post({"kind": "lost", "node": request["node"]})
+        else:
+            depot.serve(request, channel)
+
+
+def _tune(connection: socket.socket) -> None:
+    """Send small messages at once, and notice within a minute that the other machine is gone."""
+    connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+    connection.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
+    if sys.platform == "linux":
+        for option, value in ((socket.TCP_KEEPIDLE, 20), (socket.TCP_KEEPINTVL, 10), (socket.TCP_KEEPCNT, 4)):
+            connection.setsockopt(socket.IPPROTO_TCP, option, value)
 
 
 def _follow(seat: Seat, layout: Layout, plan: Plan) -> None:
-    connection = _reach_lead(seat, plan)
-    channel = Channel(connection)
+    def call_lead() -> tuple[socket.socket, Channel]:
+        connection = _reach_lead(seat, plan)
+        channel = Channel(connection)
+        channel.authenticate(layout.secret.read_bytes(), dialled=True)
+        return connection, channel
+
+    def fetch() -> None:
+        if not layout.delivered.exists():
+            with call_lead()[1] as source:
+                source.send({"kind": "get", "payload": True})
+                transfer.receive(source, layout.path)
 
     def emit(record: Message, body: bytes) -> None:
         with suppress(OSError):  # The loop below notices.
@@ -81,24 +154,32 @@ def _follow(seat: Seat, layout: Layout, plan: Plan) -> None:
                 connection.shutdown(socket.SHUT_WR)
 
     signal.signal(signal.SIGTERM, lambda *_: sys.exit("This agent got SIGTERM."))
-    node = Node(seat, plan, emit)
+    connection, channel = call_lead()
+    node = Node(seat, plan, emit, Site(layout, plan, fetch) if plan.remote else None)
     try:
-        channel.authenticate(layout.secret.read_bytes(), dialled=True)
         channel.send({"kind": "joined", "node": seat.node})
         node.prepare()
         with suppress(OSError):
-            while True:
-                node.obey(channel.receive()[0])
+            while (order := channel.receive()[0])["kind"] != "leave":
+                node.obey(order)
     finally:
         node.close()
 
 
 def _reach_lead(seat: Seat, plan: Plan) -> socket.socket:
     deadline = time.monotonic() + plan.start_timeout_s
+    has_said = False
     while True:
         try:
-            return socket.create_connection((seat.lead_host, seat.lead_port))
+            connection = socket.create_connection((seat.lead_host, seat.lead_port), timeout=5)
         except OSError as error:
             if seat.lead_listens or time.monotonic() > deadline:
                 sys.exit(f"Node 0 at {seat.lead_host} could not be reached: {error}")
+            if not has_said:
+                has_said = True
+                print(f"Waiting for node 0 at {seat.lead_host}.")
             time.sleep(0.2)
+        else:
+            connection.settimeout(None)
+            _tune(connection)
+            return connection

@@ -2,6 +2,7 @@
 
 import ast
 import inspect
+import os
 import reprlib
 import sys
 import types
@@ -13,7 +14,7 @@ from .layout import Layout, write_atomically
 from .plan import SITE, STDLIB, Plan
 from .shell import Shell
 from .variables import names
-from .variables.definitions import remember_source
+from .variables.bytecode import RELEASE, cannot_cross, remember_source
 from .variables.ledger import Ledger
 from .variables.packing import Package
 from .variables.reply import VALUE, Reply
@@ -29,6 +30,7 @@ class Cell:
         self._words: set[str] = set()
         self.filename = str(layout.cell)
         self.ledger = Ledger()
+        self.is_portable = False
         self.namespace = vars(sys.modules["__main__"])
 
     def prepare(self) -> None:
@@ -40,13 +42,16 @@ class Cell:
         displays.install()
         children.install(namespace)
         package = Package.from_bytes(self._layout.inputs.read_bytes())
+        self.is_portable = package.about["python"] != RELEASE
+        if self.is_portable and package.about["without_source"]:
+            raise cannot_cross(package.about["without_source"], package.about["python"])
         inputs = Unpacker(package, Store(self._layout.data), namespace)
         self._load(inputs)
         self.ledger = inputs.ledger
         self._keep_alive = inputs.weakly_held
         self.ledger.drop_temporaries()
         if link.rank == 0 and plan.only != []:
-            self._reply = Reply(namespace, self.ledger, inputs.built, plan.only)
+            self._reply = Reply(namespace, self.ledger, inputs.built, plan.only, self.is_portable)
         ambient.restore(inputs.extras["ambient"])
 
     def _load(self, inputs: Unpacker) -> None:
@@ -55,7 +60,7 @@ class Cell:
             if problem := inputs.problem(value):
                 raise TrainerError(
                     f'The job cannot load "{name}": {problem}. '
-                    "Give the job that library with --packages, or create the value inside the cell."
+                    "Create the value inside the cell, or give the job the same libraries with --packages or --image."
                 )
             self.namespace[name] = value
             for note in inputs.notes_by_part[name] if link.rank == 0 else ():
@@ -99,7 +104,7 @@ def _adopt_path(notebooks: list[str]) -> None:
         (i for i, entry in enumerate(own) if entry.endswith(("site-packages", "dist-packages"))), len(own)
     )
     markers = {STDLIB: own[:first_site], SITE: own[first_site:]}
-    entries = [entry for item in notebooks for entry in markers.get(item, [item])]
+    entries = [entry for item in notebooks for entry in markers.get(item, [os.path.abspath(item)])]
     sys.path[:] = dict.fromkeys([runtime, *entries, *own])
 
 

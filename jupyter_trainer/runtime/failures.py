@@ -38,10 +38,10 @@ def format_traceback(error: BaseException) -> str:
     return "".join(traceback.format_exception(type(error), error, steps))
 
 
-def pack(error: BaseException, namespace: dict[str, Any], ledger: Ledger) -> bytes:
+def pack(error: BaseException, namespace: dict[str, Any], ledger: Ledger, is_portable: bool) -> bytes:
     """The exception whole, or else one of its class with its message, or else nothing."""
     for bare in (False, True):
-        packer = Packer(namespace, ledger, is_reply=True)
+        packer = Packer(namespace, ledger, is_reply=True, is_portable=is_portable)
         try:
             packer.add("error", type(error) if bare else error)
         except UnsendableError:

@@ -27,6 +27,10 @@ class Journal:
     def __init__(self, path: Path) -> None:
         self._file = path.open("ab")
         self._lock = threading.Lock()
+        with path.open("rb") as before:
+            before.seek(max(0, self._file.tell() - 1))
+            if before.read() not in (b"", b"\n"):
+                self._file.write(b"\n")  # An earlier writer was killed in mid-record.
 
     def append(self, record: Message) -> None:
         line = json.dumps({**record, "time": round(time.time(), 3)}).encode() + b"\n"
@@ -53,4 +57,8 @@ class JournalReader:
             file.seek(self._offset)
             while self._offset < end and (line := file.readline()).endswith(b"\n"):
                 self._offset += len(line)
-                yield json.loads(line)
+                try:
+                    record = json.loads(line)
+                except ValueError:
+                    continue
+                yield record

@@ -22,6 +22,9 @@ class Layout:
         self.results = path / "results"
         self.error = path / "error"
         self.data = path / "data"
+        self.sent_files = path / "sent.zip"
+        self.returned_files = path / "returned.zip"
+        self.delivered = path / "delivered"
         self.logdir = path / "logs"
         self.checkpoints = path / "checkpoints"
 
@@ -42,6 +45,10 @@ def save(path: Path, record: Any) -> None:
 
 
 def load(path: Path, cls: type[Record]) -> Record:
+    return from_json(path.read_bytes(), cls)
+
+
+def from_json(data: bytes | str, cls: type[Record]) -> Record:
     """Read a dataclass. Fields that a later release has added are passed over."""
     known = {field.name for field in fields(cls)}  # type: ignore[arg-type]
-    return cls(**{key: value for key, value in json.loads(path.read_bytes()).items() if key in known})
+    return cls(**{key: value for key, value in json.loads(data).items() if key in known})

@@ -20,7 +20,19 @@ STOP_GRACE_S = 10
 """For the cell to end after `stop` or a timeout has interrupted it."""
 _FAILURE_GRACE_S = 1.2
 _CAUSE_WAIT_S = 0.3
-_EVENTS = {"joined", "ready", "unfit", "lost", "ended", "exited", "finished", "interrupt", "stop", "kill"}
+_EVENTS = {
+    "joined",
+    "ready",
+    "unfit",
+    "lost",
+    "ended",
+    "exited",
+    "finished",
+    "interrupt",
+    "stop",
+    "kill",
+    "terminated",
+}
 _CRASH_HINTS = {
     -9: " It probably ran out of memory: try a smaller batch or more memory.",
     -7: " Shared memory may be full: try fewer loader workers or a larger --shm.",
@@ -36,6 +48,7 @@ class _Ending:
     reason: str
     error: dict[str, Any] | None = None
     pickled: bytes = b""
+    lost_instance: bool = False
 
     @property
     def is_echo(self) -> bool:
@@ -55,6 +68,7 @@ class Lead:
         self._endings: list[_Ending] = []
         self._clean_exit: _Ending | None = None
         self._is_interrupted = False
+        self._preparing = "Installing packages" if plan.requirements else "Starting"
         self.state = State()
 
     def post(self, record: Message, body: bytes = b"") -> None:
@@ -65,7 +79,7 @@ class Lead:
 
     def run(self) -> None:
         """Returns when no rank is left. The job has ended only after `conclude`."""
-        self._set(Status.CREATED, "Installing packages" if self._plan.requirements else "Starting")
+        self._set(Status.CREATED, self._preparing)
         self._after(2, self._say_who_is_missing)
         self._after(self._plan.start_timeout_s, self._give_up_starting)
         while self._pending and (self.state.started or not self._endings):
@@ -77,6 +91,10 @@ class Lead:
             with suppress(queue.Empty):
                 event, body = self._events.get(timeout=min(wait_s, 3600))
                 getattr(self, f"_on_{event['kind']}")(event, body)
+        self._order("leave")
+
+    def add_failure(self, reason: str, *, lost_instance: bool = False) -> None:
+        self._endings.append(_Ending(Status.FAILED, reason, lost_instance=lost_instance))
 
     def conclude(self) -> None:
         # A rank that has lost a peer reports an error too, sometimes before that peer does.
@@ -84,6 +102,7 @@ class Lead:
         ending = causes[0] if causes else self._clean_exit or _Ending(Status.COMPLETE, "")
         if ending.pickled:
             write_atomically(self._layout.error, ending.pickled)
+        self.state.lost_instance = ending.lost_instance
         self.state.error, self.state.ended = ending.error, time.time()
         for node in self.state.nodes.values():
             if not Status(node["status"]).is_final:
@@ -115,7 +134,7 @@ class Lead:
             cause = (
                 f"node {self._missing()} never joined"
                 if self._missing()
-                else "its packages were still installing"
+                else "its packages or inputs had not all arrived"
             )
             reason = f"The job did not start within {self._plan.start_timeout_s:g} s: {cause}. Raise --start-timeout."
             self._endings.append(_Ending(Status.FAILED, reason))
@@ -141,6 +160,8 @@ class Lead:
 
     def _on_joined(self, event: Message, body: bytes) -> None:
         self._nodes[event["node"]] = event["send"]
+        if not self._missing() and self.state.reason != self._preparing:
+            self._set(Status.CREATED, self._preparing)
 
     def _on_ready(self, event: Message, body: bytes) -> None:
         self.state.nodes[str(event["node"])] = {"status": Status.RUNNING, "host": event["host"]}
@@ -164,7 +185,12 @@ class Lead:
     def _on_lost(self, event: Message, body: bytes) -> None:
         if event["node"] in self._pending:
             problem = f"Node {event['node']} was lost: its agent has ended. Run the job again."
-            self._on_unfit({**event, "problem": problem}, body)
+            self._pending.discard(event["node"])
+            self._fail(event["node"], _Ending(Status.FAILED, problem, lost_instance=True))
+
+    def _on_terminated(self, event: Message, body: bytes) -> None:
+        reason = "The job's agent was told to end (SIGTERM). Run the job again."
+        self._end(_Ending(Status.FAILED, reason, lost_instance=True), STOP_GRACE_S)
 
     def _on_ended(self, event: Message, body: bytes) -> None:
         rank, error = event["rank"], event.get("error")
@@ -189,6 +215,8 @@ class Lead:
     def _on_exited(self, event: Message, body: bytes) -> None:
         if event["is_crash"]:
             hint = _CRASH_HINTS.get(event["code"], " Its log may say why.")
+            if event["code"] == -9 and event.get("out_of_memory"):
+                hint = f" {event['out_of_memory']}"
             reason = (
                 f"{self._who(event['rank'])} {describe_exit(event['code'])} before it had finished.{hint}"
             )
@@ -209,7 +237,7 @@ class Lead:
             self._order("interrupt")
 
     def _on_stop(self, event: Message, body: bytes) -> None:
-        self._end(_Ending(Status.STOPPED, event.get("reason", "Stopped on request")), STOP_GRACE_S)
+        self._end(_Ending(Status.STOPPED, "Stopped on request"), STOP_GRACE_S)
 
     def _on_kill(self, event: Message, body: bytes) -> None:
         self._endings.append(_Ending(Status.STOPPED, "Killed on request"))

@@ -1,6 +1,6 @@
 """Starts and watches the ranks of one node, on the orders of the lead.
 
-Orders are `start`, `interrupt` and `kill`. Besides journal records, a node emits `ready`, then each
+Orders are `start`, `interrupt`, `kill`, `leave`. Besides journal records, a node emits `ready`, then each
 rank's `ended` and `exited`, and last `finished`; or `unfit` if it cannot start its ranks.
 """
 
@@ -23,9 +23,11 @@ from .output import Output
 from .plan import Plan
 from .processes import RUNTIME_ROOT, kill_descendants, python_command, signal_group
 from .seat import Seat
+from .site import Site
 from .wire import Channel, Message
 
 EXIT_GRACE_S = 15
+_SLOW_INSTALL_S = 20
 
 
 @dataclass
@@ -37,8 +39,11 @@ class _Rank:
 
 
 class Node:
-    def __init__(self, seat: Seat, plan: Plan, emit: Callable[[Message, bytes], None]) -> None:
+    def __init__(
+        self, seat: Seat, plan: Plan, emit: Callable[[Message, bytes], None], site: Site | None
+    ) -> None:
         self._seat, self._plan, self._send = seat, plan, emit
+        self._site = site
         self._layout = Layout(Path(seat.folder))
         self._output = Output(self._emit, hold_s=0.5 if plan.world_size > 1 else 0.02)
         self._ranks: dict[int, _Rank] = {}
@@ -48,26 +53,40 @@ class Node:
         )
 
     def _emit(self, record: Message, body: bytes = b"") -> None:
+        if self._site and record["kind"] in ("output", "traceback"):
+            self._site.echo(record["text"])
         self._send({**record, "node": self._seat.node}, body)
 
     def prepare(self) -> None:
-        """Install the packages, in the background."""
+        """Install the packages and take in the inputs, in the background."""
         threading.Thread(target=self._prepare, daemon=True).start()
 
     def _prepare(self) -> None:
         try:
-            os.chdir(self._plan.working_dir)
+            os.chdir(self._site.enter() if self._site else self._plan.working_dir)
             if self._plan.requirements:
-                folder = packages.environment(
-                    Path(self._seat.environments),
-                    self._plan.requirements,
-                    lambda text: self._emit({"kind": "setup", "text": text}),
-                )
-                self._python = str(folder / "bin/python")
+                self._install()
+            if self._site:
+                self._site.receive()
         except Exception as error:
             self._emit({"kind": "unfit", "problem": str(error)})
         else:
             self._emit({"kind": "ready", "host": socket.gethostname()})
+
+    def _install(self) -> None:
+        def log(text: str) -> None:
+            self._emit({"kind": "setup", "text": text})
+
+        text = "Installing is slow, and every job does it again. An --image that has these packages starts at once."
+        advice = threading.Timer(_SLOW_INSTALL_S, self._emit, ({"kind": "note", "text": text},))
+        advice.daemon = True
+        if self._site and self._seat.node == 0:
+            advice.start()
+        try:
+            folder = packages.environment(Path(self._seat.environments), self._plan.requirements, log)
+        finally:
+            advice.cancel()
+        self._python = str(folder / "bin/python")
 
     def obey(self, order: Message) -> None:
         if order["kind"] == "start":
@@ -76,7 +95,10 @@ class Node:
             except OSError as error:
                 self.close()
                 self._emit({"kind": "unfit", "problem": f"The job's processes could not be started: {error}"})
-            return
+        elif order["kind"] in ("interrupt", "kill"):
+            self._signal(order)
+
+    def _signal(self, order: Message) -> None:
         for rank in self._ranks.values():
             if rank.process.returncode is not None or (rank.has_ended and not order.get("even_if_saving")):
                 continue
@@ -123,7 +145,7 @@ class Node:
             "LOCAL_WORLD_SIZE": plan.nproc,
             "GROUP_WORLD_SIZE": plan.nodes,
             "ROLE_WORLD_SIZE": plan.world_size,
-            "MASTER_ADDR": self._seat.lead_host,
+            "MASTER_ADDR": self._seat.lead_host if plan.nodes > 1 else "127.0.0.1",
             "MASTER_PORT": master_port,
             "TORCHELASTIC_RESTART_COUNT": 0,
             "TORCHELASTIC_MAX_RESTARTS": 0,
@@ -195,4 +217,17 @@ class Node:
         signal_group(rank.process.pid, signal.SIGKILL)
         self._output.drain(number)
         is_crash = not rank.has_saved and not rank.was_killed
-        self._emit({"kind": "exited", "rank": number, "code": code, "is_crash": is_crash})
+        out_of_memory = self._site and self._site.out_of_memory()
+        if out_of_memory and not is_crash:
+            self._emit(
+                {"kind": "note", "text": f"A process that the job started was killed. {out_of_memory}"}
+            )
+        self._emit(
+            {
+                "kind": "exited",
+                "rank": number,
+                "code": code,
+                "is_crash": is_crash,
+                "out_of_memory": out_of_memory,
+            }
+        )

@@ -1,8 +1,26 @@
 """What the agents are to run, as the notebook writes it to `plan.json`."""
 
 from dataclasses import dataclass, field
+from typing import Any
 
 STDLIB, SITE = "<stdlib>", "<site>"
+
+
+@dataclass
+class Remote:
+    """What matters only away from the notebook's machine."""
+
+    hold_s: float = 0
+    """How long the lead waits for someone to come for its results."""
+    needs_gpu: bool = False
+    """Whether each node must have an NVIDIA device. Their number says little, as slices share one."""
+    gpu_advice: str = ""
+    memory: str = ""
+    """The limit, as it is to be shown."""
+    may_move: bool = True
+    """Whether another working folder will do, if this one cannot be written to."""
+    exclude: list[str] = field(default_factory=list)
+    mounts: list[str] = field(default_factory=list)
 
 
 @dataclass
@@ -17,6 +35,8 @@ class Plan:
     """A pip requirements file, to be installed over the job's Python."""
     own_env: list[str] = field(default_factory=list)
     """Environment variables that the user has set, which win over torchrun's."""
+    remote: dict[str, Any] | None = None
+    """The fields of `Remote`, unless the agents work in the notebook's own folders."""
     command: str | None = None
     """A shell command. Without one, the job runs `cell.py` on its `inputs`."""
     future_flags: int = 0

@@ -71,7 +71,7 @@ def _run_cell(cell: Cell) -> None:
             "error": failures.describe(error) | {"cell": cell.filename},
             "is_clean_exit": is_clean_exit,
         }
-        link.tell(report, failures.pack(error, cell.namespace, cell.ledger))
+        link.tell(report, failures.pack(error, cell.namespace, cell.ledger, cell.is_portable))
         if link.rank and not is_clean_exit:
             # At once, as ranks that wait for this one in a collective wake when its sockets close.
             link.tell({"kind": "saved"})

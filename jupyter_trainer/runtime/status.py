@@ -27,6 +27,10 @@ class Status(str, Enum):
         return self not in (Status.CREATED, Status.RUNNING)
 
 
+EXIT_CODES = {Status.COMPLETE: 0, Status.FAILED: 70, Status.STOPPED: 71}
+"""With which a remote lead leaves when all has gone in order, so that `kubectl` shows how the job went."""
+
+
 @dataclass
 class State:
     status: Status = Status.CREATED
@@ -35,6 +39,10 @@ class State:
     ended: float | None = None
     error: dict[str, Any] | None = None
     """The exception that ended the job's code, as `failures.describe` gives it, with its `rank`."""
+    lost_instance: bool = False
+    """Whether an instance was taken from the job, in which case the backend may know why."""
+    is_fetching: bool = False
+    """Whether the job's code has ended, and its results are on their way here."""
     nodes: dict[str, dict[str, str]] = field(default_factory=dict)
     """The `status` and `host` of each node that has joined, by its number."""
 

@@ -5,21 +5,18 @@ from __future__ import annotations
 import io
 import json
 import pickle
-import platform
 import sys
 from dataclasses import dataclass, field
-from pathlib import PurePath
 from types import FunctionType, ModuleType
 from typing import Any
 
+from .bytecode import RELEASE
 from .ledger import Ledger
 from .memory import Atlas, Place, Span, block_of, overlapping, view
 from .reducers import PROTOCOL, Pickler
 from .reducing import Outbound
 from .references import Walker
 from .store import Blob, Store
-
-_LONGEST_PATH = 1024
 
 
 class UnsendableError(Exception):
@@ -76,11 +73,15 @@ class Packer(Outbound):
     """Each `add` makes a part; later parts refer to the objects of earlier ones and of `ledger`."""
 
     def __init__(
-        self, namespace: dict[str, Any], ledger: Ledger | None = None, *, is_reply: bool = False
+        self,
+        namespace: dict[str, Any],
+        ledger: Ledger | None = None,
+        *,
+        is_reply: bool = False,
+        is_portable: bool = False,
     ) -> None:
-        super().__init__(namespace, is_reply=is_reply)
+        super().__init__(namespace, is_reply=is_reply, is_portable=is_portable)
         self.ledger = ledger.copy() if ledger else Ledger()
-        self.texts: set[str] = set()
         self.modules: set[str] = set()
         self._atlas = Atlas(self.ledger.blocks)
         self._spans: list[Span] = []
@@ -100,11 +101,7 @@ class Packer(Outbound):
         self.ledger.enter(memo)
         for _, obj in memo:
             kind = type(obj)
-            if kind is str and len(obj) < _LONGEST_PATH:
-                self.texts.add(obj)
-            elif issubclass(kind, PurePath):
-                self.texts.add(str(obj))
-            elif kind is ModuleType:
+            if kind is ModuleType:
                 self.modules.add(obj.__name__)
             elif kind is FunctionType or issubclass(kind, type):
                 self.modules.add(obj.__module__ or "builtins")
@@ -152,7 +149,8 @@ class Packer(Outbound):
     def finish(self, store: Store, **extras: Any) -> Package:
         """Write the data out. `extras`, of built-in types, reach the other side as they are."""
         about = {
-            "python": platform.python_version(),
+            "python": RELEASE,
+            "without_source": sorted(set(self.without_source)),
             "libraries": _versions(self.modules),
             "sizes": self.sizes(),
         }

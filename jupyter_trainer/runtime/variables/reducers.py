@@ -13,7 +13,7 @@ from typing import IO, TYPE_CHECKING, Any
 
 import cloudpickle
 
-from . import arrays, definitions, exceptions, tensors
+from . import arrays, bytecode, classes, exceptions, functions, tensors
 from .ledger import NAMESPACE, STDERR, STDOUT, UNPACKER
 from .memory import Span
 from .reducing import THE_UNPACKER, Outbound, Reduction, rebuild_same
@@ -110,11 +110,11 @@ def rebuild_weak(unpacker: Unpacker, target: Any) -> weakref.ref[Any]:
 
 
 _BY_TYPE: dict[type, Reducer] = {
-    FunctionType: definitions.reduce_function,
-    CodeType: definitions.reduce_code,
-    CellType: definitions.reduce_cell,
-    functools._lru_cache_wrapper: definitions.reduce_cache,
-    functools.cached_property: definitions.reduce_cached_property,
+    FunctionType: functions.reduce_function,
+    CodeType: bytecode.reduce_code,
+    CellType: functions.reduce_cell,
+    functools._lru_cache_wrapper: functions.reduce_cache,
+    functools.cached_property: functions.reduce_cached_property,
     io.TextIOWrapper: _reduce_file,
     weakref.ref: _reduce_weak,
 }
@@ -162,7 +162,7 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         if issubclass(type(obj), type):
             reduction = super().reducer_override(obj)
             by_value = reduction is not NotImplemented and len(reduction) == 6
-            return definitions.reduce_class(obj, reduction) if by_value else reduction
+            return classes.reduce_class(obj, reduction, self.out) if by_value else reduction
         cls: type = type(obj)
         reducer = _reducer_for(cls)
         return (reducer and reducer(obj, self.out)) or NotImplemented

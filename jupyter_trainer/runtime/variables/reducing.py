@@ -20,9 +20,12 @@ def rebuild_same(value: Any) -> Any:
 class Outbound(ABC):
     """The side that is taking objects apart, and what it has met on the way."""
 
-    def __init__(self, namespace: dict[str, Any], *, is_reply: bool) -> None:
+    def __init__(self, namespace: dict[str, Any], *, is_reply: bool, is_portable: bool = False) -> None:
         self.namespace = namespace
         self.is_reply = is_reply
+        self.is_portable = is_portable
+        """Whether the other side may have another Python."""
+        self.without_source: list[str] = []
         self.functions: list[Any] = []
         self.sources: dict[str, str] = {}
         self.notes: list[str] = []

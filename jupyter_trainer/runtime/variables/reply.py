@@ -29,9 +29,15 @@ class Reply:
     """Made before the cell runs, to see afterwards what it has done. `only` limits it to those names."""
 
     def __init__(
-        self, namespace: dict[str, Any], ledger: Ledger, definitions: list[Any], only: list[str] | None
+        self,
+        namespace: dict[str, Any],
+        ledger: Ledger,
+        definitions: list[Any],
+        only: list[str] | None,
+        is_portable: bool,
     ) -> None:
         self._namespace, self._ledger, self._definitions, self._only = namespace, ledger, definitions, only
+        self._is_portable = is_portable
         self._before = dict(namespace)
         self._tracker = Tracker(namespace, ledger, definitions)
         self._walker = Walker(namespace)
@@ -41,7 +47,7 @@ class Reply:
         """`value` is the last expression or None; `words` are those of the cell's code."""
         variables = self._variables()
         patches, stuck, replaced = self._tracker.changes()
-        packer = Packer(self._namespace, self._ledger, is_reply=True)
+        packer = Packer(self._namespace, self._ledger, is_reply=True, is_portable=self._is_portable)
         assigned = [
             name
             for name, obj in variables.items()

@@ -12,7 +12,7 @@ from operator import is_
 from types import BuiltinFunctionType, CellType, CodeType, FunctionType, ModuleType
 from typing import Any
 
-from .definitions import FUNCTION_FIELDS
+from .functions import FUNCTION_FIELDS
 from .ledger import Ledger
 from .memory import Atlas, Span, view
 from .patches import Patch, can_refill, can_set_state, is_written_in_python

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import io
 import pickle
-import platform
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import suppress
@@ -12,8 +11,7 @@ from importlib import import_module
 from types import FunctionType
 from typing import Any, ClassVar
 
-from ...errors import TrainerError
-from .definitions import remember_source
+from .bytecode import remember_source
 from .ledger import NAMESPACE, STDERR, STDOUT, UNPACKER, Ledger
 from .memory import Block, Place
 from .packing import Package
@@ -32,7 +30,7 @@ class Unpacker:
         ledger: Ledger | None = None,
         aliases: dict[str, str] | None = None,
     ) -> None:
-        _check_python(package.about["python"])
+        self.release: str = package.about["python"]
         self.namespace = namespace
         self.ledger = ledger.copy() if ledger else Ledger()
         self.aliases = aliases or {}
@@ -46,13 +44,14 @@ class Unpacker:
         self.broken: dict[int, tuple[Any, Exception]] = {}
         self._libraries: dict[str, str] = package.about["libraries"]
         self._index = pickle.loads(package.index)
+        self.sources: dict[str, str] = self._index["sources"]
         self.extras: dict[str, Any] = self._index["extras"]
         self._own = {NAMESPACE: namespace, UNPACKER: self, STDOUT: sys.stdout, STDERR: sys.stderr}
 
     def load(self) -> Iterator[tuple[str, Any]]:
         """Each part's name and value. Ask `problem` before using the value."""
         index, ledger = self._index, self.ledger
-        for filename, source in index["sources"].items():
+        for filename, source in self.sources.items():
             remember_source(filename, source)
         for number, (size, writable, is_storage, blob) in index["blocks"].items():
             ledger.blocks[number] = Block(size, writable, is_storage, blob, self.store)
@@ -106,15 +105,6 @@ class Unpacker:
             f"; it was packed with {name} {there}, and this is {name} {here[name]}"
             for name, there in self._libraries.items()
             if here[name] not in (None, there)
-        )
-
-
-def _check_python(packed_with: str) -> None:
-    release = packed_with.rpartition(".")[0]
-    if release != platform.python_version().rpartition(".")[0]:
-        raise TrainerError(
-            f"These variables were packed by Python {packed_with} and cannot be loaded by Python "
-            f"{platform.python_version()}. Use Python {release} on both sides."
         )
 
 

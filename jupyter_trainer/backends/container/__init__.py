@@ -1,0 +1,1 @@
+"""Jobs in containers, on Docker or Podman."""

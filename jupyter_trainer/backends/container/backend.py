@@ -1,0 +1,248 @@
+"""Runs each node as a container."""
+
+import re
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import Any
+
+from ... import console
+from ...errors import OptionError, TrainerError, root_cause
+from ...jobs.folder import JobFolder
+from ...runtime.layout import load, save
+from ...runtime.site import describe_out_of_memory
+from ...runtime.wire import Stream
+from .. import remote
+from ..base import MASK, Backend, Finding, Sighting
+from . import engines, requests
+from .engines import Address, Engine
+from .stream import ExecStream
+
+_NO_GPU = re.compile(r"device driver|nvidia|CDI", re.IGNORECASE)
+_NO_PYTHON = re.compile(r"python3.*(not found|no such file)", re.IGNORECASE)
+
+
+class _RefusedError(TrainerError):
+    """The engine has answered with an error."""
+
+    is_missing = False
+
+
+@contextmanager
+def _asking(engine: Engine) -> Iterator[Any]:
+    import docker
+
+    try:
+        yield engine.api
+    except docker.errors.APIError as error:
+        refusal = _RefusedError(f"{engine.title} says: {error.explanation}")
+        refusal.is_missing = error.status_code == 404
+        raise refusal from None
+    except (docker.errors.DockerException, OSError) as error:
+        raise TrainerError(f"{engine.title} does not answer: {root_cause(error)}.") from None
+
+
+class ContainerBackend(Backend):
+    honours = remote.HONOURS | {"container_host"}
+
+    @property
+    def _image(self) -> str:
+        return self.spec.image or remote.DEFAULT_IMAGE
+
+    def working_dir(self) -> str:
+        return remote.working_dir(self.spec)
+
+    def gpu_advice(self) -> str:
+        return (
+            "Install the NVIDIA Container Toolkit on the engine's machine; "
+            "Podman also needs `nvidia-ctk cdi generate`."
+        )
+
+    def render(self, name: str) -> list[dict[str, Any]]:
+        host, job_id = requests.Host(is_podman=self.spec.backend == "podman"), "000000"
+        secrets = {"SecretEnv": dict.fromkeys(self.spec.secret_env, MASK)} if self.spec.secret_env else {}
+        return [
+            {
+                "Name": requests.container_name(name, job_id, node),
+                **requests.container(self.spec, name, job_id, node, host),
+                **secrets,
+            }
+            for node in range(self.spec.nodes)
+        ]
+
+    def start(self, folder: JobFolder, secrets: dict[str, str]) -> None:
+        spec, job_id = self.spec, folder.record.id
+        engine = engines.find(spec.backend, spec.container_host)
+        host = _host(engine)
+        self._check_volumes(engine)
+        self._pull(engine)
+        folders = [remote.SCRATCH, *([] if spec.working_dir else [self.working_dir()])]
+        boot = requests.boot_archive(remote.boot_files(folder, secrets), folders)
+        save(_handle(folder), engine.address)
+        if spec.nodes > 1:
+            with _asking(engine) as api:
+                api.create_network(
+                    requests.network_name(job_id), driver="bridge", labels={remote.ID_LABEL: job_id}
+                )
+        for node in range(spec.nodes):
+            try:
+                self._run(
+                    engine, folder, node, requests.container(spec, folder.name, job_id, node, host), boot
+                )
+            except _RefusedError as error:
+                if _NO_PYTHON.search(str(error)):
+                    raise TrainerError(remote.no_python(self._image)) from None
+                if not (spec.gpus and _NO_GPU.search(str(error))):
+                    raise
+                if not spec.no_gpu_check:
+                    raise TrainerError(
+                        f"The job cannot have its GPUs. {error}. "
+                        f"{self.gpu_advice()} To run without them, add --no-gpu-check."
+                    ) from None
+                request = requests.container(spec, folder.name, job_id, node, host, with_gpus=False)
+                self._run(engine, folder, node, request, boot)
+
+    def _run(
+        self, engine: Engine, folder: JobFolder, node: int, request: dict[str, Any], boot: bytes
+    ) -> None:
+        with _asking(engine) as api:
+            made = api.create_container_from_config(request, _name(folder, node))["Id"]
+            try:
+                api.put_archive(made, "/", boot)
+                api.start(made)
+            except BaseException:
+                api.remove_container(made, v=True, force=True)
+                raise
+
+    def _check_volumes(self, engine: Engine) -> None:
+        """The engine would make an empty volume of a misspelt name."""
+        for mount in remote.mounts(self.spec):
+            if not remote.is_host_path(mount.source) and not _lookup(engine, "inspect_volume", mount.source):
+                raise OptionError(
+                    f"--data {mount.source}: {engine.title} has no volume of that name. For a folder, "
+                    f'write "./{mount.source}".'
+                )
+
+    def _pull(self, engine: Engine) -> None:
+        image, policy = self._image, self.spec.image_pull_policy
+        if policy != "Always" and _lookup(engine, "inspect_image", image):
+            return
+        if policy == "Never":
+            raise TrainerError(
+                f"{engine.title} lacks the image {image}, and --image-pull-policy is Never. Pull it first."
+            )
+        shown, layers = console.LiveText("status"), dict[str, tuple[int, int]]()
+        shown.show(f"Pulling {image}", lasting=True)
+        try:
+            with _asking(engine) as api:
+                for event in api.pull(image, stream=True, decode=True):
+                    if "error" in event:
+                        raise _RefusedError(f"{engine.title} says: {event['error']}")
+                    detail = event.get("progressDetail") or {}
+                    if event.get("status") == "Downloading" and detail.get("total"):
+                        layers[event["id"]] = (detail.get("current", 0), detail["total"])
+                        shown.show_status(
+                            f"Pulling {image} {console.progress_bar(*map(sum, zip(*layers.values(), strict=True)))}"
+                        )
+        except _RefusedError as error:
+            raise TrainerError(
+                f"The image {image} cannot be pulled. {error}. Check --image, and log in to its registry."
+            ) from None
+        shown.show(f"Pulled {image}.", lasting=True)
+
+    def inspect(self, folder: JobFolder) -> Sighting:
+        if not (engine := _engine(folder)):
+            return Sighting(is_over=True, failure="The job has no containers. Run it again.")
+        sighting = Sighting()
+        for node in range(self.spec.nodes):
+            name = _name(folder, node)
+            state = (_lookup(engine, "inspect_container", name) or {}).get("State")
+            is_running = bool(state and state["Running"])
+            if node == 0:
+                sighting.is_up, sighting.is_over = is_running, not is_running
+                sighting.outcome = remote.outcome(state["ExitCode"]) if state and not is_running else None
+            if state is None:
+                failure = f"The container {name} was removed. Run the job again."
+            elif is_running or remote.outcome(state["ExitCode"]):
+                continue
+            elif state.get("OOMKilled"):
+                failure = describe_out_of_memory(remote.size_text(self.spec.memory))
+            else:
+                with _asking(engine) as api:
+                    log = api.logs(name, tail=5).decode(errors="replace")
+                failure = remote.ended_early(f"The container {name}", state["ExitCode"], log)
+            sighting.failure = sighting.failure or failure
+        return sighting
+
+    def revive(self, folder: JobFolder) -> bool:
+        """A stopped container still has its files."""
+        if engine := _engine(folder):
+            with suppress(_RefusedError), _asking(engine) as api:
+                api.start(_name(folder, 0))
+                return True
+        return False
+
+    def connect(self, folder: JobFolder) -> Stream:
+        if not (engine := _engine(folder)):
+            raise ConnectionError("the job has no containers")
+        with _asking(engine) as api:
+            return ExecStream(api, _name(folder, 0), remote.PORT)
+
+    def remove(self, folder: JobFolder) -> None:
+        if not (engine := _engine(folder)):
+            return
+        ours = {"label": f"{remote.ID_LABEL}={folder.record.id}"}
+        with _asking(engine) as api:
+            containers = api.containers(all=True, filters=ours)
+        for each in containers:
+            # Podman's forced removal would wait ten seconds first.
+            with suppress(_RefusedError), _asking(engine) as api:
+                api.kill(each["Id"])
+            _lookup(engine, "remove_container", each["Id"], v=True, force=True)
+        if self.spec.nodes > 1:
+            _lookup(engine, "remove_network", requests.network_name(folder.record.id))
+        _handle(folder).unlink(missing_ok=True)
+
+    def check(self) -> list[Finding]:
+        engine = engines.find(self.spec.backend, self.spec.container_host)
+        presence = (
+            "is there" if _lookup(engine, "inspect_image", self._image) else "will be pulled by the first job"
+        )
+        return [Finding(f"{engine.title} ({engine.address.origin})"), Finding(f"{self._image} {presence}")]
+
+
+def _lookup(engine: Engine, method: str, name: str, **options: Any) -> Any:
+    """Call the engine about one object. None if there is no such object."""
+    try:
+        with _asking(engine) as api:
+            return getattr(api, method)(name, **options)
+    except _RefusedError as error:
+        if error.is_missing or "already in progress" in str(error):
+            return None
+        raise
+
+
+def _host(engine: Engine) -> requests.Host:
+    with _asking(engine) as api:
+        facts = api.info()
+    security = " ".join(facts.get("SecurityOptions") or ())
+    is_rootless = "rootless" in security or bool(facts.get("Rootless"))
+    return requests.Host(
+        engine.is_podman, engine.is_here, is_rootless, "selinux" in security, facts["MemTotal"]
+    )
+
+
+def _handle(folder: JobFolder) -> Path:
+    """Names the job's engine for as long as the job may have anything there."""
+    return folder.path / "container.json"
+
+
+def _engine(folder: JobFolder) -> Engine | None:
+    try:
+        return engines.connect(load(_handle(folder), Address))
+    except FileNotFoundError:
+        return None
+
+
+def _name(folder: JobFolder, node: int) -> str:
+    return requests.container_name(folder.name, folder.record.id, node)

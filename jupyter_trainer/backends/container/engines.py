@@ -1,0 +1,168 @@
+"""Finds a container engine where its own command line would."""
+
+import json
+import os
+import tempfile
+import tomllib
+from collections.abc import Iterator
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from ...errors import TrainerError, root_cause
+from . import ssh
+
+_PROBE_S, _REQUEST_S = 10, 300
+
+
+@dataclass(frozen=True)
+class Address:
+    url: str
+    origin: str
+    """Where it comes from, for messages."""
+    context: str | None = None
+    """The Docker context that has its TLS settings."""
+    identity: str | None = None
+    program: str = "docker"
+    """What reaches the engine on the far side of SSH."""
+
+
+@dataclass(frozen=True)
+class Engine:
+    address: Address
+    api: Any
+    is_podman: bool
+    version: str
+
+    @property
+    def title(self) -> str:
+        return f"{'Podman' if self.is_podman else 'Docker'} {self.version} at {self.address.url}"
+
+    @property
+    def is_here(self) -> bool:
+        return self.address.url.startswith(("unix:", "npipe:"))
+
+
+def find(backend: str, host: str | None) -> Engine:
+    """The first that answers. `backend` is "docker", "podman", or "container" for either."""
+    if host:
+        url = f"unix://{host}" if host.startswith("/") else host
+        is_podman = backend == "podman" or "podman" in url
+        addresses = [Address(url, "--container-host", program="podman" if is_podman else "docker")]
+    else:
+        addresses = [*(_docker() if backend != "podman" else ()), *(_podman() if backend != "docker" else ())]
+    tried = []
+    for address in addresses:
+        try:
+            return connect(address)
+        except TrainerError as error:
+            tried.append(f"\n  {error}")
+    start = "`systemctl --user start podman.socket`" if backend == "podman" else "the engine"
+    raise TrainerError(
+        f"No container engine answers. Start {start}, or name it with --container-host. Tried:{''.join(tried)}"
+    )
+
+
+_connected: dict[Address, Engine] = {}
+
+
+def connect(address: Address) -> Engine:
+    import docker
+
+    if address in _connected:
+        return _connected[address]
+    tunnel = None
+    try:
+        if address.url.startswith("ssh://") and os.name == "posix":
+            tunnel = ssh.tunnel(address.url, address.program, address.identity)
+        options = {
+            "base_url": tunnel.url if tunnel else address.url,
+            "tls": _tls(address),
+            "use_ssh_client": True,
+        }
+        api = docker.APIClient(version="auto", timeout=_PROBE_S, **options)
+        facts = api.version()
+    except (docker.errors.DockerException, OSError, ValueError) as error:
+        raise TrainerError(
+            f"{address.url} ({address.origin}): {(tunnel and tunnel.complaint()) or root_cause(error)}"
+        ) from None
+    api.timeout = _REQUEST_S
+    is_podman = any("podman" in part["Name"].lower() for part in facts.get("Components", ()))
+    return _connected.setdefault(address, Engine(address, api, is_podman, facts["Version"]))
+
+
+def _tls(address: Address) -> Any:
+    import docker
+
+    if not address.url.startswith(("tcp:", "https:")):
+        return False
+    if address.context:
+        return docker.ContextAPI.get_context(address.context).TLSConfig or False
+    return docker.utils.kwargs_from_env().get("tls", False) if address.program == "docker" else False
+
+
+def _docker() -> Iterator[Address]:
+    import docker
+
+    if url := os.environ.get("DOCKER_HOST"):
+        yield Address(url, "DOCKER_HOST")
+        return
+    name = os.environ.get("DOCKER_CONTEXT") or docker.context.config.get_current_context_name()
+    if name != "default":
+        context = docker.ContextAPI.get_context(name)
+        if context is None:
+            raise TrainerError(
+                f'The Docker context "{name}" does not exist. Choose one with `docker context use`.'
+            )
+        yield Address(context.Host, f"Docker context {name}", name)
+        return
+    if os.name == "nt":
+        yield Address("npipe:////./pipe/docker_engine", "the usual pipe")
+        return
+    desktops = (".docker/run", ".docker/desktop", ".colima/default", ".orbstack/run", ".rd")
+    for folder in (Path("/var/run"), _runtime_dir(), *(Path.home() / each for each in desktops)):
+        yield Address(f"unix://{folder}/docker.sock", "a usual socket")
+
+
+def _podman() -> Iterator[Address]:
+    if url := os.environ.get("CONTAINER_HOST"):
+        yield Address(url, "CONTAINER_HOST", identity=os.environ.get("CONTAINER_SSHKEY"), program="podman")
+        return
+    if os.name == "nt":
+        yield Address("npipe:////./pipe/podman-machine-default", "the usual pipe")
+        return
+    if connection := _podman_connection():
+        yield connection
+    machine = Path.home() / ".local/share/containers/podman/machine"
+    sockets = [
+        _runtime_dir() / "podman/podman.sock",
+        Path("/run/podman/podman.sock"),
+        machine / "podman.sock",
+    ]
+    for path in [*sockets, Path(tempfile.gettempdir(), "podman/podman-machine-default-api.sock")]:
+        if not path.exists() or path.stat().st_uid in (0, os.getuid()):
+            yield Address(f"unix://{path}", "a usual socket", program="podman")
+
+
+def _podman_connection() -> Address | None:
+    """The default of `podman system connection`, which Podman 5 keeps in JSON and older ones in TOML."""
+    folder = Path(os.environ.get("XDG_CONFIG_HOME") or Path.home() / ".config", "containers")
+    default, known = None, {}
+    with suppress(OSError, ValueError, KeyError):
+        engine = tomllib.loads((folder / "containers.conf").read_text())["engine"]
+        default, known = engine.get("active_service"), engine["service_destinations"]
+    with suppress(OSError, ValueError, KeyError):
+        table = json.loads((folder / "podman-connections.json").read_bytes())["Connection"]
+        default, known = table.get("Default", default), known | table["Connections"]
+    name = os.environ.get("CONTAINER_CONNECTION") or default
+    entry = {key.lower(): value for key, value in known.get(name, {}).items()}
+    if "uri" not in entry:
+        return None
+    return Address(
+        entry["uri"], f"Podman connection {name}", identity=entry.get("identity"), program="podman"
+    )
+
+
+def _runtime_dir() -> Path:
+    return Path(os.environ.get("XDG_RUNTIME_DIR") or f"/run/user/{os.getuid()}")

@@ -1,0 +1,113 @@
+"""What the engine is asked to create, in the form of its API. Nothing here calls it."""
+
+import io
+import os
+import tarfile
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from ...errors import OptionError
+from ...options.spec import JobSpec
+from .. import remote
+
+
+@dataclass(frozen=True)
+class Host:
+    """What matters about the engine and its machine."""
+
+    is_podman: bool = False
+    is_here: bool = True
+    is_rootless: bool = False
+    has_selinux: bool = False
+    memory: int = 16 << 30
+
+
+def container_name(name: str, job_id: str, node: int) -> str:
+    return f"{name}-{job_id[:6]}-worker-{node}"
+
+
+def network_name(job_id: str) -> str:
+    return f"jupyter-trainer-{job_id}"
+
+
+def container(
+    spec: JobSpec, name: str, job_id: str, node: int, host: Host, *, with_gpus: bool = True
+) -> dict[str, Any]:
+    mounts = [_mount(mount, host) for mount in remote.mounts(spec)]
+    folders = [mount for mount in mounts if mount["Type"] == "bind"]
+    command = remote.agent_command(node, container_name(name, job_id, 0))
+    settings: dict[str, Any] = {
+        # It takes memory only as it is used.
+        "ShmSize": spec.shm or spec.memory or host.memory // 2,
+        "Memory": spec.memory,
+        "MemorySwap": spec.memory,
+        "CpuPeriod": spec.cpu and 100_000,
+        "CpuQuota": spec.cpu and max(1000, int(spec.cpu * 100_000)),
+        "Mounts": mounts,
+        "NetworkMode": spec.nodes > 1 and network_name(job_id),
+        # The other way to read a folder under SELinux would relabel the user's files.
+        "SecurityOpt": folders and host.has_selinux and ["label=disable"],
+        **(_gpus(spec.gpus, node, host) if spec.gpus and with_gpus else {}),
+    }
+    request = {
+        "Image": spec.image or remote.DEFAULT_IMAGE,
+        "Entrypoint": command[:1],
+        "Cmd": command[1:],
+        "Env": [f"{key}={value}" for key, value in remote.environment(spec).items()],
+        "Labels": {**spec.label, remote.ID_LABEL: job_id},
+        "User": _user([mount["Source"] for mount in folders if not mount["ReadOnly"]], host),
+        "HostConfig": {key: value for key, value in settings.items() if value},
+    }
+    return {key: value for key, value in request.items() if value}
+
+
+def _mount(mount: remote.Mount, host: Host) -> dict[str, Any]:
+    source, is_folder = mount.source, remote.is_host_path(mount.source)
+    if is_folder and host.is_here:
+        source = str(Path(source).expanduser().resolve())
+        if not os.path.exists(source):
+            raise OptionError(f"--data {mount.source}: there is no such folder. Create it, or name another.")
+    elif is_folder and not source.startswith("/"):
+        raise OptionError(
+            f"--data {source}: the engine is on another machine. Give an absolute path on that one."
+        )
+    return {
+        "Type": "bind" if is_folder else "volume",
+        "Source": source,
+        "Target": mount.path,
+        "ReadOnly": mount.read_only,
+    }
+
+
+def _gpus(count: int, node: int, host: Host) -> dict[str, Any]:
+    """All nodes share the engine's machine, so each takes its own."""
+    numbers = [str(number) for number in range(node * count, (node + 1) * count)]
+    if host.is_podman:
+        return {"Devices": [{"PathOnHost": f"nvidia.com/gpu={number}"} for number in numbers]}
+    return {"DeviceRequests": [{"DeviceIDs": numbers, "Capabilities": [["gpu"]]}]}
+
+
+def _user(writable: list[str], host: Host) -> str | None:
+    """Who the job runs as, so that what it writes in the user's folders is the user's."""
+    if not writable or not host.is_here or os.name != "posix":
+        return None
+    if host.is_rootless:
+        return "0:0"  # There, root in a container is the user outside.
+    owner = os.stat(writable[0])
+    return f"{os.getuid()}:{os.getgid()}" if os.getuid() else f"{owner.st_uid}:{owner.st_gid}"
+
+
+def boot_archive(files: dict[str, bytes], open_folders: list[str]) -> bytes:
+    """Copied in rather than mounted, which needs no shared disk and no SELinux label."""
+    data = io.BytesIO()
+    with tarfile.open(fileobj=data, mode="w") as archive:
+        for folder in open_folders:
+            entry = tarfile.TarInfo(folder.lstrip("/"))
+            entry.type, entry.mode = tarfile.DIRTYPE, 0o777
+            archive.addfile(entry)
+        for name, content in files.items():
+            entry = tarfile.TarInfo(f"{remote.BOOT}/{name}".lstrip("/"))
+            entry.size = len(content)
+            archive.addfile(entry, io.BytesIO(content))
+    return data.getvalue()

@@ -1,0 +1,1 @@
+"""Jobs in pods, on any Kubernetes cluster."""

@@ -1,0 +1,187 @@
+"""Talks to the API server, with the configuration, credentials and connections of the kubernetes package.
+
+Requests and replies are plain JSON: the package's generated methods differ between its releases.
+"""
+
+import json
+import os
+import ssl
+from dataclasses import dataclass, replace
+from functools import cache
+from pathlib import Path
+from typing import Any
+from urllib.parse import urlencode
+
+from ...errors import TrainerError, root_cause
+
+SERVICE_ACCOUNT = Path("/var/run/secrets/kubernetes.io/serviceaccount")
+_GROUPS = {"jobs": "/apis/batch/v1"}
+_VERBS = {"GET": "get", "POST": "create", "DELETE": "delete"}
+
+
+@dataclass(frozen=True)
+class Target:
+    """A namespace of a cluster. Without a kubeconfig, it is the cluster that this pod runs in."""
+
+    kubeconfig: str | None
+    context: str | None
+    namespace: str
+    server: str = ""
+
+
+class ApiError(TrainerError):
+    def __init__(self, text: str, status: int, detail: str) -> None:
+        super().__init__(text)
+        self.status, self.detail = status, detail
+
+
+def default_kubeconfig() -> str | None:
+    paths = (os.environ.get("KUBECONFIG") or "~/.kube/config").split(os.pathsep)
+    existing = [
+        os.path.abspath(os.path.expanduser(path))
+        for path in paths
+        if os.path.isfile(os.path.expanduser(path))
+    ]
+    return os.pathsep.join(existing) or None
+
+
+def in_cluster() -> bool:
+    return "KUBERNETES_SERVICE_HOST" in os.environ and (SERVICE_ACCOUNT / "token").exists()
+
+
+def choose(kubeconfig: str | None, context: str | None, namespace: str | None) -> Target:
+    """Settles the defaults, so that a job stays in reach when the current context changes."""
+    if kubeconfig and not os.path.isfile(os.path.expanduser(kubeconfig)):
+        raise TrainerError(f"--kubeconfig {kubeconfig}: there is no such file.")
+    file = os.path.abspath(os.path.expanduser(kubeconfig)) if kubeconfig else default_kubeconfig()
+    if file is None:
+        if context or not in_cluster():
+            raise TrainerError(
+                "No cluster is configured: there is no kubeconfig in KUBECONFIG or at ~/.kube/config. "
+                "Name one with --kubeconfig, or use --backend local."
+            )
+        return Target(None, None, namespace or (SERVICE_ACCOUNT / "namespace").read_text().strip())
+    from kubernetes.config import kube_config
+
+    try:
+        merged = kube_config.KubeConfigMerger(file).config
+        contexts = {each["name"]: each["context"].value for each in merged["contexts"]}
+        name = context or merged["current-context"]
+    except Exception as error:  # The package has no one error class for a bad file.
+        raise TrainerError(f"The kubeconfig {file} cannot be read: {error}. Check it with kubectl.") from None
+    if name not in contexts:
+        raise TrainerError(
+            f'The kubeconfig {file} has no context "{name}". Give --context one of: {", ".join(contexts)}.'
+        )
+    return Target(file, name, namespace or contexts[name].get("namespace") or "default")
+
+
+class Api:
+    """May be shared between threads."""
+
+    def __init__(self, target: Target) -> None:
+        self.target = target
+        self.reload()
+
+    def reload(self) -> None:
+        """Read the credentials again."""
+        from kubernetes import client, config
+        from kubernetes.config.incluster_config import InClusterConfigLoader
+
+        settings, target = client.Configuration(), self.target
+        try:
+            if target.kubeconfig:
+                config.load_kube_config(target.kubeconfig, target.context, settings)
+            else:
+                files = (str(SERVICE_ACCOUNT / "token"), str(SERVICE_ACCOUNT / "ca.crt"))
+                InClusterConfigLoader(*files).load_and_set(settings)
+            pool = client.ApiClient(settings).rest_client.pool_manager
+        except Exception as error:
+            raise TrainerError(
+                f"The cluster's credentials cannot be loaded: {error}. Check them with kubectl."
+            ) from None
+        server = settings.host.rstrip("/")
+        if target.server not in ("", server):
+            raise TrainerError(
+                f"The job is on {target.server}, but its context now points at {server}. Point it back."
+            )
+        self.settings, self._pool, self.target = settings, pool, replace(target, server=server)
+
+    def headers(self) -> dict[str, str]:
+        """Asked anew for each request, as tokens expire."""
+        return {
+            each["key"]: each["value"] for each in self.settings.auth_settings().values() if each["value"]
+        }
+
+    def tls(self) -> ssl.SSLContext:
+        settings = self.settings
+        context = ssl.create_default_context(cafile=settings.ssl_ca_cert)
+        # Python 3.13's stricter default refuses many clusters' own authorities.
+        context.verify_flags &= ~ssl.VERIFY_X509_STRICT
+        if not settings.verify_ssl:
+            context.check_hostname, context.verify_mode = False, ssl.CERT_NONE
+        if settings.cert_file:
+            context.load_cert_chain(settings.cert_file, settings.key_file)
+        return context
+
+    def path(self, resource: str) -> str:
+        """`resource` is such as "pods" or "pods/NAME/log" in the namespace, or else a whole path."""
+        if resource.startswith("/"):
+            return resource
+        return f"{_GROUPS.get(resource.partition('/')[0], '/api/v1')}/namespaces/{self.target.namespace}/{resource}"
+
+    def call(self, method: str, resource: str, body: Any = None, *, wait_s: float = 30, **query: Any) -> Any:
+        response = self._request(method, resource, body, wait_s, query)
+        if response.status == 401:
+            self.reload()
+            response = self._request(method, resource, body, wait_s, query)
+        text = response.data.decode(errors="replace")
+        is_json = "json" in response.headers.get("Content-Type", "")
+        if response.status < 300:
+            return json.loads(text) if is_json else text
+        detail = json.loads(text).get("message", "") if is_json else text.strip()[:300]
+        kind, _, rest = resource.partition("/")
+        verb = "list" if method == "GET" and not rest else _VERBS[method]
+        raise self.refusal(response.status, detail, verb, "/".join([kind, *rest.split("/")[1:]]))
+
+    def find(self, resource: str) -> Any:
+        """The object, or None if there is none."""
+        try:
+            return self.call("GET", resource)
+        except ApiError as error:
+            if error.status == 404:
+                return None
+            raise
+
+    def refusal(self, status: int, detail: str, verb: str, kind: str) -> ApiError:
+        where = f'{verb} {kind} in the namespace "{self.target.namespace}"'
+        if status == 401:
+            text = f"The cluster at {self.target.server} rejects your credentials. Log in to it again."
+        elif status == 403 and " cannot " in detail:
+            text = f"Your account may not {where}. Choose another --namespace, or ask for the Role in the manual."
+        else:
+            text = f"The cluster refuses to {where}: {detail.rstrip('.')}."
+        return ApiError(text, status, detail)
+
+    def _request(self, method: str, resource: str, body: Any, wait_s: float, query: dict[str, Any]) -> Any:
+        import urllib3
+
+        try:
+            return self._pool.request(
+                method,
+                f"{self.target.server}{self.path(resource)}?{urlencode(query)}",
+                body=None if body is None else json.dumps(body),
+                headers={**self.headers(), "Content-Type": "application/json"},
+                timeout=urllib3.Timeout(connect=min(wait_s, 5), read=wait_s),
+                retries=urllib3.Retry(total=1, connect=0, redirect=0),
+            )
+        except urllib3.exceptions.HTTPError as error:
+            raise TrainerError(
+                f"The cluster at {self.target.server} cannot be reached: {root_cause(error)}. "
+                "Check the network or VPN, and --context."
+            ) from None
+
+
+@cache
+def connect(target: Target) -> Api:
+    return Api(target)

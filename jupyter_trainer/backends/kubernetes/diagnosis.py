@@ -1,0 +1,168 @@
+"""Reads from a Job, its pods and its events why it waits or has died. Nothing here calls the cluster."""
+
+import re
+from collections.abc import Callable
+from datetime import datetime
+
+from ...options.spec import JobSpec
+from ...runtime.site import describe_out_of_memory
+from .. import remote
+from ..base import Sighting
+from .manifests import CONTAINER, READER_LABEL, Manifest
+
+_INDEX = "batch.kubernetes.io/job-completion-index"
+_PASSING_PULL_TROUBLE = re.compile(
+    r"toomanyrequests|rate limit|QPS|timeout|deadline exceeded|reset by peer|EOF|\b50\d\b", re.I
+)
+_NEVER_ADMITTED = {
+    "must specify": "Give --cpu and --memory, which the namespace's quota asks for.",
+    "violates PodSecurity": "Change --pod-patch to meet the namespace's security level.",
+    "RuntimeClass": "Check --runtime-class.",
+    "PriorityClass": "Check --priority.",
+    "serviceaccount": "Check --service-account.",
+    "usage per": "Ask for --cpu and --memory within the namespace's limit range.",
+    "is invalid": "Check the options and --pod-patch.",
+}
+Events = Callable[[Manifest], list[Manifest]]
+"""Gives an object's events, oldest first."""
+
+
+def node_of(pod: Manifest) -> int:
+    return int(pod["metadata"].get("annotations", {}).get(_INDEX, 0))
+
+
+def is_reader(pod: Manifest) -> bool:
+    return READER_LABEL in pod["metadata"]["labels"]
+
+
+def lead_of(pods: list[Manifest]) -> Manifest | None:
+    """Node 0's pod, or the latest that has been started to read its storage."""
+    leads = [pod for pod in pods if node_of(pod) == 0]
+    return max(leads, key=lambda pod: (is_reader(pod), pod["metadata"]["creationTimestamp"]), default=None)
+
+
+def diagnose(job: Manifest, pods: list[Manifest], spec: JobSpec, events: Events) -> Sighting:
+    lead, status = lead_of(pods), job.get("status", {})
+    if lead and is_reader(lead):
+        pods = [lead]
+    elif job["spec"].get("suspend") and not (lead and _state(lead).get("running")):
+        return Sighting(
+            waiting=f"Queued{f' in {spec.queue}' if spec.queue else ''}, until the job is admitted"
+        )
+    since = lead["metadata"]["creationTimestamp"] if lead and is_reader(lead) else status.get("startTime")
+    sighting = Sighting(
+        waiting_since=datetime.fromisoformat(since or job["metadata"]["creationTimestamp"]).timestamp()
+    )
+    sighting.hosts = {node_of(pod): pod["spec"]["nodeName"] for pod in pods if "nodeName" in pod["spec"]}
+    has_ended = bool(status.get("failed") or status.get("succeeded") or status.get("uncountedTerminatedPods"))
+    sighting.is_up = bool(lead and "running" in _state(lead))
+    sighting.is_over = _has_ended(lead) if lead else has_ended
+
+    # The Job deletes the other pods when one fails, so a deleted pod is the cause only if nothing else is.
+    failures = [failure for pod in pods if (failure := _failure(pod, spec))]
+    deleted = [pod for pod in pods if "deletionTimestamp" in pod["metadata"]]
+    missing = set() if lead and is_reader(lead) else set(range(spec.nodes)) - set(map(node_of, pods))
+    if failures:
+        sighting.failure = failures[0]
+    elif missing and has_ended:
+        sighting.failure = _deleted(f"The pod of node {min(missing)}")
+    elif deleted:
+        first = min(deleted, key=lambda pod: (pod["metadata"]["deletionTimestamp"], -node_of(pod)))
+        sighting.failure = _deleted(f"The pod {first['metadata']['name']}")
+    elif missing:
+        sighting.waiting, sighting.failure = _not_created(events(job))
+    elif lead and sighting.is_over:
+        sighting.outcome = remote.outcome(_state(lead).get("terminated", {}).get("exitCode"))
+    else:
+        waits = (_waiting(pod, events) for pod in pods if pod["status"]["phase"] == "Pending")
+        sighting.waiting = next(waits, "")
+    return sighting
+
+
+def _state(pod: Manifest) -> Manifest:
+    statuses = pod["status"].get("containerStatuses", [])
+    return next((each["state"] for each in statuses if each["name"] == CONTAINER), {})
+
+
+def _has_ended(pod: Manifest) -> bool:
+    return "terminated" in _state(pod) or pod["status"]["phase"] in ("Succeeded", "Failed")
+
+
+def _deleted(what: str) -> str:
+    return f"{what} was deleted while the job needed it. Run the job again."
+
+
+def _condition(pod: Manifest, kind: str) -> Manifest:
+    return next((each for each in pod["status"].get("conditions", []) if each["type"] == kind), {})
+
+
+def _failure(pod: Manifest, spec: JobSpec) -> str | None:
+    name, status, state = pod["metadata"]["name"], pod["status"], _state(pod)
+    image = next(each["image"] for each in pod["spec"]["containers"] if each["name"] == CONTAINER)
+    ended, waiting = state.get("terminated", {}), state.get("waiting", {})
+    disruption = _condition(pod, "DisruptionTarget")
+    if status.get("reason") == "Evicted" or disruption.get("status") == "True":
+        why = (status.get("message") or disruption.get("message", "")).strip().rstrip(".")
+        return f"The pod {name} was evicted: {why}. Run the job again; --storage keeps what it has saved."
+    if ended.get("reason") == "OOMKilled" and not remote.outcome(ended["exitCode"]):
+        return describe_out_of_memory(remote.size_text(spec.memory))
+    if re.search(r"python3.*(not found|no such file)", ended.get("message", "") + waiting.get("message", "")):
+        return remote.no_python(image)
+    if ended and not remote.outcome(ended["exitCode"]) and "deletionTimestamp" not in pod["metadata"]:
+        return remote.ended_early(f"The pod {name}", ended["exitCode"], ended.get("message", ""))
+    if status["phase"] == "Failed" and not ended:
+        return f"The pod {name} failed: {status.get('message', status.get('reason'))}"
+    reason, message = waiting.get("reason", ""), waiting.get("message", "").rstrip(".")
+    # Before 1.32, a back-off's message does not say what went wrong.
+    is_told = reason == "ErrImagePull" or "ErrImagePull" in message
+    if reason in ("InvalidImageName", "ErrImageNeverPull") or (
+        is_told and not _PASSING_PULL_TROUBLE.search(message)
+    ):
+        return f"The image {image} was not found or cannot be pulled: {message}. Check --image and --image-pull-secret."
+    if reason in ("CreateContainerConfigError", "CreateContainerError"):
+        return f"The pod {name} cannot start: {message}. Check --image and --pod-patch."
+    if re.search(
+        r'persistentvolumeclaim ".*" not found',
+        unscheduled := _condition(pod, "PodScheduled").get("message", ""),
+    ):
+        return f"The pod {name} cannot start: {unscheduled} Check --data and --storage."
+    return None
+
+
+def _not_created(events: list[Manifest]) -> tuple[str, str]:
+    """(waiting, failure) for a Job that lacks pods."""
+    refusals = [
+        event["message"].removeprefix("Error creating: ")
+        for event in events
+        if event.get("reason") == "FailedCreate"
+    ]
+    if not refusals:
+        return "Waiting for its pods to be created", ""
+    message = refusals[-1].rstrip(".")
+    if "exceeded quota" in message:
+        return (
+            "Waiting for room in the namespace's quota "
+            f"({message[message.index('exceeded quota') :]}). Ask for less, or end other jobs",
+            "",
+        )
+    advice = next((advice for sign, advice in _NEVER_ADMITTED.items() if sign in message), None)
+    return (
+        ("", f"The job's pods cannot be created: {message}. {advice}")
+        if advice
+        else (f"Waiting: {message}", "")
+    )
+
+
+def _waiting(pod: Manifest, events: Events) -> str:
+    scheduling = _condition(pod, "PodScheduled")
+    if scheduling.get("status") != "True":
+        why = re.split(r"\s*(?:no new claims|preemption:)", scheduling.get("message", ""))[0].rstrip(". ,")
+        advice = ". Ask for less, or wait for other jobs to end" if "Insufficient" in why else ""
+        return f"Waiting for a node: {why}{advice}" if why else "Waiting for a node"
+    waiting = _state(pod).get("waiting", {})
+    if waiting.get("message"):
+        return f"Waiting for the image: {waiting['message']}"
+    # The job's Secret is made just after its pods, which may briefly miss it.
+    latest = [event for event in events(pod) if "trainer-boot" not in event.get("message", "")][-1:]
+    is_news = latest and (latest[0].get("reason") == "Pulling" or latest[0].get("type") == "Warning")
+    return str(latest[0]["message"]) if is_news else "Starting its pods"

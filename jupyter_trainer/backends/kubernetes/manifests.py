@@ -1,0 +1,268 @@
+"""The objects that make up a job. Nothing here calls the cluster."""
+
+import base64
+import copy
+import re
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from ...errors import OptionError
+from ...options.spec import JobSpec
+from ...options.textfile import read_text
+from .. import remote
+
+Manifest = dict[str, Any]
+
+CONTAINER = "trainer"
+MANAGED = {"app.kubernetes.io/managed-by": "jupyter-trainer"}
+OWNER_LABEL, READER_LABEL = "jupyter-trainer/owner", "jupyter-trainer/reader"
+_KEPT_S = 7 * 86400
+_TOLERATION = re.compile(
+    r"([\w./-]+)(?:=([\w.-]*))?(?::(NoSchedule|PreferNoSchedule|NoExecute))?(?:,(Equal|Exists))?"
+)
+
+
+@dataclass(frozen=True)
+class Launch:
+    """The options, and what the cluster has told about itself."""
+
+    spec: JobSpec
+    name: str
+    id: str
+    image: str
+    runtime_class: str | None = None
+    owner: str = ""
+    pull_secrets: tuple[str, ...] = ()
+
+    @property
+    def unique_name(self) -> str:
+        """For the Service and the Secret, whose plain names the user may need."""
+        return unique_name(self.name, self.id)
+
+    @property
+    def labels(self) -> dict[str, str]:
+        return {**self.spec.label, **MANAGED, remote.ID_LABEL: self.id, OWNER_LABEL: self.owner}
+
+
+def unique_name(name: str, job_id: str) -> str:
+    return f"{name[:52]}-{job_id[:6]}"
+
+
+def job(launch: Launch) -> Manifest:
+    spec = launch.spec
+    queue = {"kueue.x-k8s.io/queue-name": spec.queue} if spec.queue else {}
+    body = {
+        "completionMode": "Indexed",
+        "completions": spec.nodes,
+        "parallelism": spec.nodes,
+        "backoffLimit": 0,
+        "suspend": bool(spec.queue),
+        # With --storage, the Job is how results are found again, however late.
+        "ttlSecondsAfterFinished": None if spec.storage or spec.keep_instances else _KEPT_S,
+        "template": pod(launch),
+    }
+    metadata = {"name": launch.name, "labels": launch.labels | queue, "annotations": dict(spec.annotation)}
+    return {"apiVersion": "batch/v1", "kind": "Job", "metadata": _set(metadata), "spec": _set(body)}
+
+
+def pod(launch: Launch) -> Manifest:
+    spec = launch.spec
+    volumes = _volumes(launch)
+    amounts = _set(
+        {"cpu": spec.cpu and f"{max(1, round(spec.cpu * 1000))}m", "memory": remote.size_text(spec.memory)}
+    )
+    amounts |= {spec.gpu_resource: str(spec.gpus)} if spec.gpus else {}
+    container = {
+        "name": CONTAINER,
+        "image": launch.image,
+        "imagePullPolicy": spec.image_pull_policy,
+        "command": _command(launch.name, launch.id, spec),
+        "env": [{"name": key, "value": _literal(value)} for key, value in remote.environment(spec).items()],
+        "resources": amounts and {"requests": amounts, "limits": dict(amounts)},
+        "volumeMounts": [mount for mount, _ in volumes],
+        "terminationMessagePolicy": "FallbackToLogsOnError",
+    }
+    gpu_taint = (
+        [{"key": spec.gpu_resource, "operator": "Exists", "effect": "NoSchedule"}] if spec.gpus else []
+    )
+    body = {
+        "restartPolicy": "Never",
+        "subdomain": spec.nodes > 1 and launch.unique_name,
+        "runtimeClassName": launch.runtime_class,
+        "serviceAccountName": spec.service_account,
+        "priorityClassName": spec.priority,
+        "nodeSelector": dict(spec.selector),
+        "tolerations": gpu_taint + [_toleration(text) for text in spec.toleration],
+        "imagePullSecrets": [
+            {"name": name} for name in dict.fromkeys(spec.image_pull_secret + launch.pull_secrets)
+        ],
+        "containers": [_set(container)],
+        "volumes": list({volume["name"]: volume for _, volume in volumes}.values()),
+    }
+    # An Istio sidecar would break the ranks' rendezvous, and keep the pod from ending.
+    metadata = {
+        "labels": {"sidecar.istio.io/inject": "false"} | launch.labels,
+        "annotations": dict(spec.annotation),
+    }
+    template = {"metadata": _set(metadata), "spec": _set(body) | {"enableServiceLinks": False}}
+    patched: Manifest = _merge(template, _read_patch(spec.pod_patch)) if spec.pod_patch else template
+    return patched
+
+
+def _command(name: str, job_id: str, spec: JobSpec, *, revisit: bool = False) -> list[str]:
+    storage = f"{remote.STORAGE}/jupyter-trainer-{job_id}" if spec.storage else None
+    command = remote.agent_command(
+        0 if revisit else -1, f"{name}-0.{unique_name(name, job_id)}", storage, revisit=revisit
+    )
+    return [_literal(word) for word in command]
+
+
+def _literal(text: str) -> str:
+    """Kubernetes would fill in `$(NAME)`."""
+    return text.replace("$", "$$")
+
+
+def _volumes(launch: Launch) -> list[tuple[Manifest, Manifest]]:
+    spec = launch.spec
+    own: dict[str, tuple[str, Manifest]] = {
+        "boot": (remote.BOOT, {"secret": {"secretName": launch.unique_name}}),
+        "run": (remote.SCRATCH, {"emptyDir": {}}),
+        "shm": (
+            "/dev/shm",
+            {"emptyDir": _set({"medium": "Memory", "sizeLimit": remote.size_text(spec.shm)})},
+        ),
+    }
+    if not spec.working_dir and not remote.working_dir(spec).startswith(remote.SCRATCH):
+        own["work"] = (remote.working_dir(spec), {"emptyDir": {}})
+    found = [
+        ({"name": f"trainer-{name}", "mountPath": path}, {"name": f"trainer-{name}", **source})
+        for name, (path, source) in own.items()
+    ]
+    claims = claim_mounts(spec)
+    for mount in claims:
+        # A claim that is listed twice keeps a pod from starting.
+        name = f"claim-{[each.source for each in claims].index(mount.source)}"
+        volume = {"name": name, "persistentVolumeClaim": {"claimName": mount.source}}
+        found.append((_set({"name": name, "mountPath": mount.path, "readOnly": mount.read_only}), volume))
+    return found
+
+
+def claim_mounts(spec: JobSpec) -> list[remote.Mount]:
+    mounts = remote.mounts(spec) + (
+        [remote.Mount(spec.storage, remote.STORAGE, False)] if spec.storage else []
+    )
+    for mount in mounts:
+        if not re.fullmatch(r"[a-z0-9]([-.a-z0-9]*[a-z0-9])?", mount.source):
+            raise OptionError(
+                f'"{mount.source}" is not the name of a claim, which is all that a pod can mount. '
+                "To send a folder, use --include."
+            )
+    return mounts
+
+
+def _toleration(text: str) -> Manifest:
+    if text == "all":
+        return {"operator": "Exists"}
+    if not (match := _TOLERATION.fullmatch(text)):
+        raise OptionError(
+            f"--toleration {text!r} needs KEY[=VALUE][:EFFECT], such as dedicated=ml:NoSchedule, or all."
+        )
+    key, value, effect, operator = match.groups()
+    operator = operator or ("Equal" if value else "Exists")
+    return _set({"key": key, "operator": operator, "value": operator == "Equal" and value, "effect": effect})
+
+
+def _read_patch(file: str) -> Manifest:
+    """A pod template, or only its `spec`."""
+    import yaml
+
+    try:
+        patch = yaml.safe_load(read_text(Path(file).expanduser()))
+    except yaml.YAMLError as error:
+        raise OptionError(f"--pod-patch {file} is not valid YAML: {' '.join(str(error).split())}") from None
+    if not isinstance(patch, dict):
+        raise OptionError(f"--pod-patch {file} must hold part of a pod, such as `spec: {{hostIPC: false}}`.")
+    if not patch.keys() & {"spec", "metadata"}:
+        return {"spec": patch}
+    return {key: value for key, value in patch.items() if key not in ("apiVersion", "kind")}
+
+
+def _merge(base: Any, patch: Any, key: str = "") -> Any:
+    """Like kubectl's strategic merge: null removes, list items match by name, and other items are added."""
+    if isinstance(base, dict) and isinstance(patch, dict):
+        merged = base | {name: _merge(base.get(name), value, name) for name, value in patch.items()}
+        return {name: value for name, value in merged.items() if value is not None}
+    if not (
+        isinstance(base, list)
+        and isinstance(patch, list)
+        and all(isinstance(item, dict) for item in base + patch)
+    ):
+        return patch
+    items, identity = list(base), "mountPath" if key == "volumeMounts" else "name"
+    for item in patch:
+        name = item.get(identity, CONTAINER if key == "containers" else None)
+        at = next((i for i, each in enumerate(items) if name and each.get(identity) == name), None)
+        if at is None:
+            items.append(item)
+        else:
+            items[at] = _merge(items[at], item)
+    return items
+
+
+def service(launch: Launch) -> Manifest:
+    """Gives each pod a DNS name."""
+    body = {"clusterIP": "None", "publishNotReadyAddresses": True, "selector": {remote.ID_LABEL: launch.id}}
+    return _companion(launch, "Service") | {"spec": body}
+
+
+def secret(launch: Launch, files: dict[str, bytes]) -> Manifest:
+    return _companion(launch, "Secret") | {
+        "data": {name: base64.b64encode(data).decode() for name, data in files.items()}
+    }
+
+
+def _companion(launch: Launch, kind: str) -> Manifest:
+    return {
+        "apiVersion": "v1",
+        "kind": kind,
+        "metadata": {"name": launch.unique_name, "labels": launch.labels},
+    }
+
+
+def reader(made: Manifest, spec: JobSpec) -> Manifest:
+    """A small pod that hands over what the Job `made` has left on its `--storage`."""
+    name, job_id = made["metadata"]["name"], made["metadata"]["labels"][remote.ID_LABEL]
+    template = copy.deepcopy(made["spec"]["template"])
+    (container,) = (each for each in template["spec"]["containers"] if each["name"] == CONTAINER)
+    container["command"] = _command(name, job_id, spec, revisit=True)
+    container["resources"] = {
+        "limits": {"cpu": "500m", "memory": "256Mi"},
+        "requests": {"cpu": "50m", "memory": "64Mi"},
+    }
+    body = {
+        key: value for key, value in template["spec"].items() if key not in ("subdomain", "initContainers")
+    }
+    labels = {"sidecar.istio.io/inject": "false", **MANAGED, remote.ID_LABEL: job_id, READER_LABEL: "true"}
+    metadata = {"generateName": f"{name[:50]}-fetch-", "labels": labels}
+    return {
+        "apiVersion": "v1",
+        "kind": "Pod",
+        "metadata": metadata,
+        "spec": body | {"containers": [container]},
+    }
+
+
+def owned_by(made: Manifest, manifest: Manifest) -> Manifest:
+    owner = {
+        "apiVersion": "batch/v1",
+        "kind": "Job",
+        "name": made["metadata"]["name"],
+        "uid": made["metadata"]["uid"],
+    }
+    return manifest | {"metadata": manifest["metadata"] | {"ownerReferences": [owner]}}
+
+
+def _set(fields: Manifest) -> Manifest:
+    """Without the fields that say nothing."""
+    return {key: value for key, value in fields.items() if value or type(value) is int}

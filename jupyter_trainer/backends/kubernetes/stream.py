@@ -1,0 +1,77 @@
+"""A byte stream to a pod's loopback, through the API server's port-forward.
+
+It uses websockets, as the kubernetes package's own client downloads a hundred times slower.
+"""
+
+from contextlib import ExitStack
+from typing import Any
+
+from ..base import SILENCE_S
+from .api import Api
+
+_DATA, _MESSAGE_BYTES = 0, 1 << 18
+
+
+class ForwardStream:
+    def __init__(self, api: Api, pod: str, port: int) -> None:
+        from websockets.exceptions import InvalidStatus, WebSocketException
+        from websockets.sync.client import connect
+
+        url = f"{api.target.server}{api.path(f'pods/{pod}/portforward')}?ports={port}"
+        options: dict[str, Any] = {"subprotocols": ["v4.channel.k8s.io"], "proxy": api.settings.proxy or None}
+        if url.startswith("https"):
+            options |= {"ssl": api.tls(), "server_hostname": api.settings.tls_server_name}
+        self._open = ExitStack()
+        try:
+            self._socket = self._open.enter_context(
+                connect(
+                    url.replace("http", "ws", 1),
+                    additional_headers=api.headers(),
+                    compression=None,
+                    max_size=None,
+                    close_timeout=1,
+                    **options,
+                )
+            )
+        except InvalidStatus as error:
+            status = error.response.status_code
+            if status == 401:
+                api.reload()
+            detail = " cannot " if status == 403 else f"HTTP {status}"
+            raise api.refusal(status, detail, "get and create", "pods/portforward") from None
+        except WebSocketException as error:
+            raise ConnectionError(str(error)) from None
+        self._unnamed_channels = {0, 1}
+        self._received = memoryview(b"")
+
+    def sendall(self, data: bytes) -> None:
+        from websockets.exceptions import WebSocketException
+
+        try:
+            for start in range(0, len(data), _MESSAGE_BYTES):
+                self._socket.send(bytes([_DATA]) + data[start : start + _MESSAGE_BYTES])
+        except WebSocketException as error:
+            raise ConnectionError(str(error)) from None
+
+    def recv(self, size: int) -> bytes:
+        from websockets.exceptions import WebSocketException
+
+        while not self._received:
+            try:
+                message = memoryview(self._socket.recv(SILENCE_S, decode=False))
+            except WebSocketException:
+                return b""
+            if not message:
+                continue
+            if message[0] in self._unnamed_channels:
+                # The first message on each channel only names the port.
+                self._unnamed_channels.remove(message[0])
+            elif message[0] == _DATA:
+                self._received = message[1:]
+            else:
+                raise ConnectionError(bytes(message[1:]).decode(errors="replace"))
+        data, self._received = self._received[:size], self._received[size:]
+        return bytes(data)
+
+    def close(self) -> None:
+        self._open.close()

@@ -1,0 +1,71 @@
+"""Puts the files that a remote job has written where the plain cell would have."""
+
+import zipfile
+import zlib
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from ..jobs.folder import JobFolder
+from ..runtime import archives
+
+
+@dataclass
+class Returned:
+    written: list[str] = field(default_factory=list)
+    warnings: list[str] = field(default_factory=list)
+
+
+def bring_files(folder: JobFolder) -> Returned:
+    """A file that has changed here since the job was sent stays, and the job's goes beside it. May be repeated."""
+    outcome = Returned()
+    if not folder.returned_files.exists():
+        return outcome
+    record = folder.record
+    work = Path(record.folder) if not record.is_adopted and Path(record.folder).is_dir() else Path.cwd()
+    roots = {"work": work, folder.logdir.name: folder.logdir, folder.checkpoints.name: folder.checkpoints}
+    with zipfile.ZipFile(folder.returned_files) as archive:
+        for member in archive.infolist():
+            place, _, name = member.filename.partition("/")
+            root = roots.get(place)
+            if root is None or not (root / name).resolve().is_relative_to(root.resolve()):
+                outcome.warnings.append(
+                    f"{name} would land outside the working folder, so it stays in {archive.filename}."
+                )
+                continue
+            target = root / name
+            try:
+                if _is_same(target, member):
+                    continue
+                if target.exists() and (target.is_dir() or _changed_at(target) > record.created):
+                    target = target.with_name(f"{target.stem}.{folder.name}{target.suffix}")
+                    outcome.warnings.append(
+                        f"{name} has changed here since the job was sent, so the job's is {target.name}."
+                    )
+                    if target.exists():
+                        continue
+                archives.extract(archive, member, target)
+            except OSError as error:
+                outcome.warnings.append(
+                    f"{name} cannot be written ({error.strerror}). Mend that and pull again."
+                )
+            else:
+                outcome.written += [name] if root is work and not member.is_dir() else []
+    return outcome
+
+
+def _changed_at(path: Path) -> float:
+    """A file that is moved into place keeps its modification time, but not its change time."""
+    facts = path.stat()
+    return max(facts.st_ctime, facts.st_mtime)
+
+
+def _is_same(path: Path, member: zipfile.ZipInfo) -> bool:
+    if member.is_dir():
+        return path.is_dir()
+    if not path.is_file() or path.stat().st_size != member.file_size:
+        return False
+    checksum = 0
+    with path.open("rb") as file:
+        while piece := file.read(1 << 20):
+            checksum = zlib.crc32(piece, checksum)
+    return checksum == member.CRC

@@ -1,0 +1,83 @@
+"""What a remote lead offers its callers: the payload in, the journal and the results out."""
+
+import json
+import time
+from contextlib import suppress
+
+from . import transfer
+from .layout import Layout
+from .site import wait_for
+from .wire import Channel, Message
+
+HEARTBEAT_S = 1
+_JOURNAL_BYTES = 4 << 20
+
+
+class Depot:
+    """Requests are `sync`, `put`, `get`, and `release` once the results are safe."""
+
+    def __init__(self, layout: Layout) -> None:
+        self._layout = layout
+        self._collectors: set[Channel] = set()
+        self.is_released = False
+        self.is_leaving = False
+
+    def serve(self, request: Message, channel: Channel) -> None:
+        """Answer this request and all that follow."""
+        try:
+            while True:
+                if request.get("collects"):
+                    self._collectors.add(channel)
+                self._answer(request, channel)
+                request, _ = channel.receive()
+        finally:
+            self._collectors.discard(channel)
+
+    def _answer(self, request: Message, channel: Channel) -> None:
+        layout = self._layout
+        if request["kind"] == "sync":
+            self._sync(request, channel)
+        elif request["kind"] == "put":
+            transfer.receive(channel, layout.path)
+            layout.delivered.touch()
+        elif request["kind"] == "get":
+            if request.get("payload"):
+                wait_for(layout.delivered)
+            transfer.send(channel, layout.path)
+        elif request["kind"] == "release":
+            channel.send({})
+            self.is_released = True
+
+    def _sync(self, request: Message, channel: Channel) -> None:
+        """Wait a moment for news, then send the state and the journal from the caller's offset."""
+        layout, offset = self._layout, request["offset"]
+        deadline = time.monotonic() + HEARTBEAT_S
+        while True:
+            # In this order, a final state never comes with less than the whole journal.
+            state, size = self._state(), layout.journal.stat().st_size
+            if size > offset or state != request.get("state") or time.monotonic() > deadline:
+                break
+            time.sleep(0.01)
+        with layout.journal.open("rb") as journal:
+            journal.seek(offset)
+            data = journal.read(_JOURNAL_BYTES)
+        reply = {
+            "state": state,
+            "is_behind": offset + len(data) < size,
+            "has_payload": layout.delivered.exists(),
+        }
+        channel.send(reply, data)
+
+    def _state(self) -> Message:
+        with suppress(FileNotFoundError):
+            state: Message = json.loads(self._layout.status.read_bytes())
+            return state
+        return {}
+
+    def hold(self, seconds: float) -> None:
+        """Stay until released; past `seconds`, or once told to leave, only for a caller that is collecting."""
+        deadline = time.monotonic() + seconds
+        while not self.is_released:
+            if (time.monotonic() > deadline or self.is_leaving) and not self._collectors:
+                return
+            time.sleep(0.02)

@@ -1,0 +1,116 @@
+"""What an agent does only in a container or a pod: settle in, check its GPUs, and gather the files written."""
+
+import json
+import os
+import sys
+import time
+import zipfile
+from collections.abc import Callable
+from contextlib import suppress
+from glob import glob
+from pathlib import Path
+
+from ..errors import TrainerError
+from . import archives
+from .layout import Layout
+from .plan import Plan, Remote
+
+BOOT_JOB, BOOT_SECRET, BOOT_ENV = "job.zip", "secret", "secret-env.json"
+"""The files that come with an instance, besides the runtime."""
+
+_OOM_COUNTERS = ("/sys/fs/cgroup/memory.events", "/sys/fs/cgroup/memory/memory.oom_control")
+
+
+def settle_in(boot: Path, layout: Layout, scratch: Path) -> None:
+    """Fill the agent's folder from the boot files, and make do in an image that cannot be written to."""
+    layout.path.mkdir(parents=True, exist_ok=True)
+    if not layout.plan.exists():
+        with zipfile.ZipFile(boot / BOOT_JOB) as archive:
+            archive.extractall(layout.path)
+    layout.secret = boot / BOOT_SECRET
+    os.environ.update(json.loads((boot / BOOT_ENV).read_bytes()))
+    for variable, usual in (("HOME", "/nonexistent"), ("TMPDIR", "/tmp")):
+        if not os.access(os.environ.get(variable, usual), os.W_OK):
+            (scratch / variable.lower()).mkdir(parents=True, exist_ok=True)
+            os.environ[variable] = str(scratch / variable.lower())
+    # Libraries ask for the user's name, which a bare user id does not have.
+    os.environ.setdefault("USER", "trainer")
+
+
+class Site:
+    """`fetch` returns once the payload is in the agent's folder."""
+
+    def __init__(self, layout: Layout, plan: Plan, fetch: Callable[[], None]) -> None:
+        self._layout, self._fetch = layout, fetch
+        self.remote = Remote(**plan.remote or {})
+        self._folder = Path(plan.working_dir)
+        self._before: dict[str, tuple[int, ...]] | None = None
+        self._kills = _oom_kills()
+
+    def enter(self) -> Path:
+        """Check the instance, and return the working folder."""
+        # WSL has one device for all its GPUs.
+        if self.remote.needs_gpu and not glob("/dev/nvidia[0-9]*") and not os.path.exists("/dev/dxg"):
+            raise TrainerError(
+                "The job asked for GPUs, but its instance has no NVIDIA device. "
+                f"{self.remote.gpu_advice} To run without them, add --no-gpu-check."
+            )
+        with suppress(OSError):
+            self._folder.mkdir(parents=True, exist_ok=True)
+        if self.remote.may_move and not os.access(self._folder, os.W_OK):
+            self._folder = self._layout.path / "work"
+            self._folder.mkdir(exist_ok=True)
+        if not os.path.isdir(self._folder):
+            raise TrainerError(
+                f"--working-dir {self._folder} cannot be made in this image. Name a folder that exists."
+            )
+        return self._folder
+
+    def receive(self) -> None:
+        self._fetch()
+        if self._layout.sent_files.exists():
+            with zipfile.ZipFile(self._layout.sent_files) as archive:
+                for member in archive.infolist():
+                    archives.extract(archive, member, self._folder / member.filename)
+        self._before = dict(archives.scan(self._folder, self.remote.exclude, self.remote.mounts))
+
+    def gather(self) -> None:
+        """Pack what the job has written in the working folder, and in the folders of `this_job`."""
+        if self._before is None:
+            return
+        now = archives.scan(self._folder, self.remote.exclude, self.remote.mounts)
+        members = [
+            (f"work/{name}", self._folder / name) for name, facts in now if self._before.get(name) != facts
+        ]
+        for folder in (self._layout.logdir, self._layout.checkpoints):
+            members += [(f"{folder.name}/{name}", folder / name) for name, _ in archives.scan(folder)]
+        if members:
+            archives.write(self._layout.returned_files, members)
+
+    def echo(self, text: str) -> None:
+        """For `kubectl logs` and `docker logs`."""
+        with suppress(OSError):
+            sys.stdout.buffer.write(text.encode(errors="replace"))
+            sys.stdout.buffer.flush()
+
+    def out_of_memory(self) -> str | None:
+        """A sentence, if the kernel has killed a process for want of memory since the last call."""
+        before, self._kills = self._kills, _oom_kills()
+        return describe_out_of_memory(self.remote.memory) if self._kills > before else None
+
+
+def describe_out_of_memory(limit: str) -> str:
+    at = f" at its limit of {limit}" if limit else ""
+    return f"The instance ran out of memory{at}. Raise --memory, or use a smaller batch."
+
+
+def _oom_kills() -> int:
+    for path in _OOM_COUNTERS:
+        with suppress(OSError, KeyError, ValueError):
+            return int(dict(line.split() for line in Path(path).read_text().splitlines())["oom_kill"])
+    return 0
+
+
+def wait_for(path: Path) -> None:
+    while not path.exists():
+        time.sleep(0.02)

@@ -1,0 +1,184 @@
+"""Classes that cannot be imported. They go out by value, and come back as themselves."""
+
+from __future__ import annotations
+
+import collections
+import dataclasses
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+from enum import Enum
+from types import CodeType, FunctionType, MemberDescriptorType
+from typing import TYPE_CHECKING, Any
+
+from .. import link
+from . import names
+from .definitions import (
+    THIS_PROCESS,
+    by_token,
+    remember,
+    token_of,
+    tokens,
+)
+from .reducing import THE_UNPACKER, Outbound, Reduction
+from .store import digest
+
+if TYPE_CHECKING:
+    from .unpacking import Unpacker
+
+_DATACLASS_OPTIONS = ("init", "repr", "eq", "order", "unsafe_hash", "frozen")
+_FIELD_OPTIONS = ("default", "default_factory", "init", "repr", "hash", "compare", "kw_only")
+
+
+def reduce_class(cls: type, by_cloudpickle: Any, out: Outbound) -> Reduction:
+    """Wrap cloudpickle's reduction, which would overwrite a class that the other side already has."""
+    make, arguments, state, _, _, fill = by_cloudpickle
+    if "__slots__" in vars(cls) and not issubclass(cls, (tuple, Enum)):
+        # Slots take effect only when the class is made.
+        arguments[3]["__slots__"] = vars(cls)["__slots__"]
+    if "_fields" in vars(cls) and issubclass(cls, tuple) and "_make" in vars(cls):
+        make, arguments, state = _as_named_tuple(cls, state)
+    elif "__dataclass_params__" in vars(cls) and out.is_portable:
+        state, fill = _as_dataclass(cls, state, fill), fill_dataclass
+    token = token_of(cls)
+    identity = (token, cls.__qualname__, _outline(cls), cls.__bases__)
+    return (
+        rebuild_class,
+        (THE_UNPACKER, *identity, make, arguments),
+        (THE_UNPACKER, token, fill, state),
+        None,
+        None,
+        restore_class,
+    )
+
+
+def _outline(cls: type) -> str:
+    """A hash of a class's code and constants, by which a new kernel recognises it once it is defined again."""
+    facts: list[Any] = [base.__qualname__ for base in cls.__bases__]
+    for name, member in sorted(vars(cls).items()):
+        if name in ("__slotnames__", "__firstlineno__", "__annotations__"):
+            continue
+        member = member.fget if isinstance(member, property) else member
+        member = member.__func__ if isinstance(member, (classmethod, staticmethod)) else member
+        member = member.value if isinstance(member, Enum) else member
+        facts.append(name)
+        if isinstance(member, FunctionType):
+            for code in names.nested(member.__code__):
+                constants = [c for c in code.co_consts if not isinstance(c, (CodeType, frozenset))]
+                facts += [code.co_code, code.co_names, constants]
+            facts += [d for d in member.__defaults__ or () if isinstance(d, (int, float, str))]
+        elif isinstance(member, (int, float, str)):
+            facts.append(member)
+    return digest(ascii(facts).encode())
+
+
+def rebuild_class(
+    unpacker: Unpacker,
+    token: str,
+    name: str,
+    outline: str,
+    bases: tuple[type, ...],
+    make: Any,
+    arguments: Any,
+) -> Any:
+    live = by_token.get(token)
+    if live is None and not token.startswith(THIS_PROCESS) and not link.in_job():
+        namesake = unpacker.namespace.get(name, getattr(sys.modules["__main__"], name, None))
+        if isinstance(namesake, type) and _outline(namesake) == outline and namesake.__bases__ == bases:
+            live = namesake
+    if live is not None:
+        unpacker.reused.add(id(live))
+    else:
+        with _without_subclass_hooks(bases):
+            live = make(*arguments)
+        live.__qualname__ = name
+    unpacker.classes.append(live)
+    return live
+
+
+@contextmanager
+def _without_subclass_hooks(bases: tuple[type, ...]) -> Iterator[None]:
+    """A notebook's `__init_subclass__` has run once, on the whole class; it must not run on the empty shell."""
+    hooks = {
+        cls: vars(cls)["__init_subclass__"]
+        for base in bases
+        for cls in base.__mro__
+        if cls in tokens and "__init_subclass__" in vars(cls)
+    }
+    for cls in hooks:
+        type.__setattr__(cls, "__init_subclass__", classmethod(lambda cls, **options: None))
+    try:
+        yield
+    finally:
+        for cls, hook in hooks.items():
+            type.__setattr__(cls, "__init_subclass__", hook)
+
+
+def restore_class(cls: type, state: tuple[Unpacker, str, Any, Any]) -> None:
+    unpacker, token, fill, content = state
+    if id(cls) not in unpacker.reused:
+        fill(cls, content)
+        unpacker.built.append(cls)
+        remember(cls, token)
+
+
+def _is_generated(member: Any, by: str) -> bool:
+    """Whether a class has this member from the standard library's module `by`, not from its own source."""
+    function = getattr(member, "__func__", member)
+    filename = function.__code__.co_filename if isinstance(function, FunctionType) else ""
+    return filename in ("<string>", sys.modules[by].__file__) or (
+        hasattr(function, "__wrapped__") and _is_generated(function.__wrapped__, by)
+    )
+
+
+def _as_named_tuple(cls: Any, state: Any) -> tuple[Any, ...]:
+    """The other side makes its own methods, which have no source to be rebuilt from."""
+    members = {
+        n: m for n, m in state[0].items() if not _is_generated(m, "collections") and n not in cls._fields
+    }
+    members.pop("__orig_bases__", None)
+    return rebuild_named_tuple, (cls.__name__, cls._fields, cls.__new__.__defaults__), (members, state[1])
+
+
+def rebuild_named_tuple(name: str, fields: tuple[str, ...], defaults: Any) -> type:
+    return collections.namedtuple(name, fields, defaults=defaults, rename=True)
+
+
+def _as_dataclass(cls: Any, state: Any, fill: Any) -> tuple[Any, ...]:
+    """The class as it was before `@dataclass`, whose work differs between Pythons."""
+    members = {
+        name: member
+        for name, member in state[0].items()
+        if not _is_generated(member, "dataclasses") and not name.startswith("__dataclass_")
+    }
+    if members.get("__hash__", ...) is None:
+        del members["__hash__"]
+    own = [
+        field
+        for field in cls.__dataclass_fields__.values()
+        if field.name in vars(cls).get("__annotations__", ())
+    ]
+    members["__annotations__"] = {field.name: field.type for field in own}
+    fields = {
+        field.name: {"metadata": dict(field.metadata)}
+        | {
+            key: getattr(field, key)
+            for key in _FIELD_OPTIONS
+            if getattr(field, key) is not dataclasses.MISSING
+        }
+        for field in own
+        if field.name not in members or field in dataclasses.fields(cls)
+    }
+    options = {key: getattr(cls.__dataclass_params__, key) for key in _DATACLASS_OPTIONS}
+    return fill, (members, state[1]), fields, options
+
+
+def fill_dataclass(cls: type, content: tuple[Any, ...]) -> None:
+    fill, state, fields, options = content
+    fill(cls, state)
+    slots = {name: slot for name, slot in vars(cls).items() if isinstance(slot, MemberDescriptorType)}
+    for name, field in fields.items():
+        setattr(cls, name, dataclasses.field(**field))
+    dataclasses.dataclass(**options)(cls)
+    for name, slot in slots.items():
+        setattr(cls, name, slot)
