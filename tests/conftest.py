@@ -4,6 +4,7 @@ import sys
 from pathlib import Path
 
 import pytest
+from backends import IMAGE, IS_REQUIRED, KUBECONFIG, REMOTE, configure, why_absent
 from kernel import Kernel
 
 from jupyter_trainer.client.registry import stored_jobs
@@ -19,6 +20,8 @@ def _own_jupyter(tmp_path_factory):
             patch.setenv(name, str(tmp_path_factory.mktemp(name.lower())))
         patch.setenv("PATH", f"{PROGRAMS}{os.pathsep}{os.environ['PATH']}")
         patch.delenv("JPY_SESSION_NAME", raising=False)
+        # No test finds the cluster unless its backend is Kubernetes.
+        patch.setenv("KUBECONFIG", os.devnull)
         yield
 
 
@@ -32,7 +35,33 @@ def home(tmp_path, monkeypatch):
     monkeypatch.setattr(config, "kernel_defaults", {})
     yield tmp_path / "home"
     for job in stored_jobs():
-        job.delete()
+        job.delete(here_only=job.folder.visiting.exists())
+
+
+def pytest_generate_tests(metafunc):
+    if mark := metafunc.definition.get_closest_marker("backends"):
+        names = mark.args or ("local", *REMOTE)
+        metafunc.parametrize(
+            "backend", [pytest.param(n, marks=getattr(pytest.mark, n)) for n in names], indirect=True
+        )
+
+
+@pytest.fixture(autouse=True)
+def backend(request, home):
+    """Chosen in the config file, so that the cells are the same on every backend."""
+    name = getattr(request, "param", "local")
+    if name != "local":
+        if reason := why_absent(name):
+            (pytest.fail if IS_REQUIRED else pytest.skip)(reason)
+        configure(backend=name, **({"kubeconfig": KUBECONFIG} if name == "kubernetes" else {}))
+    return name
+
+
+@pytest.fixture
+def libraries(backend):
+    """Jobs get an image with torch and the like, if there is one. Otherwise they install what they need."""
+    if backend != "local" and IMAGE:
+        configure(image=IMAGE)
 
 
 @pytest.fixture

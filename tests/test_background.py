@@ -22,7 +22,7 @@ def test_background_touches_nothing_until_pull(kernel, folder):
     kernel.run(
         f"%%train --background --as job\n{WAIT}\nmodel.weights[0] = data[0]; Model.history.append(1); score = 1"
     )
-    assert "is still" in kernel.refusal("%train pull")
+    assert "has not ended" in kernel.refusal("%train pull")
     (folder / "go").touch()
     assert kernel.value("job.wait()") == "Complete"
     assert kernel.value("[sorted(job.result()), job.result()['model'].weights]") == [["model", "score"], [5]]
@@ -134,3 +134,15 @@ def test_this_job_in_a_job_and_in_a_plain_cell(kernel):
         True,
     ]
     assert "loss is a list" in kernel.attempt("job.report(loss=[1, 2])").error[1]
+
+
+def test_pull_warns_about_edits_in_place_and_an_optimizer_left_behind(kernel):
+    kernel.run(
+        "import torch; cfg, net = {'lr': 1}, torch.nn.Linear(1, 1); opt = torch.optim.SGD(net.parameters())"
+    )
+    kernel.run("%%train --background --as job\ncfg['done'] = True; net.bias.data += 1")
+    kernel.run("cfg['lr'] = 2; job.wait()")
+    warnings = kernel.run("%train pull").warnings
+    assert "Replacing cfg, which" in warnings
+    assert "opt still trains the net from before this pull" in warnings
+    assert kernel.value("_before_pull") == {"cfg": {"lr": 2}}

@@ -33,7 +33,7 @@ def test_ddp_trains_the_notebooks_model(kernel, options, world):
         "print('rank', this_job.rank, 'of', this_job.world_size)\ndist.destroy_process_group()"
     )
     assert {f"[rank {r}] rank {r} of {world}" for r in range(world)} <= set(cell.stdout.splitlines())
-    assert "model: the DistributedDataParallel wrapper stayed behind" in cell.said("note")
+    assert "model: the model came back without its DistributedDataParallel wrapper" in cell.said("note")
     assert not cell.warnings
     assert kernel.value("[model is original, torch.allclose(model.weight, alone.weight, atol=1e-5)]") == [
         True,
@@ -135,3 +135,18 @@ def test_ranks_wait_for_a_late_rank_0_and_say_so(kernel, folder):
     kernel.until(lambda cell: "Rank 1 is waiting in init_process_group()" in cell.said("note"))
     (folder / "go").touch()
     assert not kernel.finish().error
+
+
+def test_ranks_agree_on_the_order_of_a_set(kernel):
+    lines = kernel.run("%%train --nproc 2\nprint(*set('abcdefghijklmnop'))").stdout.splitlines()
+    assert lines[0].partition("] ")[2] == lines[1].partition("] ")[2]
+
+
+def test_one_process_looks_distributed_only_if_the_cell_does(kernel):
+    assert (
+        kernel.run(
+            "%%train\nimport os; print([name for name in os.environ if name.startswith('LOCAL_R')])"
+        ).stdout
+        == "[]\n"
+    )
+    assert kernel.run("%%train\nprint(os.environ['LOCAL_RANK'], os.environ['WORLD_SIZE'])").stdout == "0 1\n"

@@ -5,11 +5,11 @@ from pathlib import Path
 
 import pytest
 
-CASES = {
-    name: case
-    for path in sorted(Path(__file__).with_name("cases").glob("*.toml"))
-    for name, case in tomllib.loads(path.read_text(encoding="utf-8")).items()
-}
+PARITY, MORE = (
+    tomllib.loads(Path(__file__).with_name("cases").joinpath(name).read_text(encoding="utf-8"))
+    for name in ("parity.toml", "more.toml")
+)
+CASES = PARITY | MORE
 
 
 def play(new_kernel, where, case, first_line):
@@ -28,9 +28,13 @@ def shown(cell):
     return {"stdout": cell.stdout, "stderr": cell.stderr, "displays": cell.displays, "error": cell.error}
 
 
+@pytest.mark.backends
 @pytest.mark.parametrize("name", CASES)
-def test_job_gives_what_the_plain_cell_gives(name, new_kernel, folder):
+def test_job_gives_what_the_plain_cell_gives(name, new_kernel, folder, request):
     case = CASES[name]
+    # The other cases run as a user's first cell would, in the default image.
+    if "needs" in case or name in MORE:
+        request.getfixturevalue("libraries")
     plain, plain_after = play(new_kernel, folder / "plain", case, "")
     job, job_after = play(new_kernel, folder / "job", case, "%%train\n")
     assert not plain.error or "raise " in case["cell"], plain.traceback

@@ -169,3 +169,23 @@ def test_figures_show_with_the_notebooks_settings(kernel):
     after = kernel.run("print(len(ax.lines), axes.figure is new); fig")
     assert after.stdout == "1 True\n"
     assert ["image/png" in data for _, data in after.displays] == [True]
+
+
+def test_object_that_can_no_longer_travel_is_left_whole(kernel):
+    kernel.run(
+        "class Moody:\n    def __init__(self): self.parts = {'a': 1}\n    def __getstate__(self):\n"
+        "        if not self.parts: raise RuntimeError('not now')\n        return dict(vars(self))\nmoody = Moody()"
+    )
+    cell = kernel.run("%%train\nmoody.a = moody.parts.pop('a')")
+    assert '"moody" did not come back' in cell.warnings
+    assert "is a new" not in cell.warnings
+    assert kernel.value("vars(moody)") == {"parts": {"a": 1}}
+
+
+def test_log_file_of_the_notebook_is_written_by_a_local_job(new_kernel, folder):
+    kernel = new_kernel()
+    kernel.run(
+        "import logging; logging.basicConfig(filename='run.log', format='%(message)s'); logging.error('one')"
+    )
+    kernel.run("%%train\nlogging.error('two')")
+    assert (folder / "run.log").read_text() == "one\ntwo\n"

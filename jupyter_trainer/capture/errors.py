@@ -67,13 +67,14 @@ def hint(error: BaseException, layout: Layout, notebook: dict[str, Any], *, is_r
     if is_remote and re.search(r"[Bb]us error|shared memory|unable to write to file </torch_", str(error)):
         return "Shared memory is probably full. Raise --shm, or use fewer loader workers."
     quoted = re.search(r"'(\w+)'", str(error))
-    if not isinstance(error, (NameError, KeyError)) or not quoted or quoted[1] not in notebook:
+    is_lookup = isinstance(error, (NameError, KeyError)) or "on <module '__main__'" in str(error)
+    if not is_lookup or not quoted or quoted[1] not in notebook:
         return None
     name, about = quoted[1], Package.from_bytes(layout.inputs.read_bytes()).about
     if name in about["left_behind"]:
         return f'"{name}" could not be sent: {about["left_behind"][name]}. Create it inside the cell.'
     if name not in about["sizes"] and (
-        isinstance(error, NameError) or "globals()" in layout.cell.read_text("utf-8")
+        not isinstance(error, KeyError) or "globals()" in layout.cell.read_text("utf-8")
     ):
         return f'"{name}" is a notebook variable that the cell does not name. Send it with --in {name}.'
     return None

@@ -13,7 +13,7 @@ from ..errors import OptionError, did_you_mean
 from ..runtime import ambient
 from ..runtime.layout import Layout, write_atomically
 from ..runtime.plan import SITE, STDLIB
-from ..runtime.variables import inputs, names
+from ..runtime.variables import inputs, names, singletons
 from ..runtime.variables.definitions import is_importable
 from ..runtime.variables.packing import Packer
 from ..runtime.variables.store import Store
@@ -47,6 +47,12 @@ class Payload:
         self.values = {name: (extra or {}).get(name, namespace.get(name)) for name in self.sent}
         self.submodules = names.submodules(self.values.values(), self.needs.words)
 
+    @property
+    def mentions_ranks(self) -> bool:
+        return "init_process_group" in self.needs.words or any(
+            "LOCAL_RANK" in text for text in self.needs.literals
+        )
+
     def write(self, layout: Layout) -> int:
         """Put the cell and its inputs in a job's folder. Returns their size in bytes."""
         # `del big` needs the name, not the value.
@@ -56,6 +62,7 @@ class Payload:
             Store(layout.data),
             ambient=ambient.capture(),
             submodules=self.submodules,
+            anchors=singletons.anchors(self.packer.ledger, os.getcwd()),
             placeholders=placeholders,
         )
         package.about.update(left_behind=self.left_behind, of_helpers=sorted(self.needs.of_helpers))

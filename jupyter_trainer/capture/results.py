@@ -1,6 +1,7 @@
 """Decodes what a job sent back, and only then changes anything."""
 
 from dataclasses import dataclass, field
+from types import ModuleType
 from typing import Any
 
 from ..runtime.layout import Layout
@@ -25,12 +26,19 @@ class Results:
     deleted: list[str] = field(default_factory=list)
     inputs: dict[str, Any] = field(default_factory=dict)
     """A copy of what was sent, if the results were built on one."""
+    edited: list[str] = field(default_factory=list)
+    """The inputs whose plain data is no longer what was sent."""
     value: Any = None
     shown: dict[str, Any] | None = None
     """The last expression as the job has rendered it, for when `value` did not travel."""
     random: dict[str, bytes] = field(default_factory=dict)
     notes: list[str] = field(default_factory=list)
     warnings: list[str] = field(default_factory=list)
+
+    @property
+    def variables(self) -> list[str]:
+        """The names of `values` that are worth a mention."""
+        return [name for name, value in self.values.items() if not isinstance(value, ModuleType)]
 
 
 def in_place(layout: Layout, namespace: dict[str, Any], ledger: Ledger) -> Results:
@@ -49,6 +57,9 @@ def on_a_copy(layout: Layout, namespace: dict[str, Any], *, patch_definitions: b
     results = Results()
     results.inputs = {name: value for name, value in inputs.load() if not inputs.problem(value)}
     results.ledger = inputs.ledger
+    results.edited = [
+        name for name, value in results.inputs.items() if differs(namespace.get(name, value), value)
+    ]
     _receive(
         layout, namespace, results, spared=set() if patch_definitions else inputs.reused, broken=inputs.broken
     )
@@ -71,6 +82,19 @@ def on_a_copy(layout: Layout, namespace: dict[str, Any], *, patch_definitions: b
                 f"and {', '.join(holders)} came back with the earlier one."
             )
     return results
+
+
+def differs(one: Any, other: Any, depth: int = 8) -> bool:
+    """Whether two nests of dicts, lists and sets visibly differ. Other objects inside are taken to be alike."""
+    if type(one) is not type(other) or not depth:
+        return False
+    if isinstance(one, (dict, list, set)) and len(one) != len(other):
+        return True
+    if isinstance(one, dict):
+        one, other = list(one.values()), list(other.values())
+    if isinstance(one, list):
+        return any(differs(mine, theirs, depth - 1) for mine, theirs in zip(one, other, strict=True))
+    return isinstance(one, (int, float, str)) and repr(one) != repr(other)
 
 
 def _receive(

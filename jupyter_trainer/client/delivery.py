@@ -15,6 +15,7 @@ from ..runtime import ambient
 from ..runtime.status import State, Status
 from ..runtime.variables.ledger import Ledger
 from ..runtime.variables.packing import Package
+from ..runtime.variables.reducers import loaded
 from . import bindings
 
 BEFORE_PULL = "_before_pull"
@@ -66,18 +67,7 @@ def pull(folder: JobFolder, namespace: dict[str, Any], names: Sequence[str] = ()
         brought.values = {name: brought.values[name] for name in names if name in brought.values}
         brought.deleted = [name for name in brought.deleted if name in names]
     unchanged = bindings.of(folder.path)
-    rebound = {
-        name: before[name]
-        for name in [*brought.values, *brought.deleted]
-        if name in before and name != "_" and (unchanged or {}).get(name, brought) is not before[name]
-        if not _same(before[name], brought.values.get(name, brought))
-    }
-    if rebound:
-        console.warn(
-            f"Replacing {', '.join(rebound)}, which the notebook has rebound since job {folder.name} was sent. "
-            f"The dict {BEFORE_PULL} keeps what was there."
-        )
-        namespace[BEFORE_PULL] = rebound
+    _warn_before_replacing(folder, namespace, before, brought)
     if unchanged is None:
         # A new kernel lacks the classes, imports and globals that the results rely on.
         of_helpers = Package.from_bytes(folder.inputs.read_bytes()).about["of_helpers"]
@@ -86,6 +76,39 @@ def pull(folder: JobFolder, namespace: dict[str, Any], names: Sequence[str] = ()
                 namespace.setdefault(name, value)
     _bind(folder, namespace, brought)
     return brought
+
+
+def _warn_before_replacing(
+    folder: JobFolder, namespace: dict[str, Any], before: dict[str, Any], brought: Results
+) -> None:
+    unchanged = bindings.of(folder.path) or {}
+    old = {
+        name: before[name] for name in [*brought.values, *brought.deleted] if name in before and name != "_"
+    }
+    newer = {
+        name: value
+        for name, value in old.items()
+        if not _same(value, brought.values.get(name, brought))
+        if unchanged.get(name, brought) is not value
+        or (name in brought.edited and results.differs(value, brought.values.get(name)))
+    }
+    if newer:
+        console.warn(
+            f"Replacing {', '.join(newer)}, "
+            f"which the notebook has rebound or changed since job {folder.name} was sent. "
+            f"The dict {BEFORE_PULL} keeps what was there."
+        )
+        namespace[BEFORE_PULL] = newer
+    models = {name: value for name, value in old.items() if isinstance(value, loaded("torch.nn.Module"))}
+    for name, optimizer in before.items():
+        if isinstance(optimizer, loaded("torch.optim.Optimizer")) and name not in old:
+            trained = {id(weight) for group in optimizer.param_groups for weight in group["params"]}
+            for model in (
+                model for model, value in models.items() if trained & set(map(id, value.parameters()))
+            ):
+                console.warn(
+                    f"{name} still trains the {model} from before this pull. Make it again for the new one."
+                )
 
 
 def _same(old: Any, new: Any) -> bool:

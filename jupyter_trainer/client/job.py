@@ -233,7 +233,7 @@ class Job:
         if not state.status.is_final:
             attach = console.command(f"attach {self.name}")
             raise TrainerError(
-                f"Job {self.name} is still {state.status}, so it has no results yet. {attach} waits for it."
+                f"Job {self.name} has not ended, so it has no results yet. {attach} waits for it."
             )
         if self.folder.record.work != "cell" or not shell:
             if names:
@@ -252,7 +252,7 @@ class Job:
             )
         brought = delivery.pull(self.folder, shell.user_ns, names)
         console.note(
-            f"Pulled from job {self.name}: {delivery.listing([*brought.values, *written]) or 'nothing'}."
+            f"Pulled from job {self.name}: {delivery.listing([*brought.variables, *written]) or 'nothing'}."
         )
 
     def _tell(self, kind: str) -> bool:

@@ -93,6 +93,12 @@ class Submission:
             source.timed,
         )
         plan.only = [] if self.spec.no_return else list(self.spec.outputs) or None
+        plan.is_solitary = plan.world_size == 1 and not payload.mentions_ranks
+        if plan.world_size > 1 and "accelerate.state" in payload.packer.modules:
+            console.warn(
+                "A Trainer, TrainingArguments or Accelerator from an earlier cell has settled on one process, "
+                "so each rank would train alone. Create it inside the cell."
+            )
         self._work, self.payload = "cell", payload
         self._complete()
 

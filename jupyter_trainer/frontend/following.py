@@ -37,7 +37,7 @@ def follow(job: Job, ledger: Ledger | None = None) -> Any:
             brought = delivery.to_waiting_cell(job.folder, shell.user_ns, ledger)
         elif has_variables and job.folder.results.exists():
             brought = delivery.pull(job.folder, shell.user_ns)
-    view.conclude(state, [*brought.changed, *brought.values, *written])
+    view.conclude(state, [*brought.changed, *brought.variables, *written])
     if not has_variables:
         if state.status is not Status.COMPLETE:
             raise delivery.trouble(job.folder, state)

@@ -6,8 +6,10 @@ import warnings
 from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
+from importlib import import_module
 from typing import Any, NamedTuple
 
+from . import link
 from .imports import when_imported
 
 
@@ -45,34 +47,90 @@ def _write_matplotlib(matplotlib: Any, settings: dict[str, Any]) -> None:
 
 
 def _read_logging(logging: Any) -> dict[str, Any]:
-    """Levels, and the root's console handlers: what `basicConfig` and `setLevel` set up."""
+    """All levels, and the handlers of the user's own loggers. A library sets up its own when it is imported."""
     root = logging.getLogger()
-    levels = {
-        name: logger.level
-        for name, logger in list(root.manager.loggerDict.items())
-        if getattr(logger, "level", 0)
+    loggers = {
+        name: each for name, each in list(root.manager.loggerDict.items()) if isinstance(each, logging.Logger)
     }
-    consoles = [
-        (
-            handler.stream is sys.stdout,
-            handler.level,
-            getattr(handler.formatter, "_fmt", None),
-            getattr(handler.formatter, "datefmt", None),
+    users = {
+        name: each
+        for name, each in loggers.items()
+        if name == "__main__" or name.partition(".")[0] not in sys.modules
+    }
+
+    def describe(handler: Any) -> tuple[Any, ...] | None:
+        console = {id(sys.stdout): "stdout", id(sys.stderr): "stderr"}.get(
+            id(getattr(handler, "stream", None))
         )
-        for handler in root.handlers
-        if type(handler) is logging.StreamHandler and handler.stream in (sys.stdout, sys.stderr)
-    ]
-    return {"levels": {"": root.level, **levels}, "consoles": consoles}
+        file = getattr(handler, "baseFilename", None)
+        layout = [getattr(handler.formatter, name, None) for name in ("_fmt", "datefmt")]
+        return (
+            (console, file, handler.level, layout)
+            if file or (console and type(handler) is logging.StreamHandler)
+            else None
+        )
+
+    return {
+        "levels": {
+            name: each.level for name, each in {"": root, **loggers}.items() if each.level or not name
+        },
+        "handlers": {
+            name: (each.propagate, handlers)
+            for name, each in {"": root, **users}.items()
+            if (handlers := list(filter(None, map(describe, each.handlers))))
+        },
+    }
 
 
 def _write_logging(logging: Any, state: dict[str, Any]) -> None:
     for name, level in state["levels"].items():
         logging.getLogger(name).setLevel(level)
-    for is_stdout, level, layout, date_layout in state["consoles"]:
-        handler = logging.StreamHandler(sys.stdout if is_stdout else sys.stderr)
-        handler.setLevel(level)
-        handler.setFormatter(logging.Formatter(layout, date_layout))
-        logging.getLogger().addHandler(handler)
+    for name, (propagates, handlers) in state["handlers"].items():
+        logging.getLogger(name).propagate = propagates
+        for console, file, level, layout in handlers:
+            # A copy of the file that came back would replace the one that the notebook has open.
+            if console or not link.is_remote:
+                handler = (
+                    logging.StreamHandler(getattr(sys, console))
+                    if console
+                    else logging.FileHandler(file, delay=True)
+                )
+                handler.setLevel(level)
+                handler.setFormatter(logging.Formatter(*layout))
+                logging.getLogger(name).addHandler(handler)
+
+
+def _read_torch_modes(torch: Any) -> dict[str, Any]:
+    return {
+        "dtype": torch.get_default_dtype(),
+        "grad": torch.is_grad_enabled(),
+        "deterministic": torch.are_deterministic_algorithms_enabled(),
+        "warn_only": torch.is_deterministic_algorithms_warn_only_enabled(),
+        "cudnn": {name: getattr(torch.backends.cudnn, name) for name in ("benchmark", "deterministic")},
+    }
+
+
+def _write_torch_modes(torch: Any, modes: dict[str, Any]) -> None:
+    torch.set_default_dtype(modes["dtype"])
+    torch.set_grad_enabled(modes["grad"])
+    if modes["deterministic"]:
+        torch.use_deterministic_algorithms(True, warn_only=modes["warn_only"])
+    for name, value in modes["cudnn"].items():
+        setattr(torch.backends.cudnn, name, value)
+
+
+def _write_next_hook(hooks: Any, number: int) -> None:
+    """A module keeps its hooks by this number, so a new one must not take that of an old one."""
+    hooks.RemovableHandle.next_id = max(number, hooks.RemovableHandle.next_id)
+
+
+def _write_sklearn(sklearn: Any, settings: dict[str, Any]) -> None:
+    sklearn.set_config(**{key: value for key, value in settings.items() if key in sklearn.get_config()})
+
+
+def _write_progress_apply(pandas: Any, is_registered: bool) -> None:
+    if is_registered:
+        import_module("tqdm").tqdm.pandas()
 
 
 def _read_filters(module: Any) -> list[tuple[Any, ...]]:
@@ -97,7 +155,7 @@ def _write_filters(module: Any, filters: list[tuple[Any, ...]]) -> None:
         when_imported(home, partial(add, action, text, kind, where))
 
 
-RANDOM = {
+_BOTH_WAYS = {
     "random": _Aspect("random", lambda m: m.getstate(), lambda m, state: m.setstate(state)),
     "numpy random": _Aspect(
         "numpy.random",
@@ -105,10 +163,13 @@ RANDOM = {
         lambda m, state: m.set_state(tuple(state)),
     ),
     "torch random": _Aspect("torch", _read_torch_random, _write_torch_random),
+    "torch hooks": _Aspect("torch.utils.hooks", lambda m: m.RemovableHandle.next_id, _write_next_hook),
 }
-_ALL = RANDOM | {
-    "torch dtype": _Aspect(
-        "torch", lambda m: m.get_default_dtype(), lambda m, dtype: m.set_default_dtype(dtype)
+_ALL = _BOTH_WAYS | {
+    "torch modes": _Aspect("torch", _read_torch_modes, _write_torch_modes),
+    "sklearn": _Aspect("sklearn", lambda m: m.get_config(), _write_sklearn),
+    "tqdm.pandas()": _Aspect(
+        "pandas", lambda m: hasattr(m.DataFrame, "progress_apply"), _write_progress_apply
     ),
     "numpy printing": _Aspect(
         "numpy",
@@ -123,9 +184,9 @@ _ALL = RANDOM | {
 }
 
 
-def capture(*, random_only: bool = False) -> dict[str, bytes]:
+def capture(*, is_reply: bool = False) -> dict[str, bytes]:
     """The state of those libraries that are imported. Each is pickled apart, to be loaded only if needed."""
-    aspects = RANDOM if random_only else _ALL
+    aspects = _BOTH_WAYS if is_reply else _ALL
     return {
         name: pickle.dumps(aspect.read(sys.modules[aspect.module]), 5)
         for name, aspect in aspects.items()

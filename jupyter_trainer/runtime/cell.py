@@ -13,7 +13,7 @@ from . import ambient, children, displays, link
 from .layout import Layout, write_atomically
 from .plan import SITE, STDLIB, Plan
 from .shell import Shell
-from .variables import names
+from .variables import names, singletons
 from .variables.bytecode import RELEASE, cannot_cross, remember_source
 from .variables.ledger import Ledger
 from .variables.packing import Package
@@ -48,6 +48,7 @@ class Cell:
         inputs = Unpacker(package, Store(self._layout.data), namespace)
         self._load(inputs)
         self.ledger = inputs.ledger
+        singletons.fasten(inputs.extras["anchors"], self.ledger)
         self._keep_alive = inputs.weakly_held
         self.ledger.drop_temporaries()
         if link.rank == 0 and plan.only != []:
@@ -88,7 +89,7 @@ class Cell:
             return
         package = Package({"sizes": {}}, b"")
         if self._reply:
-            random = ambient.capture(random_only=True)
+            random = ambient.capture(is_reply=True)
             package = self._reply.pack(Store(self._layout.data), self._value, self._words, random=random)
         if self._value is not None:
             # The notebook shows the value itself where it can; this is for where it cannot.

@@ -9,10 +9,12 @@ from .wire import Channel, Message
 ADDRESS = "JUPYTER_TRAINER_AGENT"
 FOLDER = "JUPYTER_TRAINER_FOLDER"
 RANK = "JUPYTER_TRAINER_RANK"
+REMOTE = "JUPYTER_TRAINER_REMOTE"
 
 # Read once, so that the cell may change its environment.
 _address = os.environ.get(ADDRESS, "")
 rank = int(os.environ.get(RANK, 0))
+is_remote = bool(os.environ.get(REMOTE))
 
 _channel: Channel | None = None
 _lock = threading.Lock()

@@ -154,6 +154,10 @@ class Node:
             "TORCHELASTIC_SIGNALS_TO_HANDLE": "SIGTERM,SIGINT,SIGHUP,SIGQUIT",
             "TORCHELASTIC_ERROR_FILE": f"{self._sockets}/error-{rank}.json",
         }
+        if plan.is_solitary:
+            del torchrun["LOCAL_RANK"]
+        # All ranks must agree on the order of a set of strings.
+        env.setdefault("PYTHONHASHSEED", "1")
         env |= {key: str(value) for key, value in torchrun.items() if key not in plan.own_env}
         env.setdefault("TORCH_NCCL_ASYNC_ERROR_HANDLING", "1")
         if plan.nproc > 1:
@@ -168,6 +172,7 @@ class Node:
             "PYTHONIOENCODING": "utf-8:backslashreplace",
             link.ADDRESS: f"{self._sockets}/agent",
             link.FOLDER: str(self._layout.path),
+            link.REMOTE: "1" if plan.remote else "",
             link.RANK: str(rank),
         }
 

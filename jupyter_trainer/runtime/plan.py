@@ -39,6 +39,8 @@ class Plan:
     """The fields of `Remote`, unless the agents work in the notebook's own folders."""
     command: str | None = None
     """A shell command. Without one, the job runs `cell.py` on its `inputs`."""
+    is_solitary: bool = False
+    """One process that never mentions ranks. It gets no `LOCAL_RANK`, from which libraries conclude otherwise."""
     future_flags: int = 0
     shows_value: bool = False
     timed: dict[str, str] = field(default_factory=dict)

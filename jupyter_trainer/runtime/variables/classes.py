@@ -40,6 +40,7 @@ def reduce_class(cls: type, by_cloudpickle: Any, out: Outbound) -> Reduction:
         make, arguments, state = _as_named_tuple(cls, state)
     elif "__dataclass_params__" in vars(cls) and out.is_portable:
         state, fill = _as_dataclass(cls, state, fill), fill_dataclass
+    out.classes.append(cls)
     token = token_of(cls)
     identity = (token, cls.__qualname__, _outline(cls), cls.__bases__)
     return (

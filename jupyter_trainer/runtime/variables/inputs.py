@@ -9,6 +9,8 @@ from . import names
 from .definitions import is_shells_own
 from .packing import Packer, UnsendableError
 
+_PICKLERS = {"pickle", "torch", "joblib", "dill", "cloudpickle"}
+
 
 @dataclass
 class Needs:
@@ -49,21 +51,17 @@ def pack(
     namespace = packer.namespace | (extra or {})
     sent: dict[str, None] = {}
     left_behind: dict[str, str] = {}
-    while True:
-        while packer.functions:
-            code = packer.functions.pop().__code__
-            needs.notice(code)
-            for name in names.reads(code):
-                needs.of_helpers.add(name)
-                (needs.possible if name in needs.assigned else needs.certain).append(name)
-        wanted = [
-            name
-            for name in dict.fromkeys(needs.certain + needs.possible)
-            if name in namespace and name not in sent and name not in left_behind
-            if not is_shells_own(name, namespace[name])
+    if not _PICKLERS.isdisjoint(needs.words) and not {"load", "loads"}.isdisjoint(needs.words):
+        # A file may hold instances of any of the notebook's classes.
+        needs.possible += [
+            n for n, value in namespace.items() if isinstance(value, type) and value.__module__ == "__main__"
         ]
-        if not wanted:
-            break
+    while wanted := [
+        name
+        for name in dict.fromkeys(needs.certain + needs.possible + _numbered(namespace, needs))
+        if name in namespace and name not in sent and name not in left_behind
+        if not is_shells_own(name, namespace[name])
+    ]:
         for name in wanted:
             value = namespace[name]
             try:
@@ -72,6 +70,7 @@ def pack(
                 left_behind[name] = error.explain(_label(name), value, packer.namespace)
                 continue
             sent[name] = None
+            _follow_definitions(packer, needs, is_certain=name in needs.certain)
             if needs.looks_up_text and type(value) is str and len(value) < 1024:
                 needs.possible += names.identifiers([value])
     refused = [
@@ -81,6 +80,29 @@ def pack(
         advice = f" Create {'them' if refused[1:] else 'it'} inside the {'function' if extra else 'cell'}."
         raise TrainerError(" ".join(refused) + advice)
     return list(sent), left_behind
+
+
+def _follow_definitions(packer: Packer, needs: Needs, *, is_certain: bool) -> None:
+    """Add the globals of the functions just packed, and the names under which `pickle` would look for them."""
+    for function in packer.functions:
+        needs.notice(function.__code__)
+        for name in names.reads(function.__code__):
+            needs.of_helpers.add(name)
+            (needs.certain if is_certain and name not in needs.assigned else needs.possible).append(name)
+    for definition in (*packer.functions, *packer.classes):
+        name, _, inner = definition.__qualname__.partition(".")
+        if packer.namespace.get(name) is definition or (
+            inner and isinstance(packer.namespace.get(name), type)
+        ):
+            needs.possible += [name] if isinstance(definition, type) or not inner else []
+    packer.functions.clear()
+    packer.classes.clear()
+
+
+def _numbered(namespace: dict[str, Any], needs: Needs) -> list[str]:
+    """For `globals()[f"model{i}"]`."""
+    stems = needs.literals - {"", "_", "_i"} if needs.looks_up_text else ()
+    return [name for name in namespace if name.rstrip("0123456789") in stems]
 
 
 def _label(name: str) -> str:

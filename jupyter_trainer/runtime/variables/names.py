@@ -8,7 +8,7 @@ from types import CodeType, ModuleType
 from typing import Any
 
 _READS = {"LOAD_GLOBAL", "LOAD_NAME", "LOAD_FROM_DICT_OR_GLOBALS"}
-_LOOKS_UP_TEXT = {"eval", "exec", "globals", "locals", "vars", "query", "get_ipython"}
+_LOOKS_UP_TEXT = {"eval", "exec", "globals", "locals", "vars", "query", "sql", "get_ipython"}
 _IDENTIFIER = re.compile(r"[^\W\d]\w*")
 
 

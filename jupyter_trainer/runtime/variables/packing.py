@@ -117,14 +117,14 @@ class Packer(Outbound):
         return None
 
     def _dump(self, value: Any) -> tuple[bytes, list[tuple[int, Any]]]:
-        claims, functions = len(self._spans), len(self.functions)
+        claims, functions, classes = len(self._spans), len(self.functions), len(self.classes)
         self.notes.clear()
         file = io.BytesIO()
         pickler = Pickler(file, self, self.ledger.numbers)
         try:
             pickler.dump(value)
         except Exception as error:
-            del self._spans[claims:], self.functions[functions:]
+            del self._spans[claims:], self.functions[functions:], self.classes[classes:]
             if isinstance(error.__cause__, RecursionError):
                 raise UnsendableError(None, "is nested too deeply to be pickled") from None
             raise UnsendableError(pickler.latest, _describe(pickler.latest, error)) from None

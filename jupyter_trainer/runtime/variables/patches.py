@@ -91,7 +91,7 @@ def _refill(target: Any, twin: Any) -> None:
     elif type(target) is loaded("numpy.ndarray"):
         target[...] = twin
     elif isinstance(target, dict):
-        _set_pairs(target, list(twin.items()))
+        _set_pairs(target, list(_dict_methods(twin).items(twin)))
     elif isinstance(target, _CONTAINERS):
         _set_items(target, list(twin))
     for name, value in attributes(twin).items():
@@ -113,9 +113,13 @@ def _set_items(target: Any, items: list[Any]) -> None:
 
 
 def _set_pairs(target: Any, pairs: list[tuple[Any, Any]]) -> None:
-    # A subclass's own `__setitem__` has had its say in the job.
-    base = next((cls for cls in type(target).__mro__ if not cls.__flags__ & HEAP_TYPE), object)
-    methods: Any = base if issubclass(base, dict) else type(target)
+    methods = _dict_methods(target)
     methods.clear(target)
     for key, value in pairs:
         methods.__setitem__(target, key, value)
+
+
+def _dict_methods(target: Any) -> Any:
+    """Those of the built-in base, as a subclass's own have had their say in the job."""
+    base = next((cls for cls in type(target).__mro__ if not cls.__flags__ & HEAP_TYPE), object)
+    return base if issubclass(base, dict) else type(target)

@@ -13,7 +13,9 @@ from typing import IO, TYPE_CHECKING, Any
 
 import cloudpickle
 
-from . import arrays, bytecode, classes, exceptions, functions, tensors
+from ..context import this_job
+from . import arrays, bytecode, classes, exceptions, functions, singletons, tensors
+from .definitions import is_importable
 from .ledger import NAMESPACE, STDERR, STDOUT, UNPACKER
 from .memory import Span
 from .reducing import THE_UNPACKER, Outbound, Reduction, rebuild_same
@@ -84,6 +86,11 @@ def _reduce_plain(obj: Any, out: Outbound) -> Reduction | None:
     if not is_shared and not hasattr(cls, "__getattr__"):
         return None
     make, arguments, state, items, pairs = obj.__reduce_ex__(PROTOCOL)
+    if is_shared and is_importable(cls) and (name := singletons.shared_with_class(obj)):
+        # What several ranks have shared would mislead the notebook's own instances.
+        if out.is_reply and this_job.world_size > 1:
+            return make, arguments, dict(obj.__dict__), items, pairs, restore_attributes
+        return make, arguments, (name, dict(obj.__dict__)), items, pairs, singletons.restore_class_state
     if is_shared:
         return make, arguments, obj.__dict__, items, pairs, restore_shared_dict
     return make, arguments, state, items, pairs, restore_attributes
@@ -98,6 +105,11 @@ def _reduce_frame(frame: Any, out: Outbound) -> Reduction:
 def _reduce_file(file: Any, out: Outbound) -> None:
     """cloudpickle would turn a readable file into a `StringIO`, and the two would drift apart."""
     raise pickle.PicklingError("files cannot travel")
+
+
+def _reduce_temporary_folder(folder: Any, out: Outbound) -> None:
+    if out.is_reply:
+        raise pickle.PicklingError("its folder ends with the job")
 
 
 def _reduce_weak(reference: weakref.ref[Any], out: Outbound) -> Reduction:
@@ -120,11 +132,16 @@ _BY_TYPE: dict[type, Reducer] = {
 }
 _BY_BASE: dict[str, Reducer] = {
     "builtins.BaseException": exceptions.reduce_exception,
+    "random.Random": singletons.reduce_generator,
+    "numpy.random.RandomState": singletons.reduce_generator,
+    "torch.Generator": singletons.reduce_generator,
+    "tempfile.TemporaryDirectory": _reduce_temporary_folder,
     "numpy.ndarray": arrays.reduce_array,
     "pandas.core.generic.NDFrame": _reduce_frame,
     "torch.Tensor": tensors.reduce_tensor,
     "torch.optim.Optimizer": tensors.reduce_optimizer,
     "torch.nn.parallel.DistributedDataParallel": tensors.reduce_wrapper,
+    "torch.utils.data.DataLoader": tensors.reduce_loader,
 }
 
 
@@ -134,10 +151,16 @@ def _reducer_for(cls: type) -> Reducer | None:
         return _BY_TYPE[cls]
     if cls in cloudpickle.Pickler.dispatch_table:
         return None
+    if cls.__module__ == "torch.nn.utils.parametrize" and cls.__name__.startswith("Parametrized"):
+        return tensors.reduce_parametrized
     for base, reducer in _BY_BASE.items():
         if issubclass(cls, loaded(base)):
             return reducer
     return _reduce_plain if has_plain_state(cls) and cls.__flags__ & HEAP_TYPE else None
+
+
+def is_only_attributes(cls: type) -> bool:
+    return _reducer_for(cls) is _reduce_plain
 
 
 class Pickler(cloudpickle.Pickler):  # type: ignore[misc]

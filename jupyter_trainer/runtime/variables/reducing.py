@@ -27,6 +27,7 @@ class Outbound(ABC):
         """Whether the other side may have another Python."""
         self.without_source: list[str] = []
         self.functions: list[Any] = []
+        self.classes: list[type] = []
         self.sources: dict[str, str] = {}
         self.notes: list[str] = []
         self.loose_globals: dict[int, dict[str, Any]] = {}

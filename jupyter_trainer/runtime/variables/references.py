@@ -93,7 +93,7 @@ class Walker:
     def locate(self, variables: dict[str, Any], target: Any) -> str | None:
         """The shortest `path` from any of the variables."""
         paths = (self.path(name, value, target) for name, value in variables.items())
-        return min(filter(None, paths), key=len, default=None)
+        return min(filter(None, paths), key=lambda path: ("<" in path, len(path)), default=None)
 
 
 def _spell(chain: list[Any]) -> str:
@@ -127,5 +127,7 @@ def _item(parent: Any, child: Any) -> str:
         items = dict.items(parent)
     elif isinstance(parent, (list, tuple, deque)):
         items = enumerate(parent)
+    if isinstance(parent, dict) and any(key is child for key in dict.keys(parent)):
+        return ".<a key>"
     key = next((key for key, value in items if value is child), _UNKNOWN)
     return "" if key is _UNKNOWN else f"[{key!r:.60}]"

@@ -1,6 +1,7 @@
 """Packs what a cell has assigned, deleted and changed."""
 
 import io
+from collections.abc import Iterable
 from dataclasses import replace
 from typing import Any
 
@@ -48,46 +49,61 @@ class Reply:
         variables = self._variables()
         patches, stuck, replaced = self._tracker.changes()
         packer = Packer(self._namespace, self._ledger, is_reply=True, is_portable=self._is_portable)
-        assigned = [
-            name
+        kept = {
+            name: obj
             for name, obj in variables.items()
-            if name not in self._before or self._before[name] is not obj or id(obj) in replaced
-            if self._add_variable(packer, name, obj)
-        ]
+            if self._before.get(name, self) is obj and id(obj) not in replaced
+        }
+        for name, obj in variables.items():
+            if name not in kept:
+                self._add_variable(packer, name, obj)
         if value is not None and self._only is None and not packer.objection(value):
             packer.add(VALUE, value)
-        blocks = {number: b for number, b in self._ledger.blocks.items() if b.writable and b.intact}
+
+        # Half of a change could leave an object broken, so one that cannot travel keeps its old insides too.
+        lost = [obj for obj in stuck if packer.objection(obj)]
+        inside_lost = self._reached_from(lost)
+        patches = [patch for patch in patches if id(patch.target) not in inside_lost]
+        self._warn_of_replacements([obj for obj in stuck if id(obj) not in inside_lost], variables)
+
+        blocks = {
+            number: block for number, block in self._ledger.blocks.items() if block.writable and block.intact
+        }
         if self._only is not None:
-            reached = {id(obj) for root in variables.values() for obj, _ in self._walker.walk(root)}
-            viewed = packer.shared_blocks()
+            reached, viewed = self._reached_from(variables.values()), packer.shared_blocks()
             patches = [patch for patch in patches if id(patch.target) in reached]
             blocks = {
                 n: b for n, b in blocks.items() if n in viewed or not reached.isdisjoint(map(id, b.users))
             }
-        writes = {n: [(at, store.put(chunk)) for at, chunk in block.changes()] for n, block in blocks.items()}
-        writes = {number: pieces for number, pieces in writes.items() if pieces}
-        touched = {id(patch.target) for patch in patches if not isinstance(patch.target, type)} | {
-            id(user) for n in writes for user in blocks[n].users
+        writes = {
+            n: pieces
+            for n, b in blocks.items()
+            if (pieces := [(at, store.put(data)) for at, data in b.changes()])
         }
+        touched = {id(patch.target) for patch in patches if not isinstance(patch.target, type)}
+        touched |= {id(user) for number in writes for user in blocks[number].users}
         self._add_patches(packer, patches + self._class_attributes(touched), variables)
-        for obj in stuck[:5]:
+
+        package = packer.finish(
+            store, writes=writes, submodules=names.submodules(variables.values(), words), **extras
+        )
+        package.about.update(
+            changed=self._walker.reaching(kept.items(), touched) if touched else [],
+            deleted=[name for name in self._before if name not in self._namespace and self._is_wanted(name)],
+            warnings=self._warnings,
+        )
+        return package
+
+    def _reached_from(self, roots: Iterable[Any]) -> set[int]:
+        return {id(obj) for root in roots for obj, _ in self._walker.walk(root)}
+
+    def _warn_of_replacements(self, objects: list[Any], variables: dict[str, Any]) -> None:
+        for obj in objects[:5]:
             if path := self._path(variables, obj):
                 self._warnings.append(
                     f"{path} is a new {type(obj).__name__}, as the old one cannot be changed in place. "
                     "References to it that the job did not receive keep the old value."
                 )
-        unassigned = [(name, obj) for name, obj in variables.items() if self._before.get(name, self) is obj]
-        submodules = names.submodules(variables.values(), words)
-        package = packer.finish(store, writes=writes, submodules=submodules, **extras)
-        package.about.update(
-            assigned=assigned,
-            changed=[name for name in self._walker.reaching(unassigned, touched) if name not in assigned]
-            if touched
-            else [],
-            deleted=[name for name in self._before if name not in self._namespace and self._is_wanted(name)],
-            warnings=self._warnings,
-        )
-        return package
 
     def _is_wanted(self, name: str) -> bool:
         return name not in _PYTHONS_OWN if self._only is None else name in self._only
@@ -102,7 +118,7 @@ class Reply:
             if self._is_wanted(name) and not is_shells_own(name, value)
         }
 
-    def _add_variable(self, packer: Packer, name: str, value: Any) -> bool:
+    def _add_variable(self, packer: Packer, name: str, value: Any) -> None:
         try:
             packer.add(name, value)
         except UnsendableError as error:
@@ -110,8 +126,6 @@ class Reply:
             if not is_leftover:
                 why = error.explain(name, value, self._namespace)
                 self._warnings.append(f'"{name}" did not come back: {why}.')
-            return False
-        return True
 
     def _class_attributes(self, touched: set[int]) -> list[Patch]:
         """`pull` patches a copy of the inputs but keeps the notebook's classes, so point those at the copy."""

@@ -10,6 +10,8 @@ from .reducing import THE_UNPACKER, Outbound, Reduction, rebuild_same
 if TYPE_CHECKING:
     from .unpacking import Unpacker
 
+_HOOKS = ("_backward_hooks", "_post_accumulate_grad_hooks")
+
 
 class _TensorSpan(Span):
     is_storage = True
@@ -51,7 +53,7 @@ def device_of(tensor: Any) -> str:
 
 
 def reduce_tensor(tensor: Any, out: Outbound) -> Reduction | None:
-    """Unlike torch's own reducer, this keeps `.grad` and shared memory, and cuts the autograd graph."""
+    """Unlike torch's own reducer, this keeps `.grad`, hooks and shared memory, and cuts the autograd graph."""
     if not is_ordinary(tensor):
         return None
     data, device = tensor, device_of(tensor)
@@ -60,8 +62,13 @@ def reduce_tensor(tensor: Any, out: Outbound) -> Reduction | None:
     span = _span(data) if data.numel() else None
     layout = (data.dtype, data.storage_offset(), tuple(data.shape), data.stride())
     gradient = (tensor.requires_grad, tensor.grad) if tensor.is_leaf else (False, None)
+    hooks = {
+        name: getattr(tensor, name)
+        for name in _HOOKS
+        if tensor.is_leaf and getattr(tensor, name, None) is not None
+    }
     arguments = (THE_UNPACKER, span, type(tensor), device, *layout)
-    return rebuild_tensor, arguments, (*gradient, dict(vars(tensor))), None, None, restore_tensor
+    return rebuild_tensor, arguments, (*gradient, dict(vars(tensor)), hooks), None, None, restore_tensor
 
 
 def rebuild_tensor(
@@ -112,12 +119,15 @@ def _exists(device: str) -> bool:
     return bool(library and library.is_available() and int(index or 0) < library.device_count())
 
 
-def restore_tensor(tensor: Any, state: tuple[bool, Any, dict[str, Any]]) -> None:
-    requires_grad, grad, attributes = state
+def restore_tensor(tensor: Any, state: tuple[bool, Any, dict[str, Any], dict[str, Any]]) -> None:
+    requires_grad, grad, attributes, hooks = state
     if tensor.is_leaf:
         tensor.requires_grad_(requires_grad)
         tensor.grad = grad
     vars(tensor).update(attributes)
+    for name, functions in hooks.items():
+        if getattr(tensor, name) is not functions:
+            setattr(tensor, name, functions)
 
 
 def refill_tensor(tensor: Any, twin: Any) -> None:
@@ -138,9 +148,19 @@ def reduce_optimizer(optimizer: Any, out: Outbound) -> Reduction | None:
     return object.__new__, (type(optimizer),), dict(vars(optimizer))
 
 
+def reduce_parametrized(module: Any, out: Outbound) -> Reduction:
+    """torch refuses to pickle a module with `weight_norm` or the like, only because its class is made on the fly."""
+    return object.__new__, (type(module),), dict(vars(module))
+
+
+def reduce_loader(loader: Any, out: Outbound) -> Reduction:
+    """Persistent workers stay behind, and the next epoch starts new ones."""
+    return object.__new__, (type(loader),), vars(loader) | {"_iterator": None}
+
+
 def reduce_wrapper(wrapper: Any, out: Outbound) -> Reduction | None:
     """A wrapper is tied to the job's process group, so the model inside it comes back instead."""
     if not out.is_reply:
         return None
-    out.notes.append(f"the {type(wrapper).__name__} wrapper stayed behind, and this is the model inside it")
+    out.notes.append(f"the model came back without its {type(wrapper).__name__} wrapper")
     return rebuild_same, (wrapper.module,)

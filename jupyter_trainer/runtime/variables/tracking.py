@@ -16,7 +16,7 @@ from .functions import FUNCTION_FIELDS
 from .ledger import Ledger
 from .memory import Atlas, Span, view
 from .patches import Patch, can_refill, can_set_state, is_written_in_python
-from .reducers import Pickler, flatten_state, has_plain_state, loaded, restore_attributes
+from .reducers import Pickler, flatten_state, is_only_attributes, loaded, restore_attributes
 from .reducing import Outbound, rebuild_same
 from .references import attributes
 from .store import digest
@@ -180,9 +180,7 @@ class _Pickled(_Snapshot):
 def _snapshot_type(cls: type) -> type[_Snapshot] | None:
     if cls in (list, dict, set, tuple, frozenset):
         return _Members
-    if cls is CellType or (
-        has_plain_state(cls) and is_written_in_python(cls) and cls not in Pickler.dispatch_table
-    ):
+    if cls is CellType or (is_only_attributes(cls) and is_written_in_python(cls)):
         return _Attributes
     return None if issubclass(cls, (*_CONSTANT, type, FunctionType)) else _Pickled
 

@@ -1,0 +1,84 @@
+"""Objects that belong to a module or an imported class, and must stay the one that its code uses."""
+
+import os
+import sys
+from functools import partial
+from importlib import import_module
+from types import ModuleType
+from typing import Any
+
+from ..imports import when_imported
+from .definitions import is_definition
+from .ledger import Ledger
+from .reducing import Outbound, Reduction
+
+Anchor = tuple[str, str, int]
+"""A module, the path of an attribute in it, and the number of the object that is there."""
+
+_GENERATORS = (("random", "_inst"), ("numpy.random.mtrand", "_rand"), ("torch", "default_generator"))
+
+
+def reduce_generator(generator: Any, out: Outbound) -> Reduction | None:
+    """`from random import shuffle` holds the global generator, whose state travels by itself."""
+    for module, name in _GENERATORS:
+        if getattr(sys.modules.get(module), name, None) is generator:
+            return rebuild_global, (module, name)
+    return None
+
+
+def rebuild_global(module: str, name: str) -> Any:
+    return getattr(import_module(module), name)
+
+
+def shared_with_class(obj: Any) -> str | None:
+    """The class attribute that all instances use as their `__dict__`, as accelerate's states do."""
+    shared = (name for cls in type(obj).__mro__ for name, value in vars(cls).items() if value is obj.__dict__)
+    return next(shared, None)
+
+
+def restore_class_state(obj: Any, state: tuple[str, dict[str, Any]]) -> None:
+    name, attributes = state
+    shared = getattr(type(obj), name)
+    if not shared:
+        shared.update(attributes)
+    object.__setattr__(obj, "__dict__", shared)
+
+
+def anchors(ledger: Ledger, root: str) -> list[Anchor]:
+    """Where the user's modules under `root` hold objects that are being sent, as after `from config import CFG`."""
+    found = []
+    for name, module in list(sys.modules.items()):
+        file = isinstance(module, ModuleType) and vars(module).get("__file__")
+        if not file or not file.startswith(root + os.sep) or "site-packages" in file:
+            continue
+        if name == "__main__" or name.partition(".")[0] == "jupyter_trainer":
+            continue
+        members = dict(vars(module))
+        for cls in [each for each in members.values() if isinstance(each, type) and each.__module__ == name]:
+            members |= (
+                {f"{cls.__name__}.{key}": value for key, value in vars(cls).items()}
+                if type(cls) is type
+                else {}
+            )
+        for path, value in members.items():
+            if (
+                id(value) in ledger.numbers
+                and "__" not in path
+                and not is_definition(value)
+                and type(value) is not tuple
+            ):
+                found.append((name, path, ledger.numbers[id(value)]))
+    return found
+
+
+def fasten(found: list[Anchor], ledger: Ledger) -> None:
+    """Have the job's own import of each module hold the object that has arrived."""
+
+    def put(path: str, value: Any, module: ModuleType) -> None:
+        cls, _, name = path.rpartition(".")
+        owner = getattr(module, cls, None) if cls else module
+        if owner is not None:
+            setattr(owner, name, value)
+
+    for module, path, number in found:
+        when_imported(module, partial(put, path, ledger.objects[number]))
