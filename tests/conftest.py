@@ -91,13 +91,15 @@ def _spare():
 
 
 @pytest.fixture
-def kernel(_spare, folder):
+def kernel(_spare, folder, tmp_path_factory):
     """An emptied kernel that other tests have used, which saves importing torch again."""
     if _spare and not _spare[0].cell.is_done:
         _spare.pop().close()
     if not _spare:
         _spare.append(Kernel(folder))
     env = {name: os.environ[name] for name in ("JUPYTER_TRAINER_HOME", "JUPYTER_CONFIG_DIR")}
+    users = f"[name for name, module in sys.modules.items() if {str(tmp_path_factory.getbasetemp())!r} in repr(module)]"
+    _spare[0].run(f"import sys; [sys.modules.pop(name) for name in {users}];")
     _spare[0].run(
         f"import os; os.chdir({str(folder)!r}); os.environ.update({env})\n%train config --reset\n%reset -f"
     )

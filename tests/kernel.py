@@ -33,6 +33,8 @@ class Cell:
     """The cell's own displays and its result, in order, as (message type, data)."""
     ours: dict = field(default_factory=dict)
     """The extension's displays as they stand: (kind, text) by display."""
+    statuses: list = field(default_factory=list)
+    """Every text that the status line has had."""
     error: tuple | None = None
     traceback: str = ""
     is_done: bool = False
@@ -60,6 +62,7 @@ class Cell:
         elif mark := content.get("metadata", {}).get("jupyter_trainer"):
             key = (content.get("transient") or {}).get("display_id", len(self.ours))
             self.ours[key] = (mark["kind"], content["data"]["text/plain"])
+            self.statuses += [self.ours[key][1]] if mark["kind"] == "status" else []
         elif kind in ("display_data", "update_display_data", "execute_result", "clear_output"):
             self.displays.append((kind, content.get("data")))
 
@@ -113,7 +116,9 @@ class Kernel:
         """The message of a cell that must fail with an error of ours, shown without a traceback."""
         cell = self.attempt(code)
         assert cell.error, cell
-        assert cell.error[0] in ("TrainerError", "OptionError", "JobNotFoundError"), cell.traceback
+        assert cell.error[0] in ("TrainerError", "OptionError", "JobNotFoundError", "ApiError"), (
+            cell.traceback
+        )
         assert cell.traceback == ": ".join(cell.error)
         return cell.error[1]
 

@@ -59,6 +59,7 @@ def test_a_sent_job_keeps_no_variable_alive(kernel):
     assert kernel.value("gc.collect() >= 0 and seen() is None")
 
 
+@pytest.mark.backends
 def test_class_redefined_meanwhile_is_untouched(kernel):
     kernel.run(MODEL)
     kernel.run("%%train --background --as job\nmade = Model(); Model.trained = True")
@@ -103,6 +104,7 @@ def test_job_of_a_dead_kernel_can_be_stopped_from_a_shell(new_kernel, cli):
     assert second.value("epoch") == 3
 
 
+@pytest.mark.backends
 def test_attach_raises_the_error_of_a_job_that_has_ended(kernel, cli):
     kernel.run("class Diverged(Exception): pass")
     kernel.run("%%train --background\nprint('before'); raise Diverged('nan')")
@@ -113,11 +115,13 @@ def test_attach_raises_the_error_of_a_job_that_has_ended(kernel, cli):
     assert "raise Diverged('nan')" in cli("attach", code=1)
 
 
+@pytest.mark.backends
+@pytest.mark.usefixtures("libraries")
 def test_this_job_in_a_job_and_in_a_plain_cell(kernel):
     code = (
         "import numpy as np\nfrom jupyter_trainer import this_job as job\n"
         "print(job.rank, job.world_size, job.local_rank, job.role, job.attempt, job.logdir.is_dir())\n"
-        "(job.checkpoint_dir / 'last').write_text('x'); where = job.checkpoint_dir\n"
+        "(job.checkpoint_dir / 'last').write_text('x')\n"
         "job.report(step=np.int64(5), loss=np.float32(0.5)); job.report(loss=0.25, phase='test')"
     )
     assert (
@@ -129,7 +133,9 @@ def test_this_job_in_a_job_and_in_a_plain_cell(kernel):
         {"step": 5, "loss": 0.5},
         {"step": 6, "loss": 0.25, "phase": "test"},
     ]
-    assert kernel.value("[(where / 'last').read_text(), job is __import__('jupyter_trainer').this_job]") == [
+    assert kernel.value(
+        "[(handle.folder.checkpoints / 'last').read_text(), job is __import__('jupyter_trainer').this_job]"
+    ) == [
         "x",
         True,
     ]

@@ -24,6 +24,8 @@ original, optimizer = model, torch.optim.SGD(model.parameters(), 0.1)
 JOINED = "import os, time, torch, torch.distributed as dist\ndist.init_process_group('gloo'); rank = dist.get_rank()\n"
 
 
+@pytest.mark.backends
+@pytest.mark.usefixtures("libraries")
 @pytest.mark.parametrize(("options", "world"), [("--nproc 2", 2), ("--nodes 2 --nproc 2", 4)])
 def test_ddp_trains_the_notebooks_model(kernel, options, world):
     kernel.run(MODEL)
@@ -71,6 +73,8 @@ def test_all_ranks_start_from_the_notebooks_generators(kernel):
     assert kernel.run(draw).stdout.strip() == second
 
 
+@pytest.mark.backends
+@pytest.mark.usefixtures("libraries")
 def test_loader_workers_find_notebook_classes_without_running_the_cell_again(kernel):
     kernel.run(
         "import torch\noffset = 100\nclass Numbers(torch.utils.data.Dataset):\n"
@@ -94,6 +98,8 @@ def test_spawned_pool_finds_notebook_functions(kernel):
     assert kernel.value("found") == [3, 6]
 
 
+@pytest.mark.backends
+@pytest.mark.usefixtures("libraries")
 @pytest.mark.parametrize("options", ["--nproc 2", "--nodes 2"])
 def test_rank_that_raises_is_the_one_shown(kernel, options):
     cell = kernel.attempt(
@@ -106,6 +112,8 @@ def test_rank_that_raises_is_the_one_shown(kernel, options):
     assert kernel.command("get")["reason"] == "Rank 1: ValueError: bad batch"
 
 
+@pytest.mark.backends
+@pytest.mark.usefixtures("libraries")
 def test_rank_that_is_killed_is_named_with_its_signal(kernel):
     message = kernel.refusal(
         f"%%train --nodes 2\n{JOINED}if rank == 1: os.kill(os.getpid(), 9)\ndist.barrier()"

@@ -24,6 +24,7 @@ def start_tree(kernel, rest, options=""):
     return [int(pid) for pid in kernel.until(lambda cell: cell.stdout.endswith("\n")).stdout.split()]
 
 
+@pytest.mark.backends
 def test_traceback_has_the_jobs_frames_and_none_of_ours(kernel):
     kernel.run("def ratio(a, b):\n    return a / b")
     cell = kernel.attempt("%%train --env TOKEN=hunter2\nx = 1\n\nratio(x, 0)")
@@ -31,7 +32,7 @@ def test_traceback_has_the_jobs_frames_and_none_of_ours(kernel):
     assert "----> 4 ratio(x, 0)" in cell.traceback
     assert "----> 2     return a / b" in cell.traceback
     assert cell.traceback.count("Cell In[") == 2
-    for ours in ("hunter2", "jupyter_trainer", "run_cell_magic"):
+    for ours in ("hunter2", "jupyter_trainer", "jupyter-trainer", "run_cell_magic"):
         assert ours not in cell.traceback
     assert not cell.stderr
     assert "return a / b" in kernel.run("%train logs").stdout
@@ -55,12 +56,14 @@ def test_exception_that_cannot_be_pickled_keeps_its_type(kernel):
     assert kernel.value("sys.last_type is Busy")
 
 
+@pytest.mark.backends
 @pytest.mark.parametrize(("code", "status"), [(0, "Complete"), (3, "Failed")])
 def test_exit_is_raised_in_the_cell(kernel, code, status):
     assert kernel.attempt(f"%%train\nx = 1\nraise SystemExit({code})").error == ("SystemExit", str(code))
     assert (kernel.value("x"), kernel.command("get")["status"]) == (1, status)
 
 
+@pytest.mark.backends
 @pytest.mark.parametrize(
     ("code", "message"),
     [
@@ -86,6 +89,7 @@ def test_other_magics_are_refused_by_name(kernel, cell, magic):
     assert kernel.command("list") == []
 
 
+@pytest.mark.backends
 def test_time_can_cover_the_cell(kernel):
     kernel.run("a = 2")
     cell = kernel.run("%%train\n%%time\nb = a + 1\nb")
@@ -110,6 +114,7 @@ def test_interrupt_raises_in_the_job_keeps_its_work_and_ends_its_tree(kernel):
     eventually(lambda: all(map(is_gone, pids)))
 
 
+@pytest.mark.backends
 def test_cell_may_handle_the_interrupt(kernel):
     kernel.start(
         "%%train\nimport time\ntry:\n    print('in'); time.sleep(600)\nexcept KeyboardInterrupt:\n    saved = 1"
@@ -131,9 +136,10 @@ def test_second_interrupt_kills(kernel):
     eventually(lambda: all(is_gone(int(pid)) for pid in pids))
 
 
+@pytest.mark.backends
 def test_timeout_fails_the_job_and_keeps_its_work(kernel):
-    assert "--timeout of 2 s" in kernel.refusal(
-        "%%train --timeout 2s\nimport time; done = 1; time.sleep(600)"
+    assert "--timeout of 4 s" in kernel.refusal(
+        "%%train --timeout 4s\nimport time; done = 1; time.sleep(600)"
     )
     assert (kernel.value("done"), kernel.command("get")["status"]) == (1, "Failed")
 

@@ -1,5 +1,7 @@
 """Logs: live, once, and bounded."""
 
+import pytest
+
 from jupyter_trainer.jobs.logs import Interleaver
 
 WAIT = "while not __import__('os').path.exists('go'): __import__('time').sleep(0.02)"
@@ -21,11 +23,13 @@ def test_progress_bar_updates_in_place(kernel, folder):
     assert kernel.finish().stderr.count("\n") == 1
 
 
+@pytest.mark.backends
 def test_output_of_compiled_code_and_odd_bytes_arrives(kernel):
     cell = kernel.run("%%train\nimport os\nos.write(1, b'raw \\xff\\n'); print('学' * 50_000);")
     assert cell.stdout == "raw \ufffd\n" + "学" * 50_000 + "\n"
 
 
+@pytest.mark.backends
 def test_flood_is_whole_in_the_log_and_bounded_in_the_cell(kernel, cli):
     cell = kernel.run(
         "%%train --name flood\nfor i in range(1_000_000): print(i)\nprint('x' * 50_000_000)\nprint('end')"

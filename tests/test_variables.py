@@ -1,6 +1,12 @@
 """What travels, what cannot, and what the user is told."""
 
+import zipfile
+
 import pytest
+
+from jupyter_trainer.capture.returned import bring_files
+from jupyter_trainer.jobs import home as homes
+from jupyter_trainer.jobs.folder import Record
 
 LOCKED = """
 import threading, types
@@ -41,6 +47,7 @@ def test_input_that_cannot_travel_is_named_before_submitting(kernel, before, cel
     assert kernel.command("list") == []
 
 
+@pytest.mark.backends
 def test_one_bad_result_costs_no_other(kernel):
     kernel.run("class Model: pass\nmodel, table = Model(), {'stream': 'old'}")
     cell = kernel.run(
@@ -81,6 +88,7 @@ def test_input_that_the_job_cannot_load_is_named(kernel):
     assert 'The job cannot load "picky": ValueError' in kernel.refusal("%%train\nprint(picky)")
 
 
+@pytest.mark.backends
 def test_name_error_suggests_in_which_mends_it(kernel):
     kernel.run("hidden = 7")
     code = "\nprint(eval('hid' + 'den'.lower()))"
@@ -103,6 +111,7 @@ def test_out_brings_only_those_names_and_their_changes(kernel):
     assert cell.result == "{3}"
 
 
+@pytest.mark.backends
 def test_no_return_changes_nothing_but_still_shows_and_raises(kernel):
     kernel.run("items = []\nclass Mine(Exception): pass")
     assert kernel.run("%%train --no-return\nitems.append(1); new = 1; items").result == "[1]"
@@ -114,6 +123,8 @@ def test_no_return_changes_nothing_but_still_shows_and_raises(kernel):
     ]
 
 
+@pytest.mark.backends
+@pytest.mark.usefixtures("libraries")
 @pytest.mark.parametrize("size", [200_000, 2_000_000, 200_000_000])
 def test_large_arrays_go_and_come_back_intact(kernel, size):
     kernel.run(f"import numpy as np; sent = np.random.default_rng(0).integers(256, size={size}, dtype='u1')")
@@ -154,6 +165,8 @@ def test_tensors_of_a_device_that_is_not_here_arrive_on_the_cpu(kernel):
     ]
 
 
+@pytest.mark.backends
+@pytest.mark.usefixtures("libraries")
 def test_figures_show_with_the_notebooks_settings(kernel):
     kernel.run(
         "import matplotlib.pyplot as plt\nplt.rcParams['figure.figsize'] = 2, 1\nfig, ax = plt.subplots()"
@@ -189,3 +202,21 @@ def test_log_file_of_the_notebook_is_written_by_a_local_job(new_kernel, folder):
     )
     kernel.run("%%train\nlogging.error('two')")
     assert (folder / "run.log").read_text() == "one\ntwo\n"
+
+
+def test_returned_file_cannot_land_outside_the_working_folder(folder, home):
+    job = homes.create("crafted")
+    job.write_record(Record("crafted", "crafted", "command", 0, str(folder)))
+    (folder / "link").symlink_to(home)
+    with zipfile.ZipFile(job.returned_files, "w") as archive:
+        for name in (
+            "work/../escaped",
+            f"work/{home}/escaped",
+            "work/link/escaped",
+            "elsewhere/escaped",
+            "work/fine",
+        ):
+            archive.writestr(name, "x")
+    outcome = bring_files(job)
+    assert (outcome.written, len(outcome.warnings)) == (["fine"], 4)
+    assert not list(folder.parent.rglob("escaped"))

@@ -1,12 +1,11 @@
-"""The modules and files beside the notebook that a job uses."""
+"""The files that a remote job takes along."""
 
-import ast
 import os
-import sys
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 from glob import glob, has_magic
+from itertools import pairwise
 from pathlib import Path, PurePath
 
 from humanize import naturalsize
@@ -14,6 +13,7 @@ from humanize import naturalsize
 from ..errors import OptionError
 from ..runtime import archives
 from ..runtime.variables.references import Walker
+from .modules import files_in, find_modules, is_visible
 from .payload import Payload
 
 MOST_BYTES = 100_000_000
@@ -26,12 +26,13 @@ class Luggage:
     """Paths under `root`."""
 
     root: Path
-    modules: list[Path] = field(default_factory=list)
+    modules: dict[Path, str] = field(default_factory=dict)
+    """Each with its path in the job. These may also come from elsewhere."""
     files: list[Path] = field(default_factory=list)
     folders: set[Path] = field(default_factory=set)
     """Made in the job even if nothing in them is sent, as the cell may write there."""
     imports: set[str] = field(default_factory=set)
-    """The top-level modules that are needed and do not lie under `root`."""
+    """The top-level modules that are needed and that packages provide."""
     included: set[Path] = field(default_factory=set)
 
     def check_size(self) -> None:
@@ -50,46 +51,36 @@ class Luggage:
 
     def write(self, archive: Path) -> int:
         """Returns the size of the archive, if there is anything to put in one."""
-        paths = [*sorted(self.folders), *self.modules, *self.files]
-        if not paths:
+        members = {
+            path.relative_to(self.root).as_posix(): path for path in [*sorted(self.folders), *self.files]
+        }
+        members |= {name: path for path, name in self.modules.items()}
+        if not members:
             return 0
-        archives.write(archive, [(path.relative_to(self.root).as_posix(), path) for path in paths])
+        archives.write(archive, members.items())
         return archive.stat().st_size
 
 
 def luggage(
-    payload: Payload | None, words: Iterable[str], include: Iterable[str], exclude: Iterable[str]
+    payload: Payload | None, words: Sequence[str], include: Sequence[str], exclude: Sequence[str]
 ) -> Luggage:
     """What the payload, or the `words` of a command, import or name; and what those modules do in turn."""
     found = Luggage(Path.cwd())
-    root, texts, wanted = found.root, set(words), set[str]()
+    root, texts = found.root, set(words)
     if payload:
         texts |= payload.needs.literals | set(_texts_in_inputs(payload))
-        wanted = {name.partition(".")[0] for name in payload.packer.modules | payload.needs.imports}
-    places = list(
-        dict.fromkeys(p for entry in [*sys.path, "."] if _is_users(p := Path(entry).absolute(), root))
-    )
-    scripts = [] if payload else [path for path in _named(texts, found) if path.suffix == ".py"]
-    places += [script.parent for script in scripts]
-    modules, looked_up = dict.fromkeys(scripts), set[str]()
-    pending = list(scripts)
-    while pending or wanted - looked_up:
-        for name in sorted(wanted - looked_up):
-            looked_up.add(name)
-            sources = _sources(name, places)
-            pending += [path for path in sources if path not in modules]
-            modules |= dict.fromkeys(sources)
-            found.imports |= set() if sources else {name}
-        while pending:
-            _read_module(pending.pop(), wanted, texts)
+        modules = find_modules(root, payload.packer.modules | payload.needs.imports, [])
+    else:
+        scripts = [path for path in _named(texts, found) if path.suffix == ".py"]
+        modules = find_modules(root, [after for word, after in pairwise(words) if word == "-m"], scripts)
+    found.imports = modules.installed
     found.included = {path for each in include for path in _included(each, root)}
-    patterns = list(exclude)
-
-    def is_kept(path: Path) -> bool:
-        return path in found.included or not archives.is_excluded(path.relative_to(root).as_posix(), patterns)
-
-    found.modules = list(filter(is_kept, modules))
-    found.files = sorted(filter(is_kept, (set(_named(texts, found)) | found.included) - modules.keys()))
+    found.modules = {
+        path: name for path, name in modules.sources.items() if not archives.is_excluded(name, exclude)
+    }
+    named = set(_named(texts | modules.texts, found))
+    kept = {path for path in named if not archives.is_excluded(path.relative_to(root).as_posix(), exclude)}
+    found.files = sorted((kept | found.included) - found.modules.keys())
     return found
 
 
@@ -102,48 +93,6 @@ def _texts_in_inputs(payload: Payload) -> Iterator[str]:
             yield from (
                 child for child in walker.children(obj) if type(child) is str and len(child) < _LONGEST_PATH
             )
-
-
-def _is_users(path: Path, root: Path) -> bool:
-    """Under `root`, but not hidden and not part of an environment that lies there."""
-    if not path.is_relative_to(root) or (
-        path.is_relative_to(sys.prefix) and not root.is_relative_to(sys.prefix)
-    ):
-        return False
-    return not any(
-        part.startswith(".") or part in ("site-packages", "__pycache__")
-        for part in path.relative_to(root).parts
-    )
-
-
-def _sources(name: str, places: list[Path]) -> list[Path]:
-    if not name.isidentifier() or name in sys.stdlib_module_names or name in ("jupyter_trainer", "__main__"):
-        return []
-    origin = getattr(sys.modules.get(name), "__file__", None)
-    for place in places:
-        if origin and not Path(origin).is_relative_to(place / name) and Path(origin).parent != place:
-            continue
-        if (place / f"{name}.py").is_file():
-            return [place / f"{name}.py"]
-        if package := [path for path in _files_in(place / name) if path.suffix == ".py"]:
-            return package
-    return []
-
-
-def _read_module(path: Path, imports: set[str], texts: set[str]) -> None:
-    with suppress(SyntaxError, ValueError):  # The job will say so, if it imports the file.
-        for node in ast.walk(ast.parse(path.read_bytes())):
-            if isinstance(node, ast.Import):
-                imports.update(alias.name.partition(".")[0] for alias in node.names)
-            elif isinstance(node, ast.ImportFrom) and node.module and not node.level:
-                imports.add(node.module.partition(".")[0])
-            elif isinstance(node, ast.Constant) and isinstance(node.value, str) and len(node.value) < 200:
-                # A module may find its data from `__file__`.
-                texts.update(
-                    (node.value, os.path.join(path.parent, node.value))
-                    if "." in node.value[1:]
-                    else [node.value]
-                )
 
 
 def _named(texts: Iterable[str], found: Luggage) -> Iterator[Path]:
@@ -165,11 +114,11 @@ def _named(texts: Iterable[str], found: Luggage) -> Iterator[Path]:
             for path in (
                 root / match for match in [relative, *(glob(relative, recursive=True) if is_pattern else ())]
             ):
-                if _is_users(path, root):
+                if path.is_relative_to(root) and all(map(is_visible, path.relative_to(root).parts)):
                     found.folders.update(
                         each for each in (path, *path.parents) if root in each.parents and each.is_dir()
                     )
-                    yield from _files_in(path)
+                    yield from files_in(path)
 
 
 def _included(text: str, root: Path) -> list[Path]:
@@ -178,12 +127,4 @@ def _included(text: str, root: Path) -> list[Path]:
         raise OptionError(
             f"--include {text} is not under the notebook's folder. Link to it from there, or use --data."
         )
-    return _files_in(path)
-
-
-def _files_in(path: Path) -> list[Path]:
-    """A file itself, or the files of a folder that are not hidden."""
-    if path.is_file():
-        return [path]
-    found = (Path(folder, name) for folder, _, names in os.walk(path) for name in names)
-    return sorted(each for each in found if each.is_file() and _is_users(each, path))
+    return files_in(path)

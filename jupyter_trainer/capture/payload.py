@@ -12,7 +12,7 @@ from typing import Any
 from ..errors import OptionError, did_you_mean
 from ..runtime import ambient
 from ..runtime.layout import Layout, write_atomically
-from ..runtime.plan import SITE, STDLIB
+from ..runtime.plan import OUTSIDE_MODULES, SITE, STDLIB
 from ..runtime.variables import inputs, names, singletons
 from ..runtime.variables.definitions import is_importable
 from ..runtime.variables.packing import Packer
@@ -108,4 +108,4 @@ def portable_path(root: Path | None) -> list[str]:
     kept = [entry for entry in entries if entry in (STDLIB, SITE) or Path(entry).is_relative_to(root)]
     return [
         entry if entry in (STDLIB, SITE) else Path(entry).relative_to(root).as_posix() for entry in kept
-    ] + ["."]
+    ] + [".", OUTSIDE_MODULES]

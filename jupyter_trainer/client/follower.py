@@ -132,7 +132,7 @@ class _Follower(threading.Thread):
         cause = self._why_over()
         if not self._backend.revive(self._folder):
             return False
-        self._cause_of_death = cause
+        self._cause_of_death, self._state.is_fetching = cause, True
         return True
 
     def _why_over(self) -> str:

@@ -26,6 +26,7 @@ from . import bindings, delivery, follower
 POLL_S = 0.01
 _STOP_WAIT_S = 60
 _KILL_WAIT_S = 15
+_TELL_WAIT_S = 5
 
 
 @dataclass(frozen=True)
@@ -256,14 +257,15 @@ class Job:
         )
 
     def _tell(self, kind: str) -> bool:
-        """Returns whether the lead has heard."""
-        try:
-            with follower.call(self.folder, self._backend) as channel:
+        """Returns whether the lead has heard. Raises `TrainerError` if the backend is out of reach."""
+        deadline = time.monotonic() + _TELL_WAIT_S
+        while self._backend.inspect(self.folder).is_up and time.monotonic() < deadline:
+            with suppress(OSError, TrainerError), follower.call(self.folder, self._backend) as channel:
                 channel.send({"kind": kind})
                 channel.receive()
-        except (OSError, TrainerError):
-            return False
-        return True
+                return True
+            time.sleep(0.1)
+        return False
 
     def interrupt(self) -> None:
         """Raise `KeyboardInterrupt` in the job, without waiting. A job that has not started is stopped."""

@@ -20,7 +20,10 @@ def describe(submission: Submission) -> str:
         sections.append(table(["VARIABLE", "TYPE", "SIZE"], variables) if variables else "No variables.")
     else:
         sections.append(f"Command: {submission.plan.command}")
-    sections += [_files("module", luggage.modules, luggage.root), _files("file", luggage.files, luggage.root)]
+    sections += [
+        _files("module", list(luggage.modules), luggage.root),
+        _files("file", luggage.files, luggage.root),
+    ]
     if submission.plan.requirements:
         packages = [line for line in submission.plan.requirements.splitlines() if "://" not in line]
         sections.append(f"Packages: {', '.join(packages)}")
@@ -38,4 +41,4 @@ def _files(kind: str, paths: list[Path], root: Path, most: int = 30) -> str:
     if rows[most:]:
         rows[most:] = [(f"and {len(rows) - most} more", sum(size for _, size in rows[most:]))]
     sized = [(name, humanize.naturalsize(size)) for name, size in rows]
-    return table([kind.upper(), "SIZE"], sized) if rows else f"No {kind}s from beside the notebook."
+    return table([kind.upper(), "SIZE"], sized) if rows else f"No {kind}s of your own."

@@ -4,6 +4,8 @@ from dataclasses import dataclass, field
 from typing import Any
 
 STDLIB, SITE = "<stdlib>", "<site>"
+OUTSIDE_MODULES = ".modules"
+"""In a remote working folder, the user's modules that do not lie beside the notebook."""
 
 
 @dataclass

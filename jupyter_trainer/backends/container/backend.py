@@ -22,7 +22,7 @@ _NO_GPU = re.compile(r"device driver|nvidia|CDI", re.IGNORECASE)
 _NO_PYTHON = re.compile(r"python3.*(not found|no such file)", re.IGNORECASE)
 
 
-class _RefusedError(TrainerError):
+class EngineError(TrainerError):
     """The engine has answered with an error."""
 
     is_missing = False
@@ -35,7 +35,7 @@ def _asking(engine: Engine) -> Iterator[Any]:
     try:
         yield engine.api
     except docker.errors.APIError as error:
-        refusal = _RefusedError(f"{engine.title} says: {error.explanation}")
+        refusal = EngineError(f"{engine.title} says: {error.explanation}")
         refusal.is_missing = error.status_code == 404
         raise refusal from None
     except (docker.errors.DockerException, OSError) as error:
@@ -89,7 +89,7 @@ class ContainerBackend(Backend):
                 self._run(
                     engine, folder, node, requests.container(spec, folder.name, job_id, node, host), boot
                 )
-            except _RefusedError as error:
+            except EngineError as error:
                 if _NO_PYTHON.search(str(error)):
                     raise TrainerError(remote.no_python(self._image)) from None
                 if not (spec.gpus and _NO_GPU.search(str(error))):
@@ -137,14 +137,14 @@ class ContainerBackend(Backend):
             with _asking(engine) as api:
                 for event in api.pull(image, stream=True, decode=True):
                     if "error" in event:
-                        raise _RefusedError(f"{engine.title} says: {event['error']}")
+                        raise EngineError(f"{engine.title} says: {event['error']}")
                     detail = event.get("progressDetail") or {}
                     if event.get("status") == "Downloading" and detail.get("total"):
                         layers[event["id"]] = (detail.get("current", 0), detail["total"])
                         shown.show_status(
                             f"Pulling {image} {console.progress_bar(*map(sum, zip(*layers.values(), strict=True)))}"
                         )
-        except _RefusedError as error:
+        except EngineError as error:
             raise TrainerError(
                 f"The image {image} cannot be pulled. {error}. Check --image, and log in to its registry."
             ) from None
@@ -177,7 +177,7 @@ class ContainerBackend(Backend):
     def revive(self, folder: JobFolder) -> bool:
         """A stopped container still has its files."""
         if engine := _engine(folder):
-            with suppress(_RefusedError), _asking(engine) as api:
+            with suppress(EngineError), _asking(engine) as api:
                 api.start(_name(folder, 0))
                 return True
         return False
@@ -196,7 +196,7 @@ class ContainerBackend(Backend):
             containers = api.containers(all=True, filters=ours)
         for each in containers:
             # Podman's forced removal would wait ten seconds first.
-            with suppress(_RefusedError), _asking(engine) as api:
+            with suppress(EngineError), _asking(engine) as api:
                 api.kill(each["Id"])
             _lookup(engine, "remove_container", each["Id"], v=True, force=True)
         if self.spec.nodes > 1:
@@ -216,7 +216,7 @@ def _lookup(engine: Engine, method: str, name: str, **options: Any) -> Any:
     try:
         with _asking(engine) as api:
             return getattr(api, method)(name, **options)
-    except _RefusedError as error:
+    except EngineError as error:
         if error.is_missing or "already in progress" in str(error):
             return None
         raise

@@ -47,7 +47,7 @@ def container(
         "Mounts": mounts,
         "NetworkMode": spec.nodes > 1 and network_name(job_id),
         # The other way to read a folder under SELinux would relabel the user's files.
-        "SecurityOpt": folders and host.has_selinux and ["label=disable"],
+        "SecurityOpt": ["label=disable"] if folders and host.has_selinux else None,
         **(_gpus(spec.gpus, node, host) if spec.gpus and with_gpus else {}),
     }
     request = {

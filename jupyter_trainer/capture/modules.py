@@ -1,0 +1,94 @@
+"""The user's own modules: those that a job imports and that no package has installed."""
+
+import ast
+import os
+import sys
+from collections.abc import Iterable
+from contextlib import suppress
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from ..runtime.plan import OUTSIDE_MODULES
+
+_NEVER_SENT = {*sys.stdlib_module_names, "__main__", "jupyter_trainer"}
+_INSTALLED = {"site-packages", "dist-packages"}
+
+
+@dataclass
+class Modules:
+    sources: dict[Path, str] = field(default_factory=dict)
+    """Each file, with its path in the job's working folder."""
+    installed: set[str] = field(default_factory=set)
+    """The other top-level modules that are needed."""
+    texts: set[str] = field(default_factory=set)
+    """The strings in those files, which may name data."""
+
+
+def find_modules(root: Path, imports: Iterable[str], scripts: list[Path]) -> Modules:
+    """Follow `imports`, and those of the `scripts`, through the user's files."""
+    entries = [
+        *(script.parent for script in scripts),
+        *(Path(os.path.abspath(entry)) for entry in sys.path),
+        root,
+    ]
+    places = [place for place in dict.fromkeys(entries) if _INSTALLED.isdisjoint(place.parts)]
+    found = Modules({script: script.relative_to(root).as_posix() for script in scripts})
+    wanted, unread, looked_up = {name.partition(".")[0] for name in imports}, list(scripts), set(_NEVER_SENT)
+    while unread or wanted - looked_up:
+        while unread:
+            _read(unread.pop(), wanted, found.texts)
+        for name in sorted(wanted - looked_up):
+            looked_up.add(name)
+            place, paths = _sources(name, places)
+            found.installed |= set() if paths else {name}
+            unread += [path for path in paths if path not in found.sources]
+            home = (
+                place.relative_to(root)
+                if place in places and place.is_relative_to(root)
+                else Path(OUTSIDE_MODULES)
+            )
+            found.sources |= {path: (home / path.relative_to(place)).as_posix() for path in paths}
+    return found
+
+
+def _sources(name: str, places: list[Path]) -> tuple[Path, list[Path]]:
+    """The folder that a module is imported from, and its files."""
+    if origin := getattr(sys.modules.get(name), "__file__", None):
+        # An editable install need not be on `sys.path`.
+        path = Path(os.path.abspath(origin))
+        places = [path.parents[path.stem == "__init__"]] if _INSTALLED.isdisjoint(path.parts) else []
+    for place in places if name.isidentifier() else ():
+        if (place / f"{name}.py").is_file():
+            return place, [place / f"{name}.py"]
+        if package := [path for path in files_in(place / name) if path.suffix == ".py"]:
+            return place, package
+    return Path(), []
+
+
+def _read(path: Path, imports: set[str], texts: set[str]) -> None:
+    with suppress(SyntaxError, ValueError):  # The job will say so, if it imports the file.
+        for node in ast.walk(ast.parse(path.read_bytes())):
+            if isinstance(node, ast.Import):
+                imports.update(alias.name.partition(".")[0] for alias in node.names)
+            elif isinstance(node, ast.ImportFrom) and node.module and not node.level:
+                imports.add(node.module.partition(".")[0])
+            elif isinstance(node, ast.Constant) and isinstance(node.value, str) and len(node.value) < 200:
+                texts.add(node.value)
+                if "." in node.value[1:]:
+                    texts.add(os.path.join(path.parent, node.value))  # It may be found from `__file__`.
+
+
+def is_visible(name: str) -> bool:
+    return not name.startswith(".") and name != "__pycache__" and name not in _INSTALLED
+
+
+def files_in(path: Path) -> list[Path]:
+    """A file itself, or the files of a folder, but for hidden ones and virtual environments."""
+    if path.is_file():
+        return [path]
+    found = []
+    for folder, inner, names in os.walk(path):
+        is_environment = "pyvenv.cfg" in names
+        inner[:] = [] if is_environment else filter(is_visible, inner)
+        found += [] if is_environment else [Path(folder, name) for name in names if is_visible(name)]
+    return sorted(filter(Path.is_file, found))

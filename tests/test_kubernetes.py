@@ -1,0 +1,328 @@
+"""Kubernetes, with the account that is confined to one namespace unless a test sets up another."""
+
+import base64
+import json
+import os
+import re
+import subprocess
+import time
+from pathlib import Path
+from urllib.parse import urlsplit
+
+import pytest
+import yaml
+from backends import ADMIN, KUBECONFIG, kubectl, leftovers, objects, selector
+from kernel import eventually
+from proxy import Proxy
+
+pytestmark = pytest.mark.backends("kubernetes")
+on_test_bed = pytest.mark.skipif(
+    "TESTBED_NOTEBOOK_KUBECONFIG" not in os.environ,
+    reason="needs the test bed's GPUs, claim or runtime class",
+)
+
+SLEEP = "\nimport time; print('in'); time.sleep(600)"
+MANUAL = (Path(__file__).parents[1] / "docs/kubernetes.md").read_text()
+ROLE, PATCH = re.findall(r"```yaml\n(.*?)```", MANUAL, re.DOTALL)
+
+
+def pods(home, job, **options):
+    return objects("pods", selector(home, job), **options)
+
+
+def flat_config(path=KUBECONFIG):
+    return json.loads(kubectl("config", "view", "--flatten", "--minify", "--output", "json", config=path))
+
+
+class Tenant:
+    """A namespace of its own, and an account there with the manual's Role and no more."""
+
+    def __init__(self, path):
+        self.name, self.path, self.config = f"trainer-test-{os.urandom(3).hex()}", path, flat_config(ADMIN)
+        self.config["contexts"][0]["context"]["namespace"] = self.name
+        self.admin("create", "namespace", self.name)
+        self.admin("create", "serviceaccount", "user")
+        self.admin("create", "--filename", "-", manifest=yaml.safe_load(ROLE))
+        self.admin(
+            "create", "rolebinding", "user", "--role=jupyter-trainer", f"--serviceaccount={self.name}:user"
+        )
+        self.log_in("first")
+
+    def admin(self, *words, **options):
+        return kubectl("--namespace", self.name, *words, config=ADMIN, **options)
+
+    def log_in(self, key):
+        """The token is good until the Secret `key` is deleted."""
+        self.admin("create", "secret", "generic", key)
+        token = self.admin(
+            "create", "token", "user", "--bound-object-kind=Secret", f"--bound-object-name={key}"
+        )
+        self.config["users"][0]["user"] = {"token": token.strip()}
+        self.save()
+
+    def save(self):
+        self.path.write_text(json.dumps(self.config))
+
+
+@pytest.fixture
+def tenant(tmp_path, cli):
+    made = Tenant(tmp_path / "kubeconfig")
+    yield made
+    made.admin("delete", "namespace", made.name, "--wait=false")
+
+
+@on_test_bed
+def test_placement_and_ownership(kernel, home, folder):
+    (folder / "patch.yaml").write_text(PATCH)
+    kernel.run("import os; os.environ['TOKEN'] = 'hunter' + '2'")
+    kernel.start(
+        "%%train --name placed --nodes 2 --selector kubernetes.io/os=linux --toleration team=ml:NoSchedule "
+        "--service-account default-editor --image-pull-secret key --label a=b --annotation "
+        "'note=$(x) y' --packages six "
+        "--priority system-cluster-critical --pod-patch patch.yaml --secret-env TOKEN\n"
+        "import six, tempfile; tempfile.TemporaryFile(); open('out', "
+        "'w').write(f'{os.getuid()} {os.access(\"/\", os.W_OK)}')" + SLEEP
+    )
+    kernel.until(lambda cell: cell.stdout.count("in") == 2)
+    made = {each["kind"]: each for each in leftovers("kubernetes", selector(home, "placed"))}
+    pod, metadata = made["Pod"]["spec"], made["Pod"]["metadata"]
+    assert (pod["nodeSelector"], pod["serviceAccountName"]) == (
+        {"kubernetes.io/os": "linux"},
+        "default-editor",
+    )
+    assert (pod["priorityClassName"], pod["imagePullSecrets"]) == (
+        "system-cluster-critical",
+        [{"name": "key"}],
+    )
+    assert {"key": "team", "operator": "Equal", "value": "ml", "effect": "NoSchedule"} in pod["tolerations"]
+    assert (metadata["labels"]["a"], metadata["labels"]["sidecar.istio.io/inject"]) == ("b", "false")
+    assert metadata["annotations"]["note"] == "$(x) y"
+    for kind in ("Pod", "Secret", "Service"):
+        assert made[kind]["metadata"]["ownerReferences"][0]["uid"] == made["Job"]["metadata"]["uid"]
+    assert "hunter2" not in json.dumps(made)
+    assert b"hunter2" in base64.b64decode(made["Secret"]["data"]["secret-env.json"])
+    assert kubectl("logs", metadata["name"]).endswith("in\n")
+    kernel.interrupt()
+    assert kernel.finish().error[0] == "KeyboardInterrupt"
+    assert (folder / "out").read_text() == "1000 False"
+
+
+@on_test_bed
+def test_gpu_job_gets_the_runtime_class_only_where_it_exists(kernel, home):
+    def placed(options=""):
+        cell = kernel.run(f"%%train --gpus 1 --no-gpu-check --keep-instances --as job {options}\n1")
+        (pod,) = pods(home, kernel.value("job.name"))
+        assert "unknown" not in cell.said()
+        kernel.run("job.delete()")
+        return pod["spec"]
+
+    pod = placed()
+    assert (pod["runtimeClassName"], pod["containers"][0]["resources"]["limits"]) == (
+        "nvidia",
+        {"nvidia.com/gpu": "1"},
+    )
+    assert {"key": "nvidia.com/gpu", "operator": "Exists", "effect": "NoSchedule"} in pod["tolerations"]
+    assert "runtimeClassName" not in placed("--runtime-class none")
+    kubectl("delete", "runtimeclass", "nvidia", config=ADMIN)
+    try:
+        assert "runtimeClassName" not in placed()
+    finally:
+        saved = {
+            "apiVersion": "node.k8s.io/v1",
+            "kind": "RuntimeClass",
+            "metadata": {"name": "nvidia"},
+            "handler": "nvidia",
+        }
+        kubectl("create", "--filename", "-", config=ADMIN, manifest=saved)
+
+
+def test_job_that_lacks_room_waits_with_its_reason_until_the_deadline(kernel):
+    message = kernel.refusal("%%train --gpus 999 --runtime-class none --start-timeout 5s\n1")
+    assert any("Insufficient nvidia.com/gpu" in text for text in kernel.cell.statuses)
+    assert re.search("--start-timeout of 5 s.*Insufficient nvidia.com/gpu", message)
+
+
+def test_queued_job_waits_past_its_deadline_and_can_be_interrupted(kernel, home):
+    kernel.run("%%train --name queued --queue team --start-timeout 1s --background --as job\nprint('ran')")
+    assert "TimeoutError" in kernel.attempt("job.wait(3)").error
+    assert "Queued in team" in kernel.command("get queued")["reason"]
+    (job,) = objects("jobs", selector(home, "queued"))
+    assert job["metadata"]["labels"]["kueue.x-k8s.io/queue-name"] == "team"
+    kernel.start("%train attach queued")
+    kernel.until(lambda cell: cell.statuses)
+    kernel.interrupt()
+    assert "was stopped. Interrupted" in kernel.finish().error[1]
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ("--data missing:/mnt", 'There is no claim "missing"'),
+        ("--data ./folder:/mnt", "is not the name of a claim"),
+        ("--service-account missing", "not found. Check --service-account"),
+        ("--priority missing", "Check --priority"),
+        ("--runtime-class missing", "Check --runtime-class"),
+        ("--label 'a b=c'", "is invalid"),
+        ("--context missing", 'has no context "missing"'),
+        ("--kind tfjob", "Use --kind job"),
+        pytest.param("-n default", 'may not create jobs in the namespace "default"', marks=on_test_bed),
+        pytest.param("--image testbed/pause:1", "has no python3", marks=on_test_bed),
+    ],
+)
+def test_job_that_can_never_start_fails_at_once(kernel, options, message):
+    assert message in kernel.refusal(f"%%train {options}\n1")
+
+
+def test_unconfigured_or_unreachable_cluster(kernel, folder, cli):
+    Path(os.environ["JUPYTER_CONFIG_DIR"], "jupyter_trainer.toml").unlink()
+    assert "No cluster is configured" in kernel.refusal("%%train -b k8s\n1")
+    config = flat_config()
+    config["clusters"][0]["cluster"]["server"] = "https://127.0.0.1:1"
+    (folder / "dead").write_text(json.dumps(config))
+    assert "127.0.0.1:1 cannot be reached: Connection refused" in kernel.refusal(
+        "%%train -b k8s --kubeconfig dead\n1"
+    )
+    assert "has a fault" in cli("doctor", "-b", "k8s", "--kubeconfig", "dead", code=1)
+    assert kernel.command("list") == []
+
+
+def test_least_role_is_enough_and_a_quota_makes_the_job_wait(kernel, tenant):
+    line = f"%%train --kubeconfig {tenant.path}"
+    assert kernel.run(f"{line} --nodes 2\nprint(1)").stdout.count("] 1\n") == 2
+    assert re.search('"missing" not found.*--data', kernel.refusal(f"{line} --data missing:/mnt\n1"))
+    tenant.admin("create", "quota", "tight", "--hard=requests.nvidia.com/gpu=0")
+    eventually(lambda: json.loads(tenant.admin("get", "quota", "tight", "-o", "json"))["status"])
+    kernel.start(f"{line} --gpus 1\n1")
+    kernel.until(lambda cell: "room in the namespace's quota (exceeded quota: tight" in cell.said("status"))
+    assert "unknown whether GPU pods need --runtime-class" in kernel.cell.said("note")
+    kernel.interrupt()
+    assert "was stopped" in kernel.finish().error[1]
+
+
+def test_job_survives_cut_and_silent_connections_and_a_new_token(kernel, tenant, tmp_path):
+    cluster = tenant.config["clusters"][0]["cluster"]
+    server = urlsplit(cluster["server"])
+    proxy, old = Proxy(server.hostname, server.port or 443), tmp_path / "old"
+    old.write_text(json.dumps(tenant.config))
+    cluster |= {"server": f"https://127.0.0.1:{proxy.port}", "tls-server-name": "kubernetes.default.svc"}
+    tenant.save()
+
+    def goes_on():
+        """Output that is written from now on arrives."""
+        now = time.time()
+        kernel.until(lambda cell: cell.stdout.endswith("\n") and float(cell.stdout.split()[-1]) > now + 1)
+
+    kernel.start(
+        f"%%train --kubeconfig {tenant.path}\nimport time; i = 0\n"
+        "try:\n    while True: print(i, time.time()); i += 1; time.sleep(0.1)\nexcept KeyboardInterrupt: pass"
+    )
+    goes_on()
+    proxy.silence()
+    goes_on()
+    tenant.log_in("second")
+    tenant.admin("delete", "secret", "first")
+    probe = ["kubectl", "--kubeconfig", old, "get", "pods"]
+    eventually(lambda: subprocess.run(probe, capture_output=True, check=False).returncode)
+    proxy.cut()
+    goes_on()
+    kernel.interrupt()
+    cell = kernel.finish()
+    proxy.close()
+    numbers = list(map(int, cell.stdout.split()[::2]))
+    assert (cell.error, numbers) == (None, list(range(len(numbers))))
+    assert kernel.value("i") >= len(numbers) - 1
+
+
+@pytest.mark.parametrize(("node", "how"), [(0, "deleted"), (1, "deleted"), (1, "evicted")])
+def test_pod_that_is_taken_away_is_named(kernel, home, node, how):
+    kernel.start("%%train --name lost --nodes 2" + SLEEP)
+    kernel.until(lambda cell: cell.stdout.count("in") == 2)
+    metadata = sorted((pod["metadata"] for pod in pods(home, "lost")), key=lambda each: each["name"])[node]
+    if how == "deleted":
+        kubectl("delete", "pod", metadata["name"], "--wait=false")
+    else:
+        eviction = {"apiVersion": "policy/v1", "kind": "Eviction", "metadata": {"name": metadata["name"]}}
+        path = f"/api/v1/namespaces/{metadata['namespace']}/pods/{metadata['name']}/eviction"
+        kubectl("create", "--raw", path, "--filename", "-", config=ADMIN, manifest=eviction)
+    assert re.search(f"The pod ({metadata['name']}|of node {node}) was {how}", kernel.finish().error[1])
+
+
+def ended(home, job):
+    found = pods(home, job)
+    return found and all(pod["status"]["phase"] == "Succeeded" for pod in found)
+
+
+def test_results_are_lost_after_the_hold_and_the_user_is_told(cli, home):
+    cli("submit", "--name", "late", "--hold", "0", "sleep 2")
+    eventually(lambda: ended(home, "late"))
+    assert "within its --hold of 0 s" in cli("attach", "late", code=1)
+
+
+@on_test_bed
+def test_results_on_storage_are_fetched_after_all_pods_have_ended(new_kernel, home):
+    first = new_kernel()
+    first.run("items = [1]")
+    first.start(
+        "%%train --name stored --nodes 2 --storage training-data --data training-data:/mnt:ro\n"
+        "import os, time; print('one'); time.sleep(3); items.append(2); open('out', 'w').close(); "
+        "during = os.listdir('/mnt')"
+    )
+    first.until(lambda cell: cell.stdout)
+    first.kill()
+    eventually(lambda: ended(home, "stored"))
+    label, second = selector(home, "stored"), new_kernel()
+    assert second.run("%train attach stored").stdout.count("one") == 2
+    folder = f"jupyter-trainer-{label.partition('=')[2]}"
+    assert second.value(f"[items, os.path.exists('out'), {folder!r} in during]") == [[1, 2], True, True]
+    assert folder not in second.run("%%train --data training-data:/mnt\nprint(os.listdir('/mnt'))").stdout
+    eventually(lambda: not leftovers("kubernetes", label))
+
+
+def test_another_machine_lists_the_job_and_then_takes_its_results(new_kernel, tenant, home, tmp_path):
+    first = new_kernel()
+    first.run("class Model: pass\nmodel = Model(); data = bytes(10**6)")
+    first.start(
+        f"%%train --name shared --kubeconfig {tenant.path}\nimport time; print('one'); time.sleep(3); "
+        "model.size = len(data)"
+    )
+    first.until(lambda cell: cell.stdout)
+    first.kill()
+    (tmp_path / "there").mkdir()
+    other = {name: str(tmp_path / "there") for name in ("JUPYTER_TRAINER_HOME", "JUPYTER_CONFIG_DIR")}
+    second = new_kernel(tmp_path / "there", KUBECONFIG=str(tenant.path), **other)
+    eventually(
+        lambda: [(job["name"], job["status"]) for job in second.command("list")] == [("shared", "Complete")]
+    )
+    assert objects("jobs", selector(home, "shared"), config=tenant.path)
+    assert second.run("%train attach").stdout == "one\n"
+    assert second.value("[model.size, type(model) is Model]") == [10**6, True]
+    assert "another machine has fetched its results" in new_kernel().refusal("%train attach shared")
+
+
+@on_test_bed
+def test_notebook_pod_uses_its_own_credentials_and_image(new_kernel, tmp_path):
+    """The kernel is outside the cluster, with the files and variables that the notebook's pod would have."""
+    config, name = flat_config(), f"notebook-{os.urandom(3).hex()}"
+    cluster, server = config["clusters"][0]["cluster"], urlsplit(config["clusters"][0]["cluster"]["server"])
+    (tmp_path / "token").write_text(config["users"][0]["user"]["token"])
+    (tmp_path / "ca.crt").write_bytes(base64.b64decode(cluster["certificate-authority-data"]))
+    (tmp_path / "namespace").write_text(config["contexts"][0]["context"]["namespace"])
+    Path(os.environ["JUPYTER_CONFIG_DIR"], "jupyter_trainer.toml").unlink()
+    kubectl("run", name, "--image=python:3.12-slim", "--restart=Never")
+    try:
+        service = {
+            "KUBERNETES_SERVICE_HOST": server.hostname,
+            "KUBERNETES_SERVICE_PORT": str(server.port or 443),
+        }
+        kernel = new_kernel(HOSTNAME=name, NB_PREFIX=f"/notebook/team/{name}", **service)
+        kernel.run(
+            "import pathlib, jupyter_trainer.backends.kubernetes.api as api; "
+            f"api.SERVICE_ACCOUNT = pathlib.Path('{tmp_path}')"
+        )
+        cell = kernel.run("%%train -b kubernetes\nimport sys; print(sys.version_info[:2])")
+    finally:
+        kubectl("delete", "pod", name, "--wait=false")
+    assert (cell.stdout, cell.said("note")) == (
+        "(3, 12)\n",
+        "The job uses this notebook's image, python:3.12-slim.",
+    )
