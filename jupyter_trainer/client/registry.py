@@ -22,7 +22,7 @@ def stored_jobs(backend: str | None = None) -> list[Job]:
     for job in map(Job, home.folders()):
         try:
             job.folder.state()
-            if backend is None or job.backend in wanted:
+            if job.backend in wanted or backend is None:
                 jobs.append(job)
         except JobNotFoundError:
             continue
