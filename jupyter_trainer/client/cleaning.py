@@ -4,6 +4,8 @@ import shutil
 import time
 from pathlib import Path
 
+from .. import console
+from ..errors import TrainerError
 from ..jobs import home
 from ..jobs.folder import JobFolder
 from .registry import stored_jobs
@@ -18,10 +20,15 @@ def clean(older_than_s: float, backend: str | None = None) -> tuple[list[str], i
     for job in stored_jobs(backend):
         state = job.state()
         if state.status.is_final and (state.ended or 0) <= limit:
-            freed += _size(job.folder.path)
-            # A job that is only visited is another machine's to fetch.
-            job.delete(here_only=job.folder.visiting.exists())
-            removed.append(job.name)
+            size = _size(job.folder.path)
+            try:
+                # A job that is only visited is another machine's to fetch.
+                job.delete(here_only=job.folder.visiting.exists())
+            except TrainerError as error:
+                console.warn(f"Job {job.name} stays. {error}")
+            else:
+                removed.append(job.name)
+                freed += size
     # Folders of submissions that were cut off.
     unused = [
         path

@@ -6,6 +6,7 @@ from contextlib import contextmanager
 from typing import Any
 
 from .. import console
+from ..backends import backend_class
 from ..capture import errors, results, returned
 from ..capture.environment import missing_module_advice
 from ..capture.results import Results
@@ -145,7 +146,10 @@ def failure(
     shell = console.shell()
     notes = [
         errors.hint(
-            error, folder, shell.user_ns if shell else namespace, is_remote=folder.spec.backend != "local"
+            error,
+            folder,
+            shell.user_ns if shell else namespace,
+            is_remote=backend_class(folder.spec.backend).is_remote,
         )
     ]
     if folder.spec.nodes * folder.spec.processes_per_node > 1:

@@ -5,6 +5,7 @@ end of the job: only the lead's own word does, or the backend's that the lead is
 """
 
 import json
+import math
 import threading
 import time
 from contextlib import suppress
@@ -25,6 +26,8 @@ from ..runtime.wire import Channel, Message
 _FIRST_LOOK_S = 10
 _QUIET_RETRIES_S = 3
 _CAUSE_WAIT_S = 8
+_DOOMED_S = 90
+_PAUSE_S = 0.05
 _followers: dict[Path, "_Follower"] = {}
 
 
@@ -61,10 +64,9 @@ def claim(folder: JobFolder) -> None:
     """Have the results of a job that has only been visited come to this machine."""
     if folder.visiting.exists():
         folder.visiting.unlink()
-        if folder.state().status.is_final:
-            if follower := _followers.get(folder.path):
-                follower.join()
-            folder.status.unlink()
+        if visitor := _followers.get(folder.path):
+            visitor.join()
+        folder.status.unlink(missing_ok=True)
 
 
 class _Follower(threading.Thread):
@@ -74,26 +76,27 @@ class _Follower(threading.Thread):
         self._verdict = folder.path / "verdict.json"
         self._state = replace(folder.state(), is_fetching=False)
         self._sighting, self._sighted_at = Sighting(), 0.0
-        self._cause_of_death: str | None = None
+        self._is_visit = folder.visiting.exists()
+        self._has_revived, self._cause_of_death = False, ""
         self._healthy_at, self._shown_at = time.monotonic(), 0.0
+        self._doomed_at = math.inf
         self.has_looked = threading.Event()
 
     def run(self) -> None:
-        pause_s = 0.05
+        pause_s = _PAUSE_S
         try:
             while True:
                 try:
                     self._step()
-                except (OSError, TrainerError) as error:
+                except _OverError:
+                    return
+                except Exception as error:
                     # A lead that has only just started is not listening yet, which is no news.
                     if time.monotonic() - self._healthy_at > _QUIET_RETRIES_S or not self._sighting.is_up:
                         self._publish(f"Out of touch with the job, and trying again: {error}")
+                was_just_well = self._sighting.is_up and time.monotonic() - self._healthy_at < 1
+                pause_s = _PAUSE_S if was_just_well else min(pause_s * 1.1, 2)
                 time.sleep(pause_s)
-                pause_s = (
-                    0.05
-                    if time.monotonic() - self._healthy_at < 1 and self._sighting.is_up
-                    else min(pause_s * 1.1, 2)
-                )
         except (_OverError, OSError):
             pass  # With OSError, the folder cannot be written to. The next look at the job tries again.
         finally:
@@ -105,50 +108,58 @@ class _Follower(threading.Thread):
         self._go_on()
         if self._verdict.exists():
             self._conclude(load(self._verdict, State))
-        was_up, sighting = self._sighting.is_up, self._look()
-        if sighting.is_up:
-            self._healthy_at = self._healthy_at if was_up else time.monotonic()
+        was_up, sighting, now = self._sighting.is_up, self._look(), time.monotonic()
+        # A pod on a machine that has died is deleted, yet goes on looking as if it ran.
+        self._doomed_at = min(self._doomed_at, now) if sighting.is_up and sighting.failure else math.inf
+        is_over = sighting.is_over or now - max(self._doomed_at, self._healthy_at) > _DOOMED_S
+        if sighting.is_up and not is_over:
+            self._healthy_at = self._healthy_at if was_up else now
             with call(self._folder, self._backend) as channel:
                 self._mirror(channel)
-        elif sighting.is_over and self._revive():
-            return
-        elif sighting.is_over or sighting.failure:
-            self._fail(self._cause_of_death or self._why_over())
+        elif is_over:
+            self._revive_or_fail(sighting)
+        elif self._has_revived:
+            self._publish(
+                f"Its results are safe, and are being fetched. {sighting.failure or sighting.waiting}"
+            )
         else:
-            limit_s = self._folder.spec.start_timeout
-            if sighting.waiting_since and time.time() - sighting.waiting_since > limit_s:
-                self._fail(
-                    f"It did not start within its --start-timeout of {limit_s:g} s. {sighting.waiting}."
-                )
-            self._publish(sighting.waiting)
+            self._await_start(sighting)
+
+    def _await_start(self, sighting: Sighting) -> None:
+        limit_s = self._folder.spec.start_timeout
+        if sighting.failure:
+            self._fail(sighting.failure)
+        if sighting.waiting_since and time.time() - sighting.waiting_since > limit_s:
+            self._fail(f"It did not start within its --start-timeout of {limit_s:g} s. {sighting.waiting}.")
+        self._publish(sighting.waiting)
+
+    def _revive_or_fail(self, sighting: Sighting) -> None:
+        if self._is_visit:
+            self._fail(
+                "Its instances have ended; `attach` fetches what is left.", sighting.outcome or Status.STOPPED
+            )
+        self._cause_of_death = self._cause_of_death or sighting.failure
+        # An agent that has left in good order can be started any number of times.
+        if (sighting.outcome or not self._has_revived) and self._backend.revive(self._folder):
+            self._has_revived = self._state.is_fetching = True
+        elif sighting.outcome:
+            self._fail(
+                f"Nobody came for its results within its --hold of {self._folder.spec.hold:g} s, and they are lost. "
+                "Raise --hold, or keep results on a claim with --storage."
+            )
+        else:
+            self._fail(self._cause_of_death or "Its first instance has ended. Run the job again.")
 
     def _look(self) -> Sighting:
         self._sighting, self._sighted_at = self._backend.inspect(self._folder), time.monotonic()
         return self._sighting
-
-    def _revive(self) -> bool:
-        if self._cause_of_death is not None or self._folder.visiting.exists():
-            return False
-        cause = self._why_over()
-        if not self._backend.revive(self._folder):
-            return False
-        self._cause_of_death, self._state.is_fetching = cause, True
-        return True
-
-    def _why_over(self) -> str:
-        if self._sighting.outcome:
-            return (
-                f"Nobody came for its results within its --hold of {self._folder.spec.hold:g} s, and they are lost. "
-                "Raise --hold, or keep results on a claim with --storage."
-            )
-        return self._sighting.failure or "Its first instance has ended. Run the job again."
 
     def _mirror(self, channel: Channel) -> None:
         folder, known = self._folder, Message()
         while True:
             self._go_on()
             with folder.journal.open("ab") as journal:
-                collects = not folder.visiting.exists()
+                collects = not self._is_visit
                 channel.send({"kind": "sync", "offset": journal.tell(), "state": known, "collects": collects})
                 news, records = channel.receive()
                 journal.write(records)
@@ -167,22 +178,15 @@ class _Follower(threading.Thread):
                 channel.send({"kind": "put"})
                 transfer.send(channel, folder.path, lambda *sizes: self._progress("Sending", *sizes))
                 continue
-            if (
-                state.status is Status.CREATED
-                and time.monotonic() - self._sighted_at > 1
-                and self._look().failure
-            ):
+            is_starting = state.status is Status.CREATED
+            if is_starting and time.monotonic() - self._sighted_at > 1 and self._look().failure:
                 self._fail(self._sighting.failure)
-            self._publish(
-                self._sighting.waiting
-                if state.status is Status.CREATED and self._sighting.waiting
-                else state.reason
-            )
+            self._publish((is_starting and self._sighting.waiting) or state.reason)
 
     def _collect(self, channel: Channel, state: State) -> None:
         if not state.started and self._sighting.waiting:
             state.reason += f" {self._sighting.waiting}."
-        if self._folder.visiting.exists():
+        if self._is_visit:
             self._conclude(state)
         if state.lost_instance:
             state.reason = self._cause_of_death or self._await_cause() or state.reason
@@ -204,19 +208,13 @@ class _Follower(threading.Thread):
             time.sleep(0.2)
         return self._sighting.failure
 
-    def _fail(self, reason: str) -> None:
-        status = Status.FAILED
-        if self._folder.visiting.exists() and self._sighting.is_over:
-            status, reason = (
-                self._sighting.outcome or Status.STOPPED,
-                "Its instances have ended; `attach` fetches what is left.",
-            )
+    def _fail(self, reason: str, status: Status = Status.FAILED) -> None:
         nodes = {number: {**node, "status": status} for number, node in self._state.nodes.items()}
         self._conclude(State(status, reason, self._state.started, time.time(), nodes=nodes))
 
     def _conclude(self, state: State) -> None:
         folder = self._folder
-        if not folder.visiting.exists():
+        if not self._is_visit:
             save(self._verdict, state)
             # Trouble in cleaning up never fails a job. `delete` and `clean` try again.
             with suppress(OSError, TrainerError):
@@ -242,11 +240,11 @@ class _Follower(threading.Thread):
             self.has_looked.set()
 
     def _go_on(self) -> State:
-        """Raises if the job has been ended or deleted from elsewhere."""
+        """Raises if the job has been ended, deleted or claimed from elsewhere."""
         try:
             state = self._folder.state()
         except TrainerError:
             raise _OverError from None
-        if state.status.is_final:
+        if state.status.is_final or self._is_visit != self._folder.visiting.exists():
             raise _OverError
         return state

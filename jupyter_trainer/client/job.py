@@ -258,6 +258,9 @@ class Job:
 
     def _tell(self, kind: str) -> bool:
         """Returns whether the lead has heard. Raises `TrainerError` if the backend is out of reach."""
+        folder = self.folder
+        if self._backend.is_remote and not (folder.delivered.exists() or folder.record.is_adopted):
+            return False  # It cannot have started, and its upload need not be waited for.
         deadline = time.monotonic() + _TELL_WAIT_S
         while self._backend.inspect(self.folder).is_up and time.monotonic() < deadline:
             with suppress(OSError, TrainerError), follower.call(self.folder, self._backend) as channel:
