@@ -132,3 +132,16 @@ def test_dry_run_shows_what_would_travel_and_starts_nothing(kernel, folder, home
         {"TOKEN": "********"}
     ] * 2
     assert not home.exists()
+
+
+def test_dry_run_finds_what_shell_lines_and_patterns_name(kernel, folder):
+    for name, text in {"tool.py": "import inner", "inner.py": "", "shards/a": "", "other/b": ""}.items():
+        (folder / name).parent.mkdir(exist_ok=True)
+        (folder / name).write_text(text)
+    text = kernel.run("%%train --dry-run\n!python tool.py --in=shards/*\n'.*'").said()
+    assert [name in text for name in ("tool.py", "inner.py", "shards/a", "other/b")] == [
+        True,
+        True,
+        True,
+        False,
+    ]

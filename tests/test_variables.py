@@ -220,3 +220,9 @@ def test_returned_file_cannot_land_outside_the_working_folder(folder, home):
     outcome = bring_files(job)
     assert (outcome.written, len(outcome.warnings)) == (["fine"], 4)
     assert not list(folder.parent.rglob("escaped"))
+
+
+def test_class_that_the_cell_defines_again_replaces_the_old_one(kernel):
+    kernel.run("class Config: shape = {1}\nold = Config")
+    kernel.run("%%train\nclass Config: shape = {2}")
+    assert kernel.value("[*Config.shape, *old.shape]") == [2, 1]

@@ -30,7 +30,12 @@ def job_exception(
     loaded = None
     with suppress(Exception):  # The description below serves instead.
         unpacker = Unpacker(
-            Package.from_bytes(layout.error.read_bytes()), Store(), namespace, ledger, aliases
+            Package.from_bytes(layout.error.read_bytes()),
+            Store(),
+            namespace,
+            ledger,
+            aliases,
+            takes_namesakes=True,
         )
         ((_, value),) = unpacker.load()
         loaded = None if unpacker.problem(value) else value

@@ -1,6 +1,7 @@
 """The files that a remote job takes along."""
 
 import os
+import re
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
@@ -19,6 +20,8 @@ from .payload import Payload
 MOST_BYTES = 100_000_000
 """For the files that are found by name. `--include` has no limit."""
 _LONGEST_PATH = 1024
+_SHELL_WORD = re.compile(r"""[^\s=;&|<>()'"]+""")
+_LIKE_A_PATH = re.compile(r"\w/|\.\w+$")
 
 
 @dataclass
@@ -62,17 +65,20 @@ class Luggage:
 
 
 def luggage(
-    payload: Payload | None, words: Sequence[str], include: Sequence[str], exclude: Sequence[str]
+    payload: Payload | None, command: str | None, include: Sequence[str], exclude: Sequence[str]
 ) -> Luggage:
-    """What the payload, or the `words` of a command, import or name; and what those modules do in turn."""
+    """What the payload, or a shell command, imports or names; and what those modules do in turn."""
     found = Luggage(Path.cwd())
-    root, texts = found.root, set(words)
+    root, words = (
+        found.root,
+        [word for line in _shell_lines(payload, command) for word in _SHELL_WORD.findall(line)],
+    )
+    texts, imports = set(words), {after for word, after in pairwise(words) if word == "-m"}
     if payload:
         texts |= payload.needs.literals | set(_texts_in_inputs(payload))
-        modules = find_modules(root, payload.packer.modules | payload.needs.imports, [])
-    else:
-        scripts = [path for path in _named(texts, found) if path.suffix == ".py"]
-        modules = find_modules(root, [after for word, after in pairwise(words) if word == "-m"], scripts)
+        imports |= payload.packer.modules | payload.needs.imports
+    scripts = list(_named([word for word in words if word.endswith(".py")], found))
+    modules = find_modules(root, imports, scripts)
     found.imports = modules.installed
     found.included = {path for each in include for path in _included(each, root)}
     found.modules = {
@@ -82,6 +88,13 @@ def luggage(
     kept = {path for path in named if not archives.is_excluded(path.relative_to(root).as_posix(), exclude)}
     found.files = sorted((kept | found.included) - found.modules.keys())
     return found
+
+
+def _shell_lines(payload: Payload | None, command: str | None) -> Iterable[str]:
+    """Any text of code that has a `!` line may be that line."""
+    if payload:
+        return payload.needs.literals if "get_ipython" in payload.needs.words else ()
+    return [command or ""]
 
 
 def _texts_in_inputs(payload: Payload) -> Iterator[str]:
@@ -102,18 +115,12 @@ def _named(texts: Iterable[str], found: Luggage) -> Iterator[Path]:
     for text in texts:
         relative = os.path.normpath(text).removeprefix(prefix)
         first = relative.partition(os.sep)[0]
-        is_pattern = (
-            has_magic(relative)
-            and " " not in relative
-            and "." in relative[1:]
-            and any(map(str.isalnum, relative))
-        )
+        is_pattern = has_magic(relative) and bool(_LIKE_A_PATH.search(relative))
         if first not in entries and not (is_pattern and has_magic(first)):
             continue
         with suppress(OSError, ValueError):  # Not every text can be a path.
-            for path in (
-                root / match for match in [relative, *(glob(relative, recursive=True) if is_pattern else ())]
-            ):
+            matches = glob(relative, recursive=True) if is_pattern else []
+            for path in map(root.joinpath, [relative, *matches]):
                 if path.is_relative_to(root) and all(map(is_visible, path.relative_to(root).parts)):
                     found.folders.update(
                         each for each in (path, *path.parents) if root in each.parents and each.is_dir()

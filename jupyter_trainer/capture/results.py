@@ -53,7 +53,9 @@ def on_a_copy(layout: Layout, namespace: dict[str, Any], *, patch_definitions: b
 
     Classes and functions that this process still has are not copied, and are changed only if asked.
     """
-    inputs = Unpacker(Package.from_bytes(layout.inputs.read_bytes()), Store(layout.data), namespace)
+    inputs = Unpacker(
+        Package.from_bytes(layout.inputs.read_bytes()), Store(layout.data), namespace, takes_namesakes=True
+    )
     results = Results()
     results.inputs = {name: value for name, value in inputs.load() if not inputs.problem(value)}
     results.ledger = inputs.ledger

@@ -1,7 +1,6 @@
 """From options and some work to a started job."""
 
 import os
-import re
 import secrets
 import shutil
 import time
@@ -104,8 +103,7 @@ class Submission:
 
     @cached_property
     def luggage(self) -> files.Luggage:
-        words = re.split(r"""[\s=;&|<>()'"]+""", self.plan.command or "")
-        return files.luggage(self.payload, words, self.spec.include, self.spec.exclude)
+        return files.luggage(self.payload, self.plan.command, self.spec.include, self.spec.exclude)
 
     def _complete(self) -> None:
         """Add what an image lacks, and say what stays behind."""

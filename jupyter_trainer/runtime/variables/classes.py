@@ -11,15 +11,8 @@ from enum import Enum
 from types import CodeType, FunctionType, MemberDescriptorType
 from typing import TYPE_CHECKING, Any
 
-from .. import link
 from . import names
-from .definitions import (
-    THIS_PROCESS,
-    by_token,
-    remember,
-    token_of,
-    tokens,
-)
+from .definitions import THIS_PROCESS, by_token, remember, token_of, tokens
 from .reducing import THE_UNPACKER, Outbound, Reduction
 from .store import digest
 
@@ -67,10 +60,16 @@ def _outline(cls: type) -> str:
             for code in names.nested(member.__code__):
                 constants = [c for c in code.co_consts if not isinstance(c, (CodeType, frozenset))]
                 facts += [code.co_code, code.co_names, constants]
-            facts += [d for d in member.__defaults__ or () if isinstance(d, (int, float, str))]
-        elif isinstance(member, (int, float, str)):
-            facts.append(member)
+            facts += [_constants(member.__defaults__), _constants(member.__kwdefaults__)]
+        elif not name.startswith("_"):
+            facts.append(_constants(member))
     return digest(ascii(facts).encode())
+
+
+def _constants(value: Any, depth: int = 4) -> Any:
+    if type(value) in (list, tuple, dict) and depth:
+        return [_constants(item, depth - 1) for item in (value.items() if type(value) is dict else value)]
+    return value if isinstance(value, (int, float, str)) else type(value).__name__
 
 
 def rebuild_class(
@@ -83,7 +82,7 @@ def rebuild_class(
     arguments: Any,
 ) -> Any:
     live = by_token.get(token)
-    if live is None and not token.startswith(THIS_PROCESS) and not link.in_job():
+    if live is None and unpacker.takes_namesakes and not token.startswith(THIS_PROCESS):
         namesake = unpacker.namespace.get(name, getattr(sys.modules["__main__"], name, None))
         if isinstance(namesake, type) and _outline(namesake) == outline and namesake.__bases__ == bases:
             live = namesake

@@ -29,11 +29,15 @@ class Unpacker:
         namespace: dict[str, Any],
         ledger: Ledger | None = None,
         aliases: dict[str, str] | None = None,
+        *,
+        takes_namesakes: bool = False,
     ) -> None:
         self.release: str = package.about["python"]
         self.namespace = namespace
         self.ledger = ledger.copy() if ledger else Ledger()
         self.aliases = aliases or {}
+        self.takes_namesakes = takes_namesakes
+        """Whether a class from another process may be taken for one here with the same name and code."""
         self.store = store
         self.notes: list[str] = []
         self.notes_by_part: dict[str, list[str]] = {}
