@@ -228,3 +228,18 @@ def test_selinux_host_gets_no_relabelling_and_no_privileges(folder):
         {"Type": "bind", "Source": str(folder), "Target": "/mnt", "ReadOnly": False}
     ]
     assert (mounting["HostConfig"]["SecurityOpt"], mounting["User"]) == (["label=disable"], "0:0")
+
+
+@on_both
+@pytest.mark.parametrize(
+    "options", ["--data ../full/data:{folder}/data:ro", "--data ../full:/work --working-dir /work"]
+)
+def test_sent_files_never_replace_mounted_ones(kernel, folder, tmp_path, options):
+    for place, text in ((folder, "sample"), (tmp_path / "full", "all")):
+        (place / "data").mkdir(parents=True)
+        (place / "data/rows").write_text(text)
+    assert (
+        kernel.run(f"%%train {options.format(folder=folder)}\nprint(open('data/rows').read())").stdout
+        == "all\n"
+    )
+    assert (tmp_path / "full/data/rows").read_text() == "all"

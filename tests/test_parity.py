@@ -1,15 +1,16 @@
 """The promise: a `%%train` cell prints, displays and raises what the plain cell does."""
 
+import json
 import tomllib
 from pathlib import Path
 
 import pytest
+from filelock import FileLock
 
 PARITY, MORE = (
     tomllib.loads(Path(__file__).with_name("cases").joinpath(name).read_text(encoding="utf-8"))
     for name in ("parity.toml", "more.toml")
 )
-CASES = PARITY | MORE
 
 
 def play(new_kernel, where, case, first_line):
@@ -24,25 +25,44 @@ def play(new_kernel, where, case, first_line):
     return cells
 
 
-def shown(cell):
-    return {"stdout": cell.stdout, "stderr": cell.stderr, "displays": cell.displays, "error": cell.error}
+def shown(cells):
+    return json.dumps([[cell.stdout, cell.stderr, cell.displays, cell.error] for cell in cells], indent=1)
+
+
+@pytest.fixture
+def compare(new_kernel, folder, tmp_path_factory, worker_id):
+    """The plain cell runs once for all backends."""
+    shared = tmp_path_factory.getbasetemp()
+    shared = shared if worker_id == "master" else shared.parent
+
+    def check(name, case):
+        expected = shared / f"{name}.json"
+        with FileLock(f"{expected}.lock"):
+            if not expected.exists():
+                plain, after = play(new_kernel, folder / "plain", case, "")
+                assert not plain.error or "raise " in case["cell"], plain.traceback
+                assert not after.error, after.traceback
+                expected.write_text(shown([plain, after]))
+        job, after = play(new_kernel, folder / "job", case, "%%train\n")
+        assert shown([job, after]) == expected.read_text(), job.traceback + job.said()
+        assert "Job train-" in job.said("status")
+        assert case["warns"] in job.warnings if "warns" in case else not job.warnings
+
+    return check
 
 
 @pytest.mark.backends
-@pytest.mark.parametrize("name", CASES)
-def test_job_gives_what_the_plain_cell_gives(name, new_kernel, folder, request):
-    case = CASES[name]
-    # The other cases run as a user's first cell would, in the default image.
-    if "needs" in case or name in MORE:
+@pytest.mark.parametrize("name", PARITY)
+def test_sample_of_the_promise(name, compare, request):
+    # Most run as a user's first cell would, in the default image.
+    if "needs" in PARITY[name]:
         request.getfixturevalue("libraries")
-    plain, plain_after = play(new_kernel, folder / "plain", case, "")
-    job, job_after = play(new_kernel, folder / "job", case, "%%train\n")
-    assert not plain.error or "raise " in case["cell"], plain.traceback
-    assert not plain_after.error, plain_after.traceback
-    assert shown(job) == shown(plain), job.traceback
-    assert shown(job_after) == shown(plain_after), job.said()
-    assert "Job train-" in job.said("status")
-    if "warns" in case:
-        assert case["warns"] in job.warnings
-    else:
-        assert not job.warnings
+    compare(name, PARITY[name])
+
+
+@pytest.mark.backends("local", "docker")
+@pytest.mark.usefixtures("libraries")
+@pytest.mark.parametrize("name", MORE)
+def test_harder_case(name, compare):
+    """Values move alike on all remote backends, so one of them stands for the rest."""
+    compare(name, MORE[name])

@@ -1,6 +1,7 @@
 """What containers and pods must both do."""
 
 import json
+import os
 import re
 
 import pytest
@@ -27,6 +28,19 @@ class Config(Base):
 @dataclasses.dataclass(slots=True)
 class Score:
     value: float = 0
+@dataclasses.dataclass(frozen=True, slots=True)
+class Point:
+    x: int
+    y: int
+    unit: "typing.ClassVar[str]" = "m"
+class Planet(enum.Enum):
+    EARTH = (1, 2)
+    def __init__(self, mass, radius):
+        self.mass = mass
+@typing.runtime_checkable
+class Sized(typing.Protocol):
+    def area(self): ...
+origin = Point(0, 1)
 class Pair(typing.NamedTuple):
     left: int
     right: int = 2
@@ -81,6 +95,7 @@ def test_files_go_in_and_come_back(kernel, folder, backend, home):
     assert [(folder / name).read_text() for name in ("out/$(id) 学.pt", "data/a.csv")] == ["0", "0"]
     assert not (folder / "scratch.tmp").exists()
     assert not cell.warnings
+    assert "use --data for those of node 1" in cell.said("note")
     assert_nothing_is_left(backend, home, "files")
 
 
@@ -153,9 +168,10 @@ def test_notebook_code_runs_on_another_python(kernel, release):
         "[op(0) for op in ops])\n"
         "@dataclasses.dataclass\nclass Made:\n    size: int = 1\n    def grown(self): "
         "return (lambda: self.size * scale)()\n"
-        "made = Made()"
+        "made, point = Made(), Point(2, 3)\n"
+        "print(origin, Point.unit, Planet.EARTH.mass, isinstance(1, Sized), isinstance(Square(), Sized))"
     )
-    after = "print(config == Config(Mode.FAST, [1]), score, calls, made, made.grown())"
+    after = "print(config == Config(Mode.FAST, [1]), score, point, calls, made, made.grown())"
     in_job = kernel.run(f"%%train --image python:{release}-slim\nimport sys; there = sys.version\n{code}")
     after_job = kernel.run(after)
     assert kernel.value("there").startswith(release)
@@ -282,21 +298,53 @@ def test_sdk(kernel, backend):
     cell = kernel.run(
         "from jupyter_trainer import *\ndef train(base):\n    import os, "
         "six\n    print(os.environ['MODE'], os.environ['RANK'])\n"
-        f"    return base + int(os.environ['WORLD_SIZE'])\nclient = TrainerClient(backend_config={config})\n"
+        "    open('trained', 'w').close()\n    return base + int(os.environ['WORLD_SIZE'])\nclient = "
+        f"TrainerClient(backend_config={config})\n"
         "name = client.train(trainer=CustomTrainer(train, {'base': 40}, image='python:3.11-slim', "
         "num_nodes=2, env={'MODE': 'x'},\n"
         "    packages_to_install=['six'], resources_per_node={'cpu': '400m', 'memory': '512Mi'}))\n"
         "print(client.wait_for_job_status(name).result(), list(client.get_job_logs(name, step='node-1'))[-1])\n"
         "print(name in [job.name for job in client.list_jobs()]); client.delete_job(name)"
     )
-    assert cell.stdout == "42 x 1\nTrue\n"
+    assert (cell.stdout, os.path.exists("trained")) == ("42 x 1\nTrue\n", True)
 
 
 def test_module_from_another_folder_travels_too(new_kernel, tmp_path):
     (tmp_path / "src/lab").mkdir(parents=True)
     (tmp_path / "src/lab/__init__.py").write_text("from .nets import Net")
-    (tmp_path / "src/lab/nets.py").write_text("class Net: size = 3")
+    (tmp_path / "src/lab/size").write_text("3")
+    (tmp_path / "src/lab/nets.py").write_text("class Net: size = int(open(__file__[:-7] + 'size').read())")
     kernel = new_kernel()
     kernel.run("import sys; sys.path.append('../src'); from lab import Net")
     kernel.run("%%train\nnet = Net()")
     assert kernel.value("[type(net) is Net, net.size]") == [True, 3]
+
+
+def test_files_keep_their_order_and_none_is_lost_in_silence(kernel, folder, home, tmp_path):
+    for name in ("../cats/c", "images/dogs/d", "shard_1", "log_a", "old/b", "old/a"):
+        (folder / name).parent.mkdir(exist_ok=True)
+        (folder / name).write_text("before")
+    os.utime(folder / "old/b", (1000, 1000.5))
+    (folder / "images/cats").symlink_to(tmp_path / "cats")
+    (folder / "images/dogs/loop").symlink_to(folder / "images")
+    cell = kernel.run(
+        "%%train --name odd\nimport glob, os; run, above = 'a', '../models'\n"
+        "print(sorted(glob.glob('images/*/?')), os.path.isdir('images'), glob.glob('shard_*'), "
+        "os.path.getmtime('old/b'))\n"
+        "for name in (f'log_{run}', b'caf\\xe9', 'key'): open(name, 'a').write('job')\n"
+        "os.chmod('key', 0o600); os.utime('key', (5, 5)); os.remove('old/a')"
+    )
+    assert cell.stdout == "['images/cats/c', 'images/dogs/d'] True ['shard_1'] 1000.5\n"
+    key = (folder / "key").stat()
+    assert (key.st_mtime, key.st_mode & 0o777) == (5, 0o600)
+    assert [path.read_text() for path in (folder / "log_a", home / "jobs/odd/replaced/log_a")] == [
+        "job",
+        "before",
+    ]
+    for text in (
+        "has replaced log_a",
+        "stay behind: work/caf?",
+        "still here: old/a",
+        "neither way: ../models",
+    ):
+        assert text in cell.said()

@@ -1,5 +1,6 @@
 """The files that a remote job takes along."""
 
+import fnmatch
 import os
 import re
 from collections.abc import Iterable, Iterator, Sequence
@@ -7,7 +8,7 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 from glob import glob, has_magic
 from itertools import pairwise
-from pathlib import Path, PurePath
+from pathlib import Path, PurePath, PurePosixPath
 
 from humanize import naturalsize
 
@@ -21,7 +22,6 @@ MOST_BYTES = 100_000_000
 """For the files that are found by name. `--include` has no limit."""
 _LONGEST_PATH = 1024
 _SHELL_WORD = re.compile(r"""[^\s=;&|<>()'"]+""")
-_LIKE_A_PATH = re.compile(r"\w/|\.\w+$")
 
 
 @dataclass
@@ -37,6 +37,8 @@ class Luggage:
     imports: set[str] = field(default_factory=set)
     """The top-level modules that are needed and that packages provide."""
     included: set[Path] = field(default_factory=set)
+    outside: set[str] = field(default_factory=set)
+    """Paths that the job names, and that lead out of `root`."""
 
     def check_size(self) -> None:
         by_entry: dict[str, int] = {}
@@ -48,8 +50,8 @@ class Luggage:
             listed = ", ".join(f"{entry} ({naturalsize(by_entry[entry])})" for entry in largest)
             raise OptionError(
                 f"The job names more than {naturalsize(MOST_BYTES)} of files beside the notebook: {listed}. "
-                f"Send them with --include {largest[0]}, leave them with --exclude {largest[0]}, "
-                "or mount them with --data."
+                f"Send them with --include {largest[0]}, mount them with --data, "
+                f"or give --exclude {largest[0]}, which also keeps new files there from coming back."
             )
 
     def write(self, archive: Path) -> int:
@@ -60,14 +62,24 @@ class Luggage:
         members |= {name: path for path, name in self.modules.items()}
         if not members:
             return 0
-        archives.write(archive, members.items())
+        if left_out := archives.write(archive, members.items()):
+            raise OptionError(
+                f"{left_out[0]} cannot be read, or its name is not UTF-8. Mend that, or give --exclude."
+            )
         return archive.stat().st_size
 
 
 def luggage(
-    payload: Payload | None, command: str | None, include: Sequence[str], exclude: Sequence[str]
+    payload: Payload | None,
+    command: str | None,
+    include: Sequence[str],
+    exclude: Sequence[str],
+    covered: Sequence[str],
 ) -> Luggage:
-    """What the payload, or a shell command, imports or names; and what those modules do in turn."""
+    """What the payload, or a shell command, imports or names; and what those modules do in turn.
+
+    `covered` are the paths in the working folder that mounts take the place of.
+    """
     found = Luggage(Path.cwd())
     root, words = (
         found.root,
@@ -81,12 +93,21 @@ def luggage(
     modules = find_modules(root, imports, scripts)
     found.imports = modules.installed
     found.included = {path for each in include for path in _included(each, root)}
-    found.modules = {
-        path: name for path, name in modules.sources.items() if not archives.is_excluded(name, exclude)
+    found.outside = {
+        text for text in texts if text.startswith("../") and "\n" not in text and len(text) < 100
     }
-    named = set(_named(texts | modules.texts, found))
-    kept = {path for path in named if not archives.is_excluded(path.relative_to(root).as_posix(), exclude)}
-    found.files = sorted((kept | found.included) - found.modules.keys())
+
+    def travels(name: str) -> bool:
+        return not archives.is_excluded(name, exclude) and not archives.is_mounted(
+            PurePosixPath(name), covered
+        )
+
+    found.modules = {path: name for path, name in modules.sources.items() if travels(name)}
+    named = (set(_named(texts | modules.texts, found)) | found.included) - found.modules.keys()
+    found.files = sorted(path for path in named if travels(path.relative_to(root).as_posix()))
+    found.folders = {
+        path for path in found.folders if not archives.is_mounted(path.relative_to(root), covered)
+    }
     return found
 
 
@@ -115,8 +136,8 @@ def _named(texts: Iterable[str], found: Luggage) -> Iterator[Path]:
     for text in texts:
         relative = os.path.normpath(text).removeprefix(prefix)
         first = relative.partition(os.sep)[0]
-        is_pattern = has_magic(relative) and bool(_LIKE_A_PATH.search(relative))
-        if first not in entries and not (is_pattern and has_magic(first)):
+        is_pattern = has_magic(relative) and len(relative) < 200 and any(map(str.isalnum, relative))
+        if first not in entries and not (is_pattern and fnmatch.filter(entries, first)):
             continue
         with suppress(OSError, ValueError):  # Not every text can be a path.
             matches = glob(relative, recursive=True) if is_pattern else []

@@ -12,6 +12,8 @@ from ..runtime.plan import OUTSIDE_MODULES
 
 _NEVER_SENT = {*sys.stdlib_module_names, "__main__", "jupyter_trainer"}
 _INSTALLED = {"site-packages", "dist-packages"}
+_DATA_FILE_BYTES = 1_000_000
+"""A package takes along its data files of up to this size, unless they are many."""
 
 
 @dataclass
@@ -41,7 +43,7 @@ def find_modules(root: Path, imports: Iterable[str], scripts: list[Path]) -> Mod
             looked_up.add(name)
             place, paths = _sources(name, places)
             found.installed |= set() if paths else {name}
-            unread += [path for path in paths if path not in found.sources]
+            unread += [path for path in paths if path not in found.sources and path.suffix == ".py"]
             home = (
                 place.relative_to(root)
                 if place in places and place.is_relative_to(root)
@@ -60,8 +62,15 @@ def _sources(name: str, places: list[Path]) -> tuple[Path, list[Path]]:
     for place in places if name.isidentifier() else ():
         if (place / f"{name}.py").is_file():
             return place, [place / f"{name}.py"]
-        if package := [path for path in files_in(place / name) if path.suffix == ".py"]:
-            return place, package
+        everything = files_in(place / name) if (place / name).is_dir() else []
+        if package := [path for path in everything if path.suffix == ".py"]:
+            data = [
+                path
+                for path in everything
+                if path.suffix != ".py" and path.stat().st_size <= _DATA_FILE_BYTES
+            ]
+            is_light = sum(path.stat().st_size for path in data) <= 10 * _DATA_FILE_BYTES
+            return place, package + (data if is_light and place / name / "__init__.py" in package else [])
     return Path(), []
 
 
@@ -87,8 +96,10 @@ def files_in(path: Path) -> list[Path]:
     if path.is_file():
         return [path]
     found = []
-    for folder, inner, names in os.walk(path):
-        is_environment = "pyvenv.cfg" in names
-        inner[:] = [] if is_environment else filter(is_visible, inner)
-        found += [] if is_environment else [Path(folder, name) for name in names if is_visible(name)]
+    for folder, inner, names in os.walk(path, followlinks=True):
+        # A link may lead back to a folder that is being walked.
+        is_loop = os.path.islink(folder) and any(map(Path(folder).samefile, Path(folder).parents))
+        is_skipped = is_loop or "pyvenv.cfg" in names
+        inner[:] = [] if is_skipped else filter(is_visible, inner)
+        found += [] if is_skipped else [Path(folder, name) for name in names if is_visible(name)]
     return sorted(filter(Path.is_file, found))

@@ -1,5 +1,6 @@
 """Puts the files that a remote job has written where the plain cell would have."""
 
+import shutil
 import zipfile
 import zlib
 from dataclasses import dataclass, field
@@ -23,13 +24,18 @@ def bring_files(folder: JobFolder) -> Returned:
     record = folder.record
     work = Path(record.folder) if not record.is_adopted and Path(record.folder).is_dir() else Path.cwd()
     roots = {"work": work, folder.logdir.name: folder.logdir, folder.checkpoints.name: folder.checkpoints}
+    backups, sent = folder.path / "replaced", set[str]()
+    if folder.sent_files.exists():
+        with zipfile.ZipFile(folder.sent_files) as archive:
+            sent.update(archive.namelist())
     with zipfile.ZipFile(folder.returned_files) as archive:
         for member in archive.infolist():
             place, _, name = member.filename.partition("/")
             root = roots.get(place)
             if root is None or not (root / name).resolve().is_relative_to(root.resolve()):
                 outcome.warnings.append(
-                    f"{name} would land outside the working folder, so it stays in {archive.filename}."
+                    f"{name} would land outside the working folder, so it was not written. "
+                    f"Take it from {archive.filename} before you delete the job."
                 )
                 continue
             target = root / name
@@ -43,13 +49,23 @@ def bring_files(folder: JobFolder) -> Returned:
                     )
                     if target.exists():
                         continue
+                elif target.exists() and root is work and name not in sent:
+                    # The job began this file afresh, where the plain cell might have read or extended it.
+                    (backups / name).parent.mkdir(parents=True, exist_ok=True)
+                    shutil.copy2(target, backups / name)
+                    outcome.warnings.append(
+                        f"The job has replaced {name}, which it was not sent. The earlier one is {backups / name}; "
+                        "use --include if the job should start from it."
+                    )
                 archives.extract(archive, member, target)
             except OSError as error:
                 outcome.warnings.append(
                     f"{name} cannot be written ({error.strerror}). Mend that and pull again."
                 )
             else:
-                outcome.written += [name] if root is work and not member.is_dir() else []
+                outcome.written += (
+                    [target.relative_to(root).as_posix()] if root is work and not member.is_dir() else []
+                )
     return outcome
 
 

@@ -201,6 +201,8 @@ class Job:
         """
         follower.claim(self.folder)
         self.wait()
+        if self.folder.record.work == "function":
+            delivery.bring_files(self.folder)
         work, scope = self.folder.record.work, {"__name__": "__main__"}
         brought = results.Results()
         if work != "command":

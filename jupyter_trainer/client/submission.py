@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import asdict
 from functools import cached_property
-from pathlib import Path
+from pathlib import Path, PurePosixPath
 
 from .. import console
 from ..backends import backend_class, remote
@@ -103,13 +103,21 @@ class Submission:
 
     @cached_property
     def luggage(self) -> files.Luggage:
-        return files.luggage(self.payload, self.plan.command, self.spec.include, self.spec.exclude)
+        work = PurePosixPath(self.plan.working_dir)
+        mounted = [PurePosixPath(mount.path) for mount in remote.mounts(self.spec)]
+        covered = [f"./{path.relative_to(work)}" for path in mounted if work in path.parents]
+        return files.luggage(self.payload, self.plan.command, self.spec.include, self.spec.exclude, covered)
 
     def _complete(self) -> None:
         """Add what an image lacks, and say what stays behind."""
         spec, plan = self.spec, self.plan
         if self.backend.is_remote:
             self.luggage.check_size()
+            if outside := sorted(self.luggage.outside)[:3]:
+                console.note(
+                    f"Paths above the notebook's folder travel neither way: {', '.join(outside)}. "
+                    "Mount them with --data."
+                )
             if not spec.image and (
                 pins := environment.distributions(self.luggage.imports, plan.requirements)
             ):

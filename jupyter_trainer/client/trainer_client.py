@@ -10,6 +10,7 @@ from ..jobs import logs
 from ..options import config
 from ..options.values import as_job_name
 from ..runtime.status import Status
+from . import delivery
 from .configs import (
     Annotations,
     ContainerBackendConfig,
@@ -115,6 +116,8 @@ class TrainerClient:
                 next_call = now + polling_interval
                 for callback in callbacks or ():
                     callback(job)
+            if state.status.is_final and job.folder.record.work == "function":
+                delivery.bring_files(job.folder)
             if is_reached:
                 return job
             if state.status.is_final:

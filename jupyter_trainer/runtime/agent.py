@@ -60,10 +60,10 @@ def _lead(seat: Seat, layout: Layout, plan: Plan) -> None:
     if is_revisit:
         lead.state = load(layout.status, State) if layout.status.exists() else State()
         if not lead.state.status.is_final:
-            lead.add_failure("The job's first instance ended before the job did.", lost_instance=True)
+            lead.count_as_lost()
             lead.conclude()
     else:
-        _run(lead, Node(seat, plan, lead.post, site), site)
+        _run(lead, Node(seat, plan, lead.post, site))
     if site:
         depot.hold(_REVISIT_S if is_revisit else site.remote.hold_s)
         if depot.is_released and seat.storage:
@@ -71,18 +71,13 @@ def _lead(seat: Seat, layout: Layout, plan: Plan) -> None:
         sys.exit(0 if is_revisit else EXIT_CODES[lead.state.status])
 
 
-def _run(lead: Lead, node: Node, site: Site | None) -> None:
+def _run(lead: Lead, node: Node) -> None:
     lead.post({"kind": "joined", "node": 0, "send": node.obey})
     node.prepare()
     try:
         lead.run()
     finally:
         node.close()
-    try:
-        if site:
-            site.gather()
-    except OSError as error:
-        lead.add_failure(f"The job's files could not be packed: {error}. Leave some out with --exclude.")
     lead.conclude()
 
 

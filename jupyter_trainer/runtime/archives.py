@@ -3,9 +3,9 @@
 import os
 import shutil
 import zipfile
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from fnmatch import fnmatch
-from pathlib import Path, PurePosixPath
+from pathlib import Path, PurePath, PurePosixPath
 
 
 def is_excluded(relative: str, patterns: Iterable[str]) -> bool:
@@ -17,39 +17,53 @@ def is_excluded(relative: str, patterns: Iterable[str]) -> bool:
     )
 
 
-def write(archive: Path, members: Iterable[tuple[str, Path]]) -> None:
-    partial = archive.with_name(archive.name + ".partial")
+def write(archive: Path, members: Iterable[tuple[str, Path]]) -> list[str]:
+    """Returns the names that had to be left out: those that cannot be read, or are not text."""
+    partial, left_out = archive.with_name(archive.name + ".partial"), []
     with zipfile.ZipFile(partial, "w", strict_timestamps=False) as output:
         for name, path in members:
+            readable = name.encode(errors="replace").decode()
+            if readable != name or not os.access(path, os.R_OK):
+                left_out.append(readable)
+                continue
             output.write(path, name)
+            # A zip's own times are too coarse to tell which checkpoint is the latest.
+            output.getinfo(name + "/" * path.is_dir()).comment = b"%d" % path.stat().st_mtime_ns
     partial.replace(archive)
+    return left_out
 
 
 def extract(archive: zipfile.ZipFile, member: zipfile.ZipInfo, target: Path) -> None:
-    """Readers of `target` never see half a file. Of the mode, only whether it may be run is kept."""
+    """Readers of `target` never see half a file."""
     if member.is_dir():
         target.mkdir(parents=True, exist_ok=True)
         return
     target.parent.mkdir(parents=True, exist_ok=True)
     partial = target.with_name(f".{os.urandom(8).hex()}.partial")
-    mode = 0o777 if member.external_attr >> 16 & 0o100 else 0o666
+    mode = member.external_attr >> 16 & 0o777 | 0o600
     try:
         with (
             archive.open(member) as source,
             open(partial, "wb", opener=lambda p, f: os.open(p, f, mode)) as output,
         ):
             shutil.copyfileobj(source, output, 1 << 20)
+        if member.comment.isdigit():
+            os.utime(partial, ns=(int(member.comment),) * 2)
         partial.replace(target)
     finally:
         partial.unlink(missing_ok=True)
 
 
+def is_mounted(path: PurePath, mounts: Iterable[str]) -> bool:
+    return any(map(path.is_relative_to, mounts))
+
+
 def scan(
-    root: Path, exclude: Iterable[str] = (), mounts: Iterable[str] = ()
+    root: Path, exclude: Iterable[str] = (), mounts: Collection[str] = ()
 ) -> Iterator[tuple[str, tuple[int, ...]]]:
     """Each file and folder under `root`, with what tells whether it has changed. Links are passed over."""
-    skipped, patterns = set(mounts), ["__pycache__", *exclude]
-    pending = [root] * (root.is_dir() and not any(root.is_relative_to(mount) for mount in skipped))
+    skipped, patterns = {*mounts, "/proc", "/sys", "/dev"}, ["__pycache__", *exclude]
+    pending = [root] * (root.is_dir() and not is_mounted(root, mounts))
     for folder in pending:
         for entry in os.scandir(folder) if os.access(folder, os.R_OK | os.X_OK) else ():
             relative = os.path.relpath(entry.path, root)

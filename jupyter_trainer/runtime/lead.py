@@ -93,8 +93,9 @@ class Lead:
                 getattr(self, f"_on_{event['kind']}")(event, body)
         self._order("leave")
 
-    def add_failure(self, reason: str, *, lost_instance: bool = False) -> None:
-        self._endings.append(_Ending(Status.FAILED, reason, lost_instance=lost_instance))
+    def count_as_lost(self) -> None:
+        reason = "The job's first instance ended before the job did."
+        self._endings.append(_Ending(Status.FAILED, reason, lost_instance=True))
 
     def conclude(self) -> None:
         # A rank that has lost a peer reports an error too, sometimes before that peer does.

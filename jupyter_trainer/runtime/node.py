@@ -1,7 +1,7 @@
 """Starts and watches the ranks of one node, on the orders of the lead.
 
 Orders are `start`, `interrupt`, `kill`, `leave`. Besides journal records, a node emits `ready`, then each
-rank's `ended` and `exited`, and last `finished`; or `unfit` if it cannot start its ranks.
+rank's `ended` and `exited`, and last `finished`; or `unfit` if it cannot go on.
 """
 
 import os
@@ -67,7 +67,7 @@ class Node:
             if self._plan.requirements:
                 self._install()
             if self._site:
-                self._site.receive()
+                self._say(self._site.receive())
         except Exception as error:
             self._emit({"kind": "unfit", "problem": str(error)})
         else:
@@ -214,7 +214,17 @@ class Node:
         for waiter in waiters:
             waiter.join()
         kill_descendants()
-        self._emit({"kind": "finished"})
+        try:
+            self._say(self._site.gather(self._seat.node) if self._site else [])
+        except OSError as error:
+            problem = f"The job's files could not be packed: {error}. Leave some out with --exclude."
+            self._emit({"kind": "unfit", "problem": problem})
+        else:
+            self._emit({"kind": "finished"})
+
+    def _say(self, notes: list[str]) -> None:
+        for text in notes:
+            self._emit({"kind": "note", "text": text})
 
     def _wait_for(self, number: int) -> None:
         rank = self._ranks[number]

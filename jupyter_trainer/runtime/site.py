@@ -66,26 +66,47 @@ class Site:
             )
         return self._folder
 
-    def receive(self) -> None:
+    def receive(self) -> list[str]:
+        """Unpack the files that were sent. Returns notes for the user, as `gather` does."""
         self._fetch()
+        kept = []
         if self._layout.sent_files.exists():
             with zipfile.ZipFile(self._layout.sent_files) as archive:
                 for member in archive.infolist():
-                    archives.extract(archive, member, self._folder / member.filename)
-        self._before = dict(archives.scan(self._folder, self.remote.exclude, self.remote.mounts))
+                    target = self._folder / member.filename
+                    if not (archives.is_mounted(target, self.remote.mounts) and target.exists()):
+                        archives.extract(archive, member, target)
+                    elif not member.is_dir():
+                        kept.append(member.filename)
+        self._before = self._scan()
+        return _note("The working folder is mounted, so the job uses its own copies of {}.", kept)
 
-    def gather(self) -> None:
-        """Pack what the job has written in the working folder, and in the folders of `this_job`."""
-        if self._before is None:
-            return
-        now = archives.scan(self._folder, self.remote.exclude, self.remote.mounts)
-        members = [
-            (f"work/{name}", self._folder / name) for name, facts in now if self._before.get(name) != facts
-        ]
+    def _scan(self) -> dict[str, tuple[int, ...]]:
+        return dict(archives.scan(self._folder, self.remote.exclude, self.remote.mounts))
+
+    def _written(self, now: dict[str, tuple[int, ...]]) -> dict[str, Path]:
+        """In the working folder and in those of `this_job`, by their names in the archive."""
+        before = self._before or {}
+        members = {f"work/{name}": self._folder / name for name in now if before.get(name) != now[name]}
         for folder in (self._layout.logdir, self._layout.checkpoints):
-            members += [(f"{folder.name}/{name}", folder / name) for name, _ in archives.scan(folder)]
-        if members:
-            archives.write(self._layout.returned_files, members)
+            members |= {f"{folder.name}/{name}": folder / name for name, _ in archives.scan(folder)}
+        return members
+
+    def gather(self, node: int) -> list[str]:
+        """On node 0, pack the files that the job has written."""
+        if self._before is None:
+            return []
+        now = self._scan()
+        members = self._written(now)
+        if node:
+            names = [name.removeprefix("work/") for name, path in members.items() if path.is_file()]
+            return _note(f"Only node 0's files come back; use --data for those of node {node}: {{}}.", names)
+        left_out = archives.write(self._layout.returned_files, members.items()) if members else []
+        deleted = [name for name, facts in self._before.items() if facts and name not in now]
+        return [
+            *_note("These files cannot be read or named, and stay behind: {}.", left_out),
+            *_note("What the job has deleted is still here: {}.", deleted),
+        ]
 
     def echo(self, text: str) -> None:
         """For `kubectl logs` and `docker logs`."""
@@ -97,6 +118,11 @@ class Site:
         """A sentence, if the kernel has killed a process for want of memory since the last call."""
         before, self._kills = self._kills, _oom_kills()
         return describe_out_of_memory(self.remote.memory) if self._kills > before else None
+
+
+def _note(text: str, names: list[str]) -> list[str]:
+    listed = ", ".join(names[:3]) + (f" and {len(names) - 3} more" if names[3:] else "")
+    return [text.format(listed.encode(errors="replace").decode())] if names else []
 
 
 def describe_out_of_memory(limit: str) -> str:

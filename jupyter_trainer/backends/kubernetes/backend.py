@@ -96,6 +96,8 @@ class KubernetesBackend(Backend):
                 break
             except ApiError as error:
                 _handle_path(folder).unlink()
+                if spec.pod_patch and error.status in (400, 422):
+                    raise OptionError(f"{error} Check --pod-patch {spec.pod_patch}.") from None
                 if error.status != 409 or name != folder.name:
                     raise
         api.call("POST", "secrets", manifests.owned_by(made, manifests.secret(launch, files)))

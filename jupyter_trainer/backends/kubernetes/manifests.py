@@ -2,6 +2,7 @@
 
 import base64
 import copy
+import json
 import re
 from dataclasses import dataclass
 from pathlib import Path
@@ -181,6 +182,7 @@ def _read_patch(file: str) -> Manifest:
         patch = yaml.safe_load(read_text(Path(file).expanduser()))
     except yaml.YAMLError as error:
         raise OptionError(f"--pod-patch {file} is not valid YAML: {' '.join(str(error).split())}") from None
+    patch = json.loads(json.dumps(patch, default=str))  # YAML has dates, and JSON does not.
     if not isinstance(patch, dict):
         raise OptionError(f"--pod-patch {file} must hold part of a pod, such as `spec: {{hostIPC: false}}`.")
     if not patch.keys() & {"spec", "metadata"}:

@@ -4,7 +4,9 @@ from __future__ import annotations
 
 import collections
 import dataclasses
+import inspect
 import sys
+import typing
 from collections.abc import Iterator
 from contextlib import contextmanager
 from enum import Enum
@@ -33,6 +35,10 @@ def reduce_class(cls: type, by_cloudpickle: Any, out: Outbound) -> Reduction:
         make, arguments, state = _as_named_tuple(cls, state)
     elif "__dataclass_params__" in vars(cls) and out.is_portable:
         state, fill = _as_dataclass(cls, state, fill), fill_dataclass
+    elif issubclass(cls, Enum):
+        state, fill = _as_enum(cls, state, fill), fill_enum
+    elif "_is_protocol" in vars(cls) and out.is_portable:
+        state, fill = _as_protocol(cls, state, fill), fill_protocol
     out.classes.append(cls)
     token = token_of(cls)
     identity = (token, cls.__qualname__, _outline(cls), cls.__bases__)
@@ -149,36 +155,75 @@ def _as_dataclass(cls: Any, state: Any, fill: Any) -> tuple[Any, ...]:
     members = {
         name: member
         for name, member in state[0].items()
-        if not _is_generated(member, "dataclasses") and not name.startswith("__dataclass_")
+        if name in ("__getstate__", "__setstate__")
+        or not (_is_generated(member, "dataclasses") or name.startswith("__dataclass_"))
     }
     if members.get("__hash__", ...) is None:
         del members["__hash__"]
-    own = [
-        field
-        for field in cls.__dataclass_fields__.values()
-        if field.name in vars(cls).get("__annotations__", ())
-    ]
-    members["__annotations__"] = {field.name: field.type for field in own}
-    fields = {
-        field.name: {"metadata": dict(field.metadata)}
-        | {
-            key: getattr(field, key)
-            for key in _FIELD_OPTIONS
-            if getattr(field, key) is not dataclasses.MISSING
-        }
-        for field in own
-        if field.name not in members or field in dataclasses.fields(cls)
-    }
-    options = {key: getattr(cls.__dataclass_params__, key) for key in _DATACLASS_OPTIONS}
-    return fill, (members, state[1]), fields, options
+    fields = {}
+    for name, field in cls.__dataclass_fields__.items():
+        if name in inspect.get_annotations(cls):
+            options = {
+                key: value
+                for key in _FIELD_OPTIONS
+                if (value := getattr(field, key)) is not dataclasses.MISSING
+            }
+            fields[name] = (field._field_type.name, field.type, options | {"metadata": dict(field.metadata)})
+    return (
+        fill,
+        (members, state[1]),
+        fields,
+        {key: getattr(cls.__dataclass_params__, key) for key in _DATACLASS_OPTIONS},
+    )
 
 
-def fill_dataclass(cls: type, content: tuple[Any, ...]) -> None:
+def fill_dataclass(cls: Any, content: tuple[Any, ...]) -> None:
     fill, state, fields, options = content
     fill(cls, state)
     slots = {name: slot for name, slot in vars(cls).items() if isinstance(slot, MemberDescriptorType)}
-    for name, field in fields.items():
-        setattr(cls, name, dataclasses.field(**field))
+    # An annotation that is only text means nothing without the notebook's imports.
+    markers = {"_FIELD_CLASSVAR": typing.ClassVar, "_FIELD_INITVAR": dataclasses.InitVar}
+    cls.__annotations__ = {
+        name: markers.get(kind, annotation) for name, (kind, annotation, _) in fields.items()
+    }
+    for name, (kind, _, field) in fields.items():
+        if kind != "_FIELD_CLASSVAR":
+            setattr(cls, name, dataclasses.field(**field))
     dataclasses.dataclass(**options)(cls)
+    cls.__annotations__ = {name: annotation for name, (_, annotation, _) in fields.items()}
     for name, slot in slots.items():
         setattr(cls, name, slot)
+
+
+def _as_enum(cls: Any, state: Any, fill: Any) -> tuple[Any, ...]:
+    """cloudpickle leaves out what an `__init__` has given the members."""
+    own = {
+        member.name: {k: v for k, v in vars(member).items() if not (k[0] == k[-1] == "_")} for member in cls
+    }
+    return fill, state, own
+
+
+def fill_enum(cls: Any, content: tuple[Any, ...]) -> None:
+    fill, state, own = content
+    fill(cls, state)
+    for name, attributes in own.items():
+        vars(cls[name]).update(attributes)
+
+
+def _as_protocol(cls: type, state: Any, fill: Any) -> tuple[Any, ...]:
+    """What `typing` adds to a protocol, and to a class that inherits from one, differs between Pythons."""
+    members = {
+        n: m
+        for n, m in state[0].items()
+        if not _is_generated(m, "typing") and not (n.startswith("__") and "proto" in n)
+    }
+    return fill, (members, state[1])
+
+
+def fill_protocol(cls: Any, content: tuple[Any, ...]) -> None:
+    fill, state = content
+    fill(cls, state)
+    # From Python 3.12, these two take stock of the members.
+    type(cls).__init__(cls, cls.__name__, cls.__bases__, dict(vars(cls)))
+    if vars(cls).get("_is_runtime_protocol"):
+        typing.runtime_checkable(cls)
