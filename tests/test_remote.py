@@ -79,7 +79,7 @@ def test_files_go_in_and_come_back(kernel, folder, backend, home):
         "parts/p1.txt",
         ".env",
     ):
-        (folder / name).parent.mkdir(exist_ok=True)
+        (folder / name).parent.mkdir(parents=True, exist_ok=True)
         (folder / name).write_text("1")
     (folder / "steps.py").write_text("from lib import deep")
     (folder / "out").mkdir()
@@ -322,7 +322,7 @@ def test_module_from_another_folder_travels_too(new_kernel, tmp_path):
 
 def test_files_keep_their_order_and_none_is_lost_in_silence(kernel, folder, home, tmp_path):
     for name in ("../cats/c", "images/dogs/d", "shard_1", "log_a", "old/b", "old/a"):
-        (folder / name).parent.mkdir(exist_ok=True)
+        (folder / name).parent.mkdir(parents=True, exist_ok=True)
         (folder / name).write_text("before")
     os.utime(folder / "old/b", (1000, 1000.5))
     (folder / "images/cats").symlink_to(tmp_path / "cats")
