@@ -42,9 +42,7 @@ def engine(name):
 
 def kubectl(*words, config=KUBECONFIG, manifest=None):
     command = ["kubectl", "--kubeconfig", config, *words]
-    done = subprocess.run(
-        command, input=manifest and json.dumps(manifest), capture_output=True, text=True, check=False
-    )
+    done = subprocess.run(command, input=manifest and json.dumps(manifest), capture_output=True, text=True, check=False)
     assert not done.returncode, done.stderr
     return done.stdout
 

@@ -50,9 +50,7 @@ def pytest_terminal_summary(terminalreporter):
 def pytest_generate_tests(metafunc):
     if mark := metafunc.definition.get_closest_marker("backends"):
         names = mark.args or ("local", *REMOTE)
-        metafunc.parametrize(
-            "backend", [pytest.param(n, marks=getattr(pytest.mark, n)) for n in names], indirect=True
-        )
+        metafunc.parametrize("backend", [pytest.param(n, marks=getattr(pytest.mark, n)) for n in names], indirect=True)
 
 
 @pytest.fixture(autouse=True)
@@ -109,9 +107,7 @@ def kernel(_spare, folder, tmp_path_factory):
     env = {name: os.environ[name] for name in ("JUPYTER_TRAINER_HOME", "JUPYTER_CONFIG_DIR")}
     users = f"[name for name, module in sys.modules.items() if {str(tmp_path_factory.getbasetemp())!r} in repr(module)]"
     _spare[0].run(f"import sys; [sys.modules.pop(name) for name in {users}];")
-    _spare[0].run(
-        f"import os; os.chdir({str(folder)!r}); os.environ.update({env})\n%train config --reset\n%reset -f"
-    )
+    _spare[0].run(f"import os; os.chdir({str(folder)!r}); os.environ.update({env})\n%train config --reset\n%reset -f")
     return _spare[0]
 
 

@@ -140,9 +140,6 @@ def describe(roots):
             return node.tolist(), [numbers[id(other)] for other in arrays if np.shares_memory(node, other)]
         if isinstance(node, (set, bytearray)):
             return sorted(node) if isinstance(node, set) else list(node)
-        return [
-            (key, f"#{numbers[id(child)]}" if id(child) in numbers else child)
-            for key, child in children(node)
-        ]
+        return [(key, f"#{numbers[id(child)]}" if id(child) in numbers else child) for key, child in children(node)]
 
     return [f"#{number} {type(node).__name__} {content(node)}" for number, node in enumerate(nodes)]

@@ -38,9 +38,7 @@ manifest = {
 class Handler(http.server.BaseHTTPRequestHandler):
     def do_GET(self):
         data = (
-            json.dumps(manifest).encode()
-            if "/manifests/" in self.path
-            else blobs.get(self.path.split("/")[-1], b"{}")
+            json.dumps(manifest).encode() if "/manifests/" in self.path else blobs.get(self.path.split("/")[-1], b"{}")
         )
         self.send_response(200)
         self.send_header("Content-Type", manifest["mediaType"])

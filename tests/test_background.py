@@ -19,9 +19,7 @@ model = Model()
 
 def test_background_touches_nothing_until_pull(kernel, folder):
     kernel.run(MODEL + "old, data = model, [5]")
-    kernel.run(
-        f"%%train --background --as job\n{WAIT}\nmodel.weights[0] = data[0]; Model.history.append(1); score = 1"
-    )
+    kernel.run(f"%%train --background --as job\n{WAIT}\nmodel.weights[0] = data[0]; Model.history.append(1); score = 1")
     assert "has not ended" in kernel.refusal("%train pull")
     (folder / "go").touch()
     assert kernel.value("job.wait()") == "Complete"
@@ -124,28 +122,16 @@ def test_this_job_in_a_job_and_in_a_plain_cell(kernel):
         "(job.checkpoint_dir / 'last').write_text('x')\n"
         "job.report(step=np.int64(5), loss=np.float32(0.5)); job.report(loss=0.25, phase='test')"
     )
-    assert (
-        kernel.run(code).stdout
-        == kernel.run(f"%%train --as handle\n{code}").stdout
-        == "0 1 0 worker 0 True\n"
-    )
-    assert kernel.value("handle.metrics()") == [
-        {"step": 5, "loss": 0.5},
-        {"step": 6, "loss": 0.25, "phase": "test"},
-    ]
+    assert kernel.run(code).stdout == kernel.run(f"%%train --as handle\n{code}").stdout == "0 1 0 worker 0 True\n"
+    assert kernel.value("handle.metrics()") == [{"step": 5, "loss": 0.5}, {"step": 6, "loss": 0.25, "phase": "test"}]
     assert kernel.value(
         "[(handle.folder.checkpoints / 'last').read_text(), job is __import__('jupyter_trainer').this_job]"
-    ) == [
-        "x",
-        True,
-    ]
+    ) == ["x", True]
     assert "loss is a list" in kernel.attempt("job.report(loss=[1, 2])").error[1]
 
 
 def test_pull_warns_about_edits_in_place_and_an_optimizer_left_behind(kernel):
-    kernel.run(
-        "import torch; cfg, net = {'lr': 1}, torch.nn.Linear(1, 1); opt = torch.optim.SGD(net.parameters())"
-    )
+    kernel.run("import torch; cfg, net = {'lr': 1}, torch.nn.Linear(1, 1); opt = torch.optim.SGD(net.parameters())")
     kernel.run("%%train --background --as job\ncfg['done'] = True; net.bias.data += 1")
     kernel.run("cfg['lr'] = 2; job.wait()")
     warnings = kernel.run("%train pull").warnings

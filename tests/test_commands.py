@@ -23,12 +23,7 @@ def test_submit_and_read_back(cli, folder):
     assert cli("logs", "-t", "1", "-i", "demo-worker-1") == "1 2 $(id)\n"
     assert sorted(cli("logs", "-i", "all").splitlines())[2:4] == ["[rank 0] 0 2 $(id)", "[rank 1] 1 0 $(id)"]
     facts = json.loads(cli("get", "--json"))
-    assert (facts["name"], facts["status"], facts["reason"], facts["bytes_sent"]) == (
-        "demo",
-        "Complete",
-        "",
-        0,
-    )
+    assert (facts["name"], facts["status"], facts["reason"], facts["bytes_sent"]) == ("demo", "Complete", "", 0)
     assert [(each["name"], each["role"], each["status"]) for each in facts["instances"]] == [
         ("demo-worker-0", "worker", "Complete"),
         ("demo-worker-1", "worker", "Complete"),
@@ -50,11 +45,7 @@ def test_taken_name_gets_a_suffix_and_means_the_latest(cli):
     for word in ("first", "second"):
         cli("submit", "--name", "run", "--", "echo", word)
     assert [job["name"] for job in json.loads(cli("list", "--json"))] == ["run", "run-2"]
-    assert [cli("logs", name, "-f") for name in ("run", "run-2", "run-1")] == [
-        "second\n",
-        "second\n",
-        "first\n",
-    ]
+    assert [cli("logs", name, "-f") for name in ("run", "run-2", "run-1")] == ["second\n", "second\n", "first\n"]
 
 
 def test_stop_delete_and_clean(cli, home):
@@ -107,9 +98,7 @@ def test_secret_reaches_the_job_and_no_file(kernel, home):
     cell = kernel.run("%%train --name safe --secret-env TOKEN\nprint(len(os.environ['TOKEN']))")
     assert cell.stdout == "7\n"
     assert not [
-        path
-        for path in home.rglob("*")
-        if path.is_file() and b"hunter2" in path.read_bytes() and "jobs" in path.parts
+        path for path in home.rglob("*") if path.is_file() and b"hunter2" in path.read_bytes() and "jobs" in path.parts
     ]
     assert stat.S_IMODE((home / "jobs/safe").stat().st_mode) == 0o700
 
@@ -128,9 +117,7 @@ def test_dry_run_shows_what_would_travel_and_starts_nothing(kernel, folder, home
     assert {"steps.py", "inner.py", "rows.csv"} <= {row[0] for row in rows if row}
     for absent in ("other", "unused.csv", ".env", "hunter2"):
         assert absent not in text
-    assert [node["env"] for node in yaml.safe_load_all(text[text.index("---") :])] == [
-        {"TOKEN": "********"}
-    ] * 2
+    assert [node["env"] for node in yaml.safe_load_all(text[text.index("---") :])] == [{"TOKEN": "********"}] * 2
     assert not home.exists()
 
 
@@ -139,9 +126,4 @@ def test_dry_run_finds_what_shell_lines_and_patterns_name(kernel, folder):
         (folder / name).parent.mkdir(exist_ok=True)
         (folder / name).write_text(text)
     text = kernel.run("%%train --dry-run\n!python tool.py --in=shards/*\n'.*'").said()
-    assert [name in text for name in ("tool.py", "inner.py", "shards/a", "other/b")] == [
-        True,
-        True,
-        True,
-        False,
-    ]
+    assert [name in text for name in ("tool.py", "inner.py", "shards/a", "other/b")] == [True, True, True, False]

@@ -40,9 +40,7 @@ def test_docker_context_is_followed(bare_machine, tmp_path, cli):
     bare_machine()
     meta = tmp_path / "contexts/meta" / hashlib.sha256(b"lab").hexdigest()
     meta.mkdir(parents=True)
-    (meta / "meta.json").write_text(
-        json.dumps({"Name": "lab", "Metadata": {}, "Endpoints": {"docker": {"Host": url}}})
-    )
+    (meta / "meta.json").write_text(json.dumps({"Name": "lab", "Metadata": {}, "Endpoints": {"docker": {"Host": url}}}))
     (tmp_path / "config.json").write_text('{"currentContext": "lab"}')
     assert f"at {url} (Docker context lab)" in cli("doctor", "-b", "container")
 
@@ -101,9 +99,7 @@ def sshd(tmp_path):
         f'#!/bin/sh\nexec {shutil.which("ssh")} -i {tmp_path}/user -oUserKnownHostsFile={tmp_path}/known "$@"'
     )
     wrapper.chmod(0o755)
-    eventually(
-        lambda: not subprocess.run([wrapper, "-p", str(port), "127.0.0.1", "true"], check=False).returncode
-    )
+    eventually(lambda: not subprocess.run([wrapper, "-p", str(port), "127.0.0.1", "true"], check=False).returncode)
     yield port, tmp_path
     server.terminate()
     server.wait()
@@ -177,16 +173,13 @@ def test_results_are_fetched_from_a_container_that_has_stopped_waiting(backend, 
 
 @on_both
 @pytest.mark.parametrize(
-    ("node", "action", "message"),
-    [(0, "kill", "was killed"), (1, "remove", "worker-1 (was|ended)")],
+    ("node", "action", "message"), [(0, "kill", "was killed"), (1, "remove", "worker-1 (was|ended)")]
 )
 def test_container_that_is_taken_away(backend, kernel, home, node, action, message):
     kernel.start("%%train --name lost --nodes 2\nimport time; print('in'); time.sleep(600)")
     kernel.until(lambda cell: cell.stdout.count("in") == 2)
     api, label = engine(backend), selector(home, "lost")
-    (victim,) = (
-        each["Id"] for each in leftovers(backend, label) if each.get("Names", [""])[0].endswith(f"-{node}")
-    )
+    (victim,) = (each["Id"] for each in leftovers(backend, label) if each.get("Names", [""])[0].endswith(f"-{node}"))
     assert api.logs(victim).endswith(b"in\n")
     api.kill(victim) if action == "kill" else api.remove_container(victim, force=True)
     assert re.search(message, kernel.finish().error[1])
@@ -211,8 +204,7 @@ def test_pull_shows_progress_and_an_image_without_python_is_named(kernel):
 def test_each_engine_is_asked_for_gpus_in_its_own_way():
     spec = JobSpec(nodes=2, gpus=2)
     docker, podman = (
-        requests.container(spec, "a", "1", 1, requests.Host(is_podman))["HostConfig"]
-        for is_podman in (False, True)
+        requests.container(spec, "a", "1", 1, requests.Host(is_podman))["HostConfig"] for is_podman in (False, True)
     )
     assert docker["DeviceRequests"] == [{"DeviceIDs": ["2", "3"], "Capabilities": [["gpu"]]}]
     assert [device["PathOnHost"] for device in podman["Devices"]] == ["nvidia.com/gpu=2", "nvidia.com/gpu=3"]
@@ -220,9 +212,7 @@ def test_each_engine_is_asked_for_gpus_in_its_own_way():
 
 def test_selinux_host_gets_no_relabelling_and_no_privileges(folder):
     host = requests.Host(is_podman=True, is_rootless=True, has_selinux=True)
-    plain, mounting = (
-        requests.container(JobSpec(data=data), "a", "1", 0, host) for data in ((), (".:/mnt",))
-    )
+    plain, mounting = (requests.container(JobSpec(data=data), "a", "1", 0, host) for data in ((), (".:/mnt",)))
     assert plain["HostConfig"].keys() == {"ShmSize"}
     assert mounting["HostConfig"]["Mounts"] == [
         {"Type": "bind", "Source": str(folder), "Target": "/mnt", "ReadOnly": False}
@@ -238,8 +228,5 @@ def test_sent_files_never_replace_mounted_ones(kernel, folder, tmp_path, options
     for place, text in ((folder, "sample"), (tmp_path / "full", "all")):
         (place / "data").mkdir(parents=True)
         (place / "data/rows").write_text(text)
-    assert (
-        kernel.run(f"%%train {options.format(folder=folder)}\nprint(open('data/rows').read())").stdout
-        == "all\n"
-    )
+    assert kernel.run(f"%%train {options.format(folder=folder)}\nprint(open('data/rows').read())").stdout == "all\n"
     assert (tmp_path / "full/data/rows").read_text() == "all"

@@ -37,10 +37,7 @@ def test_ddp_trains_the_notebooks_model(kernel, options, world):
     assert {f"[rank {r}] rank {r} of {world}" for r in range(world)} <= set(cell.stdout.splitlines())
     assert "model: the model came back without its DistributedDataParallel wrapper" in cell.said("note")
     assert not cell.warnings
-    assert kernel.value("[model is original, torch.allclose(model.weight, alone.weight, atol=1e-5)]") == [
-        True,
-        True,
-    ]
+    assert kernel.value("[model is original, torch.allclose(model.weight, alone.weight, atol=1e-5)]") == [True, True]
 
 
 def test_ranks_get_torchruns_environment(kernel, folder):
@@ -54,9 +51,7 @@ def test_ranks_get_torchruns_environment(kernel, folder):
     kernel.run("%%train --nodes 2 --nproc 2\nimport show")
     ours = json.loads((folder / "3.json").read_text())
     assert {"RANK", "MASTER_PORT"} <= added
-    assert {
-        name for name in added if re.match("TORCH|ROLE|GROUP|LOCAL|MASTER|OMP|WORLD", name)
-    } <= ours.keys()
+    assert {name for name in added if re.match("TORCH|ROLE|GROUP|LOCAL|MASTER|OMP|WORLD", name)} <= ours.keys()
     numbers = ("RANK", "LOCAL_RANK", "GROUP_RANK", "WORLD_SIZE", "LOCAL_WORLD_SIZE", "GROUP_WORLD_SIZE")
     assert [ours[name] for name in numbers] == ["3", "1", "1", "4", "2", "2"]
     assert not {"JPY_PARENT_PID", "JPY_SESSION_NAME"} & ours.keys()
@@ -92,9 +87,7 @@ def test_loader_workers_find_notebook_classes_without_running_the_cell_again(ker
 
 def test_spawned_pool_finds_notebook_functions(kernel):
     kernel.run("import multiprocessing\nscale = 3\ndef times(x): return x * scale")
-    kernel.run(
-        "%%train\nwith multiprocessing.get_context('spawn').Pool(1) as pool: found = pool.map(times, [1, 2])"
-    )
+    kernel.run("%%train\nwith multiprocessing.get_context('spawn').Pool(1) as pool: found = pool.map(times, [1, 2])")
     assert kernel.value("found") == [3, 6]
 
 
@@ -115,9 +108,7 @@ def test_rank_that_raises_is_the_one_shown(kernel, options):
 @pytest.mark.backends
 @pytest.mark.usefixtures("libraries")
 def test_rank_that_is_killed_is_named_with_its_signal(kernel):
-    message = kernel.refusal(
-        f"%%train --nodes 2\n{JOINED}if rank == 1: os.kill(os.getpid(), 9)\ndist.barrier()"
-    )
+    message = kernel.refusal(f"%%train --nodes 2\n{JOINED}if rank == 1: os.kill(os.getpid(), 9)\ndist.barrier()")
     assert "Rank 1 was killed by SIGKILL (signal 9)" in message
     assert [each["status"] for each in kernel.command("get")["instances"]] == ["Stopped", "Failed"]
 
@@ -152,9 +143,7 @@ def test_ranks_agree_on_the_order_of_a_set(kernel):
 
 def test_one_process_looks_distributed_only_if_the_cell_does(kernel):
     assert (
-        kernel.run(
-            "%%train\nimport os; print([name for name in os.environ if name.startswith('LOCAL_R')])"
-        ).stdout
+        kernel.run("%%train\nimport os; print([name for name in os.environ if name.startswith('LOCAL_R')])").stdout
         == "[]\n"
     )
     assert kernel.run("%%train\nprint(os.environ['LOCAL_RANK'], os.environ['WORLD_SIZE'])").stdout == "0 1\n"

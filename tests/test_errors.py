@@ -40,18 +40,14 @@ def test_traceback_has_the_jobs_frames_and_none_of_ours(kernel):
 
 
 def test_cause_keeps_its_traceback(kernel):
-    cell = kernel.attempt(
-        "%%train\ntry:\n    {}['k']\nexcept KeyError as e:\n    raise ValueError('v') from e"
-    )
+    cell = kernel.attempt("%%train\ntry:\n    {}['k']\nexcept KeyError as e:\n    raise ValueError('v') from e")
     assert "----> 3     {}['k']" in cell.traceback
     assert "direct cause" in cell.traceback
 
 
 def test_exception_that_cannot_be_pickled_keeps_its_type(kernel):
     kernel.run("import sys, threading\nclass Busy(Exception): pass")
-    cell = kernel.attempt(
-        "%%train\ndef fail():\n    e = Busy('now'); e.lock = threading.Lock(); raise e\nfail()"
-    )
+    cell = kernel.attempt("%%train\ndef fail():\n    e = Busy('now'); e.lock = threading.Lock(); raise e\nfail()")
     assert cell.error == ("Busy", "now")
     assert kernel.value("sys.last_type is Busy")
 
@@ -68,10 +64,7 @@ def test_exit_is_raised_in_the_cell(kernel, code, status):
     ("code", "message"),
     [
         ("os._exit(0)", "exited with code 0"),
-        (
-            "os.kill(os.getpid(), 9)",
-            "SIGKILL (signal 9) before it had finished. It probably ran out of memory",
-        ),
+        ("os.kill(os.getpid(), 9)", "SIGKILL (signal 9) before it had finished. It probably ran out of memory"),
     ],
 )
 def test_process_that_dies_is_no_success(kernel, code, message):
@@ -81,8 +74,7 @@ def test_process_that_dies_is_no_success(kernel, code, message):
 
 
 @pytest.mark.parametrize(
-    ("cell", "magic"),
-    [("%pip install x", "%pip"), ("%%bash\nls", "%%bash"), ("def f():\n    %time %who", "%who")],
+    ("cell", "magic"), [("%pip install x", "%pip"), ("%%bash\nls", "%%bash"), ("def f():\n    %time %who", "%who")]
 )
 def test_other_magics_are_refused_by_name(kernel, cell, magic):
     assert kernel.refusal(f"%%train\n{cell}").startswith(f"{magic} cannot run in a job")
@@ -138,9 +130,7 @@ def test_second_interrupt_kills(kernel):
 
 @pytest.mark.backends
 def test_timeout_fails_the_job_and_keeps_its_work(kernel):
-    assert "--timeout of 4 s" in kernel.refusal(
-        "%%train --timeout 4s\nimport time; done = 1; time.sleep(600)"
-    )
+    assert "--timeout of 4 s" in kernel.refusal("%%train --timeout 4s\nimport time; done = 1; time.sleep(600)")
     assert (kernel.value("done"), kernel.command("get")["status"]) == (1, "Failed")
 
 

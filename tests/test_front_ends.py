@@ -21,9 +21,7 @@ def test_quickstart_notebook_trains_and_evaluates(folder):
 
 def test_failed_job_stops_a_headless_run(folder):
     sources = ["%load_ext jupyter_trainer", "%%train\n1 / 0", "open('later', 'w')"]
-    nbformat.write(
-        nbformat.v4.new_notebook(cells=list(map(nbformat.v4.new_code_cell, sources))), "failing.ipynb"
-    )
+    nbformat.write(nbformat.v4.new_notebook(cells=list(map(nbformat.v4.new_code_cell, sources))), "failing.ipynb")
     run = subprocess.run(["jupyter", "execute", "failing.ipynb"], capture_output=True, text=True, check=False)
     assert run.returncode
     assert "ZeroDivisionError" in run.stderr
@@ -31,9 +29,7 @@ def test_failed_job_stops_a_headless_run(folder):
 
 
 def test_terminal_ipython():
-    terminal = pexpect.spawn(
-        sys.executable, ["-m", "IPython", "--simple-prompt", "--colors=nocolor"], encoding="utf-8"
-    )
+    terminal = pexpect.spawn(sys.executable, ["-m", "IPython", "--simple-prompt", "--colors=nocolor"], encoding="utf-8")
 
     def enter(code, *expected):
         terminal.expect(r"In \[\d+\]: ")

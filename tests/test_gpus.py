@@ -28,10 +28,7 @@ def machine(new_kernel, folder):
 
 
 def test_free_gpus_are_picked_and_held(machine):
-    assert sorted(machine.run("%%train --nodes 2 --gpus 1" + SHOW).stdout.splitlines()) == [
-        "[rank 0] 2",
-        "[rank 1] 3",
-    ]
+    assert sorted(machine.run("%%train --nodes 2 --gpus 1" + SHOW).stdout.splitlines()) == ["[rank 0] 2", "[rank 1] 3"]
     assert machine.run("%%train --gpus 3 --nproc gpu" + SHOW).stdout.count("] 0,2,3\n") == 3
     assert machine.run("%%train --gpus 0" + SHOW).stdout == "\n"
     machine.run("%%train --gpus 2 --background --name holder\nimport time; time.sleep(600)")

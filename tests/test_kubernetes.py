@@ -17,8 +17,7 @@ from proxy import Proxy
 
 pytestmark = pytest.mark.backends("kubernetes")
 on_test_bed = pytest.mark.skipif(
-    "TESTBED_NOTEBOOK_KUBECONFIG" not in os.environ,
-    reason="needs the test bed's GPUs, claim or runtime class",
+    "TESTBED_NOTEBOOK_KUBECONFIG" not in os.environ, reason="needs the test bed's GPUs, claim or runtime class"
 )
 
 SLEEP = "\nimport time; print('in'); time.sleep(600)"
@@ -43,9 +42,7 @@ class Tenant:
         self.admin("create", "namespace", self.name)
         self.admin("create", "serviceaccount", "user")
         self.admin("create", "--filename", "-", manifest=yaml.safe_load(ROLE))
-        self.admin(
-            "create", "rolebinding", "user", "--role=jupyter-trainer", f"--serviceaccount={self.name}:user"
-        )
+        self.admin("create", "rolebinding", "user", "--role=jupyter-trainer", f"--serviceaccount={self.name}:user")
         self.log_in("first")
 
     def admin(self, *words, **options):
@@ -54,9 +51,7 @@ class Tenant:
     def log_in(self, key):
         """The token is good until the Secret `key` is deleted."""
         self.admin("create", "secret", "generic", key)
-        token = self.admin(
-            "create", "token", "user", "--bound-object-kind=Secret", f"--bound-object-name={key}"
-        )
+        token = self.admin("create", "token", "user", "--bound-object-kind=Secret", f"--bound-object-name={key}")
         self.config["users"][0]["user"] = {"token": token.strip()}
         self.save()
 
@@ -86,14 +81,8 @@ def test_placement_and_ownership(kernel, home, folder):
     kernel.until(lambda cell: cell.stdout.count("in") == 2)
     made = {each["kind"]: each for each in leftovers("kubernetes", selector(home, "placed"))}
     pod, metadata = made["Pod"]["spec"], made["Pod"]["metadata"]
-    assert (pod["nodeSelector"], pod["serviceAccountName"]) == (
-        {"kubernetes.io/os": "linux"},
-        "default-editor",
-    )
-    assert (pod["priorityClassName"], pod["imagePullSecrets"]) == (
-        "system-cluster-critical",
-        [{"name": "key"}],
-    )
+    assert (pod["nodeSelector"], pod["serviceAccountName"]) == ({"kubernetes.io/os": "linux"}, "default-editor")
+    assert (pod["priorityClassName"], pod["imagePullSecrets"]) == ("system-cluster-critical", [{"name": "key"}])
     assert {"key": "team", "operator": "Equal", "value": "ml", "effect": "NoSchedule"} in pod["tolerations"]
     assert (metadata["labels"]["a"], metadata["labels"]["sidecar.istio.io/inject"]) == ("b", "false")
     assert metadata["annotations"]["note"] == "$(x) y"
@@ -117,10 +106,7 @@ def test_gpu_job_gets_the_runtime_class_only_where_it_exists(kernel, home):
         return pod["spec"]
 
     pod = placed()
-    assert (pod["runtimeClassName"], pod["containers"][0]["resources"]["limits"]) == (
-        "nvidia",
-        {"nvidia.com/gpu": "1"},
-    )
+    assert (pod["runtimeClassName"], pod["containers"][0]["resources"]["limits"]) == ("nvidia", {"nvidia.com/gpu": "1"})
     assert {"key": "nvidia.com/gpu", "operator": "Exists", "effect": "NoSchedule"} in pod["tolerations"]
     assert "runtimeClassName" not in placed("--runtime-class none")
     kubectl("delete", "runtimeclass", "nvidia", config=ADMIN)
@@ -179,9 +165,7 @@ def test_unconfigured_or_unreachable_cluster(kernel, folder, cli):
     config = flat_config()
     config["clusters"][0]["cluster"]["server"] = "https://127.0.0.1:1"
     (folder / "dead").write_text(json.dumps(config))
-    assert "127.0.0.1:1 cannot be reached: Connection refused" in kernel.refusal(
-        "%%train -b k8s --kubeconfig dead\n1"
-    )
+    assert "127.0.0.1:1 cannot be reached: Connection refused" in kernel.refusal("%%train -b k8s --kubeconfig dead\n1")
     assert "has a fault" in cli("doctor", "-b", "k8s", "--kubeconfig", "dead", code=1)
     assert kernel.command("list") == []
 
@@ -290,9 +274,7 @@ def test_another_machine_lists_the_job_and_then_takes_its_results(new_kernel, te
     (tmp_path / "there").mkdir()
     other = {name: str(tmp_path / "there") for name in ("JUPYTER_TRAINER_HOME", "JUPYTER_CONFIG_DIR")}
     second = new_kernel(tmp_path / "there", KUBECONFIG=str(tenant.path), **other)
-    eventually(
-        lambda: [(job["name"], job["status"]) for job in second.command("list")] == [("shared", "Complete")]
-    )
+    eventually(lambda: [(job["name"], job["status"]) for job in second.command("list")] == [("shared", "Complete")])
     assert objects("jobs", selector(home, "shared"), config=tenant.path)
     assert second.run("%train attach").stdout == "one\n"
     assert second.value("[model.size, type(model) is Model]") == [10**6, True]
@@ -310,10 +292,7 @@ def test_notebook_pod_uses_its_own_credentials_and_image(new_kernel, tmp_path):
     Path(os.environ["JUPYTER_CONFIG_DIR"], "jupyter_trainer.toml").unlink()
     kubectl("run", name, "--image=python:3.12-slim", "--restart=Never")
     try:
-        service = {
-            "KUBERNETES_SERVICE_HOST": server.hostname,
-            "KUBERNETES_SERVICE_PORT": str(server.port or 443),
-        }
+        service = {"KUBERNETES_SERVICE_HOST": server.hostname, "KUBERNETES_SERVICE_PORT": str(server.port or 443)}
         kernel = new_kernel(HOSTNAME=name, NB_PREFIX=f"/notebook/team/{name}", **service)
         kernel.run(
             "import pathlib, jupyter_trainer.backends.kubernetes.api as api; "
@@ -322,7 +301,4 @@ def test_notebook_pod_uses_its_own_credentials_and_image(new_kernel, tmp_path):
         cell = kernel.run("%%train -b kubernetes\nimport sys; print(sys.version_info[:2])")
     finally:
         kubectl("delete", "pod", name, "--wait=false")
-    assert (cell.stdout, cell.said("note")) == (
-        "(3, 12)\n",
-        "The job uses this notebook's image, python:3.12-slim.",
-    )
+    assert (cell.stdout, cell.said("note")) == ("(3, 12)\n", "The job uses this notebook's image, python:3.12-slim.")

@@ -37,10 +37,7 @@ def given(text):
             "--timeout 2h30m --hold 90 --memory 4GB --shm 512Mi",
             {"timeout": 9000, "hold": 90, "memory": 4e9, "shm": 2**29},
         ),
-        (
-            "-b k8s --cpu 500m --in a,b --in c",
-            {"backend": "kubernetes", "cpu": 0.5, "inputs": ("a", "b", "c")},
-        ),
+        ("-b k8s --cpu 500m --in a,b --in c", {"backend": "kubernetes", "cpu": 0.5, "inputs": ("a", "b", "c")}),
         ("--packages 'a>=1,<2' --packages b[x]", {"packages": ("a>=1,<2", "b[x]")}),
         ("--background --no-background --no-return", {"background": False, "no_return": True}),
     ],
@@ -91,10 +88,7 @@ def test_refusal_does_not_repeat_a_secret():
 
 def test_placement_and_image_options_get_one_note(kernel):
     cell = kernel.run("%%train --image x:1 -n team --selector a=b\nprint(1)")
-    assert (cell.said("note"), cell.stdout) == (
-        "The local backend ignores --namespace, --image, --selector.",
-        "1\n",
-    )
+    assert (cell.said("note"), cell.stdout) == ("The local backend ignores --namespace, --image, --selector.", "1\n")
 
 
 @pytest.mark.parametrize(
@@ -137,9 +131,7 @@ def test_bad_config_file_is_named(folder, text, message):
 def test_each_source_of_defaults_beats_the_one_before(kernel, folder):
     users = Path(os.environ["JUPYTER_CONFIG_DIR"])
     users.mkdir()
-    (users / config.FILE_NAME).write_text(
-        'env = {A = "user", B = "user", C = "user", D = "user", E = "user"}'
-    )
+    (users / config.FILE_NAME).write_text('env = {A = "user", B = "user", C = "user", D = "user", E = "user"}')
     (folder / config.FILE_NAME).write_text(
         'env = {B = "folder", C = "folder"}\n[profiles.p]\nenv = {C = "profile", D = "profile"}'
     )

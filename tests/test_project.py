@@ -48,9 +48,7 @@ def test_reference_has_every_option_and_command():
         usage = f"{'/'.join(option.flags)} {option.metavar}".strip().replace("|", r"\|")
         rows.append(f"| {option.group} | `{usage}` | {describe(option)} |")
     text = path.read_text()
-    updated = re.sub(
-        r"\| Group \| Option.*?\n\n", lambda _: "\n".join(rows) + "\n\n", text, count=1, flags=re.DOTALL
-    )
+    updated = re.sub(r"\| Group \| Option.*?\n\n", lambda _: "\n".join(rows) + "\n\n", text, count=1, flags=re.DOTALL)
     if os.environ.get("UPDATE_DOCS"):
         path.write_text(text := updated)
     assert rows[-1] in text

@@ -11,9 +11,7 @@ from kernel import eventually
 
 pytestmark = pytest.mark.backends(*REMOTE)
 
-UNTIL_INTERRUPTED = (
-    "import signal; signal.pthread_sigmask(signal.SIG_BLOCK, [2]); print('one'); signal.sigwait([2])"
-)
+UNTIL_INTERRUPTED = "import signal; signal.pthread_sigmask(signal.SIG_BLOCK, [2]); print('one'); signal.sigwait([2])"
 CLASSES = """
 import abc, collections, dataclasses, enum, functools, typing
 class Mode(enum.Enum):
@@ -70,15 +68,7 @@ def assert_nothing_is_left(backend, home, job):
 
 
 def test_files_go_in_and_come_back(kernel, folder, backend, home):
-    for name in (
-        "data/a.csv",
-        "data/.hidden",
-        "unnamed.txt",
-        "extra/b.bin",
-        "lib/deep.py",
-        "parts/p1.txt",
-        ".env",
-    ):
+    for name in ("data/a.csv", "data/.hidden", "unnamed.txt", "extra/b.bin", "lib/deep.py", "parts/p1.txt", ".env"):
         (folder / name).parent.mkdir(parents=True, exist_ok=True)
         (folder / name).write_text("1")
     (folder / "steps.py").write_text("from lib import deep")
@@ -108,11 +98,7 @@ def test_file_that_changed_here_is_never_overwritten(kernel, folder, cli):
     kernel.run("job.wait()")
     assert not (folder / "new.txt").exists()
     cli("pull", "run")
-    assert [(folder / name).read_text() for name in ("notes.txt", "notes.run.txt", "new.txt")] == [
-        "mine",
-        "job",
-        "job",
-    ]
+    assert [(folder / name).read_text() for name in ("notes.txt", "notes.run.txt", "new.txt")] == ["mine", "job", "job"]
 
 
 def test_too_many_named_files_ask_for_include(kernel, folder):
@@ -153,9 +139,7 @@ def test_own_image_gets_only_what_is_asked_and_names_what_is_missing(kernel):
     line = "%%train --image python:3.11-slim"
     assert re.search("cannot load \"ones\".*'numpy'.*--packages numpy==", kernel.refusal(f"{line}\nones"))
     assert "--packages tqdm==" in kernel.attempt(f"{line}\nimport tqdm").traceback
-    bar = kernel.run(
-        f"{line} --packages tqdm\nimport time, tqdm\nfor _ in tqdm.trange(3): time.sleep(0.3)"
-    ).stderr
+    bar = kernel.run(f"{line} --packages tqdm\nimport time, tqdm\nfor _ in tqdm.trange(3): time.sleep(0.3)").stderr
     assert (bar.count("\n"), "\r 33%" in bar) == (1, True)
 
 
@@ -176,11 +160,7 @@ def test_notebook_code_runs_on_another_python(kernel, release):
     after_job = kernel.run(after)
     assert kernel.value("there").startswith(release)
     kernel.run(CLASSES)
-    assert (in_job.stdout, after_job.stdout, in_job.warnings) == (
-        kernel.run(code).stdout,
-        kernel.run(after).stdout,
-        "",
-    )
+    assert (in_job.stdout, after_job.stdout, in_job.warnings) == (kernel.run(code).stdout, kernel.run(after).stdout, "")
 
 
 def test_function_without_source_cannot_cross_pythons(kernel):
@@ -203,10 +183,7 @@ def test_limits_and_shared_memory(kernel):
         "\nimport os; print(next(open(path).read().split()[0] for path in "
         "('/sys/fs/cgroup/cpu.max', '/sys/fs/cgroup/cpu/cpu.cfs_quota_us') if os.path.exists(path)))"
     )
-    assert kernel.run("%%train --shm 96Mi --cpu 0.5" + code + quota).stdout.split() == [
-        str(96 << 20),
-        "50000",
-    ]
+    assert kernel.run("%%train --shm 96Mi --cpu 0.5" + code + quota).stdout.split() == [str(96 << 20), "50000"]
 
 
 def test_out_of_memory_is_reported_with_the_limit(kernel):
@@ -220,9 +197,7 @@ def test_out_of_memory_is_reported_with_the_limit(kernel):
 
 def test_image_that_does_not_exist_fails_at_once(kernel):
     assert re.search(
-        "image no-such-image:1 .*Check --image",
-        kernel.refusal("%%train --image no-such-image:1\n1"),
-        re.DOTALL,
+        "image no-such-image:1 .*Check --image", kernel.refusal("%%train --image no-such-image:1\n1"), re.DOTALL
     )
 
 
@@ -232,21 +207,14 @@ def test_secrets_and_users_text(kernel, home):
     planned = kernel.run(f"{line} --dry-run\n1").said("answer")
     assert list(yaml.safe_load_all(planned[planned.index("---") :]))
     assert "hunter2" not in planned
-    assert (
-        kernel.run(f"{line}\nprint(len(os.environ['TOKEN']), os.environ['TEXT'])").stdout
-        == "7 $(TOKEN) $$ `id`\n"
-    )
-    assert not [
-        path for path in (home / "jobs").rglob("*") if path.is_file() and b"hunter2" in path.read_bytes()
-    ]
+    assert kernel.run(f"{line}\nprint(len(os.environ['TOKEN']), os.environ['TEXT'])").stdout == "7 $(TOKEN) $$ `id`\n"
+    assert not [path for path in (home / "jobs").rglob("*") if path.is_file() and b"hunter2" in path.read_bytes()]
 
 
 def test_job_outlives_its_kernel(new_kernel, backend, home):
     first = new_kernel()
     first.run("class Model: weight = 0\nmodel = Model()")
-    first.start(
-        f"%%train --name night\n{UNTIL_INTERRUPTED}\nprint('two'); model.weight = 4; open('done', 'w')\n5"
-    )
+    first.start(f"%%train --name night\n{UNTIL_INTERRUPTED}\nprint('two'); model.weight = 4; open('done', 'w')\n5")
     first.until(lambda cell: cell.stdout)
     first.kill()
     second = new_kernel()
@@ -255,11 +223,7 @@ def test_job_outlives_its_kernel(new_kernel, backend, home):
     second.interrupt()
     cell = second.finish()
     assert (cell.stdout, cell.result, cell.error) == ("one\ntwo\n", "5", None)
-    assert second.value("[model.weight, type(model) is Model, __import__('os').path.exists('done')]") == [
-        4,
-        True,
-        True,
-    ]
+    assert second.value("[model.weight, type(model) is Model, __import__('os').path.exists('done')]") == [4, True, True]
     assert_nothing_is_left(backend, home, "night")
 
 
@@ -337,14 +301,6 @@ def test_files_keep_their_order_and_none_is_lost_in_silence(kernel, folder, home
     assert cell.stdout == "['images/cats/c', 'images/dogs/d'] True ['shard_1'] 1000.5\n"
     key = (folder / "key").stat()
     assert (key.st_mtime, key.st_mode & 0o777) == (5, 0o600)
-    assert [path.read_text() for path in (folder / "log_a", home / "jobs/odd/replaced/log_a")] == [
-        "job",
-        "before",
-    ]
-    for text in (
-        "has replaced log_a",
-        "stay behind: work/caf?",
-        "still here: old/a",
-        "neither way: ../models",
-    ):
+    assert [path.read_text() for path in (folder / "log_a", home / "jobs/odd/replaced/log_a")] == ["job", "before"]
+    for text in ("has replaced log_a", "stay behind: work/caf?", "still here: old/a", "neither way: ../models"):
         assert text in cell.said()

@@ -54,10 +54,7 @@ def test_function_takes_arguments_and_globals_and_returns(client):
     job = client.get_job(client.train(trainer=trainer, options=[Name("adding")]))
     assert job.result() == {"sum": 101, "env": "x"}
     assert list(client.get_job_logs("adding", step="node-1")) == ["node 1"]
-    assert [(step.name, step.status) for step in job.steps] == [
-        ("node-0", "Complete"),
-        ("node-1", "Complete"),
-    ]
+    assert [(step.name, step.status) for step in job.steps] == [("node-0", "Complete"), ("node-1", "Complete")]
     assert [event.reason for event in client.get_job_events("adding")][-2:] == ["Running", "Complete"]
 
 

@@ -18,24 +18,12 @@ unused = threading.Lock()
 @pytest.mark.parametrize(
     ("before", "cell", "message"),
     [
-        (
-            LOCKED,
-            "print(cfg)",
-            'Cannot send "cfg": cfg.db.lock is a threading.Lock. Create it inside the cell.',
-        ),
-        (
-            LOCKED + "def helper(): return cfg",
-            "helper()",
-            'Cannot send "cfg": cfg.db.lock is a threading.Lock.',
-        ),
+        (LOCKED, "print(cfg)", 'Cannot send "cfg": cfg.db.lock is a threading.Lock. Create it inside the cell.'),
+        (LOCKED + "def helper(): return cfg", "helper()", 'Cannot send "cfg": cfg.db.lock is a threading.Lock.'),
         (LOCKED, "cfg = [cfg]", 'Cannot send "cfg"'),
         ("parts = {'rows': [1, (x for x in [])]}", "parts", "parts['rows'][1] is a generator"),
         ("log = open('log.txt', 'w+')", "log.write('x')", "log is a file object"),
-        (
-            "import threading\nclass A: lock = threading.Lock()\na = A()",
-            "a",
-            "a.__class__.lock is a threading.Lock",
-        ),
+        ("import threading\nclass A: lock = threading.Lock()\na = A()", "a", "a.__class__.lock is a threading.Lock"),
         ("deep = []\nfor _ in range(100_000): deep = [deep]", "len(deep)", "deep is nested too deeply"),
     ],
 )
@@ -73,12 +61,7 @@ def test_result_that_cannot_be_loaded_here_costs_no_other(kernel, folder):
     )
     assert '"mixed" cannot be loaded here: ModuleNotFoundError' in cell.warnings
     assert "A change to holder cannot be loaded here" in cell.warnings
-    assert kernel.value("[shared, history[0] is shared, holder, type(net) is Net]") == [
-        [1, 2],
-        True,
-        {},
-        True,
-    ]
+    assert kernel.value("[shared, history[0] is shared, holder, type(net) is Net]") == [[1, 2], True, {}, True]
     assert cell.error == ("Oops", "bad")
     assert kernel.value("isinstance(sys.last_value, ValueError)")
 
@@ -116,11 +99,7 @@ def test_no_return_changes_nothing_but_still_shows_and_raises(kernel):
     kernel.run("items = []\nclass Mine(Exception): pass")
     assert kernel.run("%%train --no-return\nitems.append(1); new = 1; items").result == "[1]"
     kernel.attempt("%%train --no-return\nraise Mine")
-    assert kernel.value("[items, 'new' in globals(), __import__('sys').last_type is Mine]") == [
-        [],
-        False,
-        True,
-    ]
+    assert kernel.value("[items, 'new' in globals(), __import__('sys').last_type is Mine]") == [[], False, True]
 
 
 @pytest.mark.backends
@@ -158,19 +137,13 @@ def test_tensors_of_a_device_that_is_not_here_arrive_on_the_cpu(kernel):
         "__import__('jupyter_trainer').runtime.variables.tensors.device_of = lambda tensor: 'cuda:7'"
     )
     assert "found: tensors that were on cuda:7 are on the CPU" in cell.said("note")
-    assert kernel.value("[found['score'], str(found['model'].weight.device), net.weight.item()]") == [
-        1,
-        "cpu",
-        2,
-    ]
+    assert kernel.value("[found['score'], str(found['model'].weight.device), net.weight.item()]") == [1, "cpu", 2]
 
 
 @pytest.mark.backends
 @pytest.mark.usefixtures("libraries")
 def test_figures_show_with_the_notebooks_settings(kernel):
-    kernel.run(
-        "import matplotlib.pyplot as plt\nplt.rcParams['figure.figsize'] = 2, 1\nfig, ax = plt.subplots()"
-    )
+    kernel.run("import matplotlib.pyplot as plt\nplt.rcParams['figure.figsize'] = 2, 1\nfig, ax = plt.subplots()")
     cell = kernel.run(
         "%%train\nax.plot([1, 2]); plt.plot([1]); plt.show()\n"
         "new, axes = plt.subplots(); print(plt.get_backend()); axes.get_title()"
@@ -197,9 +170,7 @@ def test_object_that_can_no_longer_travel_is_left_whole(kernel):
 
 def test_log_file_of_the_notebook_is_written_by_a_local_job(new_kernel, folder):
     kernel = new_kernel()
-    kernel.run(
-        "import logging; logging.basicConfig(filename='run.log', format='%(message)s'); logging.error('one')"
-    )
+    kernel.run("import logging; logging.basicConfig(filename='run.log', format='%(message)s'); logging.error('one')")
     kernel.run("%%train\nlogging.error('two')")
     assert (folder / "run.log").read_text() == "one\ntwo\n"
 
@@ -209,13 +180,7 @@ def test_returned_file_cannot_land_outside_the_working_folder(folder, home):
     job.write_record(Record("crafted", "crafted", "command", 0, str(folder)))
     (folder / "link").symlink_to(home)
     with zipfile.ZipFile(job.returned_files, "w") as archive:
-        for name in (
-            "work/../escaped",
-            f"work/{home}/escaped",
-            "work/link/escaped",
-            "elsewhere/escaped",
-            "work/fine",
-        ):
+        for name in ("work/../escaped", f"work/{home}/escaped", "work/link/escaped", "elsewhere/escaped", "work/fine"):
             archive.writestr(name, "x")
     outcome = bring_files(job)
     assert (outcome.written, len(outcome.warnings)) == (["fine"], 4)

@@ -1,5 +1,6 @@
 """The code that travels with every job: this package and cloudpickle."""
 
+import compileall
 import hashlib
 import io
 import shutil
@@ -43,6 +44,9 @@ def unpacked() -> Path:
         for name, data in files().items():
             (partial / name).parent.mkdir(parents=True, exist_ok=True)
             (partial / name).write_bytes(data)
+        # Now, as PYTHONDONTWRITEBYTECODE would have every job compile them again.
+        for name in ("cloudpickle", "jupyter_trainer/runtime"):
+            compileall.compile_dir(partial / name, ddir=folder / name, quiet=2)
         try:
             partial.rename(folder)
         except OSError:  # Another kernel was first.

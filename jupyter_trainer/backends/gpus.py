@@ -35,9 +35,7 @@ def visible_gpus() -> list[Gpu]:
     if "CUDA_VISIBLE_DEVICES" not in os.environ:
         return gpus
     allowed = [name.strip() for name in os.environ["CUDA_VISIBLE_DEVICES"].split(",") if name.strip()]
-    return [
-        gpu for gpu in gpus if any(name == str(gpu.index) or gpu.uuid.startswith(name) for name in allowed)
-    ]
+    return [gpu for gpu in gpus if any(name == str(gpu.index) or gpu.uuid.startswith(name) for name in allowed)]
 
 
 def _describe(index: int) -> Gpu:
@@ -60,9 +58,7 @@ def pick(count: int, claimed: dict[int, str]) -> list[int]:
     try:
         gpus = visible_gpus()
     except NoDriverError as error:
-        raise TrainerError(
-            f"The job needs {_some(count)}, but {error}. Choose another --backend, {advice}"
-        ) from None
+        raise TrainerError(f"The job needs {_some(count)}, but {error}. Choose another --backend, {advice}") from None
     users = {gpu.index: [f"process {pid}" for pid in sorted(gpu.processes - {os.getpid()})] for gpu in gpus}
     users |= {index: [f"job {name}"] for index, name in claimed.items() if index in users}
     free = sorted((gpu for gpu in gpus if not users[gpu.index]), key=lambda gpu: bool(gpu.processes))

@@ -54,15 +54,9 @@ class LocalBackend(Backend):
 
     def render(self, name: str) -> list[dict[str, Any]]:
         spec = self.spec
-        node = {
-            "python": sys.executable,
-            "workingDir": self.working_dir(),
-            "processes": spec.processes_per_node,
-        }
+        node = {"python": sys.executable, "workingDir": self.working_dir(), "processes": spec.processes_per_node}
         node |= {"gpus": spec.gpus, "env": {**spec.env, **dict.fromkeys(spec.secret_env, MASK)}}
-        return [
-            {"kind": "LocalProcess", "name": f"{name}-worker-{index}", **node} for index in range(spec.nodes)
-        ]
+        return [{"kind": "LocalProcess", "name": f"{name}-worker-{index}", **node} for index in range(spec.nodes)]
 
     def start(self, folder: JobFolder, secrets: dict[str, str]) -> None:
         if os.name != "posix":
@@ -75,16 +69,10 @@ class LocalBackend(Backend):
             try:
                 for node in range(self.spec.nodes):
                     seat = Seat(
-                        str(folder.path),
-                        node,
-                        _LOOPBACK,
-                        agents.port,
-                        str(home.private_folder("environments")),
+                        str(folder.path), node, _LOOPBACK, agents.port, str(home.private_folder("environments"))
                     )
                     seat.lead_listens, seat.listener = True, None if node else listener.fileno()
-                    agents.pids.append(
-                        _spawn(folder, seat, runtime, self._environment(node, agents.gpus) | secrets)
-                    )
+                    agents.pids.append(_spawn(folder, seat, runtime, self._environment(node, agents.gpus) | secrets))
             finally:
                 save(folder.path / "local.json", agents)
 
@@ -114,12 +102,8 @@ class LocalBackend(Backend):
             return Sighting(is_up=True)
         log = folder.path / "agent.log"
         last_words = log.read_text(errors="replace").strip().rpartition("\n")[2] if log.exists() else ""
-        cause = (
-            f"its last words were: {last_words}" if last_words else "it was killed, or the machine restarted"
-        )
-        return Sighting(
-            is_over=True, failure=f"The job's agent ended before the job did; {cause}. Run the job again."
-        )
+        cause = f"its last words were: {last_words}" if last_words else "it was killed, or the machine restarted"
+        return Sighting(is_over=True, failure=f"The job's agent ended before the job did; {cause}. Run the job again.")
 
     def connect(self, folder: JobFolder) -> Stream:
         agents = _agents(folder)

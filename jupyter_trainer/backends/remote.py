@@ -29,21 +29,7 @@ HONOURS = frozenset(
 
 _CARRIED_BYTES = 600_000
 """With the runtime, a payload of this size fits the 1 MiB of a Secret."""
-_SYSTEM = {
-    "bin",
-    "boot",
-    "dev",
-    "etc",
-    "lib",
-    "lib64",
-    "opt",
-    "proc",
-    "run",
-    "sbin",
-    "sys",
-    "usr",
-    "jupyter-trainer",
-}
+_SYSTEM = {"bin", "boot", "dev", "etc", "lib", "lib64", "opt", "proc", "run", "sbin", "sys", "usr", "jupyter-trainer"}
 _VERSION_CHECK = (
     "__import__('sys').version_info >= (3, 10) or __import__('sys').exit("
     "'The image has Python %d.%d, and a job needs 3.10 or later.' % __import__('sys').version_info[:2]); "
@@ -72,19 +58,13 @@ def working_dir(spec: JobSpec) -> str:
             raise OptionError(f"--working-dir {spec.working_dir} must be an absolute path in the image.")
         return spec.working_dir
     here = PurePosixPath(os.getcwd())
-    is_free = (
-        here.is_absolute() and len(here.parts) > 2 and here.parts[1] not in _SYSTEM and ":" not in str(here)
-    )
+    is_free = here.is_absolute() and len(here.parts) > 2 and here.parts[1] not in _SYSTEM and ":" not in str(here)
     return (
-        str(here)
-        if is_free and not any(here.is_relative_to(each.path) for each in mounts(spec))
-        else f"{SCRATCH}/work"
+        str(here) if is_free and not any(here.is_relative_to(each.path) for each in mounts(spec)) else f"{SCRATCH}/work"
     )
 
 
-def agent_command(
-    node: int, lead_host: str, storage: str | None = None, *, revisit: bool = False
-) -> list[str]:
+def agent_command(node: int, lead_host: str, storage: str | None = None, *, revisit: bool = False) -> list[str]:
     seat = Seat(SCRATCH, node, lead_host, PORT, f"{SCRATCH}/environments", BOOT, storage, revisit)
     *start, code = python_command("python3", f"{BOOT}/runtime.zip", "agent")
     return [*start, _VERSION_CHECK + code, json.dumps(asdict(seat))]
@@ -131,9 +111,7 @@ def outcome(exit_code: int | None) -> Status | None:
 def ended_early(what: str, code: int, log: str) -> str:
     last_line = log.strip().rpartition("\n")[2][-500:]
     if code == 137:
-        return (
-            f"{what} was killed (SIGKILL), probably for want of memory. Raise --memory, or run the job again."
-        )
+        return f"{what} was killed (SIGKILL), probably for want of memory. Raise --memory, or run the job again."
     return f"{what} ended with code {code} before the job did{f': {last_line}' if last_line else '.'}"
 
 

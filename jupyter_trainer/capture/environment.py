@@ -22,9 +22,7 @@ def distributions(modules: Iterable[str], requirements: str) -> list[str]:
     needed = set(modules) - set(sys.stdlib_module_names) - {"__main__", "jupyter_trainer", "cloudpickle"}
     if not needed:
         return []
-    chosen = {
-        canonicalize_name(name) for name in re.findall(r"^[A-Za-z0-9][\w.-]*", requirements, re.MULTILINE)
-    }
+    chosen = {canonicalize_name(name) for name in re.findall(r"^[A-Za-z0-9][\w.-]*", requirements, re.MULTILINE)}
     providers = metadata.packages_distributions()
     pins = set()
     for name in {name for module in needed for name in providers.get(module, ())}:

@@ -30,12 +30,7 @@ def job_exception(
     loaded = None
     with suppress(Exception):  # The description below serves instead.
         unpacker = Unpacker(
-            Package.from_bytes(layout.error.read_bytes()),
-            Store(),
-            namespace,
-            ledger,
-            aliases,
-            takes_namesakes=True,
+            Package.from_bytes(layout.error.read_bytes()), Store(), namespace, ledger, aliases, takes_namesakes=True
         )
         ((_, value),) = unpacker.load()
         loaded = None if unpacker.problem(value) else value
@@ -66,8 +61,7 @@ def hint(error: BaseException, layout: Layout, notebook: dict[str, Any], *, is_r
         return missing_module_advice(error.name or "")
     if is_remote and isinstance(error, FileNotFoundError) and os.path.exists(str(error.filename)):
         return (
-            f"{error.filename} is on the notebook's machine, and was not sent. Add --include, "
-            "or mount it with --data."
+            f"{error.filename} is on the notebook's machine, and was not sent. Add --include, or mount it with --data."
         )
     if is_remote and re.search(r"[Bb]us error|shared memory|unable to write to file </torch_", str(error)):
         return "Shared memory is probably full. Raise --shm, or use fewer loader workers."

@@ -56,35 +56,24 @@ class Luggage:
 
     def write(self, archive: Path) -> int:
         """Returns the size of the archive, if there is anything to put in one."""
-        members = {
-            path.relative_to(self.root).as_posix(): path for path in [*sorted(self.folders), *self.files]
-        }
+        members = {path.relative_to(self.root).as_posix(): path for path in [*sorted(self.folders), *self.files]}
         members |= {name: path for path, name in self.modules.items()}
         if not members:
             return 0
         if left_out := archives.write(archive, members.items()):
-            raise OptionError(
-                f"{left_out[0]} cannot be read, or its name is not UTF-8. Mend that, or give --exclude."
-            )
+            raise OptionError(f"{left_out[0]} cannot be read, or its name is not UTF-8. Mend that, or give --exclude.")
         return archive.stat().st_size
 
 
 def luggage(
-    payload: Payload | None,
-    command: str | None,
-    include: Sequence[str],
-    exclude: Sequence[str],
-    covered: Sequence[str],
+    payload: Payload | None, command: str | None, include: Sequence[str], exclude: Sequence[str], covered: Sequence[str]
 ) -> Luggage:
     """What the payload, or a shell command, imports or names; and what those modules do in turn.
 
     `covered` are the paths in the working folder that mounts take the place of.
     """
     found = Luggage(Path.cwd())
-    root, words = (
-        found.root,
-        [word for line in _shell_lines(payload, command) for word in _SHELL_WORD.findall(line)],
-    )
+    root, words = (found.root, [word for line in _shell_lines(payload, command) for word in _SHELL_WORD.findall(line)])
     texts, imports = set(words), {after for word, after in pairwise(words) if word == "-m"}
     if payload:
         texts |= payload.needs.literals | set(_texts_in_inputs(payload))
@@ -93,21 +82,15 @@ def luggage(
     modules = find_modules(root, imports, scripts)
     found.imports = modules.installed
     found.included = {path for each in include for path in _included(each, root)}
-    found.outside = {
-        text for text in texts if text.startswith("../") and "\n" not in text and len(text) < 100
-    }
+    found.outside = {text for text in texts if text.startswith("../") and "\n" not in text and len(text) < 100}
 
     def travels(name: str) -> bool:
-        return not archives.is_excluded(name, exclude) and not archives.is_mounted(
-            PurePosixPath(name), covered
-        )
+        return not archives.is_excluded(name, exclude) and not archives.is_mounted(PurePosixPath(name), covered)
 
     found.modules = {path: name for path, name in modules.sources.items() if travels(name)}
     named = (set(_named(texts | modules.texts, found)) | found.included) - found.modules.keys()
     found.files = sorted(path for path in named if travels(path.relative_to(root).as_posix()))
-    found.folders = {
-        path for path in found.folders if not archives.is_mounted(path.relative_to(root), covered)
-    }
+    found.folders = {path for path in found.folders if not archives.is_mounted(path.relative_to(root), covered)}
     return found
 
 
@@ -124,9 +107,7 @@ def _texts_in_inputs(payload: Payload) -> Iterator[str]:
         if isinstance(obj, PurePath):
             yield str(obj)
         else:
-            yield from (
-                child for child in walker.children(obj) if type(child) is str and len(child) < _LONGEST_PATH
-            )
+            yield from (child for child in walker.children(obj) if type(child) is str and len(child) < _LONGEST_PATH)
 
 
 def _named(texts: Iterable[str], found: Luggage) -> Iterator[Path]:
@@ -152,7 +133,5 @@ def _named(texts: Iterable[str], found: Luggage) -> Iterator[Path]:
 def _included(text: str, root: Path) -> list[Path]:
     path = Path(os.path.abspath(os.path.expanduser(text)))
     if not path.is_relative_to(root):
-        raise OptionError(
-            f"--include {text} is not under the notebook's folder. Link to it from there, or use --data."
-        )
+        raise OptionError(f"--include {text} is not under the notebook's folder. Link to it from there, or use --data.")
     return files_in(path)

@@ -28,11 +28,7 @@ class Modules:
 
 def find_modules(root: Path, imports: Iterable[str], scripts: list[Path]) -> Modules:
     """Follow `imports`, and those of the `scripts`, through the user's files."""
-    entries = [
-        *(script.parent for script in scripts),
-        *(Path(os.path.abspath(entry)) for entry in sys.path),
-        root,
-    ]
+    entries = [*(script.parent for script in scripts), *(Path(os.path.abspath(entry)) for entry in sys.path), root]
     places = [place for place in dict.fromkeys(entries) if _INSTALLED.isdisjoint(place.parts)]
     found = Modules({script: script.relative_to(root).as_posix() for script in scripts})
     wanted, unread, looked_up = {name.partition(".")[0] for name in imports}, list(scripts), set(_NEVER_SENT)
@@ -44,11 +40,7 @@ def find_modules(root: Path, imports: Iterable[str], scripts: list[Path]) -> Mod
             place, paths = _sources(name, places)
             found.installed |= set() if paths else {name}
             unread += [path for path in paths if path not in found.sources and path.suffix == ".py"]
-            home = (
-                place.relative_to(root)
-                if place in places and place.is_relative_to(root)
-                else Path(OUTSIDE_MODULES)
-            )
+            home = place.relative_to(root) if place in places and place.is_relative_to(root) else Path(OUTSIDE_MODULES)
             found.sources |= {path: (home / path.relative_to(place)).as_posix() for path in paths}
     return found
 
@@ -64,11 +56,7 @@ def _sources(name: str, places: list[Path]) -> tuple[Path, list[Path]]:
             return place, [place / f"{name}.py"]
         everything = files_in(place / name) if (place / name).is_dir() else []
         if package := [path for path in everything if path.suffix == ".py"]:
-            data = [
-                path
-                for path in everything
-                if path.suffix != ".py" and path.stat().st_size <= _DATA_FILE_BYTES
-            ]
+            data = [path for path in everything if path.suffix != ".py" and path.stat().st_size <= _DATA_FILE_BYTES]
             is_light = sum(path.stat().st_size for path in data) <= 10 * _DATA_FILE_BYTES
             return place, package + (data if is_light and place / name / "__init__.py" in package else [])
     return Path(), []

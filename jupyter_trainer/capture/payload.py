@@ -49,9 +49,7 @@ class Payload:
 
     @property
     def mentions_ranks(self) -> bool:
-        return "init_process_group" in self.needs.words or any(
-            "LOCAL_RANK" in text for text in self.needs.literals
-        )
+        return "init_process_group" in self.needs.words or any("LOCAL_RANK" in text for text in self.needs.literals)
 
     def write(self, layout: Layout) -> int:
         """Put the cell and its inputs in a job's folder. Returns their size in bytes."""
@@ -96,9 +94,7 @@ def portable_path(root: Path | None) -> list[str]:
         if entry in sites:
             return SITE
         is_standard = (
-            Path(entry) == stdlib
-            or Path(entry).name in ("lib-dynload", "DLLs")
-            or Path(entry).match("python3*.zip")
+            Path(entry) == stdlib or Path(entry).name in ("lib-dynload", "DLLs") or Path(entry).match("python3*.zip")
         )
         return STDLIB if is_standard else os.path.abspath(entry)
 
@@ -106,6 +102,7 @@ def portable_path(root: Path | None) -> list[str]:
     if root is None:
         return entries
     kept = [entry for entry in entries if entry in (STDLIB, SITE) or Path(entry).is_relative_to(root)]
-    return [
-        entry if entry in (STDLIB, SITE) else Path(entry).relative_to(root).as_posix() for entry in kept
-    ] + [".", OUTSIDE_MODULES]
+    return [entry if entry in (STDLIB, SITE) else Path(entry).relative_to(root).as_posix() for entry in kept] + [
+        ".",
+        OUTSIDE_MODULES,
+    ]

@@ -59,25 +59,17 @@ def on_a_copy(layout: Layout, namespace: dict[str, Any], *, patch_definitions: b
     results = Results()
     results.inputs = {name: value for name, value in inputs.load() if not inputs.problem(value)}
     results.ledger = inputs.ledger
-    results.edited = [
-        name for name, value in results.inputs.items() if differs(namespace.get(name, value), value)
-    ]
-    _receive(
-        layout, namespace, results, spared=set() if patch_definitions else inputs.reused, broken=inputs.broken
-    )
+    results.edited = [name for name, value in results.inputs.items() if differs(namespace.get(name, value), value)]
+    _receive(layout, namespace, results, spared=set() if patch_definitions else inputs.reused, broken=inputs.broken)
     for name in results.changed:
         if name not in results.inputs:
-            results.warnings.append(
-                f'"{name}" did not come back, as what was sent can no longer be loaded here.'
-            )
+            results.warnings.append(f'"{name}" did not come back, as what was sent can no longer be loaded here.')
         elif not isinstance(results.inputs[name], type):
             results.values[name] = results.inputs[name]
     results.changed = []
     for cls in dict.fromkeys(inputs.classes):
         current = namespace.get(cls.__qualname__, cls)
-        is_redefined = (
-            current is not cls and is_definition(current) and cls.__qualname__ not in results.values
-        )
+        is_redefined = current is not cls and is_definition(current) and cls.__qualname__ not in results.values
         if is_redefined and (holders := Walker(namespace).reaching(results.values.items(), {id(cls)})):
             results.warnings.append(
                 f"{cls.__qualname__} was redefined after the job was sent. The new definition is untouched, "
@@ -99,71 +91,66 @@ def differs(one: Any, other: Any, depth: int = 8) -> bool:
     return isinstance(one, (int, float, str)) and repr(one) != repr(other)
 
 
-def _receive(
-    layout: Layout, namespace: dict[str, Any], results: Results, spared: set[int], broken: Any = None
-) -> None:
+def _receive(layout: Layout, namespace: dict[str, Any], results: Results, spared: set[int], broken: Any = None) -> None:
+    """Fill in `results` from the reply, and change its objects but for those whose id is in `spared`."""
     if not layout.results.exists():
         return
     package = Package.from_bytes(layout.results.read_bytes())
     results.shown = package.about.get("shown")
     if not package.index:
         return
-    store = Store(layout.data)
-    reply = Unpacker(package, store, namespace, results.ledger)
-    reply.broken.update(broken or {})
-    parts = list(reply.load())
     results.warnings += package.about["warnings"]
     results.changed, results.deleted = package.about["changed"], package.about["deleted"]
-    results.random = reply.extras["random"]
-
-    def describe(target: Any) -> str:
-        variables = namespace | results.inputs
-        roots = {name: variables[name] for name in results.changed if name in variables}
-        return Walker(namespace, into_classes=True).locate(roots, target) or f"a {type(target).__name__}"
-
-    patches: list[Patch] = []
-    for name, value in parts:
-        if name == PATCHES and isinstance(value, list):
-            for patch in value:
-                if problem := reply.problem(_without_target(patch)):
-                    results.warnings.append(
-                        f"A change to {describe(patch.target)} cannot be loaded here: {problem}."
-                    )
-                elif id(patch.target) not in spared:
-                    patches.append(patch)
-        elif problem := reply.problem(value):
-            if name != VALUE:
-                results.warnings.append(
-                    f'"{name}" cannot be loaded here: {problem}. Install what it needs and `%train pull`.'
-                )
-        elif name == VALUE:
-            results.value = value
-        else:
-            results.values[name] = value
-    results.notes += [
-        f"{name if name.isidentifier() else 'Results'}: {note}."
-        for name, notes in reply.notes_by_part.items()
-        for note in notes
-        if name != VALUE
-    ]
-    writes = reply.extras["writes"]
-    for pieces in writes.values():
-        for _, blob in pieces:
-            store.check(blob)
-
-    for number, pieces in writes.items():
-        if reply.ledger.blocks[number].owner is not None:
-            reply.ledger.blocks[number].write(store, pieces)
+    reply = Unpacker(package, Store(layout.data), namespace, results.ledger)
+    reply.broken.update(broken or {})
+    patches = [patch for patch in _decode(reply, results) if id(patch.target) not in spared]
+    _write_memory(reply)
     # An object was numbered before what it holds, so in reverse the inner ones are ready first.
     patches.reverse()
     for patch in sorted(patches, key=lambda patch: patch.phase):
         try:
             patch.apply()
         except Exception as error:
+            where = _where(patch, namespace, results)
+            results.warnings.append(f"A change to {where} could not be made: {type(error).__name__}: {error}.")
+
+
+def _decode(reply: Unpacker, results: Results) -> list[Patch]:
+    """Put the values in `results`, and return the patches that are whole."""
+    patches = []
+    for name, value in list(reply.load()):
+        if name == PATCHES and isinstance(value, list):
+            for patch in value:
+                if problem := reply.problem([part for key, part in vars(patch).items() if key != "target"]):
+                    where = _where(patch, reply.namespace, results)
+                    results.warnings.append(f"A change to {where} cannot be loaded here: {problem}.")
+                else:
+                    patches.append(patch)
+        elif name == VALUE:
+            results.value = None if reply.problem(value) else value
+        elif problem := reply.problem(value):
             results.warnings.append(
-                f"A change to {describe(patch.target)} could not be made: {type(error).__name__}: {error}."
+                f'"{name}" cannot be loaded here: {problem}. Install what it needs and `%train pull`.'
             )
+        else:
+            results.values[name] = value
+    for name, notes in reply.notes_by_part.items():
+        results.notes += [f"{'Results' if name == PATCHES else name}: {note}." for note in notes if name != VALUE]
+    results.random = reply.extras["random"]
+    return patches
 
 
-def _without_target(patch: Patch) -> list[Any]:
-    return [value for name, value in vars(patch).items() if name != "target"]
+def _write_memory(reply: Unpacker) -> None:
+    writes, blocks = reply.extras["writes"], reply.ledger.blocks
+    for pieces in writes.values():
+        for _, blob in pieces:
+            reply.store.check(blob)
+    for number, pieces in writes.items():
+        if blocks[number].owner is not None:
+            blocks[number].write(reply.store, pieces)
+
+
+def _where(patch: Patch, namespace: dict[str, Any], results: Results) -> str:
+    variables = namespace | results.inputs
+    roots = {name: variables[name] for name in results.changed if name in variables}
+    return Walker(namespace, into_classes=True).locate(roots, patch.target) or f"a {type(patch.target).__name__}"

@@ -59,13 +59,9 @@ def bring_files(folder: JobFolder) -> Returned:
                     )
                 archives.extract(archive, member, target)
             except OSError as error:
-                outcome.warnings.append(
-                    f"{name} cannot be written ({error.strerror}). Mend that and pull again."
-                )
+                outcome.warnings.append(f"{name} cannot be written ({error.strerror}). Mend that and pull again.")
             else:
-                outcome.written += (
-                    [target.relative_to(root).as_posix()] if root is work and not member.is_dir() else []
-                )
+                outcome.written += [target.relative_to(root).as_posix()] if root is work and not member.is_dir() else []
     return outcome
 
 

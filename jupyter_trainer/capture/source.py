@@ -52,16 +52,13 @@ class _Magics(ast.NodeTransformer):
         statements = self._timed_code(node)
         if statements is None:
             return self.generic_visit(node)
-        return ast.List(
-            [child.value for child in statements if isinstance(child, (ast.Expr, ast.Assign))], ast.Load()
-        )
+        return ast.List([child.value for child in statements if isinstance(child, (ast.Expr, ast.Assign))], ast.Load())
 
     def _timed_code(self, node: ast.expr) -> list[ast.stmt] | None:
         match node:
             case ast.Call(
                 func=ast.Attribute(
-                    value=ast.Call(func=ast.Name(id="get_ipython")),
-                    attr="run_line_magic" | "run_cell_magic" as method,
+                    value=ast.Call(func=ast.Name(id="get_ipython")), attr="run_line_magic" | "run_cell_magic" as method
                 ),
                 args=[ast.Constant(value=str(name)), *_, ast.Constant(value=str(text))],
             ):

@@ -36,9 +36,7 @@ def clean(older_than_s: float, backend: str | None = None) -> tuple[list[str], i
         if not JobFolder(path).exists and not JobFolder(path).is_locked()
     ]
     # A job uses the environment and the runtime that it has touched since it was created.
-    in_use_since = min(
-        (job.folder.record.created for job in stored_jobs() if not job.status.is_final), default=limit
-    )
+    in_use_since = min((job.folder.record.created for job in stored_jobs() if not job.status.is_final), default=limit)
     for cache in ("environments", "runtimes"):
         unused += _older(cache, min(limit, in_use_since - 1))
     for path in unused:

@@ -58,9 +58,7 @@ class KubernetesBackendConfig:
 
     def options(self) -> dict[str, Any]:
         if self.client_configuration is not None:
-            raise OptionError(
-                "A client_configuration cannot outlive this process, as a job must. Give a config_file."
-            )
+            raise OptionError("A client_configuration cannot outlive this process, as a job must. Give a config_file.")
         return _options(
             backend="kubernetes", namespace=self.namespace, kubeconfig=self.config_file, context=self.context
         )
@@ -84,9 +82,7 @@ class CustomTrainer:
         given = {"cpu": resources.pop("cpu", None), "memory": resources.pop("memory", None)}
         for name, amount in resources.items():
             if "gpus" in given or not (name == "gpu" or name.startswith("mig-") or "/" in name):
-                raise OptionError(
-                    f'resources_per_node cannot take "{name}". Give cpu, memory and one kind of GPU.'
-                )
+                raise OptionError(f'resources_per_node cannot take "{name}". Give cpu, memory and one kind of GPU.')
             given |= {"gpus": amount, "gpu_resource": name if "/" in name else f"nvidia.com/{name}"}
         options = _options(
             image=self.image, packages=self.packages_to_install, nodes=self.num_nodes, env=self.env, **given

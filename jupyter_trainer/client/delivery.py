@@ -27,9 +27,7 @@ def reading(folder: JobFolder) -> Iterator[None]:
     try:
         yield
     except OSError as error:
-        raise TrainerError(
-            f"The results of job {folder.name} cannot be read: {error}. Run the job again."
-        ) from None
+        raise TrainerError(f"The results of job {folder.name} cannot be read: {error}. Run the job again.") from None
 
 
 def bring_files(folder: JobFolder) -> list[str]:
@@ -83,9 +81,7 @@ def _warn_before_replacing(
     folder: JobFolder, namespace: dict[str, Any], before: dict[str, Any], brought: Results
 ) -> None:
     unchanged = bindings.of(folder.path) or {}
-    old = {
-        name: before[name] for name in [*brought.values, *brought.deleted] if name in before and name != "_"
-    }
+    old = {name: before[name] for name in [*brought.values, *brought.deleted] if name in before and name != "_"}
     newer = {
         name: value
         for name, value in old.items()
@@ -104,12 +100,8 @@ def _warn_before_replacing(
     for name, optimizer in before.items():
         if isinstance(optimizer, loaded("torch.optim.Optimizer")) and name not in old:
             trained = {id(weight) for group in optimizer.param_groups for weight in group["params"]}
-            for model in (
-                model for model, value in models.items() if trained & set(map(id, value.parameters()))
-            ):
-                console.warn(
-                    f"{name} still trains the {model} from before this pull. Make it again for the new one."
-                )
+            for model in (model for model, value in models.items() if trained & set(map(id, value.parameters()))):
+                console.warn(f"{name} still trains the {model} from before this pull. Make it again for the new one.")
 
 
 def _same(old: Any, new: Any) -> bool:
@@ -133,11 +125,7 @@ def report(brought: Results) -> None:
 
 
 def failure(
-    folder: JobFolder,
-    state: State,
-    namespace: dict[str, Any],
-    ledger: Ledger | None,
-    cell_name: str | None = None,
+    folder: JobFolder, state: State, namespace: dict[str, Any], ledger: Ledger | None, cell_name: str | None = None
 ) -> BaseException | None:
     """What a job that has ended is to raise, if anything."""
     if state.error is None:
@@ -146,10 +134,7 @@ def failure(
     shell = console.shell()
     notes = [
         errors.hint(
-            error,
-            folder,
-            shell.user_ns if shell else namespace,
-            is_remote=backend_class(folder.spec.backend).is_remote,
+            error, folder, shell.user_ns if shell else namespace, is_remote=backend_class(folder.spec.backend).is_remote
         )
     ]
     if folder.spec.nodes * folder.spec.processes_per_node > 1:

@@ -119,9 +119,7 @@ class _Follower(threading.Thread):
         elif is_over:
             self._revive_or_fail(sighting)
         elif self._has_revived:
-            self._publish(
-                f"Its results are safe, and are being fetched. {sighting.failure or sighting.waiting}"
-            )
+            self._publish(f"Its results are safe, and are being fetched. {sighting.failure or sighting.waiting}")
         else:
             self._await_start(sighting)
 
@@ -135,9 +133,7 @@ class _Follower(threading.Thread):
 
     def _revive_or_fail(self, sighting: Sighting) -> None:
         if self._is_visit:
-            self._fail(
-                "Its instances have ended; `attach` fetches what is left.", sighting.outcome or Status.STOPPED
-            )
+            self._fail("Its instances have ended; `attach` fetches what is left.", sighting.outcome or Status.STOPPED)
         self._cause_of_death = self._cause_of_death or sighting.failure
         # An agent that has left in good order can be started any number of times.
         if (sighting.outcome or not self._has_revived) and self._backend.revive(self._folder):

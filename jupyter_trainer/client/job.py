@@ -107,10 +107,7 @@ class Job:
     def steps(self) -> list[Step]:
         spec = self.folder.spec
         device, count = ("gpu", spec.gpus) if spec.gpus else ("cpu", spec.cpu or "Unknown")
-        return [
-            Step(f"node-{i}", each.status, each.name, device, str(count))
-            for i, each in enumerate(self.instances)
-        ]
+        return [Step(f"node-{i}", each.status, each.name, device, str(count)) for i, each in enumerate(self.instances)]
 
     @cached_property
     def _backend(self) -> Backend:
@@ -180,10 +177,7 @@ class Job:
         ]
         if state.ended and not any(reason == state.status for _, reason, _ in found):
             found.append((state.ended, state.status, state.reason))
-        return [
-            Event(datetime.fromtimestamp(when, UTC), str(reason), text, self.name)
-            for when, reason, text in found
-        ]
+        return [Event(datetime.fromtimestamp(when, UTC), str(reason), text, self.name) for when, reason, text in found]
 
     def metrics(self) -> list[dict[str, Any]]:
         """Each `this_job.report(...)` so far, with its `step`, and its `rank` if there are several."""
@@ -213,15 +207,8 @@ class Job:
             error := delivery.failure(self.folder, self.state(), scope, brought.ledger)
         ):
             raise error
-        if (
-            work == "function"
-            and RESULT not in brought.values
-            and brought.warnings
-            and not self.state().error
-        ):
-            raise TrainerError(
-                " ".join(brought.warnings).replace(RESULT, "result") + " Return something else."
-            )
+        if work == "function" and RESULT not in brought.values and brought.warnings and not self.state().error:
+            raise TrainerError(" ".join(brought.warnings).replace(RESULT, "result") + " Return something else.")
         delivery.report(brought)
         return brought.values if work == "cell" else brought.values.get(RESULT)
 
@@ -235,9 +222,7 @@ class Job:
         shown.show("")
         if not state.status.is_final:
             attach = console.command(f"attach {self.name}")
-            raise TrainerError(
-                f"Job {self.name} has not ended, so it has no results yet. {attach} waits for it."
-            )
+            raise TrainerError(f"Job {self.name} has not ended, so it has no results yet. {attach} waits for it.")
         if self.folder.record.work != "cell" or not shell:
             if names:
                 raise OptionError(
@@ -254,9 +239,7 @@ class Job:
                 f"Job {self.name} did not finish ({state.reason}). These are its variables from when it ended."
             )
         brought = delivery.pull(self.folder, shell.user_ns, names)
-        console.note(
-            f"Pulled from job {self.name}: {delivery.listing([*brought.variables, *written]) or 'nothing'}."
-        )
+        console.note(f"Pulled from job {self.name}: {delivery.listing([*brought.variables, *written]) or 'nothing'}.")
 
     def _tell(self, kind: str) -> bool:
         """Returns whether the lead has heard. Raises `TrainerError` if the backend is out of reach."""
@@ -290,9 +273,7 @@ class Job:
             return
         is_heard = self._tell(how)
         # Results that are waiting on a claim are worth the start of a pod.
-        deadline = time.monotonic() + (
-            wait_s if is_heard or self._backend.inspect(self.folder).is_over else 0
-        )
+        deadline = time.monotonic() + (wait_s if is_heard or self._backend.inspect(self.folder).is_over else 0)
         while not (state := self.state()).status.is_final:
             if time.monotonic() >= deadline and not (state.is_fetching and how == "stop"):
                 self._abandon("Killed on request")

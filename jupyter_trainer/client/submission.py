@@ -43,9 +43,7 @@ class Submission:
         notes = self.backend.review(also_noted)
         for name in spec.secret_env:
             if name not in os.environ:
-                raise OptionError(
-                    f"--secret-env {name}: there is no such environment variable here. Set it first."
-                )
+                raise OptionError(f"--secret-env {name}: there is no such environment variable here. Set it first.")
         for path in spec.include:
             if not Path(path).expanduser().exists():
                 raise OptionError(f"--include {path}: there is no such file or folder in {Path.cwd()}.")
@@ -86,11 +84,7 @@ class Submission:
 
     def take_cell(self, payload: Payload) -> None:
         source, plan = payload.source, self.plan
-        plan.future_flags, plan.shows_value, plan.timed = (
-            source.future_flags,
-            source.shows_value,
-            source.timed,
-        )
+        plan.future_flags, plan.shows_value, plan.timed = (source.future_flags, source.shows_value, source.timed)
         plan.only = [] if self.spec.no_return else list(self.spec.outputs) or None
         plan.is_solitary = plan.world_size == 1 and not payload.mentions_ranks
         if plan.world_size > 1 and "accelerate.state" in payload.packer.modules:
@@ -118,9 +112,7 @@ class Submission:
                     f"Paths above the notebook's folder travel neither way: {', '.join(outside)}. "
                     "Mount them with --data."
                 )
-            if not spec.image and (
-                pins := environment.distributions(self.luggage.imports, plan.requirements)
-            ):
+            if not spec.image and (pins := environment.distributions(self.luggage.imports, plan.requirements)):
                 plan.requirements += "".join(f"{pin}\n" for pin in pins)
                 console.note(
                     f"Without an --image, the job installs what it needs at this Python's versions: {', '.join(pins)}."
@@ -147,9 +139,7 @@ class Submission:
             shutil.rmtree(folder.path, ignore_errors=True)
             if isinstance(error, OSError):
                 doctor = console.command("doctor")
-                raise TrainerError(
-                    f"The job could not be started in {folder.path}: {error}. Try {doctor}."
-                ) from None
+                raise TrainerError(f"The job could not be started in {folder.path}: {error}. Try {doctor}.") from None
             raise
         job = Job(folder)
         if self.backend.is_remote:
@@ -165,19 +155,13 @@ class Submission:
         save(folder.plan, self.plan)
         options = self.spec.chosen()
         folder.write_record(
-            Record(
-                folder.name, self.name, self._work, created, os.getcwd(), options, size, secrets.token_hex(8)
-            )
+            Record(folder.name, self.name, self._work, created, os.getcwd(), options, size, secrets.token_hex(8))
         )
 
 
 def _see_off(job: Job) -> None:
     """Start following. A script or a shell may end at once, so there, wait until the job has its payload."""
     shown = console.LiveText("status")
-    while (
-        not (state := job.state()).status.is_final
-        and not console.shell()
-        and not job.folder.delivered.exists()
-    ):
+    while not (state := job.state()).status.is_final and not console.shell() and not job.folder.delivered.exists():
         shown.show_status(state.reason)
         time.sleep(0.05)

@@ -51,18 +51,14 @@ class TrainerClient:
         if not isinstance(trainer, CustomTrainer) or not callable(trainer.func):
             raise OptionError("train() needs a function to run: train(trainer=CustomTrainer(func=...)).")
         if initializer is not None:
-            raise OptionError(
-                "Initializers are not supported. Load the data and the model inside the function."
-            )
+            raise OptionError("Initializers are not supported. Load the data and the model inside the function.")
         given = {"backend": config.merge(config.layers({})).get("backend", "kubernetes")}
         given |= self._where() | trainer.options()
         if runtime is not None:
             given |= {"runtime": getattr(runtime, "name", runtime), "kind": "trainjob"}
         for option in options or ():
             if not isinstance(option, Name | Labels | Annotations):
-                raise OptionError(
-                    f"options cannot hold a {type(option).__name__}. Give Name, Labels or Annotations."
-                )
+                raise OptionError(f"options cannot hold a {type(option).__name__}. Give Name, Labels or Annotations.")
             given |= option.options()
         submission = Submission(
             config.resolve(given),
@@ -109,9 +105,7 @@ class TrainerClient:
         while True:
             state, now = job.state(), time.monotonic()
             # A short job may run and end between two looks.
-            is_reached = state.status in wanted or (
-                state.status is Status.COMPLETE and Status.RUNNING in wanted
-            )
+            is_reached = state.status in wanted or (state.status is Status.COMPLETE and Status.RUNNING in wanted)
             if is_reached or state.status.is_final or now >= next_call:
                 next_call = now + polling_interval
                 for callback in callbacks or ():

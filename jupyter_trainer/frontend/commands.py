@@ -32,21 +32,12 @@ _ARGUMENTS: dict[str, tuple[tuple[str, ...], dict[str, Any]]] = {
     "json": (("--json",), {"action": "store_true", "help": "print JSON"}),
     "follow": (("-f", "--follow"), {"action": "store_true", "help": "go on until the job ends"}),
     "tail": (("-t", "--tail"), {"metavar": "N", "help": "only the last N lines"}),
-    "instance": (
-        ("-i", "--instance"),
-        {"default": "0", "help": "a rank, an instance, or all (default: rank 0)"},
-    ),
+    "instance": (("-i", "--instance"), {"default": "0", "help": "a rank, an instance, or all (default: rank 0)"}),
     "names": (("names",), {"nargs": "*", "metavar": "VAR", "help": "only these variables"}),
-    "age": (
-        ("--older-than",),
-        {"default": "7d", "metavar": "DURATION", "help": "since it ended (default 7d)"},
-    ),
+    "age": (("--older-than",), {"default": "7d", "metavar": "DURATION", "help": "since it ended (default 7d)"}),
     "all": (("--all",), {"action": "store_true", "help": "every job that has ended"}),
     "command": (("command",), {"nargs": "+", "metavar": "COMMAND", "help": "a shell command, in quotes"}),
-    "here": (
-        ("--here-only",),
-        {"action": "store_true", "help": "only forget it, as when its cluster is gone"},
-    ),
+    "here": (("--here-only",), {"action": "store_true", "help": "only forget it, as when its cluster is gone"}),
     "reset": (("--reset",), {"action": "store_true", "help": "forget this kernel's defaults"}),
 }
 
@@ -96,9 +87,7 @@ class Command:
 COMMANDS: dict[str, Command] = {}
 
 
-def _command(
-    name: str, *arguments: str, options: frozenset[str] = _WHERE
-) -> Callable[[Callable[[Call], Any]], None]:
+def _command(name: str, *arguments: str, options: frozenset[str] = _WHERE) -> Callable[[Callable[[Call], Any]], None]:
     return lambda run: COMMANDS.update({name: Command(run, arguments, options)})
 
 
@@ -120,9 +109,7 @@ def overview() -> str:
     return f"{_program()} COMMAND [--help]\n\n{listing}"
 
 
-def run(
-    words: Sequence[str], expand: Callable[[str], str] = str, verbatim: Callable[[str], str] = str
-) -> Any:
+def run(words: Sequence[str], expand: Callable[[str], str] = str, verbatim: Callable[[str], str] = str) -> Any:
     """Returns what the cell is to show, if anything."""
     if not words or words[0] in ("help", "-h", "--help"):
         return console.answer(overview())
@@ -202,11 +189,7 @@ def _clean(call: Call) -> None:
     """Remove old jobs and unused package environments."""
     age_s = 0 if call.arguments.all else call.value("--older-than", values.duration)
     removed, freed = cleaning.clean(age_s, call.chosen_backend())
-    rest = (
-        f" Jobs that ended in the last {call.arguments.older_than} stay; --all removes those too."
-        if age_s
-        else ""
-    )
+    rest = f" Jobs that ended in the last {call.arguments.older_than} stay; --all removes those too." if age_s else ""
     console.answer(
         f"Removed {len(removed)} job{'s' * (len(removed) != 1)} and freed {humanize.naturalsize(freed)}.{rest}"
     )
@@ -230,9 +213,7 @@ def _submit(call: Call) -> None:
     job = submission.start()
     if submission.spec.bind_as and console.shell():
         console.shell().user_ns[submission.spec.bind_as] = job
-    return console.answer(
-        f"Job {job.name} is submitted. {console.command(f'logs {job.name} -f')} follows it."
-    )
+    return console.answer(f"Job {job.name} is submitted. {console.command(f'logs {job.name} -f')} follows it.")
 
 
 @_command("config", "json", "reset", options=frozenset(OPTIONS))
@@ -271,15 +252,11 @@ def _doctor(call: Call) -> None:
         except TrainerError as error:
             findings = [Finding("cannot be used", str(error))]
         rows += [
-            {"backend": name, "ok": not each.remedy, "finding": each.text, "remedy": each.remedy}
-            for each in findings
+            {"backend": name, "ok": not each.remedy, "finding": each.text, "remedy": each.remedy} for each in findings
         ]
     lines = [
-        (row["backend"], "ok" if row["ok"] else "FAULT", f"{row['finding']}\n{row['remedy']}".strip())
-        for row in rows
+        (row["backend"], "ok" if row["ok"] else "FAULT", f"{row['finding']}\n{row['remedy']}".strip()) for row in rows
     ]
     call.answer(rows, lambda: tables.table(["BACKEND", "STATE", "FINDING"], lines))
     if any(row["backend"] == spec.backend and not row["ok"] for row in rows):
-        raise TrainerError(
-            f"Jobs would go to the {spec.backend} backend, which has a fault. Mend it as shown above."
-        )
+        raise TrainerError(f"Jobs would go to the {spec.backend} backend, which has a fault. Mend it as shown above.")

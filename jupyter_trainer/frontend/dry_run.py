@@ -14,16 +14,11 @@ def describe(submission: Submission) -> str:
     sections, payload, luggage = ["Dry run: nothing was started."], submission.payload, submission.luggage
     if payload:
         sizes = payload.packer.sizes()
-        variables = [
-            (name, type(payload.values[name]).__name__, humanize.naturalsize(sizes[name])) for name in sizes
-        ]
+        variables = [(name, type(payload.values[name]).__name__, humanize.naturalsize(sizes[name])) for name in sizes]
         sections.append(table(["VARIABLE", "TYPE", "SIZE"], variables) if variables else "No variables.")
     else:
         sections.append(f"Command: {submission.plan.command}")
-    sections += [
-        _files("module", list(luggage.modules), luggage.root),
-        _files("file", luggage.files, luggage.root),
-    ]
+    sections += [_files("module", list(luggage.modules), luggage.root), _files("file", luggage.files, luggage.root)]
     if submission.plan.requirements:
         packages = [line for line in submission.plan.requirements.splitlines() if "://" not in line]
         sections.append(f"Packages: {', '.join(packages)}")
@@ -34,10 +29,7 @@ def describe(submission: Submission) -> str:
 
 
 def _files(kind: str, paths: list[Path], root: Path, most: int = 30) -> str:
-    rows = [
-        (str(path.relative_to(root) if path.is_relative_to(root) else path), path.stat().st_size)
-        for path in paths
-    ]
+    rows = [(str(path.relative_to(root) if path.is_relative_to(root) else path), path.stat().st_size) for path in paths]
     if rows[most:]:
         rows[most:] = [(f"and {len(rows) - most} more", sum(size for _, size in rows[most:]))]
     sized = [(name, humanize.naturalsize(size)) for name, size in rows]

@@ -75,9 +75,7 @@ def _forwarding_interrupts(job: Job, unreachable: list[TrainerError]) -> Iterato
             action()
         except TrainerError as error:
             # Only the waiting can end, then.
-            unreachable.append(
-                TrainerError(f"Job {job.name} could not be stopped, and may still run. {error}")
-            )
+            unreachable.append(TrainerError(f"Job {job.name} could not be stopped, and may still run. {error}"))
 
     def forward(*signal_details: Any) -> None:
         threading.Thread(target=act, args=(next(actions, job.kill),), daemon=True).start()
@@ -106,9 +104,7 @@ class _View:
         while True:
             state = self._job.state()
             if not self._was_cleared and not state.status.is_final and (state.reason or self._can_update):
-                self._status.show_status(
-                    self._headline(state) + (f": {state.reason}" if state.reason else "")
-                )
+                self._status.show_status(self._headline(state) + (f": {state.reason}" if state.reason else ""))
             for record in reader.read():
                 self._show(record)
                 self._streams.refresh()

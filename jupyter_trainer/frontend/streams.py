@@ -59,11 +59,7 @@ class BoundedStreams:
             if piece[0] == "\r":
                 self._line_chars = 0
             elif piece[0].endswith("\n"):
-                self._lines, self._chars, self._line_chars = (
-                    self._lines + 1,
-                    self._chars + self._line_chars,
-                    0,
-                )
+                self._lines, self._chars, self._line_chars = (self._lines + 1, self._chars + self._line_chars, 0)
             elif (room := HEAD_CHARS - self._chars - self._line_chars) < len(piece[0]):
                 return text[: end + room]
             else:
@@ -90,14 +86,8 @@ class BoundedStreams:
             kept = kept.partition("\n")[2]
         surplus = len(whole) - len(kept)
         self._omit(whole[:surplus])
-        amount = (
-            f"{self._omitted_lines:,} lines"
-            if self._omitted_lines > 1
-            else f"{self._omitted_chars:,} characters"
-        )
-        self._gap.show(
-            f"… {amount} are not shown. {self._see_the_rest()}" if self._omitted_chars else "", lasting=True
-        )
+        amount = f"{self._omitted_lines:,} lines" if self._omitted_lines > 1 else f"{self._omitted_chars:,} characters"
+        self._gap.show(f"… {amount} are not shown. {self._see_the_rest()}" if self._omitted_chars else "", lasting=True)
         for stream, text in self._tail:
             if text[surplus:]:
                 _write(stream, text[surplus:])

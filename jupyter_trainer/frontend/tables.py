@@ -23,11 +23,7 @@ def span(seconds: float) -> str:
         return f"{seconds:.1f}s" if seconds < 10 else f"{seconds:.0f}s"
     minutes, hours, days = int(seconds // 60), int(seconds // 3600), int(seconds // 86400)
     return (
-        f"{days}d{hours % 24}h"
-        if days
-        else f"{hours}h{minutes % 60}m"
-        if hours
-        else f"{minutes}m{seconds % 60:.0f}s"
+        f"{days}d{hours % 24}h" if days else f"{hours}h{minutes % 60}m" if hours else f"{minutes}m{seconds % 60:.0f}s"
     )
 
 
@@ -60,11 +56,7 @@ def details(job: Job) -> dict[str, Any]:
         "folder": str(job.folder.path),
         "instances": [asdict(instance) for instance in job.instances],
         "events": [
-            {
-                "time": event.event_time.isoformat(timespec="seconds"),
-                "reason": event.reason,
-                "message": event.message,
-            }
+            {"time": event.event_time.isoformat(timespec="seconds"), "reason": event.reason, "message": event.message}
             for event in job.events()
         ],
     }
@@ -73,26 +65,18 @@ def details(job: Job) -> dict[str, Any]:
 def list_text(jobs: list[Job]) -> str:
     def row(job: Job) -> list[Any]:
         facts, age = summary(job), span(time.time() - job.folder.record.created)
-        return [
-            *(facts[key] for key in ("name", "status", "backend", "nodes", "gpus")),
-            age,
-            span(facts["duration_s"]),
-        ]
+        return [*(facts[key] for key in ("name", "status", "backend", "nodes", "gpus")), age, span(facts["duration_s"])]
 
     return table(["NAME", "STATUS", "BACKEND", "NODES", "GPUS", "AGE", "DURATION"], map(row, jobs))
 
 
 def details_text(facts: dict[str, Any]) -> str:
-    lines = {
-        key.capitalize(): facts[key] for key in ("name", "status", "reason", "backend", "created", "folder")
-    }
+    lines = {key.capitalize(): facts[key] for key in ("name", "status", "reason", "backend", "created", "folder")}
     lines |= {"Duration": span(facts["duration_s"]), "Sent": humanize.naturalsize(facts["bytes_sent"])}
     return "\n\n".join(
         [
             table([], [(f"{key}:", value) for key, value in lines.items() if value]),
-            table(
-                ["INSTANCE", "ROLE", "STATUS", "NODE"], [list(each.values()) for each in facts["instances"]]
-            ),
+            table(["INSTANCE", "ROLE", "STATUS", "NODE"], [list(each.values()) for each in facts["instances"]]),
             table(["TIME", "EVENT", "MESSAGE"], [list(each.values()) for each in facts["events"]]),
         ]
     )

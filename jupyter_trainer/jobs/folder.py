@@ -106,6 +106,4 @@ class JobFolder(Layout):
         except FileNotFoundError:
             raise JobNotFoundError(f"Job {self.name} has been deleted.") from None
         except (ValueError, TypeError, AttributeError) as error:
-            raise DamagedJobError(
-                f"{self.path / name} is damaged ({error}). Delete job {self.name}."
-            ) from None
+            raise DamagedJobError(f"{self.path / name} is damaged ({error}). Delete job {self.name}.") from None

@@ -15,11 +15,7 @@ from .folder import JobFolder
 
 
 def home() -> Path:
-    return (
-        Path(os.environ.get("JUPYTER_TRAINER_HOME") or Path(jupyter_data_dir()) / "trainer")
-        .expanduser()
-        .absolute()
-    )
+    return Path(os.environ.get("JUPYTER_TRAINER_HOME") or Path(jupyter_data_dir()) / "trainer").expanduser().absolute()
 
 
 def private_folder(name: str) -> Path:
@@ -92,11 +88,6 @@ def find(name: str | None) -> JobFolder:
     if candidates:
         return max(candidates, key=_age)
     if name is None:
-        raise JobNotFoundError(
-            f"There are no jobs yet. Start one with %%train or {console.command('submit')}."
-        )
-    advice = (
-        did_you_mean(name, [folder.name for folder in folders()])
-        or f" {console.command('list')} shows the jobs."
-    )
+        raise JobNotFoundError(f"There are no jobs yet. Start one with %%train or {console.command('submit')}.")
+    advice = did_you_mean(name, [folder.name for folder in folders()]) or f" {console.command('list')} shows the jobs."
     raise JobNotFoundError(f'There is no job "{name}".{advice}')

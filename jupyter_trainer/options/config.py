@@ -79,9 +79,7 @@ def _read_file(path: Path) -> tuple[Layer, dict[str, Layer]]:
         raise OptionError(f"{path}: each profile needs a table of its own, such as [profiles.gpu].")
     named = {name: _layer(keys, path, f"{path} [profiles.{name}]") for name, keys in profiles.items()}
     if nested := next((layer for layer in named.values() if "profile" in layer.options), None):
-        raise OptionError(
-            f"{nested.source}: a profile cannot choose another. Move `profile` to the top of the file."
-        )
+        raise OptionError(f"{nested.source}: a profile cannot choose another. Move `profile` to the top of the file.")
     return _layer(table, path, str(path)), named
 
 
@@ -101,15 +99,8 @@ def _layer(table: dict[str, Any], path: Path, source: str) -> Layer:
             raise OptionError(f'{source}: "{key}" sets {option.flag} a second time. Keep one of the two.')
         if isinstance(value, dict) and isinstance(option.default, dict):
             if any(isinstance(item, (dict, list)) for item in value.values()):
-                raise OptionError(
-                    f'{source}: the values of "{key}" must be text. Put quotes around a key with dots.'
-                )
-            value = [
-                f"{name}={str(item).lower() if isinstance(item, bool) else item}"
-                for name, item in value.items()
-            ]
+                raise OptionError(f'{source}: the values of "{key}" must be text. Put quotes around a key with dots.')
+            value = [f"{name}={str(item).lower() if isinstance(item, bool) else item}" for name, item in value.items()]
         parsed = option.parse(value if isinstance(value, list) and option.is_repeatable else [value], source)
-        options[option.name] = (
-            str(path.parent / os.path.expanduser(parsed)) if option.read is values.path else parsed
-        )
+        options[option.name] = str(path.parent / os.path.expanduser(parsed)) if option.read is values.path else parsed
     return Layer(source, options)

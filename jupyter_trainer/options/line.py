@@ -23,9 +23,7 @@ class Line:
         self.words: list[str] = []
         while (rest := text[self._at :].lstrip()) and not rest.startswith("#"):
             self._at = len(text) - len(rest)
-            is_python = rest.startswith("--sweep=") or (
-                self.words[-1:] == ["--sweep"] and rest[0] not in "'\""
-            )
+            is_python = rest.startswith("--sweep=") or (self.words[-1:] == ["--sweep"] and rest[0] not in "'\"")
             self.words.append(self._python_word() if is_python else self._word())
 
     def expand(self, word: str) -> str:

@@ -38,28 +38,15 @@ class Parser(argparse.ArgumentParser):
                 add(*option.flags, dest=option.name, action="append", metavar=option.metavar, help=text)
             else:
                 add(*option.flags, dest=option.name, action="append_const", const=True, help=text)
-                add(
-                    opposite(option),
-                    dest=option.name,
-                    action="append_const",
-                    const=False,
-                    help=argparse.SUPPRESS,
-                )
+                add(opposite(option), dest=option.name, action="append_const", const=False, help=argparse.SUPPRESS)
 
     @property
     def flags(self) -> list[str]:
-        return [
-            flag
-            for action in self._actions
-            if action.help != argparse.SUPPRESS
-            for flag in action.option_strings
-        ]
+        return [flag for action in self._actions if action.help != argparse.SUPPRESS for flag in action.option_strings]
 
     def read(self, words: Sequence[str], verbatim: Callable[[str], str] = str) -> argparse.Namespace:
         # argparse would take `-nodes` for `-n odes`.
-        strays = [
-            word for word in words if "-" + word.partition("=")[0] in self.flags and word.startswith("-")
-        ]
+        strays = [word for word in words if "-" + word.partition("=")[0] in self.flags and word.startswith("-")]
         if not strays:
             arguments, strays = self.parse_known_intermixed_args(words)
         if not strays:
@@ -68,18 +55,12 @@ class Parser(argparse.ArgumentParser):
         if not word.startswith("-"):
             raise OptionError(f'Unexpected "{word}".{self._stray_hint or f" See `{self.prog} --help`."}')
         flag = word.partition("=")[0]
-        raise OptionError(
-            f"Unknown option {flag}.{did_you_mean(flag, self.flags) or f' See `{self.prog} --help`.'}"
-        )
+        raise OptionError(f"Unknown option {flag}.{did_you_mean(flag, self.flags) or f' See `{self.prog} --help`.'}")
 
 
 def opposite(switch: Option) -> str:
     """The flag that turns off a switch that a config file has turned on."""
-    return (
-        switch.flag.replace("--no-", "--")
-        if switch.flag.startswith("--no-")
-        else switch.flag.replace("--", "--no-")
-    )
+    return switch.flag.replace("--no-", "--") if switch.flag.startswith("--no-") else switch.flag.replace("--", "--no-")
 
 
 def describe(option: Option) -> str:
@@ -87,9 +68,7 @@ def describe(option: Option) -> str:
     if option.default:
         is_duration = option.metavar == "DURATION"
         hours, minutes = divmod(option.default // 60, 60) if is_duration else (0, 0)
-        details.append(
-            f"default {f'{hours}h' if hours else f'{minutes}m' if is_duration else option.default}"
-        )
+        details.append(f"default {f'{hours}h' if hours else f'{minutes}m' if is_duration else option.default}")
     return option.help + "".join(f" ({detail})" for detail in details)
 
 

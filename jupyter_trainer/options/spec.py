@@ -43,9 +43,7 @@ class Option:
         if isinstance(self.default, dict):
             return {key: value for pair in found for key, value in pair.items()}
         if isinstance(self.default, tuple):
-            return tuple(
-                dict.fromkeys(item for one in found for item in (one if isinstance(one, list) else [one]))
-            )
+            return tuple(dict.fromkeys(item for one in found for item in (one if isinstance(one, list) else [one])))
         return found[-1]
 
 
@@ -104,20 +102,14 @@ class JobSpec:
         read.one_of("Always", "IfNotPresent", "Never"),
         "`Always`, `IfNotPresent` or `Never`",
     )
-    packages: tuple[str, ...] = software(
-        "--packages SPEC", read.package, "a package to install for the job", ()
-    )
-    requirements: str | None = software(
-        "-r/--requirements FILE", read.path, "a pip requirements file to install"
-    )
+    packages: tuple[str, ...] = software("--packages SPEC", read.package, "a package to install for the job", ())
+    requirements: str | None = software("-r/--requirements FILE", read.path, "a pip requirements file to install")
     env: Mapping[str, str] = software("-e/--env K=V", read.env_pair, "an environment variable", {})
     secret_env: tuple[str, ...] = software(
         "--secret-env K", read.env_name, "pass on this environment variable without storing it", ()
     )
 
-    data: tuple[str, ...] = files(
-        "--data SOURCE:PATH[:ro]", read.mount, "mount a claim, folder or volume", ()
-    )
+    data: tuple[str, ...] = files("--data SOURCE:PATH[:ro]", read.mount, "mount a claim, folder or volume", ())
     include: tuple[str, ...] = files("--include PATH", read.text, "send this file or folder too", ())
     exclude: tuple[str, ...] = files("--exclude GLOB", read.text, "do not copy these files, either way", ())
     working_dir: str | None = files("--working-dir PATH", read.text, "the folder that the job runs in")
@@ -127,9 +119,7 @@ class JobSpec:
     storage: str | None = files("--storage CLAIM", read.text, "keep inputs and results on this claim")
 
     runtime_class: str | None = placement("--runtime-class NAME|none", read.text, "the pods' runtime class")
-    selector: Mapping[str, str] = placement(
-        "--selector K=V", read.pair, "a label that the nodes must have", {}
-    )
+    selector: Mapping[str, str] = placement("--selector K=V", read.pair, "a label that the nodes must have", {})
     toleration: tuple[str, ...] = placement(
         "--toleration TAINT", read.text, "tolerate `KEY[=VALUE][:EFFECT]`, or `all`", ()
     )
@@ -149,23 +139,17 @@ class JobSpec:
     outputs: tuple[str, ...] = variables("--out A,B", read.variables, "bring back only these variables", ())
     no_return: bool = variables("--no-return", read.switch, "bring back no variables")
 
-    background: bool = running(
-        "--background", read.switch, "return at once; `%train pull` brings the results"
-    )
+    background: bool = running("--background", read.switch, "return at once; `%train pull` brings the results")
     bind_as: str | None = running("--as VAR", read.variable, "bind the `Job` to this variable")
     dry_run: bool = running("--dry-run", read.switch, "show what would be sent, and start nothing")
-    timeout: float | None = running(
-        "--timeout DURATION", read.time_limit, "fail the job when it has run this long"
-    )
+    timeout: float | None = running("--timeout DURATION", read.time_limit, "fail the job when it has run this long")
     start_timeout: float = running(
         "--start-timeout DURATION", read.time_limit, "fail the job if it has not started by then", 1800
     )
     hold: float = running(
         "--hold DURATION", read.duration, "how long a remote job waits for its results to be fetched", 43200
     )
-    keep_instances: bool = running(
-        "--keep-instances", read.switch, "leave ended containers or pods until `delete`"
-    )
+    keep_instances: bool = running("--keep-instances", read.switch, "leave ended containers or pods until `delete`")
     retries: int = running("--retries N", read.at_least(0), "restart after a lost instance", 0)
     keep_warm: float = running("--keep-warm DURATION", read.duration, "keep instances for the next job", 0)
     sweep: Mapping[str, str] = running("--sweep NAME=PYTHON_LIST", read.pair, "run once per value", {})
@@ -179,9 +163,7 @@ class JobSpec:
 
     def __post_init__(self) -> None:
         if self.outputs and self.no_return:
-            raise OptionError(
-                "--out names variables to bring back, and --no-return brings none. Drop one of them."
-            )
+            raise OptionError("--out names variables to bring back, and --no-return brings none. Drop one of them.")
         if self.nproc == "gpu" and not self.gpus:
             raise OptionError("--nproc gpu starts one process per GPU, so it needs --gpus N.")
         if both := sorted(set(self.env) & set(self.secret_env)):
@@ -193,11 +175,7 @@ class JobSpec:
 
     def chosen(self) -> dict[str, Any]:
         """The options that differ from their defaults, by field name."""
-        return {
-            name: getattr(self, name)
-            for name, option in OPTIONS.items()
-            if getattr(self, name) != option.default
-        }
+        return {name: getattr(self, name) for name, option in OPTIONS.items() if getattr(self, name) != option.default}
 
 
 OPTIONS = {each.name: Option(each.name, *each.metadata["option"]) for each in fields(JobSpec)}

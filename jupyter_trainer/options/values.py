@@ -45,9 +45,7 @@ def at_least(least: int) -> Callable[[Any], int]:
 def one_of(*choices: str) -> Callable[[Any], str]:
     def read(value: Any) -> str:
         if value not in choices:
-            raise ValueError(
-                f"needs one of {', '.join(choices)}.{did_you_mean(str(value), choices)}".rstrip(".")
-            )
+            raise ValueError(f"needs one of {', '.join(choices)}.{did_you_mean(str(value), choices)}".rstrip("."))
         return str(value)
 
     return read
@@ -151,9 +149,7 @@ def package(value: Any) -> str:
     except InvalidRequirement:
         is_location = re.match(r"[\w+]+://|[./~]|\S+\.(whl|tar\.gz)$", spec)
         if not is_location or "\n" in spec or "\r" in spec:
-            raise ValueError(
-                "needs one requirement such as tqdm or numpy==2.1; repeat the option for more"
-            ) from None
+            raise ValueError("needs one requirement such as tqdm or numpy==2.1; repeat the option for more") from None
     return spec
 
 

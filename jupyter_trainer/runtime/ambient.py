@@ -34,9 +34,7 @@ def _read_matplotlib(matplotlib: Any) -> dict[str, Any]:
     # Asking for the backend would choose one.
     keys = [key for key in matplotlib.rcParams if not key.startswith(("backend", "interactive"))]
     return {
-        key: matplotlib.rcParams[key]
-        for key in keys
-        if matplotlib.rcParams[key] != matplotlib.rcParamsDefault.get(key)
+        key: matplotlib.rcParams[key] for key in keys if matplotlib.rcParams[key] != matplotlib.rcParamsDefault.get(key)
     }
 
 
@@ -49,19 +47,13 @@ def _write_matplotlib(matplotlib: Any, settings: dict[str, Any]) -> None:
 def _read_logging(logging: Any) -> dict[str, Any]:
     """All levels, and the handlers of the user's own loggers. A library sets up its own when it is imported."""
     root = logging.getLogger()
-    loggers = {
-        name: each for name, each in list(root.manager.loggerDict.items()) if isinstance(each, logging.Logger)
-    }
+    loggers = {name: each for name, each in list(root.manager.loggerDict.items()) if isinstance(each, logging.Logger)}
     users = {
-        name: each
-        for name, each in loggers.items()
-        if name == "__main__" or name.partition(".")[0] not in sys.modules
+        name: each for name, each in loggers.items() if name == "__main__" or name.partition(".")[0] not in sys.modules
     }
 
     def describe(handler: Any) -> tuple[Any, ...] | None:
-        console = {id(sys.stdout): "stdout", id(sys.stderr): "stderr"}.get(
-            id(getattr(handler, "stream", None))
-        )
+        console = {id(sys.stdout): "stdout", id(sys.stderr): "stderr"}.get(id(getattr(handler, "stream", None)))
         file = getattr(handler, "baseFilename", None)
         layout = [getattr(handler.formatter, name, None) for name in ("_fmt", "datefmt")]
         return (
@@ -71,9 +63,7 @@ def _read_logging(logging: Any) -> dict[str, Any]:
         )
 
     return {
-        "levels": {
-            name: each.level for name, each in {"": root, **loggers}.items() if each.level or not name
-        },
+        "levels": {name: each.level for name, each in {"": root, **loggers}.items() if each.level or not name},
         "handlers": {
             name: (each.propagate, handlers)
             for name, each in {"": root, **users}.items()
@@ -91,9 +81,7 @@ def _write_logging(logging: Any, state: dict[str, Any]) -> None:
             # A copy of the file that came back would replace the one that the notebook has open.
             if console or not link.is_remote:
                 handler = (
-                    logging.StreamHandler(getattr(sys, console))
-                    if console
-                    else logging.FileHandler(file, delay=True)
+                    logging.StreamHandler(getattr(sys, console)) if console else logging.FileHandler(file, delay=True)
                 )
                 handler.setLevel(level)
                 handler.setFormatter(logging.Formatter(*layout))
@@ -168,14 +156,10 @@ _BOTH_WAYS = {
 _ALL = _BOTH_WAYS | {
     "torch modes": _Aspect("torch", _read_torch_modes, _write_torch_modes),
     "sklearn": _Aspect("sklearn", lambda m: m.get_config(), _write_sklearn),
-    "tqdm.pandas()": _Aspect(
-        "pandas", lambda m: hasattr(m.DataFrame, "progress_apply"), _write_progress_apply
-    ),
+    "tqdm.pandas()": _Aspect("pandas", lambda m: hasattr(m.DataFrame, "progress_apply"), _write_progress_apply),
     "numpy printing": _Aspect(
         "numpy",
-        lambda m: {
-            key: value for key, value in m.get_printoptions().items() if isinstance(value, (int, str))
-        },
+        lambda m: {key: value for key, value in m.get_printoptions().items() if isinstance(value, (int, str))},
         lambda m, options: m.set_printoptions(**options),
     ),
     "matplotlib": _Aspect("matplotlib", _read_matplotlib, _write_matplotlib),

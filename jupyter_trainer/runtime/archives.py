@@ -12,9 +12,7 @@ def is_excluded(relative: str, patterns: Iterable[str]) -> bool:
     """A pattern matches a path, a folder on the way to it, or the name of either."""
     path = PurePosixPath(relative)
     spellings = [text for each in (path, *path.parents[:-1]) for text in (str(each), each.name)]
-    return any(
-        fnmatch(text, pattern.removeprefix("./").rstrip("/")) for pattern in patterns for text in spellings
-    )
+    return any(fnmatch(text, pattern.removeprefix("./").rstrip("/")) for pattern in patterns for text in spellings)
 
 
 def write(archive: Path, members: Iterable[tuple[str, Path]]) -> list[str]:
@@ -42,10 +40,7 @@ def extract(archive: zipfile.ZipFile, member: zipfile.ZipInfo, target: Path) -> 
     partial = target.with_name(f".{os.urandom(8).hex()}.partial")
     mode = member.external_attr >> 16 & 0o777 | 0o600
     try:
-        with (
-            archive.open(member) as source,
-            open(partial, "wb", opener=lambda p, f: os.open(p, f, mode)) as output,
-        ):
+        with archive.open(member) as source, open(partial, "wb", opener=lambda p, f: os.open(p, f, mode)) as output:
             shutil.copyfileobj(source, output, 1 << 20)
         if member.comment.isdigit():
             os.utime(partial, ns=(int(member.comment),) * 2)

@@ -38,8 +38,7 @@ def install(namespace: dict[str, Any]) -> None:
         return rebuild_in_child, (obj.__qualname__, packed[obj])
 
     when_imported(
-        "multiprocessing.reduction",
-        lambda module: setattr(module.ForkingPickler, "reducer_override", by_value),
+        "multiprocessing.reduction", lambda module: setattr(module.ForkingPickler, "reducer_override", by_value)
     )
 
 

@@ -48,19 +48,13 @@ class ThisJob:
     def _layout(self) -> Layout:
         import tempfile
 
-        return Layout(
-            Path(os.environ[link.FOLDER] if link.in_job() else tempfile.mkdtemp(prefix="this-job-"))
-        )
+        return Layout(Path(os.environ[link.FOLDER] if link.in_job() else tempfile.mkdtemp(prefix="this-job-")))
 
     def __reduce__(self) -> str:
         return "this_job"
 
     def __repr__(self) -> str:
-        return (
-            f"<this_job: rank {self.rank} of {self.world_size}>"
-            if link.in_job()
-            else "<this_job: not in a job>"
-        )
+        return f"<this_job: rank {self.rank} of {self.world_size}>" if link.in_job() else "<this_job: not in a job>"
 
 
 def _plain(name: str, value: Any) -> Any:

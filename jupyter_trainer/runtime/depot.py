@@ -61,11 +61,7 @@ class Depot:
         with layout.journal.open("rb") as journal:
             journal.seek(offset)
             data = journal.read(_JOURNAL_BYTES)
-        reply = {
-            "state": state,
-            "is_behind": offset + len(data) < size,
-            "has_payload": layout.delivered.exists(),
-        }
+        reply = {"state": state, "is_behind": offset + len(data) < size, "has_payload": layout.delivered.exists()}
         channel.send(reply, data)
 
     def _state(self) -> Message:

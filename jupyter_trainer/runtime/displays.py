@@ -46,9 +46,7 @@ def install() -> None:
     when_imported("tqdm.notebook", replace_bars)
 
 
-def display(
-    *objects: Any, raw: bool = False, metadata: Any = None, display_id: Any = None, **options: Any
-) -> Any:
+def display(*objects: Any, raw: bool = False, metadata: Any = None, display_id: Any = None, **options: Any) -> Any:
     """Show objects in the notebook, as IPython's `display` does."""
     display_id = os.urandom(16).hex() if display_id is True else display_id
     if options.get("clear"):
@@ -57,12 +55,7 @@ def display(
         data, own_metadata = (obj, {}) if raw else render(obj)
         if data:
             transient = {"display_id": display_id}
-            publish(
-                data,
-                own_metadata | (metadata or {}),
-                transient=transient,
-                update=options.get("update", False),
-            )
+            publish(data, own_metadata | (metadata or {}), transient=transient, update=options.get("update", False))
     if display_id:
         with suppress(ImportError):
             from IPython.display import DisplayHandle
@@ -75,14 +68,8 @@ def display(
 display.__module__ = "IPython.core.display_functions"
 
 
-def publish(
-    data: Any, metadata: Any = None, *, transient: Any = None, update: bool = False, **options: Any
-) -> None:
-    record = {
-        "kind": "display",
-        **as_json((data, metadata or {})),
-        "trailing": options.get("trailing", False),
-    }
+def publish(data: Any, metadata: Any = None, *, transient: Any = None, update: bool = False, **options: Any) -> None:
+    record = {"kind": "display", **as_json((data, metadata or {})), "trailing": options.get("trailing", False)}
     link.tell({**record, "display_id": (transient or {}).get("display_id"), "update": update})
 
 

@@ -10,9 +10,7 @@ from .variables.packing import Packer, UnsendableError
 from .variables.store import Store
 from .wire import MAX_BYTES
 
-_LOST_PEER = re.compile(
-    r"Connection (closed|reset)|Broken pipe|remote process exited|Socket closed|Failed to recv"
-)
+_LOST_PEER = re.compile(r"Connection (closed|reset)|Broken pipe|remote process exited|Socket closed|Failed to recv")
 
 
 def describe(error: BaseException) -> dict[str, Any]:

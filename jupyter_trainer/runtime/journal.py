@@ -7,7 +7,7 @@ Each record has a `kind` and a `time`, and a `rank` if one caused it:
 - `clear`: `clear_output(wait)`
 - `metrics`: `step` and `values`
 - `traceback`: the `text` of a rank's exception
-- `setup`: `text` from installing packages
+- `setup`: `text` from installing packages on a `node`
 - `note`: `text` for the user from the runtime
 - `event`: a change of state, with `status` and `text`
 """

@@ -20,19 +20,7 @@ STOP_GRACE_S = 10
 """For the cell to end after `stop` or a timeout has interrupted it."""
 _FAILURE_GRACE_S = 1.2
 _CAUSE_WAIT_S = 0.3
-_EVENTS = {
-    "joined",
-    "ready",
-    "unfit",
-    "lost",
-    "ended",
-    "exited",
-    "finished",
-    "interrupt",
-    "stop",
-    "kill",
-    "terminated",
-}
+_EVENTS = {"joined", "ready", "unfit", "lost", "ended", "exited", "finished", "interrupt", "stop", "kill", "terminated"}
 _CRASH_HINTS = {
     -9: " It probably ran out of memory: try a smaller batch or more memory.",
     -7: " Shared memory may be full: try fewer loader workers or a larger --shm.",
@@ -174,9 +162,7 @@ class Lead:
         self._set(Status.RUNNING, "")
         self._order("start", master_port=master_port)
         if self._plan.timeout_s:
-            reason = (
-                f"The job was stopped at its --timeout of {self._plan.timeout_s:g} s. Raise it to run longer."
-            )
+            reason = f"The job was stopped at its --timeout of {self._plan.timeout_s:g} s. Raise it to run longer."
             self._after(self._plan.timeout_s, lambda: self._end(_Ending(Status.FAILED, reason), STOP_GRACE_S))
 
     def _on_unfit(self, event: Message, body: bytes) -> None:
@@ -218,9 +204,7 @@ class Lead:
             hint = _CRASH_HINTS.get(event["code"], " Its log may say why.")
             if event["code"] == -9 and event.get("out_of_memory"):
                 hint = f" {event['out_of_memory']}"
-            reason = (
-                f"{self._who(event['rank'])} {describe_exit(event['code'])} before it had finished.{hint}"
-            )
+            reason = f"{self._who(event['rank'])} {describe_exit(event['code'])} before it had finished.{hint}"
             self._fail(event["node"], _Ending(Status.FAILED, reason))
 
     def _on_finished(self, event: Message, body: bytes) -> None:

@@ -39,18 +39,14 @@ class _Rank:
 
 
 class Node:
-    def __init__(
-        self, seat: Seat, plan: Plan, emit: Callable[[Message, bytes], None], site: Site | None
-    ) -> None:
+    def __init__(self, seat: Seat, plan: Plan, emit: Callable[[Message, bytes], None], site: Site | None) -> None:
         self._seat, self._plan, self._send = seat, plan, emit
         self._site = site
         self._layout = Layout(Path(seat.folder))
         self._output = Output(self._emit, hold_s=0.5 if plan.world_size > 1 else 0.02)
         self._ranks: dict[int, _Rank] = {}
         self._python = sys.executable
-        self._sockets = tempfile.mkdtemp(
-            prefix="trainer-", dir="/tmp" if os.access("/tmp", os.W_OK) else None
-        )
+        self._sockets = tempfile.mkdtemp(prefix="trainer-", dir="/tmp" if os.access("/tmp", os.W_OK) else None)
 
     def _emit(self, record: Message, body: bytes = b"") -> None:
         if self._site and record["kind"] in ("output", "traceback"):
@@ -206,9 +202,7 @@ class Node:
             signal_group(process.pid, signal.SIGKILL)
 
     def _wait_for_all(self) -> None:
-        waiters = [
-            threading.Thread(target=self._wait_for, args=(number,), daemon=True) for number in self._ranks
-        ]
+        waiters = [threading.Thread(target=self._wait_for, args=(number,), daemon=True) for number in self._ranks]
         for waiter in waiters:
             waiter.start()
         for waiter in waiters:
@@ -234,15 +228,7 @@ class Node:
         is_crash = not rank.has_saved and not rank.was_killed
         out_of_memory = self._site and self._site.out_of_memory()
         if out_of_memory and not is_crash:
-            self._emit(
-                {"kind": "note", "text": f"A process that the job started was killed. {out_of_memory}"}
-            )
+            self._emit({"kind": "note", "text": f"A process that the job started was killed. {out_of_memory}"})
         self._emit(
-            {
-                "kind": "exited",
-                "rank": number,
-                "code": code,
-                "is_crash": is_crash,
-                "out_of_memory": out_of_memory,
-            }
+            {"kind": "exited", "rank": number, "code": code, "is_crash": is_crash, "out_of_memory": out_of_memory}
         )

@@ -18,9 +18,7 @@ _GATHER_S = 0.005
 class _Pipe:
     rank: int
     stream: str
-    decoder: codecs.IncrementalDecoder = field(
-        default_factory=lambda: codecs.getincrementaldecoder("utf-8")("replace")
-    )
+    decoder: codecs.IncrementalDecoder = field(default_factory=lambda: codecs.getincrementaldecoder("utf-8")("replace"))
     held: str = ""
     held_since: float = 0
 

@@ -101,9 +101,7 @@ def _run_command(command: str) -> None:
     signal.signal(signal.SIGINT, lambda *_: None)
     signal.pthread_sigmask(signal.SIG_UNBLOCK, {signal.SIGINT})
     code = subprocess.call(command, shell=True)
-    link.tell(
-        {"kind": "ended", "problem": code and f"The command {describe_exit(code)}. Its log may say why."}
-    )
+    link.tell({"kind": "ended", "problem": code and f"The command {describe_exit(code)}. Its log may say why."})
 
 
 def _watch(plan: Plan) -> None:

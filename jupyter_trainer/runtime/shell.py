@@ -18,9 +18,7 @@ _QUOTED_OR_PLACE = re.compile(r"\{\{|\}\}|\{([^{}]*)\}|\$(\$?[\w.]+)(?=(?:[^']*'
 
 
 def refusal(magic: str) -> TrainerError:
-    return TrainerError(
-        f"{magic} cannot run in a job; only `!` lines and %time can. Move it to a cell of its own."
-    )
+    return TrainerError(f"{magic} cannot run in a job; only `!` lines and %time can. Move it to a cell of its own.")
 
 
 class Lines(list[str]):
@@ -86,11 +84,7 @@ class Shell:
 def _start(command: str, output: int) -> subprocess.Popen[bytes]:
     shell = shutil.which(os.environ.get("SHELL") or "sh")
     return subprocess.Popen(
-        command,
-        shell=True,
-        executable=shell,
-        stdout=output,
-        stderr=output if output > 0 else subprocess.STDOUT,
+        command, shell=True, executable=shell, stdout=output, stderr=output if output > 0 else subprocess.STDOUT
     )
 
 

@@ -61,9 +61,7 @@ class Site:
             self._folder = self._layout.path / "work"
             self._folder.mkdir(exist_ok=True)
         if not os.path.isdir(self._folder):
-            raise TrainerError(
-                f"--working-dir {self._folder} cannot be made in this image. Name a folder that exists."
-            )
+            raise TrainerError(f"--working-dir {self._folder} cannot be made in this image. Name a folder that exists.")
         return self._folder
 
     def receive(self) -> list[str]:

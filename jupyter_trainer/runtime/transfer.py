@@ -15,9 +15,7 @@ _NAME = re.compile(r"plan\.json|cell\.py|inputs|results|error|sent\.zip|returned
 
 def listing(folder: Path) -> dict[str, int]:
     """The size of each file that may travel. All of them are written once, whole."""
-    paths = {
-        path.relative_to(folder).as_posix(): path for path in (*folder.glob("*"), *folder.glob("data/*"))
-    }
+    paths = {path.relative_to(folder).as_posix(): path for path in (*folder.glob("*"), *folder.glob("data/*"))}
     return {name: path.stat().st_size for name, path in paths.items() if _NAME.fullmatch(name)}
 
 

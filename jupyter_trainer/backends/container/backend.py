@@ -54,8 +54,7 @@ class ContainerBackend(Backend):
 
     def gpu_advice(self) -> str:
         return (
-            "Install the NVIDIA Container Toolkit on the engine's machine; "
-            "Podman also needs `nvidia-ctk cdi generate`."
+            "Install the NVIDIA Container Toolkit on the engine's machine; Podman also needs `nvidia-ctk cdi generate`."
         )
 
     def render(self, name: str) -> list[dict[str, Any]]:
@@ -81,14 +80,10 @@ class ContainerBackend(Backend):
         save(_handle(folder), engine.address)
         if spec.nodes > 1:
             with _asking(engine) as api:
-                api.create_network(
-                    requests.network_name(job_id), driver="bridge", labels={remote.ID_LABEL: job_id}
-                )
+                api.create_network(requests.network_name(job_id), driver="bridge", labels={remote.ID_LABEL: job_id})
         for node in range(spec.nodes):
             try:
-                self._run(
-                    engine, folder, node, requests.container(spec, folder.name, job_id, node, host), boot
-                )
+                self._run(engine, folder, node, requests.container(spec, folder.name, job_id, node, host), boot)
             except EngineError as error:
                 if _NO_PYTHON.search(str(error)):
                     raise TrainerError(remote.no_python(self._image)) from None
@@ -102,9 +97,7 @@ class ContainerBackend(Backend):
                 request = requests.container(spec, folder.name, job_id, node, host, with_gpus=False)
                 self._run(engine, folder, node, request, boot)
 
-    def _run(
-        self, engine: Engine, folder: JobFolder, node: int, request: dict[str, Any], boot: bytes
-    ) -> None:
+    def _run(self, engine: Engine, folder: JobFolder, node: int, request: dict[str, Any], boot: bytes) -> None:
         with _asking(engine) as api:
             made = api.create_container_from_config(request, _name(folder, node))["Id"]
             try:
@@ -205,9 +198,7 @@ class ContainerBackend(Backend):
 
     def check(self) -> list[Finding]:
         engine = engines.find(self.spec.backend, self.spec.container_host)
-        presence = (
-            "is there" if _lookup(engine, "inspect_image", self._image) else "will be pulled by the first job"
-        )
+        presence = "is there" if _lookup(engine, "inspect_image", self._image) else "will be pulled by the first job"
         return [Finding(f"{engine.title} ({engine.address.origin})"), Finding(f"{self._image} {presence}")]
 
 
@@ -227,9 +218,7 @@ def _host(engine: Engine) -> requests.Host:
         facts = api.info()
     security = " ".join(facts.get("SecurityOptions") or ())
     is_rootless = "rootless" in security or bool(facts.get("Rootless"))
-    return requests.Host(
-        engine.is_podman, engine.is_here, is_rootless, "selinux" in security, facts["MemTotal"]
-    )
+    return requests.Host(engine.is_podman, engine.is_here, is_rootless, "selinux" in security, facts["MemTotal"])
 
 
 def _handle(folder: JobFolder) -> Path:

@@ -76,11 +76,7 @@ def connect(address: Address) -> Engine:
     try:
         if address.url.startswith("ssh://") and os.name == "posix":
             tunnel = ssh.tunnel(address.url, address.program, address.identity)
-        options = {
-            "base_url": tunnel.url if tunnel else address.url,
-            "tls": _tls(address),
-            "use_ssh_client": True,
-        }
+        options = {"base_url": tunnel.url if tunnel else address.url, "tls": _tls(address), "use_ssh_client": True}
         api = docker.APIClient(version="auto", timeout=_PROBE_S, **options)
         facts = api.version()
     except (docker.errors.DockerException, OSError, ValueError) as error:
@@ -112,9 +108,7 @@ def _docker() -> Iterator[Address]:
     if name != "default":
         context = docker.ContextAPI.get_context(name)
         if context is None:
-            raise TrainerError(
-                f'The Docker context "{name}" does not exist. Choose one with `docker context use`.'
-            )
+            raise TrainerError(f'The Docker context "{name}" does not exist. Choose one with `docker context use`.')
         yield Address(context.Host, f"Docker context {name}", name)
         return
     if os.name == "nt":
@@ -135,11 +129,7 @@ def _podman() -> Iterator[Address]:
     if connection := _podman_connection():
         yield connection
     machine = Path.home() / ".local/share/containers/podman/machine"
-    sockets = [
-        _runtime_dir() / "podman/podman.sock",
-        Path("/run/podman/podman.sock"),
-        machine / "podman.sock",
-    ]
+    sockets = [_runtime_dir() / "podman/podman.sock", Path("/run/podman/podman.sock"), machine / "podman.sock"]
     for path in [*sockets, Path(tempfile.gettempdir(), "podman/podman-machine-default-api.sock")]:
         if not path.exists() or path.stat().st_uid in (0, os.getuid()):
             yield Address(f"unix://{path}", "a usual socket", program="podman")
@@ -159,9 +149,7 @@ def _podman_connection() -> Address | None:
     entry = {key.lower(): value for key, value in known.get(name, {}).items()}
     if "uri" not in entry:
         return None
-    return Address(
-        entry["uri"], f"Podman connection {name}", identity=entry.get("identity"), program="podman"
-    )
+    return Address(entry["uri"], f"Podman connection {name}", identity=entry.get("identity"), program="podman")
 
 
 def _runtime_dir() -> Path:

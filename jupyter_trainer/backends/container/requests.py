@@ -69,9 +69,7 @@ def _mount(mount: remote.Mount, host: Host) -> dict[str, Any]:
         if not os.path.exists(source):
             raise OptionError(f"--data {mount.source}: there is no such folder. Create it, or name another.")
     elif is_folder and not source.startswith("/"):
-        raise OptionError(
-            f"--data {source}: the engine is on another machine. Give an absolute path on that one."
-        )
+        raise OptionError(f"--data {source}: the engine is on another machine. Give an absolute path on that one.")
     return {
         "Type": "bind" if is_folder else "volume",
         "Source": source,

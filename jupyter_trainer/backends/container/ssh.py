@@ -59,12 +59,6 @@ def tunnel(url: str, program: str, identity: str | None) -> Tunnel:
         raise ValueError("it names no host")
     given = {"-l": parts.username, "-p": parts.port, "-i": identity}
     options = [word for flag, value in given.items() if value for word in (flag, str(value))]
-    engine = (
-        ["--url" if program == "podman" else "--host", f"unix://{parts.path}"]
-        if parts.path.strip("/")
-        else []
-    )
+    engine = ["--url" if program == "podman" else "--host", f"unix://{parts.path}"] if parts.path.strip("/") else []
     dial = shlex.join([program, *engine, "system", "dial-stdio"])
-    return Tunnel(
-        ["ssh", "-T", "-o", "BatchMode=yes", "-o", "ConnectTimeout=8", *options, "--", parts.hostname, dial]
-    )
+    return Tunnel(["ssh", "-T", "-o", "BatchMode=yes", "-o", "ConnectTimeout=8", *options, "--", parts.hostname, dial])

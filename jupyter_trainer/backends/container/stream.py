@@ -32,9 +32,7 @@ _FRAME = struct.Struct(">BxxxI")
 class ExecStream:
     def __init__(self, api: Any, container: str, port: int) -> None:
         command = ["python3", "-I", "-S", "-c", _RELAY, str(port)]
-        self._response = api.exec_start(
-            api.exec_create(container, command, stdin=True, stderr=False), socket=True
-        )
+        self._response = api.exec_start(api.exec_create(container, command, stdin=True, stderr=False), socket=True)
         self._socket = getattr(self._response, "_sock", self._response)
         self._socket.settimeout(SILENCE_S)
         self._left_in_frame = 0

@@ -37,11 +37,7 @@ class ApiError(TrainerError):
 
 def default_kubeconfig() -> str | None:
     paths = (os.environ.get("KUBECONFIG") or "~/.kube/config").split(os.pathsep)
-    existing = [
-        os.path.abspath(os.path.expanduser(path))
-        for path in paths
-        if os.path.isfile(os.path.expanduser(path))
-    ]
+    existing = [os.path.abspath(os.path.expanduser(path)) for path in paths if os.path.isfile(os.path.expanduser(path))]
     return os.pathsep.join(existing) or None
 
 
@@ -102,16 +98,12 @@ class Api:
             ) from None
         server = settings.host.rstrip("/")
         if target.server not in ("", server):
-            raise TrainerError(
-                f"The job is on {target.server}, but its context now points at {server}. Point it back."
-            )
+            raise TrainerError(f"The job is on {target.server}, but its context now points at {server}. Point it back.")
         self.settings, self._pool, self.target = settings, pool, replace(target, server=server)
 
     def headers(self) -> dict[str, str]:
         """Asked anew for each request, as tokens expire."""
-        return {
-            each["key"]: each["value"] for each in self.settings.auth_settings().values() if each["value"]
-        }
+        return {each["key"]: each["value"] for each in self.settings.auth_settings().values() if each["value"]}
 
     def tls(self) -> ssl.SSLContext:
         settings = self.settings

@@ -50,17 +50,11 @@ class _Handle:
 
 
 class KubernetesBackend(Backend):
-    honours = (
-        remote.HONOURS
-        | names_in("Placement")
-        | {"namespace", "context", "kubeconfig", "gpu_resource", "storage"}
-    )
+    honours = remote.HONOURS | names_in("Placement") | {"namespace", "context", "kubeconfig", "gpu_resource", "storage"}
 
     def review(self, also_noted: frozenset[str] = frozenset()) -> list[str]:
         if self.spec.kind != "job":
-            raise OptionError(
-                f"--kind {self.spec.kind} is not supported. Use --kind job, which needs no operator."
-            )
+            raise OptionError(f"--kind {self.spec.kind} is not supported. Use --kind job, which needs no operator.")
         return super().review(also_noted)
 
     def _api(self) -> Api:
@@ -81,9 +75,7 @@ class KubernetesBackend(Backend):
 
     def start(self, folder: JobFolder, secrets: dict[str, str]) -> None:
         api, spec = self._api(), self.spec
-        launch = Launch(
-            spec, folder.name, folder.record.id, spec.image or remote.DEFAULT_IMAGE, owner=_owner(api)
-        )
+        launch = Launch(spec, folder.name, folder.record.id, spec.image or remote.DEFAULT_IMAGE, owner=_owner(api))
         launch = self._with_runtime_class(api, launch if spec.image else _with_notebooks_image(api, launch))
         _check_claims(api, launch)
         files = remote.boot_files(folder, secrets) | {_RECORD: json.dumps(asdict(folder.record)).encode()}
@@ -150,10 +142,7 @@ class KubernetesBackend(Backend):
     def remove(self, folder: JobFolder) -> None:
         if handle := _handle(folder):
             if job := _job(handle, folder):
-                options = {
-                    "propagationPolicy": "Background",
-                    "preconditions": {"uid": job["metadata"]["uid"]},
-                }
+                options = {"propagationPolicy": "Background", "preconditions": {"uid": job["metadata"]["uid"]}}
                 try:
                     handle.api.call("DELETE", f"jobs/{handle.job}", options)
                 except ApiError as error:
@@ -178,9 +167,7 @@ class KubernetesBackend(Backend):
     def check(self) -> list[Finding]:
         api = self._api()
         version, namespace = api.call("GET", "/version", wait_s=5)["gitVersion"], api.target.namespace
-        lacking = [
-            f"{verb} {kind}" for kind, verbs in _RIGHTS.items() for verb in verbs if not _may(api, verb, kind)
-        ]
+        lacking = [f"{verb} {kind}" for kind, verbs in _RIGHTS.items() for verb in verbs if not _may(api, verb, kind)]
         rights = Finding(f'all rights needed in the namespace "{namespace}"')
         if lacking:
             remedy = "Choose another --namespace, or ask for the Role in the manual."
@@ -190,26 +177,17 @@ class KubernetesBackend(Backend):
 
 def _may(api: Api, verb: str, kind: str) -> bool:
     resource, _, subresource = kind.partition("/")
-    asked = {
-        "namespace": api.target.namespace,
-        "verb": verb,
-        "resource": resource,
-        "subresource": subresource,
-    }
+    asked = {"namespace": api.target.namespace, "verb": verb, "resource": resource, "subresource": subresource}
     review = {"spec": {"resourceAttributes": asked | {"group": "batch" if resource == "jobs" else ""}}}
-    return bool(
-        api.call("POST", "/apis/authorization.k8s.io/v1/selfsubjectaccessreviews", review)["status"][
-            "allowed"
-        ]
-    )
+    return bool(api.call("POST", "/apis/authorization.k8s.io/v1/selfsubjectaccessreviews", review)["status"]["allowed"])
 
 
 def _owner(api: Api) -> str:
     """A label for the account, which is the same from every machine. Empty before Kubernetes 1.28."""
     try:
-        name = api.call("POST", "/apis/authentication.k8s.io/v1/selfsubjectreviews", {})["status"][
-            "userInfo"
-        ]["username"]
+        name = api.call("POST", "/apis/authentication.k8s.io/v1/selfsubjectreviews", {})["status"]["userInfo"][
+            "username"
+        ]
     except ApiError:
         return ""
     return hashlib.sha256(name.encode()).hexdigest()[:16]
@@ -224,16 +202,11 @@ def _with_notebooks_image(api: Api, launch: Launch) -> Launch:
         own = api.call(
             "GET", f"/api/v1/namespaces/{namespace}/pods/{os.environ.get('HOSTNAME') or socket.gethostname()}"
         )
-        containers, notebook = (
-            own["spec"]["containers"],
-            os.environ["NB_PREFIX"].rstrip("/").rpartition("/")[2],
-        )
+        containers, notebook = (own["spec"]["containers"], os.environ["NB_PREFIX"].rstrip("/").rpartition("/")[2])
         image = next((each for each in containers if each["name"] == notebook), containers[0])["image"]
         console.note(f"The job uses this notebook's image, {image}.")
         return replace(
-            launch,
-            image=image,
-            pull_secrets=tuple(each["name"] for each in own["spec"].get("imagePullSecrets", ())),
+            launch, image=image, pull_secrets=tuple(each["name"] for each in own["spec"].get("imagePullSecrets", ()))
         )
     return launch
 
@@ -258,9 +231,7 @@ def _stranger(api: Api, name: str, job_id: str) -> Stranger:
         data = secret["data"]
         return from_json(base64.b64decode(data[_RECORD]), Record), base64.b64decode(data[BOOT_SECRET])
 
-    return Stranger(
-        job_id, record, lambda folder: save(_handle_path(folder), _Handle(asdict(api.target), name))
-    )
+    return Stranger(job_id, record, lambda folder: save(_handle_path(folder), _Handle(asdict(api.target), name)))
 
 
 def _handle_path(folder: JobFolder) -> Path:
@@ -281,16 +252,12 @@ def _job(handle: _Handle, folder: JobFolder) -> Manifest | None:
 
 
 def _pods(handle: _Handle, folder: JobFolder) -> list[Manifest]:
-    return list(
-        handle.api.call("GET", "pods", labelSelector=f"{remote.ID_LABEL}={folder.record.id}")["items"]
-    )
+    return list(handle.api.call("GET", "pods", labelSelector=f"{remote.ID_LABEL}={folder.record.id}")["items"])
 
 
 def _events(api: Api, about: Manifest) -> list[Manifest]:
     try:
-        found = api.call("GET", "events", fieldSelector=f"involvedObject.uid={about['metadata']['uid']}")[
-            "items"
-        ]
+        found = api.call("GET", "events", fieldSelector=f"involvedObject.uid={about['metadata']['uid']}")["items"]
     except ApiError:
         return []
     return sorted(found, key=lambda event: (event.get("lastTimestamp") or "", event["metadata"]["name"]))

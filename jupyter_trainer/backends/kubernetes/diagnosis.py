@@ -46,13 +46,9 @@ def diagnose(job: Manifest, pods: list[Manifest], spec: JobSpec, events: Events)
     if lead and is_reader(lead):
         pods = [lead]
     elif job["spec"].get("suspend") and not (lead and _state(lead).get("running")):
-        return Sighting(
-            waiting=f"Queued{f' in {spec.queue}' if spec.queue else ''}, until the job is admitted"
-        )
+        return Sighting(waiting=f"Queued{f' in {spec.queue}' if spec.queue else ''}, until the job is admitted")
     since = lead["metadata"]["creationTimestamp"] if lead and is_reader(lead) else status.get("startTime")
-    sighting = Sighting(
-        waiting_since=datetime.fromisoformat(since or job["metadata"]["creationTimestamp"]).timestamp()
-    )
+    sighting = Sighting(waiting_since=datetime.fromisoformat(since or job["metadata"]["creationTimestamp"]).timestamp())
     sighting.hosts = {node_of(pod): pod["spec"]["nodeName"] for pod in pods if "nodeName" in pod["spec"]}
     has_ended = bool(status.get("failed") or status.get("succeeded") or status.get("uncountedTerminatedPods"))
     sighting.is_up = bool(lead and "running" in _state(lead))
@@ -115,15 +111,12 @@ def _failure(pod: Manifest, spec: JobSpec) -> str | None:
     reason, message = waiting.get("reason", ""), waiting.get("message", "").rstrip(".")
     # Before 1.32, a back-off's message does not say what went wrong.
     is_told = reason == "ErrImagePull" or "ErrImagePull" in message
-    if reason in ("InvalidImageName", "ErrImageNeverPull") or (
-        is_told and not _PASSING_PULL_TROUBLE.search(message)
-    ):
+    if reason in ("InvalidImageName", "ErrImageNeverPull") or (is_told and not _PASSING_PULL_TROUBLE.search(message)):
         return f"The image {image} was not found or cannot be pulled: {message}. Check --image and --image-pull-secret."
     if reason in ("CreateContainerConfigError", "CreateContainerError"):
         return f"The pod {name} cannot start: {message}. Check --image and --pod-patch."
     if re.search(
-        r'persistentvolumeclaim ".*" not found',
-        unscheduled := _condition(pod, "PodScheduled").get("message", ""),
+        r'persistentvolumeclaim ".*" not found', unscheduled := _condition(pod, "PodScheduled").get("message", "")
     ):
         return f"The pod {name} cannot start: {unscheduled} Check --data and --storage."
     return None
@@ -132,9 +125,7 @@ def _failure(pod: Manifest, spec: JobSpec) -> str | None:
 def _not_created(events: list[Manifest]) -> tuple[str, str]:
     """(waiting, failure) for a Job that lacks pods."""
     refusals = [
-        event["message"].removeprefix("Error creating: ")
-        for event in events
-        if event.get("reason") == "FailedCreate"
+        event["message"].removeprefix("Error creating: ") for event in events if event.get("reason") == "FailedCreate"
     ]
     if not refusals:
         return "Waiting for its pods to be created", ""
@@ -146,11 +137,7 @@ def _not_created(events: list[Manifest]) -> tuple[str, str]:
             "",
         )
     advice = next((advice for sign, advice in _NEVER_ADMITTED.items() if sign in message), None)
-    return (
-        ("", f"The job's pods cannot be created: {message}. {advice}")
-        if advice
-        else (f"Waiting: {message}", "")
-    )
+    return ("", f"The job's pods cannot be created: {message}. {advice}") if advice else (f"Waiting: {message}", "")
 
 
 def _waiting(pod: Manifest, events: Events) -> str:

@@ -19,9 +19,7 @@ CONTAINER = "trainer"
 MANAGED = {"app.kubernetes.io/managed-by": "jupyter-trainer"}
 OWNER_LABEL, READER_LABEL = "jupyter-trainer/owner", "jupyter-trainer/reader"
 _KEPT_S = 7 * 86400
-_TOLERATION = re.compile(
-    r"([\w./-]+)(?:=([\w.-]*))?(?::(NoSchedule|PreferNoSchedule|NoExecute))?(?:,(Equal|Exists))?"
-)
+_TOLERATION = re.compile(r"([\w./-]+)(?:=([\w.-]*))?(?::(NoSchedule|PreferNoSchedule|NoExecute))?(?:,(Equal|Exists))?")
 
 
 @dataclass(frozen=True)
@@ -70,9 +68,7 @@ def job(launch: Launch) -> Manifest:
 def pod(launch: Launch) -> Manifest:
     spec = launch.spec
     volumes = _volumes(launch)
-    amounts = _set(
-        {"cpu": spec.cpu and f"{max(1, round(spec.cpu * 1000))}m", "memory": remote.size_text(spec.memory)}
-    )
+    amounts = _set({"cpu": spec.cpu and f"{max(1, round(spec.cpu * 1000))}m", "memory": remote.size_text(spec.memory)})
     amounts |= {spec.gpu_resource: str(spec.gpus)} if spec.gpus else {}
     container = {
         "name": CONTAINER,
@@ -84,9 +80,7 @@ def pod(launch: Launch) -> Manifest:
         "volumeMounts": [mount for mount, _ in volumes],
         "terminationMessagePolicy": "FallbackToLogsOnError",
     }
-    gpu_taint = (
-        [{"key": spec.gpu_resource, "operator": "Exists", "effect": "NoSchedule"}] if spec.gpus else []
-    )
+    gpu_taint = [{"key": spec.gpu_resource, "operator": "Exists", "effect": "NoSchedule"}] if spec.gpus else []
     body = {
         "restartPolicy": "Never",
         "subdomain": spec.nodes > 1 and launch.unique_name,
@@ -95,17 +89,12 @@ def pod(launch: Launch) -> Manifest:
         "priorityClassName": spec.priority,
         "nodeSelector": dict(spec.selector),
         "tolerations": gpu_taint + [_toleration(text) for text in spec.toleration],
-        "imagePullSecrets": [
-            {"name": name} for name in dict.fromkeys(spec.image_pull_secret + launch.pull_secrets)
-        ],
+        "imagePullSecrets": [{"name": name} for name in dict.fromkeys(spec.image_pull_secret + launch.pull_secrets)],
         "containers": [_set(container)],
         "volumes": list({volume["name"]: volume for _, volume in volumes}.values()),
     }
     # An Istio sidecar would break the ranks' rendezvous, and keep the pod from ending.
-    metadata = {
-        "labels": {"sidecar.istio.io/inject": "false"} | launch.labels,
-        "annotations": dict(spec.annotation),
-    }
+    metadata = {"labels": {"sidecar.istio.io/inject": "false"} | launch.labels, "annotations": dict(spec.annotation)}
     template = {"metadata": _set(metadata), "spec": _set(body) | {"enableServiceLinks": False}}
     patched: Manifest = _merge(template, _read_patch(spec.pod_patch)) if spec.pod_patch else template
     return patched
@@ -129,10 +118,7 @@ def _volumes(launch: Launch) -> list[tuple[Manifest, Manifest]]:
     own: dict[str, tuple[str, Manifest]] = {
         "boot": (remote.BOOT, {"secret": {"secretName": launch.unique_name}}),
         "run": (remote.SCRATCH, {"emptyDir": {}}),
-        "shm": (
-            "/dev/shm",
-            {"emptyDir": _set({"medium": "Memory", "sizeLimit": remote.size_text(spec.shm)})},
-        ),
+        "shm": ("/dev/shm", {"emptyDir": _set({"medium": "Memory", "sizeLimit": remote.size_text(spec.shm)})}),
     }
     if not spec.working_dir and not remote.working_dir(spec).startswith(remote.SCRATCH):
         own["work"] = (remote.working_dir(spec), {"emptyDir": {}})
@@ -150,9 +136,7 @@ def _volumes(launch: Launch) -> list[tuple[Manifest, Manifest]]:
 
 
 def claim_mounts(spec: JobSpec) -> list[remote.Mount]:
-    mounts = remote.mounts(spec) + (
-        [remote.Mount(spec.storage, remote.STORAGE, False)] if spec.storage else []
-    )
+    mounts = remote.mounts(spec) + ([remote.Mount(spec.storage, remote.STORAGE, False)] if spec.storage else [])
     for mount in mounts:
         if not re.fullmatch(r"[a-z0-9]([-.a-z0-9]*[a-z0-9])?", mount.source):
             raise OptionError(
@@ -166,9 +150,7 @@ def _toleration(text: str) -> Manifest:
     if text == "all":
         return {"operator": "Exists"}
     if not (match := _TOLERATION.fullmatch(text)):
-        raise OptionError(
-            f"--toleration {text!r} needs KEY[=VALUE][:EFFECT], such as dedicated=ml:NoSchedule, or all."
-        )
+        raise OptionError(f"--toleration {text!r} needs KEY[=VALUE][:EFFECT], such as dedicated=ml:NoSchedule, or all.")
     key, value, effect, operator = match.groups()
     operator = operator or ("Equal" if value else "Exists")
     return _set({"key": key, "operator": operator, "value": operator == "Equal" and value, "effect": effect})
@@ -196,9 +178,7 @@ def _merge(base: Any, patch: Any, key: str = "") -> Any:
         merged = base | {name: _merge(base.get(name), value, name) for name, value in patch.items()}
         return {name: value for name, value in merged.items() if value is not None}
     if not (
-        isinstance(base, list)
-        and isinstance(patch, list)
-        and all(isinstance(item, dict) for item in base + patch)
+        isinstance(base, list) and isinstance(patch, list) and all(isinstance(item, dict) for item in base + patch)
     ):
         return patch
     items, identity = list(base), "mountPath" if key == "volumeMounts" else "name"
@@ -225,11 +205,7 @@ def secret(launch: Launch, files: dict[str, bytes]) -> Manifest:
 
 
 def _companion(launch: Launch, kind: str) -> Manifest:
-    return {
-        "apiVersion": "v1",
-        "kind": kind,
-        "metadata": {"name": launch.unique_name, "labels": launch.labels},
-    }
+    return {"apiVersion": "v1", "kind": kind, "metadata": {"name": launch.unique_name, "labels": launch.labels}}
 
 
 def reader(made: Manifest, spec: JobSpec) -> Manifest:
@@ -242,26 +218,14 @@ def reader(made: Manifest, spec: JobSpec) -> Manifest:
         "limits": {"cpu": "500m", "memory": "256Mi"},
         "requests": {"cpu": "50m", "memory": "64Mi"},
     }
-    body = {
-        key: value for key, value in template["spec"].items() if key not in ("subdomain", "initContainers")
-    }
+    body = {key: value for key, value in template["spec"].items() if key not in ("subdomain", "initContainers")}
     labels = {"sidecar.istio.io/inject": "false", **MANAGED, remote.ID_LABEL: job_id, READER_LABEL: "true"}
     metadata = {"generateName": f"{name[:50]}-fetch-", "labels": labels}
-    return {
-        "apiVersion": "v1",
-        "kind": "Pod",
-        "metadata": metadata,
-        "spec": body | {"containers": [container]},
-    }
+    return {"apiVersion": "v1", "kind": "Pod", "metadata": metadata, "spec": body | {"containers": [container]}}
 
 
 def owned_by(made: Manifest, manifest: Manifest) -> Manifest:
-    owner = {
-        "apiVersion": "batch/v1",
-        "kind": "Job",
-        "name": made["metadata"]["name"],
-        "uid": made["metadata"]["uid"],
-    }
+    owner = {"apiVersion": "batch/v1", "kind": "Job", "name": made["metadata"]["name"], "uid": made["metadata"]["uid"]}
     return manifest | {"metadata": manifest["metadata"] | {"ownerReferences": [owner]}}
 
 

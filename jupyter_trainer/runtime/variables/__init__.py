@@ -1,5 +1,5 @@
 """Moves variables to a job and its changes back; docs/architecture.md explains how.
 
-Stored jobs refer to the `rebuild_*` and `restore_*` functions and to `Patch` by module and name, so
+Stored jobs refer to the `rebuild_*`, `restore_*` and `fill_*` functions and to `Patch` by module and name, so
 those keep their place and their arguments.
 """

@@ -98,13 +98,7 @@ def _reduce_mapped(array: Any) -> Reduction | None:
     if not whole.filename or whole.mode == "c" or not os.path.exists(whole.filename):
         return None
     file = (os.fspath(whole.filename), "r" if whole.mode == "r" else "r+", whole.offset, whole.nbytes)
-    return rebuild_mapped, (
-        *file,
-        array.dtype,
-        array.shape,
-        array.ctypes.data - whole.ctypes.data,
-        array.strides,
-    )
+    return rebuild_mapped, (*file, array.dtype, array.shape, array.ctypes.data - whole.ctypes.data, array.strides)
 
 
 def rebuild_mapped(

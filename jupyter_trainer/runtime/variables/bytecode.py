@@ -31,11 +31,7 @@ def reduce_code(code: CodeType, out: Outbound) -> Reduction:
     filename = code.co_filename
     entry: Any = linecache.cache.get(filename, ())
     is_cell = len(entry) == 4 and entry[1] is None
-    if (
-        filename not in out.sources
-        and (is_cell or out.is_portable)
-        and (lines := linecache.getlines(filename))
-    ):
+    if filename not in out.sources and (is_cell or out.is_portable) and (lines := linecache.getlines(filename)):
         out.sources[filename] = "".join(lines)
     flags, ordinal = code.co_flags & __future__.annotations.compiler_flag, 0
     if filename not in out.sources:
@@ -49,11 +45,7 @@ def reduce_code(code: CodeType, out: Outbound) -> Reduction:
 
 
 def _likeness(code: CodeType) -> Any:
-    return (
-        code.co_code,
-        code.co_names,
-        [_likeness(c) if isinstance(c, CodeType) else c for c in code.co_consts],
-    )
+    return (code.co_code, code.co_names, [_likeness(c) if isinstance(c, CodeType) else c for c in code.co_consts])
 
 
 def rebuild_code(
@@ -76,11 +68,7 @@ def cannot_cross(functions: list[str], packed_with: str) -> TrainerError:
 
 
 def _defined_at(source: str, filename: str, flags: int, name: str, line: int) -> list[CodeType]:
-    return [
-        code
-        for code in _compiled(source, filename, flags)
-        if (code.co_name, code.co_firstlineno) == (name, line)
-    ]
+    return [code for code in _compiled(source, filename, flags) if (code.co_name, code.co_firstlineno) == (name, line)]
 
 
 @lru_cache(maxsize=32)

@@ -79,13 +79,7 @@ def _constants(value: Any, depth: int = 4) -> Any:
 
 
 def rebuild_class(
-    unpacker: Unpacker,
-    token: str,
-    name: str,
-    outline: str,
-    bases: tuple[type, ...],
-    make: Any,
-    arguments: Any,
+    unpacker: Unpacker, token: str, name: str, outline: str, bases: tuple[type, ...], make: Any, arguments: Any
 ) -> Any:
     live = by_token.get(token)
     if live is None and unpacker.takes_namesakes and not token.startswith(THIS_PROCESS):
@@ -139,9 +133,7 @@ def _is_generated(member: Any, by: str) -> bool:
 
 def _as_named_tuple(cls: Any, state: Any) -> tuple[Any, ...]:
     """The other side makes its own methods, which have no source to be rebuilt from."""
-    members = {
-        n: m for n, m in state[0].items() if not _is_generated(m, "collections") and n not in cls._fields
-    }
+    members = {n: m for n, m in state[0].items() if not _is_generated(m, "collections") and n not in cls._fields}
     members.pop("__orig_bases__", None)
     return rebuild_named_tuple, (cls.__name__, cls._fields, cls.__new__.__defaults__), (members, state[1])
 
@@ -164,9 +156,7 @@ def _as_dataclass(cls: Any, state: Any, fill: Any) -> tuple[Any, ...]:
     for name, field in cls.__dataclass_fields__.items():
         if name in inspect.get_annotations(cls):
             options = {
-                key: value
-                for key in _FIELD_OPTIONS
-                if (value := getattr(field, key)) is not dataclasses.MISSING
+                key: value for key in _FIELD_OPTIONS if (value := getattr(field, key)) is not dataclasses.MISSING
             }
             fields[name] = (field._field_type.name, field.type, options | {"metadata": dict(field.metadata)})
     return (
@@ -183,9 +173,7 @@ def fill_dataclass(cls: Any, content: tuple[Any, ...]) -> None:
     slots = {name: slot for name, slot in vars(cls).items() if isinstance(slot, MemberDescriptorType)}
     # An annotation that is only text means nothing without the notebook's imports.
     markers = {"_FIELD_CLASSVAR": typing.ClassVar, "_FIELD_INITVAR": dataclasses.InitVar}
-    cls.__annotations__ = {
-        name: markers.get(kind, annotation) for name, (kind, annotation, _) in fields.items()
-    }
+    cls.__annotations__ = {name: markers.get(kind, annotation) for name, (kind, annotation, _) in fields.items()}
     for name, (kind, _, field) in fields.items():
         if kind != "_FIELD_CLASSVAR":
             setattr(cls, name, dataclasses.field(**field))
@@ -197,9 +185,7 @@ def fill_dataclass(cls: Any, content: tuple[Any, ...]) -> None:
 
 def _as_enum(cls: Any, state: Any, fill: Any) -> tuple[Any, ...]:
     """cloudpickle leaves out what an `__init__` has given the members."""
-    own = {
-        member.name: {k: v for k, v in vars(member).items() if not (k[0] == k[-1] == "_")} for member in cls
-    }
+    own = {member.name: {k: v for k, v in vars(member).items() if not (k[0] == k[-1] == "_")} for member in cls}
     return fill, state, own
 
 

@@ -25,9 +25,7 @@ def builtin_base(cls: type) -> Any:
 
 def frames(error: BaseException) -> list[tuple[str, int, str]]:
     """(file, line, function) from the user's first frame on, without the runtime's own."""
-    steps = [
-        (f.f_code.co_filename, line, f.f_code.co_name) for f, line in traceback.walk_tb(error.__traceback__)
-    ]
+    steps = [(f.f_code.co_filename, line, f.f_code.co_name) for f, line in traceback.walk_tb(error.__traceback__)]
     first = next((i for i, step in enumerate(steps) if step[2] == "<module>"), 0)
     return [(file, line or 1, name) for file, line, name in steps[first:] if not file.startswith(_RUNTIME)]
 
@@ -67,9 +65,7 @@ def rebuild_exception(cls: type, arguments: tuple[Any, ...]) -> BaseException:
     return error
 
 
-def restore_exception(
-    error: BaseException, state: tuple[Unpacker, dict[str, Any], tuple[Any, ...], Any]
-) -> None:
+def restore_exception(error: BaseException, state: tuple[Unpacker, dict[str, Any], tuple[Any, ...], Any]) -> None:
     unpacker, held, chain, steps = state
     links = dict(zip(("__cause__", "__context__", "__suppress_context__"), chain, strict=True))
     for name, value in (held | links).items():

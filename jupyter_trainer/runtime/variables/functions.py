@@ -13,14 +13,7 @@ from types import CellType, CodeType, FunctionType
 from typing import TYPE_CHECKING, Any
 
 from . import names
-from .definitions import (
-    by_token,
-    is_definition,
-    is_importable,
-    is_shells_own,
-    remember,
-    token_of,
-)
+from .definitions import by_token, is_definition, is_importable, is_shells_own, remember, token_of
 from .reducing import THE_UNPACKER, Outbound, Reduction
 
 if TYPE_CHECKING:
@@ -52,19 +45,13 @@ def reduce_function(function: FunctionType, out: Outbound) -> Reduction | None:
         out.functions.append(function)
         # The globals that it reads travel as variables. Those that loading may need come first, here.
         needs_all = function.__name__ in _RUN_BY_UNPICKLING and not out.is_reply
-        needed = {
-            n: scope[n] for n in names.reads(code) if n in scope and (needs_all or is_definition(scope[n]))
+        read = {
+            name: scope[name] for name in names.reads(code) if name in scope and not is_shells_own(name, scope[name])
         }
-        home, needed = (
-            scope,
-            {name: value for name, value in needed.items() if not is_shells_own(name, value)},
-        )
+        home, needed = (scope, {name: value for name, value in read.items() if needs_all or is_definition(value)})
     elif is_importable(function):
         return None
-    elif (
-        scope.get("__name__") != "__main__"
-        and getattr(sys.modules.get(scope.get("__name__", "")), "__dict__", None) is scope
-    ):
+    elif _is_of_imported_module(scope):
         home, needed = scope["__name__"], {}
     else:
         home = out.loose_globals.setdefault(id(scope), {})
@@ -81,6 +68,11 @@ def reduce_function(function: FunctionType, out: Outbound) -> Reduction | None:
         None,
         restore_function,
     )
+
+
+def _is_of_imported_module(scope: dict[str, Any]) -> bool:
+    name = scope.get("__name__", "__main__")
+    return name != "__main__" and getattr(sys.modules.get(name), "__dict__", None) is scope
 
 
 def rebuild_function(

@@ -31,9 +31,7 @@ class Needs:
     def notice(self, code: CodeType) -> None:
         """Take in all that `code` uses other than the names that it plainly reads."""
         self.deleted.update(names.deletes(code))
-        self.imports.update(
-            name for scope in names.nested(code) for name in names.operands(scope, "IMPORT_NAME")
-        )
+        self.imports.update(name for scope in names.nested(code) for name in names.operands(scope, "IMPORT_NAME"))
         self.words |= names.words(code)
         self.literals.update(names.literals(code))
         if names.looks_up_text(code):
@@ -73,9 +71,7 @@ def pack(
             _follow_definitions(packer, needs, is_certain=name in needs.certain)
             if needs.looks_up_text and type(value) is str and len(value) < 1024:
                 needs.possible += names.identifiers([value])
-    refused = [
-        f'Cannot send "{_label(name)}": {why}.' for name, why in left_behind.items() if name in needs.certain
-    ]
+    refused = [f'Cannot send "{_label(name)}": {why}.' for name, why in left_behind.items() if name in needs.certain]
     if strict and refused:
         advice = f" Create {'them' if refused[1:] else 'it'} inside the {'function' if extra else 'cell'}."
         raise TrainerError(" ".join(refused) + advice)
@@ -91,9 +87,7 @@ def _follow_definitions(packer: Packer, needs: Needs, *, is_certain: bool) -> No
             (needs.certain if is_certain and name not in needs.assigned else needs.possible).append(name)
     for definition in (*packer.functions, *packer.classes):
         name, _, inner = definition.__qualname__.partition(".")
-        if packer.namespace.get(name) is definition or (
-            inner and isinstance(packer.namespace.get(name), type)
-        ):
+        if packer.namespace.get(name) is definition or (inner and isinstance(packer.namespace.get(name), type)):
             needs.possible += [name] if isinstance(definition, type) or not inner else []
     packer.functions.clear()
     packer.classes.clear()

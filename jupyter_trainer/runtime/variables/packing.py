@@ -95,9 +95,7 @@ class Packer(Outbound):
         """Raises `UnsendableError` and leaves no trace if the value cannot be pickled."""
         first_claim = len(self._spans)
         data, memo = self._dump(value)
-        self._parts.append(
-            _Part(name, data, range(first_claim, len(self._spans)), list(dict.fromkeys(self.notes)))
-        )
+        self._parts.append(_Part(name, data, range(first_claim, len(self._spans)), list(dict.fromkeys(self.notes))))
         self.ledger.enter(memo)
         for _, obj in memo:
             kind = type(obj)
@@ -141,9 +139,7 @@ class Packer(Outbound):
         for group in overlapping([span for span in self._spans if not self._atlas.find(span)]):
             first = min((part_of[span] for span in group), key=lambda part: part.claims.start)
             end = max(span.address + span.size for span in group)
-            sizes[first.name] += (
-                group[0].used if len(group) == 1 and group[0].sparse else end - group[0].address
-            )
+            sizes[first.name] += group[0].used if len(group) == 1 and group[0].sparse else end - group[0].address
         return sizes
 
     def finish(self, store: Store, **extras: Any) -> Package:
@@ -155,22 +151,13 @@ class Packer(Outbound):
             "sizes": self.sizes(),
         }
         places = {span: self._atlas.find(span) for span in self._spans}
-        groups = dict(
-            enumerate(overlapping([s for s in self._spans if not places[s]]), self.ledger.next_block)
-        )
+        groups = dict(enumerate(overlapping([s for s in self._spans if not places[s]]), self.ledger.next_block))
         blocks: dict[int, tuple[int, bool, bool, Blob]] = {}
         for number, group in groups.items():
             block = self.ledger.blocks[number] = block_of(group)
-            blocks[number] = (
-                block.size,
-                block.writable,
-                block.is_storage,
-                store.put(view(block.address, block.size)),
-            )
+            blocks[number] = (block.size, block.writable, block.is_storage, store.put(view(block.address, block.size)))
             for span in group:
-                places[span] = Place(
-                    number, span.address - group[0].address, bool(block.copy_of), len(group) == 1
-                )
+                places[span] = Place(number, span.address - group[0].address, bool(block.copy_of), len(group) == 1)
         self.ledger.next_block += len(groups)
         index = {
             "parts": [(part.name, store.put(part.data), part.notes) for part in self._parts],
@@ -200,9 +187,7 @@ class Packer(Outbound):
             elif block.copy_of:
                 block.owner = block.copy_of[1].owner()
             else:
-                block.owner = (
-                    living[0].owner() if block.is_storage else tuple(span.owner() for span in living)
-                )
+                block.owner = living[0].owner() if block.is_storage else tuple(span.owner() for span in living)
         return dropped
 
 

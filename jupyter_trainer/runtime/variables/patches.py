@@ -46,9 +46,7 @@ class Patch:
         if self.items is not None:
             _set_items(target, self.items)
         if self.pairs is not None:
-            pairs = [
-                (k, target[k] if v is Unsent else v) for k, v in self.pairs if v is not Unsent or k in target
-            ]
+            pairs = [(k, target[k] if v is Unsent else v) for k, v in self.pairs if v is not Unsent or k in target]
             _set_pairs(target, pairs)
         for name in self.removed:
             if isinstance(target, type):

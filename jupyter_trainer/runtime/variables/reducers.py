@@ -44,9 +44,7 @@ def set_attribute(obj: Any, name: str, value: Any) -> None:
     """Store an attribute as it is, past any `__setattr__` or property."""
     if isinstance(obj, type):
         type.__setattr__(obj, name, value)
-    elif type(obj) in (FunctionType, CellType) or isinstance(
-        getattr(type(obj), name, None), MemberDescriptorType
-    ):
+    elif type(obj) in (FunctionType, CellType) or isinstance(getattr(type(obj), name, None), MemberDescriptorType):
         object.__setattr__(obj, name, value)
     else:
         vars(obj)[name] = value
@@ -55,10 +53,7 @@ def set_attribute(obj: Any, name: str, value: Any) -> None:
 def flatten_state(state: Any) -> dict[str, Any]:
     """Pickle's default state, a `__dict__` or that and the slots, as one dict."""
     return {
-        name: value
-        for part in (state if type(state) is tuple else [state])
-        if part
-        for name, value in part.items()
+        name: value for part in (state if type(state) is tuple else [state]) if part for name, value in part.items()
     }
 
 

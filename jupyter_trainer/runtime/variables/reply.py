@@ -17,13 +17,7 @@ from .tracking import Tracker
 VALUE, PATCHES = "#value", "#patches"
 """The parts that are not variables: the cell's last expression, and lists of patches."""
 
-_PYTHONS_OWN = {
-    "__annotations__",
-    "__annotate__",
-    "__conditional_annotations__",
-    "__doc__",
-    "__warningregistry__",
-}
+_PYTHONS_OWN = {"__annotations__", "__annotate__", "__conditional_annotations__", "__doc__", "__warningregistry__"}
 
 
 class Reply:
@@ -66,27 +60,19 @@ class Reply:
         patches = [patch for patch in patches if id(patch.target) not in inside_lost]
         self._warn_of_replacements([obj for obj in stuck if id(obj) not in inside_lost], variables)
 
-        blocks = {
-            number: block for number, block in self._ledger.blocks.items() if block.writable and block.intact
-        }
+        blocks = {number: block for number, block in self._ledger.blocks.items() if block.writable and block.intact}
         if self._only is not None:
             reached, viewed = self._reached_from(variables.values()), packer.shared_blocks()
             patches = [patch for patch in patches if id(patch.target) in reached]
-            blocks = {
-                n: b for n, b in blocks.items() if n in viewed or not reached.isdisjoint(map(id, b.users))
-            }
+            blocks = {n: b for n, b in blocks.items() if n in viewed or not reached.isdisjoint(map(id, b.users))}
         writes = {
-            n: pieces
-            for n, b in blocks.items()
-            if (pieces := [(at, store.put(data)) for at, data in b.changes()])
+            n: pieces for n, b in blocks.items() if (pieces := [(at, store.put(data)) for at, data in b.changes()])
         }
         touched = {id(patch.target) for patch in patches if not isinstance(patch.target, type)}
         touched |= {id(user) for number in writes for user in blocks[number].users}
         self._add_patches(packer, patches + self._class_attributes(touched), variables)
 
-        package = packer.finish(
-            store, writes=writes, submodules=names.submodules(variables.values(), words), **extras
-        )
+        package = packer.finish(store, writes=writes, submodules=names.submodules(variables.values(), words), **extras)
         package.about.update(
             changed=self._walker.reaching(kept.items(), touched) if touched else [],
             deleted=[name for name in self._before if name not in self._namespace and self._is_wanted(name)],
@@ -168,6 +154,5 @@ def _sendable_part(packer: Packer, patch: Patch) -> Patch:
         patch,
         attributes=keep(patch.attributes),
         state=keep(patch.state) if type(patch.state) is dict else patch.state,
-        pairs=patch.pairs
-        and [(key, Unsent if packer.objection(value) else value) for key, value in patch.pairs],
+        pairs=patch.pairs and [(key, Unsent if packer.objection(value) else value) for key, value in patch.pairs],
     )

@@ -55,11 +55,7 @@ def anchors(ledger: Ledger, root: str) -> list[Anchor]:
             continue
         members = dict(vars(module))
         for cls in [each for each in members.values() if isinstance(each, type) and each.__module__ == name]:
-            members |= (
-                {f"{cls.__name__}.{key}": value for key, value in vars(cls).items()}
-                if type(cls) is type
-                else {}
-            )
+            members |= {f"{cls.__name__}.{key}": value for key, value in vars(cls).items()} if type(cls) is type else {}
         for path, value in members.items():
             if (
                 id(value) in ledger.numbers

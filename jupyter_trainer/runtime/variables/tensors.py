@@ -63,9 +63,7 @@ def reduce_tensor(tensor: Any, out: Outbound) -> Reduction | None:
     layout = (data.dtype, data.storage_offset(), tuple(data.shape), data.stride())
     gradient = (tensor.requires_grad, tensor.grad) if tensor.is_leaf else (False, None)
     hooks = {
-        name: getattr(tensor, name)
-        for name in _HOOKS
-        if tensor.is_leaf and getattr(tensor, name, None) is not None
+        name: getattr(tensor, name) for name in _HOOKS if tensor.is_leaf and getattr(tensor, name, None) is not None
     }
     arguments = (THE_UNPACKER, span, type(tensor), device, *layout)
     return rebuild_tensor, arguments, (*gradient, dict(vars(tensor)), hooks), None, None, restore_tensor
@@ -93,18 +91,14 @@ def rebuild_tensor(
         if block.is_storage and not place.offset:
             storage = block.owner
         else:
-            storage = torch.frombuffer(
-                block.buffer(), dtype=torch.uint8, offset=place.offset
-            ).untyped_storage()
+            storage = torch.frombuffer(block.buffer(), dtype=torch.uint8, offset=place.offset).untyped_storage()
         layout = (0, shape) if place.dense else (offset, shape, strides)
         tensor, users = torch.empty(0, dtype=dtype, device="cpu").set_(storage, *layout), block.users
     if device != "cpu":
         if _exists(device):
             tensor = tensor.to(device)
         else:
-            unpacker.notes.append(
-                f"tensors that were on {device} are on the CPU, as there is no {device} here"
-            )
+            unpacker.notes.append(f"tensors that were on {device} are on the CPU, as there is no {device} here")
     if cls is not torch.Tensor:
         tensor = cls(tensor, requires_grad=False)
     users.append(tensor)

@@ -142,10 +142,7 @@ class _Pickled(_Snapshot):
             return None, "unpicklable", None, type(target), ()
         if reduction is None:
             return None, "named", None, type(target), ()
-        recipe = (
-            reduction[:2],
-            getattr(target, "shape", None) if type(target) is loaded("numpy.ndarray") else None,
-        )
+        recipe = (reduction[:2], getattr(target, "shape", None) if type(target) is loaded("numpy.ndarray") else None)
         return reduction, prints.of(recipe), prints.of(reduction[2:]), type(target), tuple(attributes(target))
 
     def patch(self, prints: _Fingerprints, replaced: set[int]) -> Patch | None:
@@ -159,9 +156,7 @@ class _Pickled(_Snapshot):
         if type(target) is loaded("numpy.ndarray") and recipe == old_recipe and can_refill(target):
             return Patch(target, recipe=(rebuild_same, (target.copy(),)))
         make, arguments, state, items, pairs, setter = reduction
-        patch = Patch(
-            target, items=items, pairs=pairs, removed=[name for name in old_names if name not in names]
-        )
+        patch = Patch(target, items=items, pairs=pairs, removed=[name for name in old_names if name not in names])
         patch.cls = None if cls is old_class else cls
         if recipe != old_recipe:
             if not can_refill(target) or type(target) is loaded("numpy.ndarray"):

@@ -138,9 +138,7 @@ def _tolerant(opcode: bytes, operands: int) -> Callable[[Any], None]:
     def run(self: Any) -> None:
         broken, taken, depth = self.unpacker.broken, self.stack[-operands:], len(self.stack) - operands
         # Arguments and state come as one tuple or dict.
-        last = (
-            taken[-1].values() if type(taken[-1]) is dict else taken[-1] if type(taken[-1]) is tuple else ()
-        )
+        last = taken[-1].values() if type(taken[-1]) is dict else taken[-1] if type(taken[-1]) is tuple else ()
         cause = next((broken[id(obj)][1] for obj in (*taken, *last) if id(obj) in broken), None)
         if cause is None:
             try:
