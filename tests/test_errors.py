@@ -130,7 +130,7 @@ def test_second_interrupt_kills(kernel):
 
 @pytest.mark.backends
 def test_timeout_fails_the_job_and_keeps_its_work(kernel):
-    assert "--timeout of 4 s" in kernel.refusal("%%train --timeout 4s\nimport time; done = 1; time.sleep(600)")
+    assert "--timeout of 6 s" in kernel.refusal("%%train --timeout 6s\nimport time; done = 1; time.sleep(600)")
     assert (kernel.value("done"), kernel.command("get")["status"]) == (1, "Failed")
 
 

@@ -122,7 +122,7 @@ class Api:
             return resource
         return f"{_GROUPS.get(resource.partition('/')[0], '/api/v1')}/namespaces/{self.target.namespace}/{resource}"
 
-    def call(self, method: str, resource: str, body: Any = None, *, wait_s: float = 30, **query: Any) -> Any:
+    def call(self, method: str, resource: str, body: Any = None, *, wait_s: float = 15, **query: Any) -> Any:
         response = self._request(method, resource, body, wait_s, query)
         if response.status == 401:
             self.reload()
@@ -158,20 +158,26 @@ class Api:
     def _request(self, method: str, resource: str, body: Any, wait_s: float, query: dict[str, Any]) -> Any:
         import urllib3
 
-        try:
-            return self._pool.request(
-                method,
-                f"{self.target.server}{self.path(resource)}?{urlencode(query)}",
-                body=None if body is None else json.dumps(body),
-                headers={**self.headers(), "Content-Type": "application/json"},
-                timeout=urllib3.Timeout(connect=min(wait_s, 5), read=wait_s),
-                retries=urllib3.Retry(total=1, connect=0, redirect=0),
-            )
-        except urllib3.exceptions.HTTPError as error:
-            raise TrainerError(
-                f"The cluster at {self.target.server} cannot be reached: {root_cause(error)}. "
-                "Check the network or VPN, and --context."
-            ) from None
+        tries_left = 2 if method == "GET" else 1
+        while True:
+            try:
+                return self._pool.request(
+                    method,
+                    f"{self.target.server}{self.path(resource)}?{urlencode(query)}",
+                    body=None if body is None else json.dumps(body),
+                    headers={**self.headers(), "Content-Type": "application/json"},
+                    timeout=urllib3.Timeout(connect=min(wait_s, 5), read=wait_s),
+                    retries=False,
+                )
+            except urllib3.exceptions.HTTPError as error:
+                # What has broken one idle connection, such as a laptop's sleep, has broken the others too.
+                self._pool.clear()
+                tries_left -= 1
+                if not tries_left or isinstance(error, urllib3.exceptions.ConnectTimeoutError):
+                    raise TrainerError(
+                        f"The cluster at {self.target.server} cannot be reached: {root_cause(error)}. "
+                        "Check the network or VPN, and --context."
+                    ) from None
 
 
 @cache
