@@ -36,7 +36,7 @@ class _Ending:
     reason: str
     error: dict[str, Any] | None = None
     pickled: bytes = b""
-    lost_instance: bool = False
+    lost_node: int | None = None
 
     @property
     def is_echo(self) -> bool:
@@ -83,7 +83,7 @@ class Lead:
 
     def count_as_lost(self) -> None:
         reason = "The job's first instance ended before the job did."
-        self._endings.append(_Ending(Status.FAILED, reason, lost_instance=True))
+        self._endings.append(_Ending(Status.FAILED, reason, lost_node=0))
 
     def conclude(self) -> None:
         # A rank that has lost a peer reports an error too, sometimes before that peer does.
@@ -91,7 +91,7 @@ class Lead:
         ending = causes[0] if causes else self._clean_exit or _Ending(Status.COMPLETE, "")
         if ending.pickled:
             write_atomically(self._layout.error, ending.pickled)
-        self.state.lost_instance = ending.lost_instance
+        self.state.lost_node = ending.lost_node
         self.state.error, self.state.ended = ending.error, time.time()
         for node in self.state.nodes.values():
             if not Status(node["status"]).is_final:
@@ -173,11 +173,11 @@ class Lead:
         if event["node"] in self._pending:
             problem = f"Node {event['node']} was lost: its agent has ended. Run the job again."
             self._pending.discard(event["node"])
-            self._fail(event["node"], _Ending(Status.FAILED, problem, lost_instance=True))
+            self._fail(event["node"], _Ending(Status.FAILED, problem, lost_node=event["node"]))
 
     def _on_terminated(self, event: Message, body: bytes) -> None:
         reason = "The job's agent was told to end (SIGTERM). Run the job again."
-        self._end(_Ending(Status.FAILED, reason, lost_instance=True), STOP_GRACE_S)
+        self._end(_Ending(Status.FAILED, reason, lost_node=0), STOP_GRACE_S)
 
     def _on_ended(self, event: Message, body: bytes) -> None:
         rank, error = event["rank"], event.get("error")

@@ -39,8 +39,8 @@ class State:
     ended: float | None = None
     error: dict[str, Any] | None = None
     """The exception that ended the job's code, as `failures.describe` gives it, with its `rank`."""
-    lost_instance: bool = False
-    """Whether an instance was taken from the job, in which case the backend may know why."""
+    lost_node: int | None = None
+    """The node that was first taken from the job. The backend may know why."""
     is_fetching: bool = False
     """Whether the job's code has ended, and its results are on their way here."""
     nodes: dict[str, dict[str, str]] = field(default_factory=dict)

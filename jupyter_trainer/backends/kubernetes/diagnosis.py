@@ -60,11 +60,11 @@ def diagnose(job: Manifest, pods: list[Manifest], spec: JobSpec, events: Events)
     missing = set() if lead and is_reader(lead) else set(range(spec.nodes)) - set(map(node_of, pods))
     if failures:
         sighting.failure = failures[0]
-    elif missing and has_ended:
-        sighting.failure = _deleted(f"The pod of node {min(missing)}")
-    elif deleted:
-        first = min(deleted, key=lambda pod: (pod["metadata"]["deletionTimestamp"], -node_of(pod)))
-        sighting.failure = _deleted(f"The pod {first['metadata']['name']}")
+    elif deleted or (missing and has_ended):
+        gone = {node: f"The pod of node {node} was deleted or evicted" for node in missing}
+        gone |= {node_of(pod): f"The pod {pod['metadata']['name']} was deleted" for pod in deleted}
+        sighting.failure_by_node = {node: f"{text}. Run the job again." for node, text in gone.items()}
+        sighting.failure = "One of the job's pods was deleted or evicted. Run the job again."
     elif missing:
         sighting.waiting, sighting.failure = _not_created(events(job))
     elif lead and sighting.is_over:
@@ -82,10 +82,6 @@ def _state(pod: Manifest) -> Manifest:
 
 def _has_ended(pod: Manifest) -> bool:
     return "terminated" in _state(pod) or pod["status"]["phase"] in ("Succeeded", "Failed")
-
-
-def _deleted(what: str) -> str:
-    return f"{what} was deleted while the job needed it. Run the job again."
 
 
 def _condition(pod: Manifest, kind: str) -> Manifest:
