@@ -35,7 +35,8 @@ def traceback_of(steps: Iterable[Sequence[Any]], aliases: dict[str, str]) -> Tra
     result = None
     for filename, line, function in reversed(list(steps)):
         tree = ast.parse("here()", mode="eval")
-        for node in ast.walk(tree):
+        # Only the expressions: the tree's `Load` node is shared with every other tree in the process.
+        for node in (each for each in ast.walk(tree) if isinstance(each, ast.expr)):
             # Without columns, as the stand-in's would underline the wrong text.
             vars(node).update(lineno=line, end_lineno=line, col_offset=-1, end_col_offset=-1)
         code = compile(tree, aliases.get(filename, filename), "eval")
