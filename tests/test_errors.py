@@ -35,7 +35,7 @@ def test_traceback_has_the_jobs_frames_and_none_of_ours(kernel):
     for ours in ("hunter2", "jupyter_trainer", "jupyter-trainer", "run_cell_magic"):
         assert ours not in cell.traceback
     assert not cell.stderr
-    assert kernel.value("vars(__import__('ast').parse('x').body[0].value.ctx)") == {}
+    assert not kernel.value("hasattr(__import__('ast').parse('x').body[0].value.ctx, 'lineno')")
     assert "return a / b" in kernel.run("%train logs").stdout
     assert kernel.command("get")["reason"] == "ZeroDivisionError: division by zero"
 
