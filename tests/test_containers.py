@@ -230,3 +230,8 @@ def test_sent_files_never_replace_mounted_ones(kernel, folder, tmp_path, options
         (place / "data/rows").write_text(text)
     assert kernel.run(f"%%train {options.format(folder=folder)}\nprint(open('data/rows').read())").stdout == "all\n"
     assert (tmp_path / "full/data/rows").read_text() == "all"
+
+
+def test_boot_archive_ends_at_its_end_mark():
+    archive = requests.boot_archive({"file": b"x" * 512}, [])
+    assert archive.endswith(b"x" + bytes(1024))

@@ -108,4 +108,6 @@ def boot_archive(files: dict[str, bytes], open_folders: list[str]) -> bytes:
             entry = tarfile.TarInfo(f"{remote.BOOT}/{name}".lstrip("/"))
             entry.size = len(content)
             archive.addfile(entry, io.BytesIO(content))
-    return data.getvalue()
+        end = data.tell()
+    # Without the padding after the end mark: Podman stops reading there, and at times reports a broken pipe.
+    return data.getvalue()[: end + 2 * tarfile.BLOCKSIZE]
