@@ -101,7 +101,7 @@ class ContainerBackend(Backend):
         with _asking(engine) as api:
             made = api.create_container_from_config(request, _name(folder, node))["Id"]
             try:
-                api.put_archive(made, "/", boot)
+                _copy_in(api, made, boot)
                 api.start(made)
             except BaseException:
                 api.remove_container(made, v=True, force=True)
@@ -200,6 +200,19 @@ class ContainerBackend(Backend):
         engine = engines.find(self.spec.backend, self.spec.container_host)
         presence = "is there" if _lookup(engine, "inspect_image", self._image) else "will be pulled by the first job"
         return [Finding(f"{engine.title} ({engine.address.origin})"), Finding(f"{self._image} {presence}")]
+
+
+def _copy_in(api: Any, container: str, archive: bytes) -> None:
+    """Podman 4.3, when busy, now and then loses the pipe to its own unpacker. Copying again is harmless."""
+    import docker
+
+    for tries_left in (2, 1, 0):
+        try:
+            api.put_archive(container, "/", archive)
+            return
+        except docker.errors.APIError as error:
+            if not tries_left or "broken pipe" not in str(error):
+                raise
 
 
 def _lookup(engine: Engine, method: str, name: str, **options: Any) -> Any:

@@ -109,5 +109,5 @@ def boot_archive(files: dict[str, bytes], open_folders: list[str]) -> bytes:
             entry.size = len(content)
             archive.addfile(entry, io.BytesIO(content))
         end = data.tell()
-    # Without the padding after the end mark: Podman stops reading there, and at times reports a broken pipe.
+    # Without the padding after the end mark, which an unpacker that stops there would leave in its pipe.
     return data.getvalue()[: end + 2 * tarfile.BLOCKSIZE]
