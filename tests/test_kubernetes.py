@@ -228,9 +228,8 @@ def test_pod_that_is_taken_away_is_named(kernel, home, node, how):
         eviction = {"apiVersion": "policy/v1", "kind": "Eviction", "metadata": {"name": metadata["name"]}}
         path = f"/api/v1/namespaces/{metadata['namespace']}/pods/{metadata['name']}/eviction"
         kubectl("create", "--raw", path, "--filename", "-", config=ADMIN, manifest=eviction)
-    assert re.search(
-        f"The pod ({metadata['name']} was {how}|of node {node} was deleted or evicted)", kernel.finish().error[1]
-    )
+    causes = f"pod {metadata['name']} was {how}|(node {node}|One of the job's pods) was deleted or evicted"
+    assert re.search(causes, kernel.finish().error[1])
 
 
 def ended(home, job):

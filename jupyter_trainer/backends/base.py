@@ -45,8 +45,6 @@ class Sighting:
     """Whether it has ended, or is gone."""
     failure: str = ""
     """Why an instance has died or can never start, with the next step."""
-    failure_by_node: dict[int, str] = field(default_factory=dict)
-    """A better `failure`, for a caller who knows which node went first."""
     outcome: Status | None = None
     """How the job has ended, if its lead has left by itself, when it had waited out its hold."""
     waiting: str = ""

@@ -185,7 +185,7 @@ class _Follower(threading.Thread):
         if self._is_visit:
             self._conclude(state)
         if state.lost_node is not None:
-            state.reason = self._cause_of_death or self._await_cause(state.lost_node) or state.reason
+            state.reason = self._cause_of_death or self._await_cause() or state.reason
         self._state = replace(state, status=Status.RUNNING, ended=None, error=None, is_fetching=True)
         self._publish("Fetching its results")
         channel.send({"kind": "get"})
@@ -197,12 +197,12 @@ class _Follower(threading.Thread):
             channel.receive()
         self._conclude(state)
 
-    def _await_cause(self, node: int) -> str:
+    def _await_cause(self) -> str:
         """The backend hears of a death a little after the lead does."""
         deadline = time.monotonic() + _CAUSE_WAIT_S
         while not self._look().failure and time.monotonic() < deadline:
             time.sleep(0.2)
-        return self._sighting.failure_by_node.get(node, self._sighting.failure)
+        return self._sighting.failure
 
     def _fail(self, reason: str, status: Status = Status.FAILED) -> None:
         nodes = {number: {**node, "status": status} for number, node in self._state.nodes.items()}

@@ -63,8 +63,9 @@ def diagnose(job: Manifest, pods: list[Manifest], spec: JobSpec, events: Events)
     elif deleted or (missing and has_ended):
         gone = {node: f"The pod of node {node} was deleted or evicted" for node in missing}
         gone |= {node_of(pod): f"The pod {pod['metadata']['name']} was deleted" for pod in deleted}
-        sighting.failure_by_node = {node: f"{text}. Run the job again." for node, text in gone.items()}
-        sighting.failure = "One of the job's pods was deleted or evicted. Run the job again."
+        # Once the Job has deleted the others too, nothing tells which pod went first.
+        text = next(iter(gone.values())) if len(gone) == 1 else "One of the job's pods was deleted or evicted"
+        sighting.failure = f"{text}. Run the job again."
     elif missing:
         sighting.waiting, sighting.failure = _not_created(events(job))
     elif lead and sighting.is_over:
