@@ -41,9 +41,13 @@ __all__ = [
 
 def __getattr__(name: str) -> Any:
     # Jobs import this package too, in images that lack the client's dependencies.
-    if name in __all__:
-        return getattr(import_module(".client", __name__), name)
-    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    if name not in __all__:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    from .console import shell
+
+    if hasattr(shell(), "kernel"):
+        import_module(".frontend.cards", __name__).register(shell())
+    return getattr(import_module(".client", __name__), name)
 
 
 def load_ipython_extension(shell: Any) -> None:
@@ -51,3 +55,11 @@ def load_ipython_extension(shell: Any) -> None:
     from .frontend.magics import register
 
     register(shell)
+
+
+def _jupyter_server_extension_points() -> list[dict[str, str]]:
+    return [{"module": "jupyter_trainer.server"}]
+
+
+def _jupyter_labextension_paths() -> list[dict[str, str]]:
+    return [{"src": "../labextension/dist", "dest": "jupyter-trainer"}]

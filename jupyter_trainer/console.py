@@ -2,6 +2,9 @@
 
 import os
 import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
 from typing import Any
 
 from humanize import naturalsize
@@ -10,6 +13,7 @@ MARK = "jupyter_trainer"
 """The key in a display's metadata that tells it from the job's own."""
 BAR = "▕"
 """Begins a progress bar."""
+_collector: ContextVar[list[str] | None] = ContextVar("collector", default=None)
 
 
 def shell() -> Any:
@@ -18,21 +22,35 @@ def shell() -> Any:
     return ipython and ipython.get_ipython()
 
 
-def _display(text: str, kind: str, **options: Any) -> None:
-    shell().display_pub.publish({"text/plain": text}, {MARK: {"kind": kind}}, **options)
+@contextmanager
+def collected() -> Iterator[list[str]]:
+    """Keep the notes and warnings that would be shown, for a caller that has no cell."""
+    token = _collector.set(said := list[str]())
+    try:
+        yield said
+    finally:
+        _collector.reset(token)
+
+
+def display(bundle: dict[str, Any], kind: str, **options: Any) -> None:
+    """`bundle` has a `text/plain` form."""
+    if _collector.get() is None:
+        shell().display_pub.publish(bundle, {MARK: {"kind": kind}}, **options)
 
 
 def answer(text: str) -> None:
     """What a command was asked for."""
     if shell():
-        _display(text, "answer")
+        display({"text/plain": text}, "answer")
     else:
         print(text)
 
 
 def note(text: str, kind: str = "note") -> None:
-    if shell():
-        _display(text, kind)
+    if (said := _collector.get()) is not None:
+        said.append(text)
+    elif shell():
+        display({"text/plain": text}, kind)
     else:
         print(text, file=sys.stderr)
 
@@ -60,20 +78,21 @@ class LiveText:
         self._shown: str | None = None
         self._erase = ""
 
-    def show(self, text: str, *, lasting: bool = False) -> None:
+    def show(self, text: str, html: str = "", *, lasting: bool = False) -> None:
         if hasattr(shell(), "kernel"):
             if text != (self._shown or ""):
-                _display(text, self._kind, transient={"display_id": self._id}, update=self._shown is not None)
+                bundle = {"text/plain": text} | ({"text/html": html} if html else {})
+                display(bundle, self._kind, transient={"display_id": self._id}, update=self._shown is not None)
                 self._shown = text
         elif lasting and text and text != self._shown:
             sys.stderr.write(self._erase)
             note(text)
             self._shown, self._erase = text, ""
 
-    def show_status(self, text: str) -> None:
+    def show_status(self, text: str, html: str = "") -> None:
         """A terminal prints each new text, but redraws one line for a progress bar."""
         if hasattr(shell(), "kernel") or BAR not in text:
-            self.show(text, lasting=True)
+            self.show(text, html, lasting=True)
         elif sys.stderr.isatty() and text != self._shown:
             print(f"\r\x1b[K{text}\r", end="", file=sys.stderr, flush=True)
             self._shown, self._erase = text, "\x1b[K"

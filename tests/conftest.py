@@ -7,6 +7,7 @@ from pathlib import Path
 import pytest
 from backends import IMAGE, IS_REQUIRED, KUBECONFIG, REMOTE, configure, why_absent
 from kernel import Kernel
+from server import Server
 
 from jupyter_trainer.client.registry import stored_jobs
 from jupyter_trainer.options import config
@@ -112,6 +113,19 @@ def kernel(_spare, folder, tmp_path_factory):
 
 
 @pytest.fixture
+def new_server(folder):
+    servers = []
+
+    def start(*options, **env):
+        servers.append(Server(folder, *options, env=env))
+        return servers[-1]
+
+    yield start
+    for each in servers:
+        each.close()
+
+
+@pytest.fixture
 def cli():
     def run(*words, code=0):
         done = subprocess.run(["jupyter", "trainer", *words], capture_output=True, text=True, check=False)
@@ -120,3 +134,24 @@ def cli():
         return done.stdout if code == 0 else done.stderr
 
     return run
+
+
+@pytest.fixture
+def new_lab(new_server, folder):
+    """JupyterLab in Chromium. An error in the page that names the extension fails the test."""
+    from lab import CHROMIUM, QUIET, Lab
+    from playwright.sync_api import sync_playwright
+
+    if not CHROMIUM:
+        (pytest.fail if IS_REQUIRED else pytest.skip)("there is no Chromium on the PATH")
+    labs = []
+    with sync_playwright() as playwright, playwright.chromium.launch(executable_path=CHROMIUM, args=QUIET) as browser:
+
+        def start(*options):
+            labs.append(Lab(browser, new_server(*options), folder))
+            return labs[-1]
+
+        yield start
+        for lab in labs:
+            lab.page.screenshot(path=folder.parent / "last.png")
+    assert not [error for lab in labs for error in lab.errors if "jupyter-trainer" in error or "blob:" in error]

@@ -13,6 +13,7 @@ from jupyter_client import KernelManager
 from jupyter_client.kernelspec import KernelSpec
 
 ANSI = re.compile(r"\x1b\[[0-9;]*m")
+WIDGET = "application/vnd.jupyter.widget-view+json"
 
 
 def eventually(condition, seconds=60):
@@ -35,16 +36,24 @@ class Cell:
     """The extension's displays as they stand: (kind, text) by display."""
     statuses: list = field(default_factory=list)
     """Every text that the status line has had."""
+    bundles: dict = field(default_factory=dict)
+    """The same displays, with all their forms."""
     error: tuple | None = None
     traceback: str = ""
     is_done: bool = False
 
     def said(self, *kinds):
-        return "\n".join(text for kind, text in self.ours.values() if not kinds or kind in kinds)
+        return "\n".join(text for kind, text in self.ours.values() if text and (not kinds or kind in kinds))
 
     @property
     def warnings(self):
         return self.said("warning")
+
+    @property
+    def widget(self):
+        """The id of the one widget that it shows."""
+        (view,) = (bundle[WIDGET] for bundle in self.bundles.values() if WIDGET in bundle)
+        return view["model_id"]
 
     @property
     def result(self):
@@ -62,6 +71,7 @@ class Cell:
         elif mark := content.get("metadata", {}).get("jupyter_trainer"):
             key = (content.get("transient") or {}).get("display_id", len(self.ours))
             self.ours[key] = (mark["kind"], content["data"]["text/plain"])
+            self.bundles[key] = content["data"]
             self.statuses += [self.ours[key][1]] if mark["kind"] == "status" else []
         elif kind in ("display_data", "update_display_data", "execute_result", "clear_output"):
             self.displays.append((kind, content.get("data")))
@@ -70,6 +80,7 @@ class Cell:
 class Kernel:
     def __init__(self, folder, env=None):
         self.folder = folder
+        self.widgets, self._replies, self._cells = {}, [], {}
         self.manager = KernelManager()
         argv = [sys.executable, "-m", "ipykernel_launcher", "-f", "{connection_file}"]
         self.manager._kernel_spec = KernelSpec(
@@ -82,7 +93,7 @@ class Kernel:
         self.run("%load_ext jupyter_trainer")
 
     def start(self, code):
-        self._request, self.cell = self.client.execute(code, stop_on_error=False), Cell()
+        self.cell = self._cells[self.client.execute(code, stop_on_error=False)] = Cell()
         return self.cell
 
     def until(self, condition, seconds=120):
@@ -91,14 +102,40 @@ class Kernel:
         while not condition(self.cell):
             assert not self.cell.is_done, f"the cell ended first: {self.cell}"
             assert time.monotonic() < deadline, f"the cell is stuck: {self.cell}"
-            try:
-                message = self.client.get_iopub_msg(timeout=0.1)
-            except queue.Empty:
-                assert self.manager.is_alive(), "the kernel has died"
-                continue
-            if message["parent_header"].get("msg_id") == self._request:
-                self.cell.take(message)
+            self._listen()
         return self.cell
+
+    def eventually(self, condition, seconds=60):
+        """Take in what the kernel sends, for any cell, until the condition holds."""
+        deadline = time.monotonic() + seconds
+        while not (value := condition()):
+            assert time.monotonic() < deadline, f"the condition never held: {self.cell}"
+            self._listen()
+        return value
+
+    def _listen(self):
+        try:
+            message = self.client.get_iopub_msg(timeout=0.1)
+        except queue.Empty:
+            assert self.manager.is_alive(), "the kernel has died"
+            return
+        content = message["content"]
+        if message["msg_type"] in ("comm_open", "comm_msg"):
+            self.widgets.setdefault(content["comm_id"], {}).update(content["data"].get("state", {}))
+            self._replies += [content["data"]["content"]] if content["data"].get("method") == "custom" else []
+        elif cell := self._cells.get(message["parent_header"].get("msg_id")):
+            cell.take(message)
+
+    def facts(self, cell):
+        """What the cell's widget shows now."""
+        return self.widgets[cell.widget]["facts"]
+
+    def press(self, cell, action):
+        """As a button of the cell's widget does where there is no server extension."""
+        request = {"comm_id": cell.widget, "data": {"method": "custom", "content": {"ticket": 1, "action": action}}}
+        self.client.shell_channel.send(self.client.session.msg("comm_msg", request))
+        self.eventually(lambda: self._replies)
+        return self._replies.pop()
 
     def finish(self):
         return self.until(lambda cell: cell.is_done)

@@ -1,4 +1,6 @@
-"""`--gpus` on the local backend. NVML is a stand-in here, as a GPU cannot be had."""
+"""GPUs on the local backend. NVML and nvidia-smi are stand-ins here, as a GPU cannot be had."""
+
+import os
 
 import pytest
 
@@ -12,6 +14,10 @@ def nvmlDeviceGetCount(): return 4
 def nvmlDeviceGetHandleByIndex(index): return index
 def nvmlDeviceGetUUID(index): return f"GPU-{index}abc"
 def nvmlDeviceGetName(index): return "Stand-in"
+def nvmlDeviceGetMemoryInfo(index): return types.SimpleNamespace(used=index << 30, total=16 << 30)
+def nvmlDeviceGetUtilizationRates(index):
+    if index == 3: raise NVMLError("Not Supported")
+    return types.SimpleNamespace(gpu=10 * index)
 def nvmlDeviceGetComputeRunningProcesses(index):
     return [types.SimpleNamespace(pid=pid) for pid in {0: [os.getpid()], 1: [1]}.get(index, [])]
 """
@@ -43,3 +49,31 @@ def test_without_a_driver_the_job_is_refused_unless_told_otherwise(machine, fold
     assert "no NVIDIA driver answers" in machine.refusal("%%train --gpus 1" + SHOW)
     assert machine.command("list") == []
     assert machine.run("%%train --gpus 1 --no-gpu-check" + SHOW).stdout == "None\n"
+    assert (facts := machine.command("top node"))["nodes"][0]["gpus_total"] == facts["gpus_total"] == 0
+    assert "No GPU: no NVIDIA driver answers (Driver Not Loaded)." in machine.run("%train top").said()
+
+
+def test_top_shows_each_gpu_with_its_memory_load_and_user(machine):
+    machine.run("%%train --gpus 1 --background --name holder\nimport time; time.sleep(600)")
+    (node,) = machine.command("top node")["nodes"]
+    assert [node[f"gpus_{key}"] for key in ("total", "allocated", "free")] == [4, 3, 1]
+    cell = machine.run("%train top node")
+    rows = [" ".join(line.split()) for line in cell.said().splitlines()]
+    assert "2 Stand-in 2.0 GiB of 16.0 GiB 20% job holder" in rows
+    assert "3 Stand-in 3.0 GiB of 16.0 GiB unknown -" in rows
+    assert "This machine: 3/4 GPUs allocated (75.0%), 1 free" in rows
+    (job,) = machine.command("top job")["jobs"]
+    assert (job["name"], job["gpus_requested"], job["gpus_allocated"]) == ("holder", 1, 1)
+    machine.run("%train delete holder")
+    assert (machine.facts(cell)["gpus_free"], machine.press(cell, "count")["value"]["gpus_free"]) == (1, 2)
+    assert machine.run("%train top job").said() == "No job is running."
+
+
+def test_card_has_the_use_of_the_jobs_own_gpus(machine, folder):
+    rows = "0, GPU-0abc, 5, 10, 100\n2, GPU-2abc, 87, 2048, 16384\n3, GPU-3abc, [N/A], 1, 16384"
+    (folder / "nvidia-smi").write_text(f"#!/bin/sh\necho '{rows}'")
+    (folder / "nvidia-smi").chmod(0o755)
+    path = f"PATH={folder}{os.pathsep}{os.environ['PATH']}"
+    cell = machine.run(f"%%train --gpus 2 --background --env '{path}'\nimport time; time.sleep(600)")
+    usage = machine.eventually(lambda: machine.facts(cell)["job"]["instances"][0]["usage"])
+    assert [(gpu["load"], gpu["memory"]) for gpu in usage["gpus"]] == [(87, 2 << 30), (None, 1 << 20)]

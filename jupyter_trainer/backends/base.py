@@ -10,10 +10,11 @@ from ..jobs.folder import JobFolder, Record
 from ..options.spec import OPTIONS, JobSpec, names_in
 from ..runtime.status import Status
 from ..runtime.wire import Stream
+from .capacity import Capacity
 
 _NEED_NO_BACKEND = names_in("Variables") | {
     *("backend", "profile", "name", "nodes", "nproc", "packages", "requirements", "env", "secret_env"),
-    *("background", "bind_as", "dry_run", "timeout", "start_timeout", "hold"),
+    *("background", "bind_as", "dry_run", "timeout", "start_timeout", "hold", "tensorboard", "logdir"),
 }
 _ONLY_NOTED = names_in("Where", "Placement") | {
     "image",
@@ -52,6 +53,8 @@ class Sighting:
     waiting_since: float | None = None
     """When `--start-timeout` began to count. None while a queue holds the job."""
     hosts: dict[int, str] = field(default_factory=dict)
+    gpus: int = 0
+    """How many its instances hold."""
 
 
 @dataclass(frozen=True)
@@ -123,6 +126,14 @@ class Backend(ABC):
     def discover(self) -> list[Stranger]:
         """The user's jobs, whichever machine they were submitted from."""
         return []
+
+    def place(self) -> str:
+        """Text that is the same for all specs whose `capacity` is."""
+        return self.spec.backend
+
+    def capacity(self) -> Capacity:
+        """Its GPUs, now. Raises `TrainerError` if it is out of reach."""
+        return Capacity(self.spec.backend, None, [f"The {self.spec.backend} backend does not count its GPUs."])
 
     def gpu_advice(self) -> str:
         """What to try when an instance starts without its GPUs."""

@@ -1,4 +1,4 @@
-"""The code that travels with every job: this package and cloudpickle."""
+"""The code that travels with every job: this package without its front ends, and cloudpickle."""
 
 import compileall
 import hashlib
@@ -22,6 +22,7 @@ def files() -> dict[str, bytes]:
         path.relative_to(package.parent).as_posix(): path.read_bytes()
         for package in packages
         for path in sorted(package.rglob("*.py"))
+        if path.relative_to(package).parts[0] not in ("frontend", "server")
     }
 
 

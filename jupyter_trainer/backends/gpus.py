@@ -1,9 +1,14 @@
 """This machine's NVIDIA GPUs, from NVML."""
 
 import os
+import socket
+from collections.abc import Callable
 from dataclasses import dataclass
+from typing import Any
 
 from ..errors import TrainerError
+from ..runtime.usage import is_visible
+from .capacity import Capacity, Device, Machine, Pool
 
 
 @dataclass(frozen=True)
@@ -12,6 +17,9 @@ class Gpu:
     uuid: str
     model: str
     processes: frozenset[int]
+    memory_used: int | None
+    memory_total: int | None
+    load: int | None
 
 
 class NoDriverError(TrainerError):
@@ -32,21 +40,53 @@ def visible_gpus() -> list[Gpu]:
         raise NoDriverError(f"the NVIDIA driver cannot list its GPUs ({error})") from None
     finally:
         pynvml.nvmlShutdown()
-    if "CUDA_VISIBLE_DEVICES" not in os.environ:
-        return gpus
-    allowed = [name.strip() for name in os.environ["CUDA_VISIBLE_DEVICES"].split(",") if name.strip()]
-    return [gpu for gpu in gpus if any(name == str(gpu.index) or gpu.uuid.startswith(name) for name in allowed)]
+    return [gpu for gpu in gpus if is_visible(str(gpu.index), gpu.uuid)]
 
 
 def _describe(index: int) -> Gpu:
     import pynvml
 
     handle = pynvml.nvmlDeviceGetHandleByIndex(index)
+
+    def ask(question: Callable[[Any], Any]) -> Any:
+        try:
+            return question(handle)
+        except pynvml.NVMLError:  # Not every driver tells, WSL's and a partitioned GPU's among them.
+            return None
+
+    memory, rates = ask(pynvml.nvmlDeviceGetMemoryInfo), ask(pynvml.nvmlDeviceGetUtilizationRates)
+    return Gpu(
+        index,
+        pynvml.nvmlDeviceGetUUID(handle),
+        pynvml.nvmlDeviceGetName(handle),
+        frozenset(each.pid for each in ask(pynvml.nvmlDeviceGetComputeRunningProcesses) or ()),
+        memory.used if memory else None,
+        memory.total if memory else None,
+        rates.gpu if rates else None,
+    )
+
+
+def _users(gpu: Gpu, claimed: dict[int, str], but: int = 0) -> list[str]:
+    if gpu.index in claimed:
+        return [f"job {claimed[gpu.index]}"]
+    return [f"process {pid}" for pid in sorted(gpu.processes - {but})]
+
+
+def capacity(claimed: dict[int, str]) -> Capacity:
+    """A GPU is allocated if a job has claimed it, or any process computes on it."""
+    machine, notes = Machine(socket.gethostname(), "127.0.0.1", "local"), []
     try:
-        processes = frozenset(each.pid for each in pynvml.nvmlDeviceGetComputeRunningProcesses(handle))
-    except pynvml.NVMLError:  # Not every driver tells, WSL's for one.
-        processes = frozenset()
-    return Gpu(index, pynvml.nvmlDeviceGetUUID(handle), pynvml.nvmlDeviceGetName(handle), processes)
+        gpus = visible_gpus()
+    except NoDriverError as error:
+        gpus, notes = [], [f"No GPU: {error}."]
+    for gpu in gpus:
+        users = _users(gpu, claimed)
+        machine.devices.append(Device(gpu.index, gpu.model, gpu.memory_used, gpu.memory_total, gpu.load, users))
+    if gpus:
+        busy = sum(bool(device.users) for device in machine.devices)
+        machine.gpu_model = ", ".join(dict.fromkeys(gpu.model for gpu in gpus))
+        machine.pools.append(Pool("nvidia.com/gpu", len(gpus), busy, len(gpus) - busy))
+    return Capacity("This machine", [machine], notes)
 
 
 def pick(count: int, claimed: dict[int, str]) -> list[int]:
@@ -59,8 +99,7 @@ def pick(count: int, claimed: dict[int, str]) -> list[int]:
         gpus = visible_gpus()
     except NoDriverError as error:
         raise TrainerError(f"The job needs {_some(count)}, but {error}. Choose another --backend, {advice}") from None
-    users = {gpu.index: [f"process {pid}" for pid in sorted(gpu.processes - {os.getpid()})] for gpu in gpus}
-    users |= {index: [f"job {name}"] for index, name in claimed.items() if index in users}
+    users = {gpu.index: _users(gpu, claimed, but=os.getpid()) for gpu in gpus}
     free = sorted((gpu for gpu in gpus if not users[gpu.index]), key=lambda gpu: bool(gpu.processes))
     if len(free) < count:
         busy = "".join(f"; GPU {index} is used by {', '.join(who)}" for index, who in users.items() if who)

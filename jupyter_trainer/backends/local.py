@@ -26,6 +26,7 @@ from ..runtime.seat import Seat
 from ..runtime.wire import Stream
 from . import bundle, gpus
 from .base import MASK, Backend, Finding, Sighting
+from .capacity import Capacity
 
 _KERNEL_ONLY = ("JPY_", "KERNEL_", "PYDEVD_", "IPYKERNEL_", "MPLBACKEND")
 _LOOPBACK = "127.0.0.1"
@@ -79,10 +80,8 @@ class LocalBackend(Backend):
     def _pick_gpus(self) -> list[int]:
         if not self.spec.gpus:
             return []
-        running = [each for each in home.folders() if _agent_lives(each, 0)]
-        claimed = {index: each.name for each in running if (agents := _agents(each)) for index in agents.gpus}
         try:
-            return gpus.pick(self.spec.gpus * self.spec.nodes, claimed)
+            return gpus.pick(self.spec.gpus * self.spec.nodes, claimed_gpus())
         except TrainerError:
             if self.spec.no_gpu_check:
                 return []
@@ -99,7 +98,8 @@ class LocalBackend(Backend):
 
     def inspect(self, folder: JobFolder) -> Sighting:
         if _agent_lives(folder, 0):
-            return Sighting(is_up=True)
+            agents = _agents(folder)
+            return Sighting(is_up=True, gpus=len(agents.gpus) if agents else 0)
         log = folder.path / "agent.log"
         last_words = log.read_text(errors="replace").strip().rpartition("\n")[2] if log.exists() else ""
         cause = f"its last words were: {last_words}" if last_words else "it was killed, or the machine restarted"
@@ -123,6 +123,12 @@ class LocalBackend(Backend):
                 while _agent_lives(folder, node):
                     time.sleep(0.01)
 
+    def place(self) -> str:
+        return f"{socket.gethostname()} {os.environ.get('CUDA_VISIBLE_DEVICES')}"
+
+    def capacity(self) -> Capacity:
+        return gpus.capacity(claimed_gpus())
+
     def check(self) -> list[Finding]:
         if os.name != "posix":
             return [Finding("needs Linux or macOS", "Use WSL, or another --backend.")]
@@ -139,6 +145,14 @@ class LocalBackend(Backend):
         ]
 
 
+def claimed_gpus() -> dict[int, str]:
+    """The names of the local jobs that run, by the indices of their GPUs."""
+    alive = [folder for path in (home.home() / "jobs").glob("*") if _agent_lives(folder := JobFolder(path), 0)]
+    # An agent outlives its job by a moment.
+    running = [folder for folder in alive if folder.exists and not folder.state().status.is_final]
+    return {index: each.name for each in running if (agents := _agents(each)) for index in agents.gpus}
+
+
 def _spawn(folder: JobFolder, seat: Seat, runtime: Path, env: dict[str, str]) -> int:
     """The agent inherits a lock and holds it for as long as it lives. It outlives the kernel's session."""
     import fcntl
@@ -147,7 +161,7 @@ def _spawn(folder: JobFolder, seat: Seat, runtime: Path, env: dict[str, str]) ->
     with _lock_path(folder, seat.node).open("w") as lock, (folder.path / "agent.log").open("ab") as log:
         fcntl.flock(lock, fcntl.LOCK_EX)
         inherited = [lock.fileno(), *([] if seat.listener is None else [seat.listener])]
-        with _unseen_by_debugger():
+        with unseen_by_debugger():
             process = subprocess.Popen(
                 command,
                 env=env,
@@ -161,7 +175,7 @@ def _spawn(folder: JobFolder, seat: Seat, runtime: Path, env: dict[str, str]) ->
     return process.pid
 
 
-def _unseen_by_debugger() -> AbstractContextManager[Any]:
+def unseen_by_debugger() -> AbstractContextManager[Any]:
     """Once JupyterLab's debugger is on, it takes over the kernel's Python children, and they hang."""
     skip = getattr(sys.modules.get("pydevd"), "skip_subprocess_arg_patch", nullcontext)
     return skip()
@@ -186,6 +200,6 @@ def _agent_lives(folder: JobFolder, node: int) -> bool:
             fcntl.flock(lock, fcntl.LOCK_SH | fcntl.LOCK_NB)
     except BlockingIOError:
         return True
-    except FileNotFoundError:
+    except (FileNotFoundError, NotADirectoryError):
         return False
     return False

@@ -18,7 +18,7 @@ from .. import console
 from ..backends.base import Backend, Sighting
 from ..errors import TrainerError
 from ..jobs.folder import JobFolder
-from ..runtime import transfer
+from ..runtime import event_files, transfer
 from ..runtime.layout import from_json, load, save
 from ..runtime.status import State, Status
 from ..runtime.wire import Channel, Message
@@ -28,6 +28,7 @@ _QUIET_RETRIES_S = 3
 _CAUSE_WAIT_S = 8
 _DOOMED_S = 90
 _PAUSE_S = 0.05
+_EVENTS_EVERY_S = 1
 _followers: dict[Path, "_Follower"] = {}
 
 
@@ -48,16 +49,17 @@ def call(folder: JobFolder, backend: Backend) -> Channel:
 
 def ensure(folder: JobFolder, backend: Backend) -> None:
     """Follow the job unless someone does, and then wait a moment for the first news."""
-    if folder.path in _followers:
-        return
-    lock = folder.lock()
-    try:
-        lock.acquire()
-    except Timeout:
-        return
+    if folder.path not in _followers:
+        with suppress(Timeout):
+            begin(folder, backend, folder.lock()).wait(_FIRST_LOOK_S)
+
+
+def begin(folder: JobFolder, backend: Backend, lock: BaseFileLock) -> threading.Event:
+    """Follow the job under that lock, which the caller may hold already. The event tells of the first news."""
+    lock.acquire()
     follower = _followers[folder.path] = _Follower(folder, backend, lock)
     follower.start()
-    follower.has_looked.wait(_FIRST_LOOK_S)
+    return follower.has_looked
 
 
 def claim(folder: JobFolder) -> None:
@@ -151,7 +153,7 @@ class _Follower(threading.Thread):
         return self._sighting
 
     def _mirror(self, channel: Channel) -> None:
-        folder, known = self._folder, Message()
+        folder, known, events_at = self._folder, Message(), 0.0
         while True:
             self._go_on()
             with folder.journal.open("ab") as journal:
@@ -165,6 +167,9 @@ class _Follower(threading.Thread):
                 node["host"] = self._sighting.hosts.get(int(number), node["host"])
             if news["is_behind"]:
                 continue
+            if state.started and (state.status.is_final or time.monotonic() - events_at > _EVENTS_EVERY_S):
+                self._copy_events(channel)
+                events_at = time.monotonic()
             if state.status.is_final:
                 self._collect(channel, state)
             self._state = state
@@ -178,6 +183,13 @@ class _Follower(threading.Thread):
             if is_starting and time.monotonic() - self._sighted_at > 1 and self._look().failure:
                 self._fail(self._sighting.failure)
             self._publish((is_starting and self._sighting.waiting) or state.reason)
+
+    def _copy_events(self, channel: Channel) -> None:
+        channel.send({"kind": "events", "have": event_files.sizes(self._folder.logdir)})
+        while (reply := channel.receive())[0]:
+            self._go_on()
+            event_files.write(self._folder.logdir, *reply)
+            self._healthy_at = time.monotonic()
 
     def _collect(self, channel: Channel, state: State) -> None:
         if not state.started and self._sighting.waiting:
@@ -225,11 +237,11 @@ class _Follower(threading.Thread):
         self._healthy_at = time.monotonic()
         if total > 1 << 20 and (self._healthy_at - self._shown_at > 0.1 or done == total):
             self._shown_at = self._healthy_at
-            self._publish(f"{verb} {console.progress_bar(done, total)}")
+            self._publish(f"{verb} {console.progress_bar(done, total)}", done / total)
 
-    def _publish(self, reason: str) -> None:
+    def _publish(self, reason: str, progress: float | None = None) -> None:
         shown = self._go_on()
-        state = replace(self._state, reason=reason)
+        state = replace(self._state, reason=reason, progress=progress)
         if state != shown:
             save(self._folder.status, state)
         if not state.is_fetching:

@@ -3,6 +3,7 @@
 import math
 import os
 import shutil
+import socket
 import time
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
@@ -13,20 +14,25 @@ from typing import Any
 
 from .. import console
 from ..backends import Backend, backend_class
+from ..backends.base import Sighting
 from ..capture import results
 from ..capture.payload import RESULT
 from ..errors import OptionError, TrainerError
 from ..jobs import logs
 from ..jobs.folder import DamagedJobError, JobFolder
+from ..runtime import tunnels
 from ..runtime.journal import JournalReader
 from ..runtime.status import State, Status
-from ..runtime.wire import Message
-from . import bindings, delivery, follower
+from ..runtime.wire import Channel, Message
+from . import bindings, delivery, follower, tensorboards
+from .tensorboards import TensorBoard
+from .tunnels import Tunnel
 
 POLL_S = 0.01
 _STOP_WAIT_S = 60
 _KILL_WAIT_S = 15
 _TELL_WAIT_S = 5
+_DIAL_WAIT_S = 60
 
 
 @dataclass(frozen=True)
@@ -113,6 +119,10 @@ class Job:
     def _backend(self) -> Backend:
         return backend_class(self.backend)(self.folder.spec)
 
+    def inspect(self) -> Sighting:
+        """Its instances, as its backend sees them now."""
+        return self._backend.inspect(self.folder)
+
     def state(self) -> State:
         """The status with its reason and times. A job whose lead is gone is recorded as failed."""
         folder = self.folder
@@ -122,10 +132,10 @@ class Job:
         if self._backend.is_remote:
             follower.ensure(folder, self._backend)
             return folder.state()
-        if self._backend.inspect(folder).is_up or folder.is_locked():
+        if self.inspect().is_up or folder.is_locked():
             return state
         # Asked again, as it may have been started in between.
-        sighting = self._backend.inspect(folder)
+        sighting = self.inspect()
         return state if sighting.is_up else folder.end(Status.FAILED, sighting.failure)
 
     def wait(self, timeout: float | None = None) -> Status:
@@ -147,8 +157,8 @@ class Job:
                 return
             time.sleep(POLL_S)
 
-    def log_text(self, follow: bool = False, instance: str = "0") -> Iterator[str]:
-        """The log in pieces. `instance` is a rank's number, an instance's name, or "all"."""
+    def ranks(self, instance: str) -> range:
+        """`instance` is a rank's number, an instance's name, or "all"."""
         spec = self.folder.spec
         per_node = spec.processes_per_node
         choices = {"all": range(spec.nodes * per_node)}
@@ -161,7 +171,12 @@ class Job:
                 f'Job {self.name} has no instance "{instance}". Give all, a rank from 0 to {choices["all"][-1]}, '
                 f"or a name such as {self.name}-worker-0."
             )
-        return logs.log_text(self.records(follow), choices[instance], prefixed=len(choices[instance]) > 1)
+        return choices[instance]
+
+    def log_text(self, follow: bool = False, instance: str = "0") -> Iterator[str]:
+        """The log in pieces."""
+        ranks = self.ranks(instance)
+        return logs.log_text(self.records(follow), ranks, prefixed=len(ranks) > 1)
 
     def logs(self, follow: bool = False, instance: str = "0") -> Iterable[str]:
         """The log's lines: a list, or with `follow` an iterator that ends when the job does."""
@@ -241,13 +256,45 @@ class Job:
         brought = delivery.pull(self.folder, shell.user_ns, names)
         console.note(f"Pulled from job {self.name}: {delivery.listing([*brought.variables, *written]) or 'nothing'}.")
 
+    def tensorboard(self, *others: "Job") -> TensorBoard:
+        """Serve the job's event files and reported metrics from this machine, beside those of `others`."""
+        jobs = (self, *others)
+        for job in jobs:
+            job.state()  # Has someone copy the event files.
+        return tensorboards.serve([job.folder for job in jobs])
+
+    def forward(self, port: int, local_port: int = 0, instance: str = "0") -> Tunnel:
+        """Lead a loopback port, by default any free one, to that port of an instance, until the job ends."""
+        if not (isinstance(port, int) and isinstance(local_port, int) and 0 < port < 65536 and 0 <= local_port < 65536):
+            raise OptionError("A port is a number from 1 to 65535.")
+        node = self.ranks(instance)[0] // self.folder.spec.processes_per_node
+        if (status := self.status).is_final:
+            raise TrainerError(f"Job {self.name} is {status}, so it has no ports any more. Run it again.")
+
+        def carry(connection: socket.socket) -> None:
+            with self._dial(node) as channel:
+                channel.send({"kind": "forward", "node": node, "port": port})
+                tunnels.relay(channel, connection)
+
+        return Tunnel(f"Port {port} of job {self.name}", carry, local_port, lambda: self.status.is_final)
+
+    def _dial(self, node: int) -> Channel:
+        """A channel to the lead, with patience for a job that is starting or briefly out of reach."""
+        deadline = time.monotonic() + _DIAL_WAIT_S
+        while not (state := self.state()).status.is_final and time.monotonic() < deadline:
+            with suppress(OSError, TrainerError):
+                if str(node) in state.nodes:
+                    return follower.call(self.folder, self._backend)
+            time.sleep(0.2)
+        raise ConnectionError(f"job {self.name} cannot be reached")
+
     def _tell(self, kind: str) -> bool:
         """Returns whether the lead has heard. Raises `TrainerError` if the backend is out of reach."""
         folder = self.folder
         if self._backend.is_remote and not (folder.delivered.exists() or folder.record.is_adopted):
             return False  # It cannot have started, and its upload need not be waited for.
         deadline = time.monotonic() + _TELL_WAIT_S
-        while self._backend.inspect(self.folder).is_up and time.monotonic() < deadline:
+        while self.inspect().is_up and time.monotonic() < deadline:
             with suppress(OSError, TrainerError), follower.call(self.folder, self._backend) as channel:
                 channel.send({"kind": kind})
                 channel.receive()
@@ -273,7 +320,7 @@ class Job:
             return
         is_heard = self._tell(how)
         # Results that are waiting on a claim are worth the start of a pod.
-        deadline = time.monotonic() + (wait_s if is_heard or self._backend.inspect(self.folder).is_over else 0)
+        deadline = time.monotonic() + (wait_s if is_heard or self.inspect().is_over else 0)
         while not (state := self.state()).status.is_final:
             if time.monotonic() >= deadline and not (state.is_fetching and how == "stop"):
                 self._abandon("Killed on request")
@@ -282,7 +329,7 @@ class Job:
     def _abandon(self, reason: str) -> None:
         """End a job without its lead's help."""
         # This raises if the backend is out of reach, in which case the job may well run on.
-        self._backend.inspect(self.folder)
+        self.inspect()
         self.folder.end(Status.STOPPED, reason)
         self._backend.remove(self.folder)
 

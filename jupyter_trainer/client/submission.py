@@ -21,6 +21,7 @@ from ..options.requirements import requirements_text
 from ..options.spec import JobSpec
 from ..runtime.layout import save
 from ..runtime.plan import Plan, Remote
+from . import follower, tensorboards
 from .job import Job
 
 
@@ -44,6 +45,10 @@ class Submission:
         for name in spec.secret_env:
             if name not in os.environ:
                 raise OptionError(f"--secret-env {name}: there is no such environment variable here. Set it first.")
+        if spec.tensorboard and not spec.dry_run:
+            tensorboards.require()
+        if "://" in (spec.logdir or ""):
+            raise OptionError(f"--logdir {spec.logdir} is not a folder. Give a path, or leave it out.")
         for path in spec.include:
             if not Path(path).expanduser().exists():
                 raise OptionError(f"--include {path}: there is no such file or folder in {Path.cwd()}.")
@@ -55,6 +60,8 @@ class Submission:
             timeout_s=spec.timeout,
             start_timeout_s=spec.start_timeout,
             requirements=requirements_text(spec),
+            logdir=spec.logdir,
+            has_gpus=bool(spec.gpus) if self.backend.is_remote else spec.gpus != 0,
             own_env=[*spec.env, *spec.secret_env],
             remote=asdict(self._remote()) if self.backend.is_remote else None,
         )
@@ -130,9 +137,12 @@ class Submission:
         """If this fails or is interrupted, nothing of the job is left."""
         folder = home.create(self.name)
         try:
-            with folder.lock():
+            with (lock := folder.lock()):
                 self._fill(folder)
                 self.backend.start(folder, {name: os.environ[name] for name in self.spec.secret_env})
+                if self.backend.is_remote:
+                    # With no gap in which Jupyter's server could take over: it may lack this kernel's credentials.
+                    follower.begin(folder, self.backend, lock)
         except BaseException as error:
             with suppress(TrainerError):
                 self.backend.remove(folder)
@@ -154,13 +164,14 @@ class Submission:
         size += self.luggage.write(folder.sent_files) if is_remote else 0
         save(folder.plan, self.plan)
         options = self.spec.chosen()
-        folder.write_record(
-            Record(folder.name, self.name, self._work, created, os.getcwd(), options, size, secrets.token_hex(8))
-        )
+        record = Record(folder.name, self.name, self._work, created, os.getcwd(), options, size, secrets.token_hex(8))
+        notebook = Path(os.environ.get("JPY_SESSION_NAME", ""))
+        record.notebook = notebook.name if notebook.suffix == ".ipynb" else ""
+        folder.write_record(record)
 
 
 def _see_off(job: Job) -> None:
-    """Start following. A script or a shell may end at once, so there, wait until the job has its payload."""
+    """A script or a shell may end at once, so there, wait until the job has its payload."""
     shown = console.LiveText("status")
     while not (state := job.state()).status.is_final and not console.shell() and not job.folder.delivered.exists():
         shown.show_status(state.reason)

@@ -19,16 +19,25 @@ from ..runtime.journal import JournalReader
 from ..runtime.status import State, Status
 from ..runtime.variables.ledger import Ledger
 from ..runtime.wire import Message
+from .cards import Card
+from .links import announce_tensorboard
 from .streams import BoundedStreams
-from .tables import elapsed
 
 
 def follow(job: Job, ledger: Ledger | None = None) -> Any:
     """Returns the cell's last expression. With the `ledger` of the inputs, changes are made in place."""
-    shell, view = console.shell(), _View(job)
+    follower.claim(job.folder)
+    card = Card(job, is_awaited=True)
+    try:
+        return _follow(job, ledger, card)
+    finally:
+        card.release()
+
+
+def _follow(job: Job, ledger: Ledger | None, card: Card) -> Any:
+    shell, view = console.shell(), _View(job, card)
     has_variables = shell is not None and job.folder.record.work == "cell"
     brought = Results()
-    follower.claim(job.folder)
     # Interrupts go to the job, and none can leave the results half applied.
     with _forwarding_interrupts(job, view.troubles):
         state = view.run()
@@ -88,23 +97,24 @@ def _forwarding_interrupts(job: Job, unreachable: list[TrainerError]) -> Iterato
 
 
 class _View:
-    def __init__(self, job: Job) -> None:
-        self._job, self._shell = job, console.shell()
+    def __init__(self, job: Job, card: Card) -> None:
+        self._job, self._card, self._shell = job, card, console.shell()
         self._has_ranks = job.num_nodes * job.folder.spec.processes_per_node > 1
-        self._status = console.LiveText("status")
         self._streams = BoundedStreams(job.name)
         self._merged: dict[str, Interleaver] = defaultdict(Interleaver)
         self.troubles: list[TrainerError] = []
         self._trailing: list[Message] = []
-        self._was_cleared = False
         self._can_update = hasattr(self._shell, "kernel")
 
     def run(self) -> State:
         reader = JournalReader(self._job.folder.journal)
+        self._card.keep_live()
+        if self._job.folder.spec.tensorboard:
+            announce_tensorboard(self._job)
         while True:
             state = self._job.state()
-            if not self._was_cleared and not state.status.is_final and (state.reason or self._can_update):
-                self._status.show_status(self._headline(state) + (f": {state.reason}" if state.reason else ""))
+            if not state.status.is_final and (state.reason or self._can_update):
+                self._card.report(state)
             for record in reader.read():
                 self._show(record)
                 self._streams.refresh()
@@ -117,11 +127,7 @@ class _View:
             time.sleep(POLL_S)
 
     def conclude(self, state: State, names: list[str]) -> None:
-        listed = delivery.listing(names)
-        text = f"{self._headline(state)} after {elapsed(self._job, state)}." + (
-            f" Brought back {listed}." if listed else ""
-        )
-        self._status.show(text, lasting=True)
+        self._card.conclude(state, delivery.listing(names))
         if self._trailing and self._shell:
             self._shell.events.register("post_execute", self._show_trailing)
 
@@ -130,9 +136,6 @@ class _View:
         self._shell.events.unregister("post_execute", self._show_trailing)
         for record in self._trailing:
             self._display(record)
-
-    def _headline(self, state: State) -> str:
-        return f"Job {self._job.name} ({self._job.backend}): {state.status}"
 
     def _show(self, record: Message) -> None:
         kind = record["kind"]
@@ -151,8 +154,7 @@ class _View:
         elif kind == "clear" and self._shell:
             self._shell.display_pub.clear_output(wait=record["wait"])
             self._streams.start_over()
-            self._status.was_cleared()
-            self._was_cleared = True
+            self._card.was_cleared()
 
     def _display(self, record: Message) -> None:
         if not self._shell:

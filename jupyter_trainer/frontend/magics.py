@@ -16,8 +16,9 @@ from ..options import config
 from ..options.line import Line
 from ..options.parser import HelpRequested, Parser, given_options
 from ..options.spec import OPTIONS
-from . import commands, dry_run
+from . import cards, commands, dry_run
 from .following import follow
+from .links import announce_tensorboard
 
 
 def register(shell: Any) -> None:
@@ -36,6 +37,8 @@ def register(shell: Any) -> None:
     shell.register_magic_function(train_line, "line", "train")
     for key in ("%%train", "%train"):
         shell.set_hook("complete_command", _complete, str_key=key)
+    if hasattr(shell, "kernel"):
+        cards.register(shell)
     shell.events.register("post_run_cell", lambda result: bindings.release(shell.user_ns))
 
 
@@ -74,14 +77,17 @@ def _run_cell(shell: Any, line: str, cell: str) -> Any:
         namespace[spec.bind_as] = job
     if not spec.background:
         return follow(job, payload.packer.ledger)
+    if hasattr(shell, "kernel"):
+        cards.show(job)
+    if spec.tensorboard:
+        announce_tensorboard(job)
     if submission.backend.is_remote and spec.gpus and not spec.storage:
         console.note(
             "If no kernel is there to fetch its results, the job's first node keeps its GPUs for up to --hold. "
             "On Kubernetes, --storage frees them at once."
         )
     return console.note(
-        f"Job {job.name} is running in the background. `%train attach {job.name}` follows it, "
-        f"and `%train pull {job.name}` brings its results."
+        f"`%train attach {job.name}` follows this background job, and `%train pull {job.name}` brings its results."
     )
 
 
@@ -97,5 +103,7 @@ def _complete(shell: Any, event: Any) -> list[str]:
         return list(commands.COMMANDS)
     if command not in commands.COMMANDS:
         raise TryNext
-    takes_job = "job" in commands.COMMANDS[command].arguments and not event.symbol.startswith("-")
+    if command == "top" and not event.symbol.startswith("-"):
+        return ["node", "job"]
+    takes_job = {"job", "jobs"} & {*commands.COMMANDS[command].arguments} and not event.symbol.startswith("-")
     return [folder.name for folder in home.folders()] if takes_job else commands.parser_for(command).flags

@@ -36,12 +36,16 @@ def elapsed(job: Job, state: State) -> str:
 
 
 def summary(job: Job) -> dict[str, Any]:
-    state, spec = job.state(), job.folder.spec
+    state, spec, record = job.state(), job.folder.spec, job.folder.record
     return {
         "name": job.name,
+        "id": record.id,
         "status": state.status,
         "backend": job.backend,
         "reason": state.reason,
+        "progress": state.progress,
+        "work": record.work,
+        "notebook": record.notebook,
         "nodes": spec.nodes,
         "nproc": spec.processes_per_node,
         "gpus": spec.nodes * (spec.gpus or 0),

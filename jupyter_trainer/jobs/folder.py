@@ -38,6 +38,8 @@ class Record:
     """Marks all that a backend makes for this job."""
     is_adopted: bool = False
     """Whether it was submitted from another machine, and found on the cluster."""
+    notebook: str = ""
+    """Its file's name, where the kernel knows it."""
     format: int = FORMAT
 
 
@@ -83,7 +85,7 @@ class JobFolder(Layout):
         state = self.state()
         if not state.status.is_final:
             state.status, state.reason, state.ended = status, reason, time.time()
-            state.is_fetching = False
+            state.is_fetching, state.progress = False, None
             for node in state.nodes.values():
                 node["status"] = status
             save(self.status, state)

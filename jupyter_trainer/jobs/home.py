@@ -13,6 +13,8 @@ from .. import console
 from ..errors import JobNotFoundError, TrainerError, did_you_mean
 from .folder import JobFolder
 
+_NAME = re.compile(r"[a-z0-9-]{1,100}")
+
 
 def home() -> Path:
     return Path(os.environ.get("JUPYTER_TRAINER_HOME") or Path(jupyter_data_dir()) / "trainer").expanduser().absolute()
@@ -74,11 +76,18 @@ def folders() -> list[JobFolder]:
     return sorted((JobFolder(path.parent) for path in (home() / "jobs").glob("[a-z]*/job.json")), key=_age)
 
 
+def exactly(name: str) -> JobFolder:
+    """The job whose folder has that name, for callers that have it from a listing."""
+    if not (_NAME.fullmatch(name) and (folder := JobFolder(home() / "jobs" / name)).exists):
+        raise JobNotFoundError(f'There is no job "{name}". It may have been deleted.')
+    return folder
+
+
 def find(name: str | None) -> JobFolder:
     """The latest job that was given that name, or the latest of all. `NAME-1` is the first of several."""
     if name is None:
         candidates = folders()
-    elif re.fullmatch(r"[a-z0-9-]{1,100}", name):
+    elif _NAME.fullmatch(name):
         exact, first = (JobFolder(home() / "jobs" / each) for each in (name, name.removesuffix("-1") or name))
         candidates = [each for each in (exact, *map(JobFolder, _suffixed(name))) if each.exists] or [
             first

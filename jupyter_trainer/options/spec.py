@@ -155,7 +155,7 @@ class JobSpec:
     sweep: Mapping[str, str] = running("--sweep NAME=PYTHON_LIST", read.pair, "run once per value", {})
     max_parallel: int | None = running("--max-parallel N", read.at_least(1), "trials of a sweep at a time")
 
-    tensorboard: bool = watching("--tensorboard", read.switch, "serve TensorBoard")
+    tensorboard: bool = watching("--tensorboard", read.switch, "start TensorBoard with the job, and show its address")
     logdir: str | None = watching("--logdir PATH", read.text, "where the job writes event files")
     debug: bool = watching("--debug", read.switch, "wait for a debugger")
     debug_on_error: bool = watching("--debug-on-error", read.switch, "keep a failed job for a debugger")

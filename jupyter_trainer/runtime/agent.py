@@ -23,6 +23,7 @@ from .processes import adopt_orphans
 from .seat import Seat
 from .site import Site, settle_in, wait_for
 from .status import EXIT_CODES, State
+from .tunnels import Switchboard, offer
 from .wire import Channel, Message
 
 _HANDSHAKE_S = 10
@@ -55,7 +56,8 @@ def _lead(seat: Seat, layout: Layout, plan: Plan) -> None:
         lead.post({"kind": "terminated"})
 
     signal.signal(signal.SIGTERM, on_terminate)
-    serve = partial(_serve, secret=layout.secret.read_bytes(), lead=lead, depot=depot)
+    switchboard = Switchboard(lead.order_one)
+    serve = partial(_serve, secret=layout.secret.read_bytes(), lead=lead, depot=depot, switchboard=switchboard)
     threading.Thread(target=_accept, args=(_listen(seat, plan), serve), daemon=True).start()
     if is_revisit:
         lead.state = load(layout.status, State) if layout.status.exists() else State()
@@ -98,7 +100,7 @@ def _accept(listener: socket.socket, serve: Callable[[socket.socket], None]) -> 
         threading.Thread(target=serve, args=(listener.accept()[0],), daemon=True).start()
 
 
-def _serve(connection: socket.socket, secret: bytes, lead: Lead, depot: Depot) -> None:
+def _serve(connection: socket.socket, secret: bytes, lead: Lead, depot: Depot, switchboard: Switchboard) -> None:
     with Channel(connection) as channel, suppress(OSError):
         _tune(connection)
         connection.settimeout(_HANDSHAKE_S)
@@ -108,6 +110,10 @@ def _serve(connection: socket.socket, secret: bytes, lead: Lead, depot: Depot) -
         if request["kind"] in ("interrupt", "stop", "kill"):
             lead.post(request)
             channel.send({})
+        elif request["kind"] == "forward":
+            switchboard.forward(request, channel)
+        elif request["kind"] == "answer":
+            switchboard.answer(request, channel)
         elif request["kind"] == "joined":
             connection.settimeout(None)
             lead.post({**request, "send": channel.send})
@@ -142,6 +148,11 @@ def _follow(seat: Seat, layout: Layout, plan: Plan) -> None:
                 source.send({"kind": "get", "payload": True})
                 transfer.receive(source, layout.path)
 
+    def answer(order: Message) -> None:
+        with suppress(OSError), call_lead()[1] as line:
+            line.send({"kind": "answer", "ticket": order["ticket"]})
+            offer(line, order["port"])
+
     def emit(record: Message, body: bytes) -> None:
         with suppress(OSError):  # The loop below notices.
             channel.send(record, body)
@@ -156,7 +167,10 @@ def _follow(seat: Seat, layout: Layout, plan: Plan) -> None:
         node.prepare()
         with suppress(OSError):
             while (order := channel.receive()[0])["kind"] != "leave":
-                node.obey(order)
+                if order["kind"] == "dial":
+                    threading.Thread(target=answer, args=(order,), daemon=True).start()
+                else:
+                    node.obey(order)
     finally:
         node.close()
 

@@ -26,9 +26,10 @@ class ThisJob:
 
     @property
     def logdir(self) -> Path:
-        """A folder for TensorBoard's event files, kept with the job."""
-        self._layout.logdir.mkdir(exist_ok=True)
-        return self._layout.logdir
+        """A folder for TensorBoard's event files, which are kept with the job. `--logdir` chooses it."""
+        folder = Path(os.environ[link.LOGDIR]) if link.in_job() else self._layout.logdir
+        folder.mkdir(parents=True, exist_ok=True)
+        return folder
 
     @property
     def checkpoint_dir(self) -> Path:

@@ -4,7 +4,7 @@ import json
 import time
 from contextlib import suppress
 
-from . import transfer
+from . import event_files, transfer
 from .layout import Layout
 from .site import wait_for
 from .wire import Channel, Message
@@ -14,7 +14,7 @@ _JOURNAL_BYTES = 4 << 20
 
 
 class Depot:
-    """Requests are `sync`, `put`, `get`, and `release` once the results are safe."""
+    """Requests are `sync`, `events`, `put`, `get`, and `release` once the results are safe."""
 
     def __init__(self, layout: Layout) -> None:
         self._layout = layout
@@ -37,6 +37,10 @@ class Depot:
         layout = self._layout
         if request["kind"] == "sync":
             self._sync(request, channel)
+        elif request["kind"] == "events":
+            for piece, data in event_files.pieces(layout.logdir, request["have"]):
+                channel.send(piece, data)
+            channel.send({})
         elif request["kind"] == "put":
             transfer.receive(channel, layout.path)
             layout.delivered.touch()

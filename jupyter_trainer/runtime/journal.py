@@ -6,6 +6,7 @@ Each record has a `kind` and a `time`, and a `rank` if one caused it:
 - `display`: a MIME bundle's `data` and `metadata`, with `display_id`, `update` and `trailing`
 - `clear`: `clear_output(wait)`
 - `metrics`: `step` and `values`
+- `usage`: the `cpu`, `memory` and `gpus` of a `node`, as `usage.Meter` gives them
 - `traceback`: the `text` of a rank's exception
 - `setup`: `text` from installing packages on a `node`
 - `note`: `text` for the user from the runtime

@@ -9,6 +9,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
+from . import event_files
 from .journal import Journal
 from .layout import Layout, save, write_atomically
 from .plan import Plan
@@ -62,8 +63,16 @@ class Lead:
     def post(self, record: Message, body: bytes = b"") -> None:
         if record["kind"] in _EVENTS:
             self._events.put((record, body))
+        elif record["kind"] == "piece":
+            event_files.write(self._layout.logdir, record, body)
         else:
             self._journal.append(record)
+
+    def order_one(self, node: int, order: Message) -> None:
+        """From any thread. Raises `OSError` if that node cannot be reached."""
+        if node not in self._nodes:
+            raise ConnectionError(f"node {node} has not joined")
+        self._nodes[node](order)
 
     def run(self) -> None:
         """Returns when no rank is left. The job has ended only after `conclude`."""

@@ -1,7 +1,7 @@
 """Starts and watches the ranks of one node, on the orders of the lead.
 
 Orders are `start`, `interrupt`, `kill`, `leave`. Besides journal records, a node emits `ready`, then each
-rank's `ended` and `exited`, and last `finished`; or `unfit` if it cannot go on.
+rank's `ended` and `exited`, each `piece` of an event file, and last `finished`; or `unfit` if it cannot go on.
 """
 
 import os
@@ -24,6 +24,7 @@ from .plan import Plan
 from .processes import RUNTIME_ROOT, kill_descendants, python_command, signal_group
 from .seat import Seat
 from .site import Site
+from .watching import Watcher
 from .wire import Channel, Message
 
 EXIT_GRACE_S = 15
@@ -111,6 +112,7 @@ class Node:
         listener = socket.socket(socket.AF_UNIX)
         listener.bind(f"{self._sockets}/agent")
         listener.listen(128)
+        watcher = Watcher(self._emit, self._logdir if self._sends_events else None, self._plan.has_gpus)
         for local_rank in range(self._plan.nproc):
             number = self._seat.node * self._plan.nproc + local_rank
             stdout, stderr = self._output.open(number, "stdout"), self._output.open(number, "stderr")
@@ -126,8 +128,18 @@ class Node:
             os.close(stderr)
             self._ranks[number] = _Rank(process)
         self._output.start()
+        watcher.start()
         threading.Thread(target=self._accept, args=(listener,), daemon=True).start()
-        threading.Thread(target=self._wait_for_all, daemon=True).start()
+        threading.Thread(target=self._wait_for_all, args=(watcher,), daemon=True).start()
+
+    @property
+    def _logdir(self) -> Path:
+        return Path(os.path.abspath(os.path.expanduser(self._plan.logdir or self._layout.logdir)))
+
+    @property
+    def _sends_events(self) -> bool:
+        """Local nodes all see the same folders, and the lead's own needs no copying."""
+        return bool(self._site if self._seat.node else self._plan.logdir)
 
     def _environment(self, rank: int, local_rank: int, master_port: int) -> dict[str, str]:
         plan, env = self._plan, dict(os.environ)
@@ -168,6 +180,7 @@ class Node:
             "PYTHONIOENCODING": "utf-8:backslashreplace",
             link.ADDRESS: f"{self._sockets}/agent",
             link.FOLDER: str(self._layout.path),
+            link.LOGDIR: str(self._logdir),
             link.REMOTE: "1" if plan.remote else "",
             link.RANK: str(rank),
         }
@@ -201,13 +214,14 @@ class Node:
             self._emit({"kind": "note", "text": text})
             signal_group(process.pid, signal.SIGKILL)
 
-    def _wait_for_all(self) -> None:
+    def _wait_for_all(self, watcher: Watcher) -> None:
         waiters = [threading.Thread(target=self._wait_for, args=(number,), daemon=True) for number in self._ranks]
         for waiter in waiters:
             waiter.start()
         for waiter in waiters:
             waiter.join()
         kill_descendants()
+        watcher.finish()
         try:
             self._say(self._site.gather(self._seat.node) if self._site else [])
         except OSError as error:

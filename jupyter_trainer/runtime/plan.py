@@ -39,6 +39,10 @@ class Plan:
     """Environment variables that the user has set, which win over torchrun's."""
     remote: dict[str, Any] | None = None
     """The fields of `Remote`, unless the agents work in the notebook's own folders."""
+    logdir: str | None = None
+    """Where the ranks write event files, if not in the agent's folder."""
+    has_gpus: bool = False
+    """Whether the ranks may be using GPUs."""
     command: str | None = None
     """A shell command. Without one, the job runs `cell.py` on its `inputs`."""
     is_solitary: bool = False

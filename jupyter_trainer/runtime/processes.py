@@ -42,14 +42,20 @@ def adopt_orphans() -> None:
         ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
 
 
-def kill_descendants() -> None:
-    children: dict[int, list[int]] = {}
-    for stat in Path("/proc").glob("[0-9]*/stat"):
-        with suppress(OSError):
-            parent = int(stat.read_bytes().rpartition(b")")[2].split()[1])
-            children.setdefault(parent, []).append(int(stat.parent.name))
+def descendants() -> dict[int, list[bytes]]:
+    """By id, the fields of each one's /proc/ID/stat that follow its name. Parents come first."""
+    children: dict[int, list[tuple[int, list[bytes]]]] = {}
+    for name in filter(str.isdigit, os.listdir("/proc") if os.path.isdir("/proc") else ()):
+        with suppress(OSError, IndexError):
+            stat = Path("/proc", name, "stat").read_bytes().rpartition(b")")[2].split()
+            children.setdefault(int(stat[1]), []).append((int(name), stat))
     family = children.get(os.getpid(), [])
-    for process in family:
+    for process, _ in family:
         family += children.get(process, [])
+    return dict(family)
+
+
+def kill_descendants() -> None:
+    for process in descendants():
         with suppress(ProcessLookupError, PermissionError):
             os.kill(process, signal.SIGKILL)

@@ -11,7 +11,7 @@ from glob import glob
 from pathlib import Path
 
 from ..errors import TrainerError
-from . import archives
+from . import archives, event_files
 from .layout import Layout
 from .plan import Plan, Remote
 
@@ -88,6 +88,8 @@ class Site:
         members = {f"work/{name}": self._folder / name for name in now if before.get(name) != now[name]}
         for folder in (self._layout.logdir, self._layout.checkpoints):
             members |= {f"{folder.name}/{name}": folder / name for name, _ in archives.scan(folder)}
+        for name in event_files.sizes(self._layout.logdir):  # They have travelled as they grew.
+            members.pop(f"{self._layout.logdir.name}/{name}", None)
         return members
 
     def gather(self, node: int) -> list[str]:
@@ -97,7 +99,8 @@ class Site:
         now = self._scan()
         members = self._written(now)
         if node:
-            names = [name.removeprefix("work/") for name, path in members.items() if path.is_file()]
+            lost = (name for name, path in members.items() if path.is_file() and not event_files.is_event_file(name))
+            names = [name.removeprefix("work/") for name in lost]
             return _note(f"Only node 0's files come back; use --data for those of node {node}: {{}}.", names)
         left_out = archives.write(self._layout.returned_files, members.items()) if members else []
         deleted = [name for name, facts in self._before.items() if facts and name not in now]

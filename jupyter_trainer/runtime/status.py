@@ -43,6 +43,8 @@ class State:
     """The node that was first taken from the job. The backend may know why."""
     is_fetching: bool = False
     """Whether the job's code has ended, and its results are on their way here."""
+    progress: float | None = None
+    """The share of a transfer that is done, while one is under way."""
     nodes: dict[str, dict[str, str]] = field(default_factory=dict)
     """The `status` and `host` of each node that has joined, by its number."""
 

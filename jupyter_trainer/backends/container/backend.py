@@ -12,8 +12,10 @@ from ...jobs.folder import JobFolder
 from ...runtime.layout import load, save
 from ...runtime.site import describe_out_of_memory
 from ...runtime.wire import Stream
-from .. import remote
+from .. import gpus, remote
 from ..base import MASK, Backend, Finding, Sighting
+from ..capacity import Capacity
+from ..local import claimed_gpus
 from . import engines, requests
 from .engines import Address, Engine
 from .stream import ExecStream
@@ -149,8 +151,10 @@ class ContainerBackend(Backend):
         sighting = Sighting()
         for node in range(self.spec.nodes):
             name = _name(folder, node)
-            state = (_lookup(engine, "inspect_container", name) or {}).get("State")
+            facts = _lookup(engine, "inspect_container", name) or {}
+            state = facts.get("State")
             is_running = bool(state and state["Running"])
+            sighting.gpus += len(_gpus_of(facts["Config"]["Labels"])) if is_running else 0
             if node == 0:
                 sighting.is_up, sighting.is_over = is_running, not is_running
                 sighting.outcome = remote.outcome(state["ExitCode"]) if state and not is_running else None
@@ -196,10 +200,26 @@ class ContainerBackend(Backend):
             _lookup(engine, "remove_network", requests.network_name(folder.record.id))
         _handle(folder).unlink(missing_ok=True)
 
+    def place(self) -> str:
+        return engines.find(self.spec.backend, self.spec.container_host).address.url
+
+    def capacity(self) -> Capacity:
+        engine = engines.find(self.spec.backend, self.spec.container_host)
+        if not engine.is_here:
+            return Capacity(engine.title, None, ["An engine does not tell its GPUs. Run nvidia-smi on its machine."])
+        with _asking(engine) as api:
+            running = api.containers(filters={"label": requests.GPUS_LABEL})
+        held = {index: each["Names"][0].lstrip("/") for each in running for index in _gpus_of(each["Labels"])}
+        return gpus.capacity(claimed_gpus() | held)
+
     def check(self) -> list[Finding]:
         engine = engines.find(self.spec.backend, self.spec.container_host)
         presence = "is there" if _lookup(engine, "inspect_image", self._image) else "will be pulled by the first job"
         return [Finding(f"{engine.title} ({engine.address.origin})"), Finding(f"{self._image} {presence}")]
+
+
+def _gpus_of(labels: dict[str, str]) -> list[int]:
+    return [int(index) for index in labels.get(requests.GPUS_LABEL, "").split()]
 
 
 def _copy_in(api: Any, container: str, archive: bytes) -> None:

@@ -11,6 +11,8 @@ from ...errors import OptionError
 from ...options.spec import JobSpec
 from .. import remote
 
+GPUS_LABEL = "jupyter-trainer/gpus"
+
 
 @dataclass(frozen=True)
 class Host:
@@ -37,6 +39,9 @@ def container(
     mounts = [_mount(mount, host) for mount in remote.mounts(spec)]
     folders = [mount for mount in mounts if mount["Type"] == "bind"]
     command = remote.agent_command(node, container_name(name, job_id, 0))
+    # All nodes share the engine's machine, so each takes its own.
+    count = (spec.gpus or 0) * with_gpus
+    gpus = [str(number) for number in range(node * count, (node + 1) * count)]
     settings: dict[str, Any] = {
         # It takes memory only as it is used.
         "ShmSize": spec.shm or spec.memory or host.memory // 2,
@@ -48,14 +53,14 @@ def container(
         "NetworkMode": spec.nodes > 1 and network_name(job_id),
         # The other way to read a folder under SELinux would relabel the user's files.
         "SecurityOpt": ["label=disable"] if folders and host.has_selinux else None,
-        **(_gpus(spec.gpus, node, host) if spec.gpus and with_gpus else {}),
+        **(_gpus(gpus, host) if gpus else {}),
     }
     request = {
         "Image": spec.image or remote.DEFAULT_IMAGE,
         "Entrypoint": command[:1],
         "Cmd": command[1:],
         "Env": [f"{key}={value}" for key, value in remote.environment(spec).items()],
-        "Labels": {**spec.label, remote.ID_LABEL: job_id},
+        "Labels": {**spec.label, remote.ID_LABEL: job_id} | ({GPUS_LABEL: " ".join(gpus)} if gpus else {}),
         "User": _user([mount["Source"] for mount in folders if not mount["ReadOnly"]], host),
         "HostConfig": {key: value for key, value in settings.items() if value},
     }
@@ -78,9 +83,7 @@ def _mount(mount: remote.Mount, host: Host) -> dict[str, Any]:
     }
 
 
-def _gpus(count: int, node: int, host: Host) -> dict[str, Any]:
-    """All nodes share the engine's machine, so each takes its own."""
-    numbers = [str(number) for number in range(node * count, (node + 1) * count)]
+def _gpus(numbers: list[str], host: Host) -> dict[str, Any]:
     if host.is_podman:
         return {"Devices": [{"PathOnHost": f"nvidia.com/gpu={number}"} for number in numbers]}
     return {"DeviceRequests": [{"DeviceIDs": numbers, "Capabilities": [["gpu"]]}]}

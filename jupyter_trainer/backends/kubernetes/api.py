@@ -6,6 +6,7 @@ Requests and replies are plain JSON: the package's generated methods differ betw
 import json
 import os
 import ssl
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from functools import cache
 from pathlib import Path
@@ -16,6 +17,7 @@ from ...errors import TrainerError, root_cause
 
 SERVICE_ACCOUNT = Path("/var/run/secrets/kubernetes.io/serviceaccount")
 _GROUPS = {"jobs": "/apis/batch/v1"}
+PAGE_SIZE = 500
 _VERBS = {"GET": "get", "POST": "create", "DELETE": "delete"}
 
 
@@ -132,9 +134,18 @@ class Api:
         if response.status < 300:
             return json.loads(text) if is_json else text
         detail = json.loads(text).get("message", "") if is_json else text.strip()[:300]
-        kind, _, rest = resource.partition("/")
+        kind, _, rest = (resource.rpartition("/")[2] if resource.startswith("/") else resource).partition("/")
         verb = "list" if method == "GET" and not rest else _VERBS[method]
         raise self.refusal(response.status, detail, verb, "/".join([kind, *rest.split("/")[1:]]))
+
+    def items(self, resource: str, **query: Any) -> Iterator[Any]:
+        """Those of a list, page by page."""
+        while True:
+            page = self.call("GET", resource, limit=PAGE_SIZE, **query)
+            yield from page["items"]
+            if not (token := page["metadata"].get("continue")):
+                return
+            query["continue"] = token
 
     def find(self, resource: str) -> Any:
         """The object, or None if there is none."""
@@ -165,7 +176,7 @@ class Api:
                     method,
                     f"{self.target.server}{self.path(resource)}?{urlencode(query)}",
                     body=None if body is None else json.dumps(body),
-                    headers={**self.headers(), "Content-Type": "application/json"},
+                    headers={**self.headers(), "Content-Type": "application/json", "Accept-Encoding": "gzip"},
                     timeout=urllib3.Timeout(connect=min(wait_s, 5), read=wait_s),
                     retries=False,
                 )

@@ -20,9 +20,11 @@ from ...runtime.site import BOOT_SECRET
 from ...runtime.wire import Stream
 from .. import remote
 from ..base import MASK, Backend, Finding, Sighting, Stranger
+from ..capacity import Capacity
 from . import api as cluster
 from . import diagnosis, manifests
 from .api import Api, ApiError, Target
+from .capacity import Census
 from .manifests import Launch, Manifest
 from .stream import ForwardStream
 
@@ -163,6 +165,12 @@ class KubernetesBackend(Backend):
             if job["metadata"]["labels"].get(manifests.OWNER_LABEL) == owner
             and "deletionTimestamp" not in job["metadata"]
         ]
+
+    def place(self) -> str:
+        return f"{self._api().target} {self.spec.gpu_resource}"
+
+    def capacity(self) -> Capacity:
+        return Census(self._api(), self.spec.gpu_resource).take()
 
     def check(self) -> list[Finding]:
         api = self._api()

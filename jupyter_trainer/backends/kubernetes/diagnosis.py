@@ -50,6 +50,8 @@ def diagnose(job: Manifest, pods: list[Manifest], spec: JobSpec, events: Events)
     since = lead["metadata"]["creationTimestamp"] if lead and is_reader(lead) else status.get("startTime")
     sighting = Sighting(waiting_since=datetime.fromisoformat(since or job["metadata"]["creationTimestamp"]).timestamp())
     sighting.hosts = {node_of(pod): pod["spec"]["nodeName"] for pod in pods if "nodeName" in pod["spec"]}
+    holders = [pod for pod in pods if "nodeName" in pod["spec"] and not is_reader(pod) and not _has_ended(pod)]
+    sighting.gpus = len(holders) * (spec.gpus or 0)
     has_ended = bool(status.get("failed") or status.get("succeeded") or status.get("uncountedTerminatedPods"))
     sighting.is_up = bool(lead and "running" in _state(lead))
     sighting.is_over = _has_ended(lead) if lead else has_ended

@@ -1,0 +1,47 @@
+"""What a backend knows about its GPUs. A count that it cannot know is None, never zero."""
+
+from dataclasses import dataclass, field
+
+
+@dataclass
+class Pool:
+    """The GPUs that go by one resource name, on a machine or in a quota."""
+
+    resource: str
+    total: int | None
+    allocated: int | None
+    free: int | None
+
+
+@dataclass
+class Device:
+    """One GPU of this machine. Memory is in bytes and load in percent."""
+
+    index: int
+    model: str
+    memory_used: int | None
+    memory_total: int | None
+    load: int | None
+    users: list[str]
+
+
+@dataclass
+class Machine:
+    name: str
+    address: str = ""
+    role: str = ""
+    status: str = "Ready"
+    gpu_model: str = ""
+    pools: list[Pool] = field(default_factory=list)
+    devices: list[Device] = field(default_factory=list)
+
+
+@dataclass
+class Capacity:
+    place: str
+    machines: list[Machine] | None
+    notes: list[str] = field(default_factory=list)
+    """Why something is unknown, or why there is no GPU."""
+    quotas: list[Pool] = field(default_factory=list)
+    own_use: int | None = None
+    """The GPUs that the pods of the user's namespace hold."""

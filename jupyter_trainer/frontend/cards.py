@@ -1,0 +1,138 @@
+"""A job's card: a live widget, and below it one line of text that is saved with the notebook.
+
+The widget hides that line while it lives, and the JupyterLab extension hides a widget that has died.
+"""
+
+import contextvars
+import json
+import os
+import threading
+import time
+from contextlib import suppress
+from html import escape
+from typing import Any
+
+from .. import console
+from ..client import tensorboards
+from ..client.job import Job
+from ..errors import JobNotFoundError, TrainerError
+from ..runtime.status import State
+from .tables import elapsed
+from .views import JobView
+
+_PUSH_S, _PUSHED_LINES, _SAVED_METRICS = 0.5, 200, 6
+
+
+def register(shell: Any) -> None:
+    """Have a `Job` display as its card."""
+    shell.display_formatter.ipython_display_formatter.for_type(Job, show)
+
+
+def show(job: Job) -> None:
+    if not job.folder.exists:
+        return console.answer(repr(job))
+    return Card(job, is_awaited=False).keep_live()
+
+
+def has_widgets() -> bool:
+    """Whether a person is at a front end. Those that run a notebook headless take no input."""
+    return bool(getattr(getattr(console.shell(), "kernel", None), "_allow_stdin", False))
+
+
+class Card:
+    """Shown when made. While it `is_awaited`, its cell shows the job's output, and the kernel hears no clicks."""
+
+    def __init__(self, job: Job, *, is_awaited: bool) -> None:
+        self._job, self._view, self._is_awaited = job, JobView(job), is_awaited
+        self._token = os.urandom(6).hex()
+        self._line = console.LiveText("status")
+        self._widget: Any = None
+        self._was_awaited = is_awaited
+        self._pushing = threading.Lock()
+        self._is_cleared = False
+        if has_widgets():
+            from .widgets import Widget
+
+            actions = {"stop": job.stop, "pull": job.pull, "tensorboard": lambda: {"port": job.tensorboard().port}}
+            self._widget = Widget("card", self._facts(), actions)
+            self._widget.show("")
+
+    def keep_live(self) -> None:
+        """Go on in a thread until the job ends. Its displays stay with this cell."""
+        state = self._job.state()
+        if not self._is_awaited:
+            self._describe(state)
+        elif hasattr(console.shell(), "kernel"):
+            self.report(state)  # So that the line comes straight after the widget.
+        if self._widget:
+            run = contextvars.copy_context().run
+            threading.Thread(target=run, args=(self._push_until_over,), name="card", daemon=True).start()
+
+    def report(self, state: State) -> None:
+        """The state of a job that has not ended."""
+        if not self._is_cleared:
+            text = self._headline(state) + (f": {state.reason}" if state.reason else "")
+            self._line.show_status(text, self._html(text))
+
+    def conclude(self, state: State, brought: str = "") -> None:
+        self._is_awaited, text = False, f"{self._headline(state)} after {elapsed(self._job, state)}."
+        if self._widget:
+            self._push(brought and f"Brought back {brought}.")
+            if self._is_cleared:
+                self._widget.show("")
+        text += f" Brought back {brought}." if brought else ""
+        self._line.show(text, self._html(text, self._last_metrics()), lasting=True)
+
+    def release(self) -> None:
+        """Its cell no longer waits, though the job may go on."""
+        self._is_awaited = False
+
+    def was_cleared(self) -> None:
+        """By the job's `clear_output`. It returns at the end, as showing it sooner would undo `wait=True`."""
+        self._is_cleared = True
+        self._line.was_cleared()
+
+    def _describe(self, state: State) -> None:
+        return self.conclude(state) if state.status.is_final else self.report(state)
+
+    def _push_until_over(self) -> None:
+        with suppress(TrainerError):
+            while True:
+                began, state = time.monotonic(), self._job.state()
+                if not self._was_awaited:
+                    self._describe(state)
+                if state.status.is_final and not self._is_awaited:
+                    return self._push()
+                self._push()
+                time.sleep(max(_PUSH_S, 4 * (time.monotonic() - began)))
+        self._widget.facts = self._widget.facts | {"is_deleted": not self._job.folder.exists}
+        return None
+
+    def _push(self, outcome: str = "") -> None:
+        with self._pushing, suppress(JobNotFoundError):
+            self._widget.facts = self._widget.facts | self._facts() | ({"outcome": outcome} if outcome else {})
+
+    def _facts(self) -> dict[str, Any]:
+        return {
+            "job": self._view.facts(),
+            "log": self._view.log(size=_PUSHED_LINES),
+            "token": self._token,
+            "is_awaited": self._is_awaited,
+            "is_followed": self._was_awaited,
+            "tensorboard_port": tensorboards.port_of(self._job.folder),
+        }
+
+    def _headline(self, state: State) -> str:
+        return f"Job {self._job.name} ({self._job.backend}): {state.status}"
+
+    def _last_metrics(self) -> str:
+        charts = self._view.facts()["charts"] if hasattr(console.shell(), "kernel") else []
+        return ", ".join(f"{chart['name'][:40]} {chart['lines'][0]['last']}" for chart in charts[:_SAVED_METRICS])
+
+    def _html(self, text: str, metrics: str = "") -> str:
+        classes = f"jt-summary jt-summary-{self._token}{' jt-summary-of-card' if self._widget else ''}"
+        arguments = escape(json.dumps({"name": self._job.name, "id": self._job.folder.record.id}))
+        link = f'data-commandlinker-command="jupyter-trainer:open-job" data-commandlinker-args="{arguments}"'
+        name = f"<b {link}>{self._job.name}</b>"
+        body = escape(text).replace(self._job.name, name, 1) + (metrics and f"<br><small>{escape(metrics)}</small>")
+        return f'<div class="{classes} mathjax_ignore tex2jax_ignore">{body}</div>'

@@ -1,0 +1,58 @@
+"""The commands about defaults and backends."""
+
+import json
+from dataclasses import replace
+
+from ... import backends, console
+from ...backends.base import Finding
+from ...errors import OptionError, TrainerError
+from ...options import config
+from ...options.spec import OPTIONS, JobSpec
+from .. import tables
+from .table import Call, command
+
+
+@command("config", "json", "reset", options=frozenset(OPTIONS))
+def _config(call: Call) -> None:
+    """Show the defaults, or set some for this kernel."""
+    if call.options.keys() - {"profile"} and not console.shell():
+        places = " or ".join(map(str, config.config_files()))
+        raise OptionError(f"A shell has no kernel to keep defaults for. Write them in {places}.")
+    if call.arguments.reset:
+        config.kernel_defaults.clear()
+    if call.options:
+        backends.backend_class(config.resolve(call.options).backend)
+        stack = [config.Layer("", config.kernel_defaults), config.Layer("", call.options)]
+        config.kernel_defaults = config.merge(stack)
+    layers = config.layers({})
+    merged = {"backend": JobSpec().backend} | config.merge(layers)
+    sources = {name: layer.source for layer in layers for name in layer.options}
+    rows = [
+        (OPTIONS[name].flag, json.dumps(value, ensure_ascii=False).strip('"'), sources.get(name, "default"))
+        for name, value in merged.items()
+    ]
+    facts = {OPTIONS[name].flag[2:]: value for name, value in merged.items()}
+    call.answer(facts, lambda: tables.table(["OPTION", "VALUE", "FROM"], rows))
+
+
+@command("doctor", "json")
+def _doctor(call: Call) -> None:
+    """Check each backend, and say how to mend it."""
+    spec = config.resolve(call.options)
+    rows = []
+    # `container` is one of the two engines.
+    everywhere = [name for name in backends.names() if name != "container" or name == spec.backend]
+    for name in [spec.backend] if call.chosen_backend() else everywhere:
+        try:
+            findings = backends.backend_class(name)(replace(spec, backend=name)).check()
+        except TrainerError as error:
+            findings = [Finding("cannot be used", str(error))]
+        rows += [
+            {"backend": name, "ok": not each.remedy, "finding": each.text, "remedy": each.remedy} for each in findings
+        ]
+    lines = [
+        (row["backend"], "ok" if row["ok"] else "FAULT", f"{row['finding']}\n{row['remedy']}".strip()) for row in rows
+    ]
+    call.answer(rows, lambda: tables.table(["BACKEND", "STATE", "FINDING"], lines))
+    if any(row["backend"] == spec.backend and not row["ok"] for row in rows):
+        raise TrainerError(f"Jobs would go to the {spec.backend} backend, which has a fault. Mend it as shown above.")

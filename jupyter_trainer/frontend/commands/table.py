@@ -1,0 +1,118 @@
+"""The table of commands: how one is declared, parsed and called."""
+
+import json
+from argparse import Namespace
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from ... import backends, console
+from ...client.job import Job
+from ...client.registry import find_job
+from ...errors import OptionError, did_you_mean
+from ...options import config
+from ...options.parser import HelpRequested, Parser, given_options
+from ...options.spec import names_in
+from .. import tables
+
+_WHERE = names_in("Where") - {"name"}
+_ARGUMENTS: dict[str, tuple[tuple[str, ...], dict[str, Any]]] = {
+    "job": (("job",), {"nargs": "?", "metavar": "NAME", "help": "the job (default: the latest)"}),
+    "json": (("--json",), {"action": "store_true", "help": "print JSON"}),
+    "follow": (("-f", "--follow"), {"action": "store_true", "help": "go on until the job ends"}),
+    "tail": (("-t", "--tail"), {"metavar": "N", "help": "only the last N lines"}),
+    "instance": (("-i", "--instance"), {"default": "0", "help": "a rank, an instance, or all (default: rank 0)"}),
+    "names": (("names",), {"nargs": "*", "metavar": "VAR", "help": "only these variables"}),
+    "age": (("--older-than",), {"default": "7d", "metavar": "DURATION", "help": "since it ended (default 7d)"}),
+    "all": (("--all",), {"action": "store_true", "help": "every job that has ended"}),
+    "command": (("command",), {"nargs": "+", "metavar": "COMMAND", "help": "a shell command, in quotes"}),
+    "here": (("--here-only",), {"action": "store_true", "help": "only forget it, as when its cluster is gone"}),
+    "jobs": (("jobs",), {"nargs": "*", "metavar": "NAME", "help": "the jobs to compare (default: the latest)"}),
+    "subject": (("subject",), {"nargs": "?", "default": "node", "metavar": "node|job", "help": "(default: node)"}),
+    "port": (("port",), {"metavar": "[LOCAL:]PORT", "help": "the job's port, and the one here (default: a free one)"}),
+    "node": (("-i", "--instance"), {"default": "0", "help": "a rank or an instance (default: rank 0)"}),
+    "reset": (("--reset",), {"action": "store_true", "help": "forget this kernel's defaults"}),
+}
+
+
+@dataclass(frozen=True)
+class Call:
+    """One use of a command."""
+
+    arguments: Namespace
+    options: dict[str, Any]
+    expand: Callable[[str], str]
+    verbatim: Callable[[str], str]
+
+    def job(self) -> Job:
+        return find_job(self.arguments.job and self.expand(self.arguments.job), self.options)
+
+    def value(self, flag: str, read: Callable[[Any], Any], label: str = "") -> Any:
+        given = getattr(self.arguments, flag[2:].replace("-", "_"))
+        try:
+            return None if given is None else read(self.expand(given))
+        except ValueError as expected:
+            raise OptionError(f"{label or flag} {expected}.") from None
+
+    def chosen_backend(self) -> str | None:
+        """The backend that the line itself chooses, for commands that otherwise cover all."""
+        if not self.options.keys() & {"backend", "profile"}:
+            return None
+        name = config.resolve(self.options).backend
+        backends.backend_class(name)
+        return name
+
+    def answer(self, facts: Any, text: Callable[[], str]) -> None:
+        console.answer(json.dumps(facts, indent=2) if self.arguments.json else text())
+
+
+@dataclass(frozen=True)
+class Command:
+    run: Callable[[Call], Any]
+    arguments: tuple[str, ...]
+    options: frozenset[str]
+
+    @property
+    def summary(self) -> str:
+        return self.run.__doc__ or ""
+
+
+COMMANDS: dict[str, Command] = {}
+
+
+def command(name: str, *arguments: str, options: frozenset[str] = _WHERE) -> Callable[[Callable[[Call], Any]], None]:
+    return lambda run: COMMANDS.update({name: Command(run, arguments, options)})
+
+
+def _program() -> str:
+    return "%train" if console.shell() else "jupyter trainer"
+
+
+def parser_for(name: str) -> Parser:
+    entry = COMMANDS[name]
+    parser = Parser(f"{_program()} {name}", entry.summary)
+    for flags, settings in map(_ARGUMENTS.__getitem__, entry.arguments):
+        parser.add_argument(*flags, **settings)
+    parser.add_options(entry.options)
+    return parser
+
+
+def overview() -> str:
+    listing = tables.table([], [(f"  {name}", entry.summary) for name, entry in COMMANDS.items()])
+    return f"{_program()} COMMAND [--help]\n\n{listing}"
+
+
+def run(words: Sequence[str], expand: Callable[[str], str] = str, verbatim: Callable[[str], str] = str) -> Any:
+    """Returns what the cell is to show, if anything."""
+    if not words or words[0] in ("help", "-h", "--help"):
+        return console.answer(overview())
+    name = verbatim(words[0])
+    if name not in COMMANDS:
+        advice = " To run a cell as a job, write %%train." if name.startswith("-") and console.shell() else ""
+        advice = advice or did_you_mean(name, COMMANDS) or f" Choose from: {', '.join(COMMANDS)}."
+        raise OptionError(f'There is no command "{name}".{advice}')
+    try:
+        arguments = parser_for(name).read(words[1:], verbatim)
+    except HelpRequested as text:
+        return console.answer(str(text))
+    return COMMANDS[name].run(Call(arguments, given_options(arguments, expand, verbatim), expand, verbatim))

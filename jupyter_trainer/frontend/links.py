@@ -1,0 +1,40 @@
+"""Tells the user where something is served."""
+
+import contextvars
+import sys
+import threading
+import time
+
+from .. import console
+from ..client.job import Job
+from ..client.tunnels import Opened
+from ..errors import TrainerError
+
+
+def hand_over(opened: Opened) -> None:
+    """A kernel keeps it open by itself. A shell waits until it is interrupted, or until it closes."""
+    if console.shell():
+        return console.display({"text/plain": repr(opened), "text/html": opened._repr_html_()}, "answer")
+    with opened:
+        print(opened, flush=True)
+        print("Press Ctrl-C to close it.", file=sys.stderr)
+        while opened.is_open:
+            time.sleep(0.2)
+    return print(opened, file=sys.stderr)
+
+
+def announce_tensorboard(job: Job) -> None:
+    """For `--tensorboard`. A notebook's cell goes on meanwhile, and trouble with it never fails the job."""
+    line = console.LiveText("tensorboard")
+
+    def start() -> None:
+        try:
+            board = job.tensorboard()
+            line.show(repr(board), board._repr_html_() or "", lasting=True)
+        except TrainerError as error:
+            line.show(f"Warning: {error}", lasting=True)
+
+    if not hasattr(console.shell(), "kernel"):
+        return start()
+    line.show("TensorBoard is starting.")
+    return threading.Thread(target=contextvars.copy_context().run, args=(start,), daemon=True).start()

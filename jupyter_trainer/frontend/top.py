@@ -1,0 +1,124 @@
+"""`top`: GPUs by node and by job."""
+
+from collections.abc import Sequence
+from contextlib import suppress
+from time import time
+from typing import Any
+
+from humanize import naturalsize
+
+from .. import console
+from ..client import availability
+from ..client.job import Job
+from ..errors import TrainerError
+from ..options.spec import JobSpec
+from .cards import has_widgets
+from .tables import span, table
+
+_UNKNOWN = "unknown"
+
+
+def show_nodes(spec: JobSpec, facts: dict[str, Any]) -> None:
+    """As a widget, which asks for new counts for as long as it is in view."""
+    if not has_widgets():
+        return console.answer(nodes_text(facts))
+    from .widgets import Widget
+
+    return Widget("answer", facts, {"count": lambda: availability.shared(spec)}).show(nodes_text(facts))
+
+
+def _count(number: int | None) -> str:
+    return _UNKNOWN if number is None else str(number)
+
+
+def nodes_text(facts: dict[str, Any]) -> str:
+    nodes = facts["nodes"]
+    rows = [
+        [
+            *(node[key] or None for key in ("name", "address", "role", "status")),
+            _model(node),
+            *(_count(node[f"gpus_{key}"]) for key in ("total", "allocated", "free")),
+        ]
+        for node in nodes
+    ]
+    devices = [_device_row(device) for node in nodes for device in node["devices"]]
+    parts = [
+        rows and table(["NAME", "ADDRESS", "ROLE", "STATUS", "GPU MODEL", "TOTAL", "ALLOCATED", "FREE"], rows),
+        devices and table(["GPU", "MODEL", "MEMORY", "LOAD", "USED BY"], devices),
+        "\n".join([f"{facts['place']}: {_total(facts)}", *facts["notes"], *_namespace(facts)]),
+    ]
+    return "\n\n".join(part for part in parts if part)
+
+
+def _model(node: dict[str, Any]) -> str | None:
+    """With the names to ask for, unless `--gpus` alone does."""
+    pools = [pool for pool in node["pools"] if pool["total"]]
+    if [pool["resource"] for pool in pools] in ([], ["nvidia.com/gpu"]):
+        return node["gpu_model"] or None
+    kinds = ", ".join(f"{pool['resource']}: {_count(pool['free'])} of {pool['total']} free" for pool in pools)
+    return f"{node['gpu_model']} ({kinds})".strip()
+
+
+def _device_row(device: dict[str, Any]) -> list[Any]:
+    used, total, load = device["memory_used"], device["memory_total"], device["load"]
+    memory = _UNKNOWN if used is None else f"{naturalsize(used, binary=True)} of {naturalsize(total, binary=True)}"
+    users = ", ".join(device["users"]) or None
+    return [device["index"], device["model"], memory, _UNKNOWN if load is None else f"{load}%", users]
+
+
+def _total(facts: dict[str, Any]) -> str:
+    total, allocated = facts["gpus_total"], facts["gpus_allocated"]
+    if not total:
+        return f"GPUs {_UNKNOWN}" if total is None else "no GPU"
+    if allocated is None:
+        return f"{total} GPUs, free {_UNKNOWN}"
+    return f"{allocated}/{total} GPUs allocated ({allocated / total:.1%}), {facts['gpus_free']} free"
+
+
+def _namespace(facts: dict[str, Any]) -> list[str]:
+    lines = [
+        f"Quota for {quota['resource']}: {quota['allocated']} of {quota['total']} used, {quota['free']} left."
+        for quota in facts["quotas"]
+    ]
+    return lines + ([] if facts["own_use"] is None else [f"GPUs held in this namespace: {facts['own_use']}."])
+
+
+def jobs_facts(jobs: Sequence[Job]) -> dict[str, Any]:
+    """Of the jobs that have not ended."""
+    rows = [_job_row(job) for job in jobs if not job.status.is_final]
+    held = [row["gpus_allocated"] for row in rows]
+    requested = sum(row["gpus_requested"] for row in rows)
+    return {"jobs": rows, "gpus_requested": requested, "gpus_allocated": None if None in held else sum(held)}
+
+
+def _job_row(job: Job) -> dict[str, Any]:
+    allocated, hosts = None, [each.node for each in job.instances]
+    with suppress(TrainerError, OSError):
+        sighting = job.inspect()
+        allocated, hosts = sighting.gpus, [*sighting.hosts.values()] or hosts
+    return {
+        "name": job.name,
+        "status": job.status,
+        "backend": job.backend,
+        "age_s": round(time() - job.folder.record.created),
+        "gpus_requested": job.num_nodes * (job.folder.spec.gpus or 0),
+        "gpus_allocated": allocated,
+        "nodes": sorted(set(filter(None, hosts))),
+    }
+
+
+def jobs_text(facts: dict[str, Any]) -> str:
+    if not facts["jobs"]:
+        return "No job is running."
+    rows = [
+        [
+            *(job[key] for key in ("name", "status", "backend")),
+            span(job["age_s"]),
+            job["gpus_requested"],
+            _count(job["gpus_allocated"]),
+            ", ".join(job["nodes"]) or None,
+        ]
+        for job in facts["jobs"]
+    ]
+    listing = table(["NAME", "STATUS", "BACKEND", "AGE", "REQUESTED", "ALLOCATED", "NODES"], rows)
+    return f"{listing}\n\nGPUs allocated/requested: {_count(facts['gpus_allocated'])}/{facts['gpus_requested']}"

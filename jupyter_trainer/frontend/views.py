@@ -1,0 +1,102 @@
+"""What a card or a tab shows of a job, as JSON. `labextension/src/model.ts` has its types."""
+
+import math
+import threading
+from collections import OrderedDict, deque
+from contextlib import suppress
+from dataclasses import asdict
+from typing import Any
+
+from ..client import tensorboards
+from ..client.job import Job
+from ..jobs.curves import Charts
+from ..jobs.log_window import LINES, LogWindow
+from ..jobs.scalars import ScalarReader
+from ..runtime.journal import JournalReader
+from ..runtime.wire import Message
+from . import tables
+
+_EVENTS, _WINDOWS = 50, 6
+
+
+class JobView:
+    """Reads each of the job's records once, however often it is asked. May be shared between threads."""
+
+    def __init__(self, job: Job) -> None:
+        self.job = job
+        self._lock, self._log_lock = threading.Lock(), threading.Lock()
+        self._journal, self._scalars = JournalReader(job.folder.journal), ScalarReader(job.folder.logdir)
+        self._metrics, self._loads = Charts(), Charts()
+        self._usage: dict[int, Message] = {}
+        self._events: deque[Message] = deque(maxlen=_EVENTS)
+        self._windows: OrderedDict[Any, tuple[JournalReader, LogWindow]] = OrderedDict()
+        self._has_ranks = len(job.ranks("all")) > 1
+
+    def facts(self) -> dict[str, Any]:
+        job, spec = self.job, self.job.folder.spec
+        # First, so that a final status never comes with less than the whole journal.
+        summary = tables.summary(job)
+        instances = [asdict(each) for each in job.instances]
+        with self._lock:
+            for record in self._journal.read():
+                self._take(record)
+            hints = self._take_scalars()
+            if left_out := len(self._metrics.left_out):
+                hints.append(f"{left_out} more are in TensorBoard.")
+            return summary | {
+                "image": spec.image,
+                "bytes_sent": job.folder.record.bytes_sent,
+                "instances": [each | {"usage": self._usage.get(node)} for node, each in enumerate(instances)],
+                "charts": self._metrics.facts(),
+                "chart_hints": hints,
+                "loads": self._loads.facts(),
+                "events": list(self._events),
+            }
+
+    def log(self, instance: str = "all", search: str = "", until: int | None = None, size: int = LINES) -> Any:
+        key = (self.job.ranks(instance), search, math.inf if until is None else until, size)
+        with self._log_lock:
+            if key not in self._windows:
+                self._windows[key] = (JournalReader(self.job.folder.journal), LogWindow(*key))
+            self._windows.move_to_end(key)
+            if len(self._windows) > _WINDOWS:
+                self._windows.popitem(last=False)
+            journal, window = self._windows[key]
+            for record in journal.read():
+                window.add(record)
+            return window.page()
+
+    def _take(self, record: Message) -> None:
+        kind = record["kind"]
+        if kind == "metrics":
+            line = f"rank {record['rank']}" if self._has_ranks else ""
+            for name, value in record["values"].items():
+                self._metrics.add(name, line, record["step"], value)
+        elif kind == "usage":
+            self._usage[record["node"]] = {key: record.get(key) for key in ("cpu", "memory", "gpus")}
+            self._take_usage(record)
+        elif kind in ("event", "note"):
+            self._events.append({"time": record["time"], "kind": record.get("status", "Note"), "text": record["text"]})
+
+    def _take_usage(self, record: Message) -> None:
+        node = f"worker-{record['node']}" if self.job.num_nodes > 1 else ""
+        seconds = round(record["time"] - self.job.folder.record.created)
+        self._loads.add("CPU (cores)", node, seconds, record.get("cpu"))
+        self._loads.add("Memory (GiB)", node, seconds, _gibibytes(record.get("memory")))
+        for index, gpu in enumerate(record["gpus"]):
+            line = f"{node} GPU {index}".strip()
+            self._loads.add("GPU load (%)", line, seconds, gpu["load"])
+            self._loads.add("GPU memory (GiB)", line, seconds, _gibibytes(gpu["memory"]))
+
+    def _take_scalars(self) -> list[str]:
+        try:
+            with suppress(OSError):
+                for run, tag, step, value in self._scalars.read():
+                    self._metrics.add(tag, run or "TensorBoard", step, value)
+        except ImportError:
+            return [f"Its event files cannot be charted. {tensorboards.INSTALL}."]
+        return []
+
+
+def _gibibytes(size: int | None) -> float | None:
+    return None if size is None else round(size / (1 << 30), 3)

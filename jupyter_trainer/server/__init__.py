@@ -1,0 +1,15 @@
+"""The Jupyter server extension: routes for the sidebar and the cards, and a home for jobs whose kernel has died."""
+
+from typing import Any
+
+from jupyter_server.utils import url_path_join
+
+from .handlers import ROUTES
+from .roster import Roster
+
+
+def _load_jupyter_server_extension(app: Any) -> None:
+    roster = Roster(app.log)
+    roster.start()
+    base = url_path_join(app.web_app.settings["base_url"], "jupyter-trainer")
+    app.web_app.add_handlers(".*$", [(f"{base}/{path}", cls, {"roster": roster}) for path, cls in ROUTES.items()])

@@ -1,0 +1,136 @@
+"""The routes. Each needs Jupyter's login and its authorizer's leave, and takes job names only."""
+
+import asyncio
+import json
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any
+
+from jupyter_server.auth.decorator import authorized
+from jupyter_server.base.handlers import APIHandler
+from tornado.web import authenticated
+
+from .. import console
+from ..client.registry import all_jobs
+from ..errors import JobNotFoundError, OptionError, TrainerError
+from ..frontend.views import JobView
+from . import places
+from .roster import Roster
+
+# Its own, so that a cluster that does not answer never holds up Jupyter's file browser.
+_workers = ThreadPoolExecutor(16, "jupyter-trainer")
+_executes: Callable[[Callable[..., Any]], Callable[..., Any]] = authorized(action="execute")
+
+
+class _Handler(APIHandler):
+    auth_resource = "jupyter_trainer"
+
+    def initialize(self, roster: Roster) -> None:
+        self.roster = roster
+
+    def view(self, name: str) -> JobView:
+        return self.roster.view(name, self.get_query_argument("id", None))
+
+    async def reply(self, work: Callable[[], Any]) -> None:
+        def quietly() -> str:
+            with console.collected():
+                return json.dumps(work() or {})
+
+        try:
+            body = await asyncio.get_running_loop().run_in_executor(_workers, quietly)
+        except TrainerError as error:
+            is_missing, is_wrong = isinstance(error, JobNotFoundError), isinstance(error, OptionError)
+            self.set_status(404 if is_missing else 400 if is_wrong else 409)
+            body = json.dumps({"message": str(error)})
+        await self.finish(body)
+
+
+class Jobs(_Handler):
+    @authenticated
+    @authorized
+    async def get(self) -> None:
+        await self.reply(lambda: {"jobs": self.roster.summaries()})
+
+
+class Discovery(_Handler):
+    @authenticated
+    @authorized
+    async def post(self) -> None:
+        """Look on the cluster for the user's jobs from other machines."""
+        await self.reply(lambda: {"count": len(all_jobs({}, "kubernetes"))})
+
+
+class OneJob(_Handler):
+    @authenticated
+    @authorized
+    async def get(self, name: str) -> None:
+        await self.reply(lambda: self.view(name).facts())
+
+    @authenticated
+    @authorized
+    async def delete(self, name: str) -> None:
+        await self.reply(lambda: self.view(name).job.delete())
+
+
+class Log(_Handler):
+    @authenticated
+    @authorized
+    async def get(self, name: str) -> None:
+        instance, search = self.get_query_argument("instance", "all"), self.get_query_argument("search", "", False)
+        await self.reply(lambda: self.view(name).log(instance, search, self._until()))
+
+    def _until(self) -> int | None:
+        text = self.get_query_argument("until", "")
+        if text and not (text.isascii() and text.isdigit() and len(text) < 16):
+            raise OptionError("`until` needs the number of a line.")
+        return int(text) if text else None
+
+
+class Stop(_Handler):
+    @authenticated
+    @authorized
+    async def post(self, name: str) -> None:
+        await self.reply(lambda: self.view(name).job.stop())
+
+
+class TensorBoard(_Handler):
+    @authenticated
+    @_executes
+    async def post(self) -> None:
+        await self.reply(self._serve)
+
+    def _serve(self) -> dict[str, Any]:
+        names = self.get_query_arguments("job")
+        if not names:
+            raise OptionError("Name at least one `job`.")
+        first, *others = (self.roster.view(name).job for name in names)
+        return {"port": first.tensorboard(*others).port}
+
+
+class Gpus(_Handler):
+    @authenticated
+    @authorized
+    async def get(self) -> None:
+        await self.reply(lambda: {"places": places.gpus()})
+
+
+class Proxy(_Handler):
+    @authenticated
+    @authorized
+    async def get(self) -> None:
+        """Whether `proxy/PORT/` leads to this machine's loopback."""
+        extension = self.serverapp and self.serverapp.extension_manager.extensions.get("jupyter_server_proxy")
+        await self.reply(lambda: {"is_there": bool(extension and extension.enabled)})
+
+
+_JOB = "jobs/([a-z0-9-]+)"
+ROUTES = {
+    "jobs": Jobs,
+    "discovery": Discovery,
+    _JOB: OneJob,
+    f"{_JOB}/log": Log,
+    f"{_JOB}/stop": Stop,
+    "tensorboard": TensorBoard,
+    "gpus": Gpus,
+    "proxy": Proxy,
+}

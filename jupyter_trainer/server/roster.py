@@ -1,0 +1,75 @@
+"""The jobs in the home, as the server keeps them in view. It never unpickles anything of theirs."""
+
+import logging
+import threading
+import time
+from collections import OrderedDict
+from collections.abc import Iterator
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+from ..client.job import Job
+from ..errors import JobNotFoundError, TrainerError
+from ..frontend import tables
+from ..frontend.views import JobView
+from ..jobs import home
+from ..jobs.folder import JobFolder
+from ..runtime.status import Status
+
+_ROUND_S, _VIEWS = 2, 32
+
+
+class Roster:
+    """May be asked from any thread."""
+
+    def __init__(self, log: logging.Logger) -> None:
+        self._log = log
+        self._ended: dict[Path, tuple[int, dict[str, Any]]] = {}
+        self._views: OrderedDict[tuple[str, str], JobView] = OrderedDict()
+        self._lock = threading.Lock()
+
+    def start(self) -> None:
+        """Looking at a job follows it unless someone does, so this takes over those whose kernel has died."""
+        threading.Thread(target=self._look_for_ever, name="jupyter-trainer", daemon=True).start()
+
+    def _look_for_ever(self) -> None:
+        while True:
+            try:
+                self.summaries()
+            except Exception:
+                self._log.exception("jupyter-trainer cannot look after its jobs")
+                time.sleep(60)
+            time.sleep(_ROUND_S)
+
+    def summaries(self) -> list[dict[str, Any]]:
+        """Newest first. A job that cannot be read is left out; `list` says why."""
+        return sorted(self._each_summary(), key=lambda each: each["created_s"], reverse=True)
+
+    def _each_summary(self) -> Iterator[dict[str, Any]]:
+        for record in (home.home() / "jobs").glob("[a-z]*/job.json"):
+            with suppress(TrainerError, OSError):
+                yield self._summary(JobFolder(record.parent))
+
+    def _summary(self, folder: JobFolder) -> dict[str, Any]:
+        """That of a job that has ended is read once."""
+        written = folder.status.stat().st_mtime_ns if folder.status.exists() else 0
+        if (kept := self._ended.get(folder.path)) and kept[0] == written:
+            return kept[1]
+        summary: dict[str, Any] = {**tables.summary(Job(folder)), "created_s": folder.record.created}
+        if Status(summary["status"]).is_final and written:
+            self._ended[folder.path] = (written, summary)
+        return summary
+
+    def view(self, name: str, job_id: str | None = None) -> JobView:
+        """`job_id` tells a job from a later one that has taken its name."""
+        folder = home.exactly(name)
+        if job_id not in (None, folder.record.id):
+            raise JobNotFoundError(f"Job {name} has been deleted, and another has its name.")
+        key = (name, folder.record.id)
+        with self._lock:
+            view = self._views[key] = self._views.get(key) or JobView(Job(folder))
+            self._views.move_to_end(key)
+            if len(self._views) > _VIEWS:
+                self._views.popitem(last=False)
+        return view

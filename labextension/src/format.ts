@@ -1,0 +1,33 @@
+/** Numbers as text. */
+
+export function span(seconds: number): string {
+  const [s, m, h, d] = [1, 60, 3600, 86400].map((unit) => Math.floor(Math.max(0, seconds) / unit)) as Four;
+  return d ? `${d}d ${h % 24}h` : h ? `${h}h ${m % 60}m` : m ? `${m}m ${s % 60}s` : `${s}s`;
+}
+
+type Four = [number, number, number, number];
+
+export function bytes(size: number): string {
+  const power = Math.min(4, Math.floor(Math.log2(Math.max(size, 1)) / 10));
+  const amount = size / 1024 ** power;
+  return `${amount.toFixed(power && amount < 10 ? 1 : 0)} ${['B', 'KiB', 'MiB', 'GiB', 'TiB'][power]}`;
+}
+
+export function short(value: number): string {
+  const size = Math.abs(value);
+  if (size && (size < 1e-3 || size >= 1e12)) return Number(value.toPrecision(3)).toExponential();
+  return value.toLocaleString('en', { notation: size >= 1e4 ? 'compact' : 'standard', maximumSignificantDigits: 4 });
+}
+
+export function count(amount: number, noun: string): string {
+  return `${amount.toLocaleString('en')} ${noun}${amount === 1 ? '' : noun.endsWith('ch') ? 'es' : 's'}`;
+}
+
+/** Without the progress bar that the text has for terminals. */
+export function reason(text: string): string {
+  return text.replace(/▕.*▏ /, '');
+}
+
+export function messageOf(error: unknown): string {
+  return error instanceof Error ? error.message : String(error);
+}

@@ -1,0 +1,84 @@
+/** The server extension's routes. */
+
+import { URLExt } from '@jupyterlab/coreutils';
+import { ServerConnection } from '@jupyterlab/services';
+import type { Job, JobRef, LogPage, LogQuery, Place, Summary } from '../model';
+
+const NO_EXTENSION =
+  'The Jupyter server does not have jupyter-trainer. Install it where the server runs, and restart the server.';
+const NO_SERVER = 'The Jupyter server does not answer. Check that it runs and that you are logged in.';
+
+class MissingJob extends Error {}
+
+export class Api {
+  constructor(private readonly settings: ServerConnection.ISettings) {}
+
+  async jobs(): Promise<Summary[]> {
+    return (await this.request<{ jobs: Summary[] }>('GET', 'jobs')).jobs;
+  }
+
+  /** Null if there is no such job. */
+  job({ name, id }: JobRef): Promise<Job | null> {
+    return this.request<Job>('GET', `jobs/${encodeURIComponent(name)}`, { id }).catch((error: unknown) => {
+      if (error instanceof MissingJob) return null;
+      throw error;
+    });
+  }
+
+  log({ name, id }: JobRef, { instance, search, until }: LogQuery): Promise<LogPage> {
+    return this.request('GET', `jobs/${encodeURIComponent(name)}/log`, {
+      id,
+      instance,
+      search,
+      until: `${until ?? ''}`,
+    });
+  }
+
+  async stop({ name, id }: JobRef): Promise<void> {
+    await this.request('POST', `jobs/${encodeURIComponent(name)}/stop`, { id });
+  }
+
+  async delete({ name, id }: JobRef): Promise<void> {
+    await this.request('DELETE', `jobs/${encodeURIComponent(name)}`, { id });
+  }
+
+  async discover(): Promise<void> {
+    await this.request('POST', 'discovery');
+  }
+
+  async gpus(): Promise<Place[]> {
+    return (await this.request<{ places: Place[] }>('GET', 'gpus')).places;
+  }
+
+  /** Gives its port. */
+  async tensorBoard(names: string[]): Promise<number> {
+    const query = names.map((name) => ['job', name]);
+    return (await this.request<{ port: number }>('POST', 'tensorboard', query)).port;
+  }
+
+  /** Where this browser finds a loopback port of the server's machine. */
+  async urlOf(port: number): Promise<string> {
+    const { is_there: hasProxy } = await this.request<{ is_there: boolean }>('GET', 'proxy');
+    if (hasProxy) return URLExt.join(this.settings.baseUrl, 'proxy', `${port}/`);
+    if (['localhost', '127.0.0.1', '[::1]'].includes(location.hostname)) return `http://127.0.0.1:${port}/`;
+    throw new Error(
+      `It is on port ${port} of the server's machine, which this browser can reach only through a proxy. ` +
+        'Run `pip install jupyter-server-proxy` where the server runs, and restart the server.',
+    );
+  }
+
+  private async request<T>(method: string, path: string, query: Record<string, string> | string[][] = {}): Promise<T> {
+    const url = `${URLExt.join(this.settings.baseUrl, 'jupyter-trainer', path)}?${new URLSearchParams(query)}`;
+    const response = await ServerConnection.makeRequest(url, { method }, this.settings).catch(() => {
+      throw new Error(NO_SERVER);
+    });
+    if (!response.headers.get('Content-Type')?.includes('json')) {
+      throw new Error(response.status === 404 ? NO_EXTENSION : NO_SERVER);
+    }
+    const body = await response.json();
+    if (response.ok) return body;
+    if (response.status === 403)
+      throw new Error('Jupyter does not allow this. Log in again, or ask its administrator.');
+    throw new (response.status === 404 ? MissingJob : Error)(body.message || "It failed. The server's log says why.");
+  }
+}

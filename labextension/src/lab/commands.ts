@@ -1,0 +1,118 @@
+/** The commands. One that acts on a job takes its `name` and `id`, and asks for the job if it has none. */
+
+import type { JupyterFrontEnd } from '@jupyterlab/application';
+import { Dialog, InputDialog, showDialog, showErrorMessage } from '@jupyterlab/apputils';
+import { messageOf } from '../format';
+import { hasEnded, type JobRef, refOf, type Summary } from '../model';
+import type { Handlers } from '../views/actions';
+import type { Api } from './api';
+import type { Roster } from './roster';
+import type { Tabs } from './tabs';
+
+export const Command = {
+  showJobs: 'jupyter-trainer:show-jobs',
+  openJob: 'jupyter-trainer:open-job',
+  stop: 'jupyter-trainer:stop',
+  delete: 'jupyter-trainer:delete',
+  tensorBoard: 'jupyter-trainer:tensorboard',
+  compare: 'jupyter-trainer:compare',
+  openPort: 'jupyter-trainer:open-port',
+} as const;
+
+export class Commands {
+  constructor(
+    private readonly app: JupyterFrontEnd,
+    private readonly api: Api,
+    private readonly roster: Roster,
+    private readonly tabs: Tabs,
+  ) {
+    this.addForJob(Command.openJob, 'Open Job', (job) => this.openJob(job));
+    this.addForJob(
+      Command.stop,
+      'Stop Job',
+      (job) => this.stop(job),
+      (job) => !hasEnded(job),
+    );
+    this.addForJob(Command.delete, 'Delete Job', (job) => this.delete(job));
+    this.addForJob(Command.tensorBoard, 'Open TensorBoard', (job) => this.openTensorBoard([job.name]));
+    this.add(Command.compare, 'Compare Jobs in TensorBoard…', () => this.compare());
+    this.add(Command.openPort, 'Open Port', ({ port, title }) => tabs.showPort(Number(port), String(title)));
+  }
+
+  /** For buttons, whose trouble is shown in a dialog. */
+  handlersOf = (job: JobRef): Handlers => {
+    const run = (command: string) => () => this.app.commands.execute(command, job);
+    return {
+      open: run(Command.openJob),
+      stop: run(Command.stop),
+      delete: run(Command.delete),
+      tensorboard: run(Command.tensorBoard),
+    };
+  };
+
+  openJob(job: JobRef): Promise<void> {
+    return this.tabs.showJob(job, { ...this.handlersOf(job), open: undefined });
+  }
+
+  async stop(job: JobRef): Promise<void> {
+    await this.api.stop(job);
+    await this.roster.refresh();
+  }
+
+  async openTensorBoard(names: string[]): Promise<void> {
+    await this.tabs.showPort(await this.api.tensorBoard(names), `TensorBoard of ${names.join(', ')}`);
+  }
+
+  private async delete(job: JobRef): Promise<void> {
+    const { button } = await showDialog({
+      title: `Delete job ${job.name}?`,
+      body: 'It is ended if it runs. Its log, and any results that you have not pulled, are removed for good.',
+      buttons: [Dialog.cancelButton(), Dialog.warnButton({ label: 'Delete' })],
+      defaultButton: 0,
+    });
+    if (!button.accept) return;
+    await this.api.delete(job);
+    await this.roster.refresh();
+  }
+
+  private async compare(): Promise<void> {
+    const items = (await this.candidates()).map((job) => job.name);
+    const label = 'Hold Ctrl, ⌘ or Shift to choose several.';
+    const { value } = await InputDialog.getMultipleItems({
+      title: 'Compare Jobs',
+      label,
+      items,
+      defaults: items.slice(0, 2),
+    });
+    if (value?.length) await this.openTensorBoard(value);
+  }
+
+  private async candidates(fits: (job: Summary) => boolean = () => true): Promise<Summary[]> {
+    const jobs = await this.api.jobs();
+    if (jobs.some(fits)) return jobs.filter(fits);
+    throw new Error(
+      `${jobs.length ? 'No job is running' : 'There are no jobs yet'}. Put %%train on a cell to start one.`,
+    );
+  }
+
+  private addForJob(
+    id: string,
+    title: string,
+    act: (job: JobRef) => Promise<void>,
+    fits?: (job: Summary) => boolean,
+  ): void {
+    this.add(id, `${title}…`, async (args) => {
+      if (args.name && args.id) return act({ name: String(args.name), id: String(args.id) });
+      const jobs = await this.candidates(fits);
+      const { value } = await InputDialog.getItem({ title, label: 'Job', items: jobs.map((job) => job.name) });
+      const job = jobs.find(({ name }) => name === value);
+      return job && act(refOf(job));
+    });
+  }
+
+  private add(id: string, label: string, act: (args: Record<string, unknown>) => Promise<void>): void {
+    const execute = (args: Record<string, unknown>) =>
+      act(args).catch((error: unknown) => showErrorMessage(label.replace('…', ''), messageOf(error)));
+    this.app.commands.addCommand(id, { label, execute });
+  }
+}

@@ -1,0 +1,63 @@
+/** The JupyterLab extension. */
+
+import { ILayoutRestorer, type JupyterFrontEnd, type JupyterFrontEndPlugin } from '@jupyterlab/application';
+import { ICommandPalette, Notification } from '@jupyterlab/apputils';
+import type { Bridge } from '../bridge';
+import { span } from '../format';
+import { refOf, type Summary } from '../model';
+import { Api } from './api';
+import { Command, Commands } from './commands';
+import { Roster } from './roster';
+import { Sidebar } from './sidebar';
+import { Tabs } from './tabs';
+
+/** Whoever ran a shorter job is still looking at its cell, so its end goes to the notification centre alone. */
+const TOAST_AFTER_S = 5;
+
+function announce(job: Summary, open: () => void): void {
+  const kind = job.status === 'Complete' ? 'success' : job.status === 'Failed' ? 'error' : 'info';
+  const ending = job.status === 'Complete' ? 'is complete' : job.status === 'Failed' ? 'failed' : 'was stopped';
+  Notification.emit(`Job ${job.name} ${ending} after ${span(job.duration_s)}.`, kind, {
+    autoClose: job.duration_s < TOAST_AFTER_S ? 0 : 8000,
+    actions: [{ label: 'Open', callback: open }],
+  });
+}
+
+function activate(app: JupyterFrontEnd, palette: ICommandPalette | null, restorer: ILayoutRestorer | null): void {
+  const api = new Api(app.serviceManager.serverSettings);
+  const [roster, tabs] = [new Roster(api), new Tabs(app.shell, api)];
+  const commands = new Commands(app, api, roster, tabs);
+  const sidebar = new Sidebar(api, roster, commands.handlersOf);
+  app.shell.add(sidebar, 'left', { rank: 250 });
+  app.commands.addCommand(Command.showJobs, {
+    label: 'Show Jobs and GPUs',
+    execute: () => app.shell.activateById(sidebar.id),
+  });
+  for (const command of Object.values(Command).filter((id) => id !== Command.openPort)) {
+    palette?.addItem({ command, category: 'Training Jobs' });
+  }
+  restorer?.add(sidebar, sidebar.id);
+  void restorer?.restore(tabs.tracker, {
+    command: Command.openJob,
+    args: (tab) => tabs.refs.get(tab) ?? {},
+    name: (tab) => tab.id,
+  });
+  roster.ended.connect((_, job) => announce(job, () => commands.openJob(refOf(job))));
+  globalThis.jupyterTrainer = {
+    job: (job) => api.job(job),
+    log: (job, query) => api.log(job, query),
+    stop: (job) => commands.stop(job),
+    openJob: (job) => commands.openJob(job),
+    openTensorBoard: (names) => commands.openTensorBoard(names),
+  } satisfies Bridge;
+}
+
+const plugin: JupyterFrontEndPlugin<void> = {
+  id: 'jupyter-trainer:plugin',
+  description: 'Jobs, their logs and free GPUs, beside the notebook.',
+  autoStart: true,
+  optional: [ICommandPalette, ILayoutRestorer],
+  activate,
+};
+
+export default plugin;

@@ -1,0 +1,44 @@
+/** The list of jobs, kept fresh by one poll for the whole page. */
+
+import { Poll } from '@lumino/polling';
+import { Signal } from '@lumino/signaling';
+import { messageOf } from '../format';
+import { hasEnded, type Summary } from '../model';
+import type { Api } from './api';
+
+export class Roster {
+  /** Newest first; null until the first answer. */
+  jobs: Summary[] | null = null;
+  trouble = '';
+  readonly changed = new Signal<this, void>(this);
+  readonly ended = new Signal<this, Summary>(this);
+  private readonly poll = new Poll({
+    name: 'jupyter-trainer:jobs',
+    factory: () => this.fetch(),
+    frequency: { interval: 2000, backoff: true, max: 30_000 },
+    standby: 'when-hidden',
+  });
+
+  constructor(private readonly api: Api) {}
+
+  async refresh(): Promise<void> {
+    await this.poll.refresh();
+    await this.poll.tick;
+  }
+
+  private async fetch(): Promise<void> {
+    try {
+      const [before, jobs] = [this.jobs, await this.api.jobs()];
+      [this.jobs, this.trouble] = [jobs, ''];
+      const known = new Set(before?.filter(hasEnded).map((job) => job.id));
+      for (const job of before ? jobs : []) {
+        if (hasEnded(job) && !known.has(job.id)) this.ended.emit(job);
+      }
+    } catch (error) {
+      this.trouble = messageOf(error);
+      throw error;
+    } finally {
+      this.changed.emit();
+    }
+  }
+}

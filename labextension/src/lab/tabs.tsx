@@ -1,0 +1,87 @@
+/** Tabs in the main area: a job's logs and details, and pages such as TensorBoard. */
+
+import type { JupyterFrontEnd } from '@jupyterlab/application';
+import { MainAreaWidget, WidgetTracker } from '@jupyterlab/apputils';
+import { IFrame } from '@jupyterlab/ui-components';
+import type { Widget } from '@lumino/widgets';
+import { useCallback, useMemo, useRef } from 'preact/hooks';
+import { hasEnded, type JobRef } from '../model';
+import { actionsFor, type Handlers } from '../views/actions';
+import { Card } from '../views/card';
+import { Hint } from '../views/controls';
+import type { LogSource } from '../views/log';
+import { usePolling } from '../views/polling';
+import type { Api } from './api';
+import { trainerIcon } from './icons';
+import { Mount } from './mount';
+
+interface JobTabProps {
+  api: Api;
+  job: JobRef;
+  handlers: Handlers;
+}
+
+function JobTab({ api, job: ref, handlers }: JobTabProps) {
+  const box = useRef<HTMLDivElement>(null);
+  const ask = useCallback(() => api.job(ref), [api, ref]);
+  const log = useMemo<LogSource>(() => ({ isWhole: true, read: (query) => api.log(ref, query) }), [api, ref]);
+  const { value: job, trouble } = usePolling(ask, (answer) => answer && (hasEnded(answer) ? 3000 : 1000), box);
+  return (
+    <div ref={box} class="jt-tab">
+      {job && <Card job={job} log={log} actions={actionsFor(job, handlers)} pane="Logs" isTab trouble={trouble} />}
+      {job === null && <Hint>Job {ref.name} has been deleted.</Hint>}
+      {!job && trouble && <Hint isTrouble>{trouble}</Hint>}
+    </div>
+  );
+}
+
+export class Tabs {
+  /** The jobs' tabs, which come back after a reload. */
+  readonly tracker = new WidgetTracker<Widget>({ namespace: 'jupyter-trainer' });
+  readonly refs = new WeakMap<Widget, JobRef>();
+  private readonly open = new Map<string, Widget>();
+
+  constructor(
+    private readonly shell: JupyterFrontEnd.IShell,
+    private readonly api: Api,
+  ) {}
+
+  async showJob(job: JobRef, handlers: Handlers): Promise<void> {
+    const tab = this.show(
+      `job-${job.id}`,
+      job.name,
+      () => new Mount(() => <JobTab api={this.api} job={job} handlers={handlers} />),
+    );
+    if (!this.tracker.has(tab)) {
+      this.refs.set(tab, job);
+      await this.tracker.add(tab);
+    }
+  }
+
+  async showPort(port: number, title: string): Promise<void> {
+    const url = await this.api.urlOf(port);
+    this.show(`port-${port}`, title, () => {
+      const frame = new IFrame({
+        sandbox: ['allow-scripts', 'allow-same-origin', 'allow-forms', 'allow-downloads', 'allow-popups'],
+        referrerPolicy: 'same-origin',
+      });
+      // TensorBoard takes its theme from this.
+      frame.url = document.body.dataset.jpThemeLight === 'false' ? `${url}?darkMode=true` : url;
+      frame.node.querySelector('iframe')?.setAttribute('title', title);
+      return frame;
+    });
+  }
+
+  private show(key: string, label: string, content: () => Widget): Widget {
+    let tab = this.open.get(key);
+    if (!tab || tab.isDisposed) {
+      tab = new MainAreaWidget({ content: content() });
+      tab.id = `jupyter-trainer-${key}`;
+      Object.assign(tab.title, { label, caption: label, icon: trainerIcon });
+      this.open.set(key, tab);
+      this.shell.add(tab, 'main');
+    }
+    this.shell.activateById(tab.id);
+    return tab;
+  }
+}

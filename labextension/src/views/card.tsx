@@ -1,0 +1,83 @@
+/** One job, under its cell or in a tab of its own. */
+
+import { useState } from 'preact/hooks';
+import { count, messageOf, reason, span } from '../format';
+import { hasEnded, type Job } from '../model';
+import { type Action, Bar, Button, Hint, moveFocus, StatusText } from './controls';
+import { Events, Instances, Metrics, usageText } from './details';
+import { Log, type LogSource } from './log';
+
+const PANES = ['Logs', 'Metrics', 'Instances', 'Events'] as const;
+export type Pane = (typeof PANES)[number];
+
+interface Props {
+  job: Job;
+  log: LogSource;
+  actions: Action[];
+  /** The one that is open until the user chooses. */
+  pane: Pane | null;
+  /** A tab always has a pane open. */
+  isTab?: boolean;
+  remark?: string;
+  trouble?: string;
+}
+
+export function Card({ job, log, actions, pane: suggested, isTab, remark, trouble }: Props) {
+  const [chosen, choose] = useState<Pane | null>();
+  const [outcome, setOutcome] = useState<unknown>();
+  const pane = chosen === undefined ? suggested : chosen;
+  const running = job.instances.filter((instance) => instance.status === 'Running');
+  const size = job.nodes > 1 && (hasEnded(job) ? '' : `${running.length}/`) + count(job.nodes, 'instance');
+  return (
+    <section class="jt-card" aria-label={`Job ${job.name}`} data-status={job.status}>
+      <header class="jt-row">
+        <StatusText status={job.status} />
+        <b>{job.name}</b>
+        <span class="jt-dim jt-fill">
+          {[job.backend, size, job.gpus && count(job.gpus, 'GPU'), span(job.duration_s)].filter(Boolean).join(' · ')}
+        </span>
+        {actions.map((action) => (
+          <Button key={action.label} action={action} onDone={setOutcome} />
+        ))}
+      </header>
+      {job.reason && (
+        <p class="jt-hint jt-reason" role="status">
+          {job.progress !== null && <Bar share={job.progress} label="Transfer" />}
+          {reason(job.reason)}
+        </p>
+      )}
+      {remark && <Hint>{remark}</Hint>}
+      {typeof outcome === 'string' && outcome && <Hint>{outcome}</Hint>}
+      {outcome instanceof Error && <Hint isTrouble>{messageOf(outcome)}</Hint>}
+      {trouble && <Hint isTrouble>{trouble}</Hint>}
+      <div class="jt-row jt-tabs">
+        <div
+          role="tablist"
+          class="jt-fill"
+          onKeyDown={(event) => moveFocus(event, 'button', ['ArrowLeft', 'ArrowRight'])?.click()}
+        >
+          {PANES.map((name) => (
+            <button
+              key={name}
+              type="button"
+              role="tab"
+              aria-selected={name === pane}
+              onClick={(event) => choose(name === pane && !isTab && event.isTrusted ? null : name)}
+            >
+              {name}
+            </button>
+          ))}
+        </div>
+        <span class="jt-dim jt-usage">{usageText(running.map((instance) => instance.usage))}</span>
+      </div>
+      {pane && (
+        <div class="jt-pane" role="tabpanel" aria-label={pane}>
+          {pane === 'Logs' && <Log job={job} source={log} />}
+          {pane === 'Metrics' && <Metrics job={job} />}
+          {pane === 'Instances' && <Instances job={job} />}
+          {pane === 'Events' && <Events job={job} />}
+        </div>
+      )}
+    </section>
+  );
+}

@@ -1,0 +1,101 @@
+/** The card under a cell. It goes through Jupyter's server where that knows the job, and else through the kernel. */
+
+import type { AnyModel } from '@anywidget/types';
+import { useCallback, useMemo, useRef } from 'preact/hooks';
+import type { Bridge } from '../bridge';
+import { hasEnded, type Job, type LogPage, refOf } from '../model';
+import { actionsFor, type Handlers } from '../views/actions';
+import { plain } from '../views/ansi';
+import { Card, type Pane } from '../views/card';
+import { Hint } from '../views/controls';
+import type { LogSource } from '../views/log';
+import { usePolling } from '../views/polling';
+import { ask, useFacts } from './kernel';
+
+interface Facts {
+  job: Job;
+  log: LogPage;
+  token: string;
+  /** Its cell is running, so the kernel hears no clicks. */
+  is_awaited: boolean;
+  /** Its cell shows the job's output itself. */
+  is_followed: boolean;
+  is_deleted?: boolean;
+  outcome?: string;
+  tensorboard_port: number | null;
+}
+
+export function CardWidget({ model }: { model: AnyModel }) {
+  const facts = useFacts<Facts>(model);
+  const [box, wasServed] = [useRef<HTMLDivElement>(null), useRef(false)];
+  const { name, id } = facts.job;
+  const askServer = useCallback(async () => (await globalThis.jupyterTrainer?.job({ name, id })) ?? null, [name, id]);
+  const { value: served, trouble } = usePolling(askServer, (job) => job && (hasEnded(job) ? 10_000 : 1000), box);
+  wasServed.current ||= !!served;
+  const lab = served ? globalThis.jupyterTrainer : undefined;
+  const job = served && (hasEnded(served) || !hasEnded(facts.job)) ? served : facts.job;
+  const log = useMemo<LogSource>(
+    () => (lab ? { isWhole: true, read: (query) => lab.log({ name, id }, query) } : pushedLog(model)),
+    [lab, name, id, model],
+  );
+  const handlers = lab ? throughServer(lab, facts) : throughKernel(model, facts);
+  if (!facts.is_followed) handlers.pull = async () => (await ask(model, 'pull')).said.join('\n');
+  return (
+    <div ref={box}>
+      <style>{`.jt-summary-${facts.token} { display: none }`}</style>
+      {facts.is_deleted || (wasServed.current && !served) ? (
+        <Hint>Job {name} has been deleted.</Hint>
+      ) : (
+        <Card
+          job={job}
+          log={log}
+          actions={actionsFor(job, handlers)}
+          pane={firstPane(job, facts.is_followed)}
+          remark={facts.outcome}
+          trouble={served ? trouble : undefined}
+        />
+      )}
+    </div>
+  );
+}
+
+/** A cell that follows its job shows the log itself, but for what pip says. */
+function firstPane(job: Job, isFollowed: boolean): Pane | null {
+  if (job.charts.length) return 'Metrics';
+  return !isFollowed || job.reason === 'Installing packages' ? 'Logs' : null;
+}
+
+function throughServer(lab: Bridge, { job }: Facts): Handlers {
+  return {
+    stop: () => lab.stop(refOf(job)),
+    tensorboard: () => lab.openTensorBoard([job.name]),
+    open: () => lab.openJob(refOf(job)),
+  };
+}
+
+function throughKernel(model: AnyModel, { job, is_awaited, tensorboard_port }: Facts): Handlers {
+  const open = async (port: number) => {
+    const url = `http://127.0.0.1:${port}/`;
+    window.open(url, '_blank', 'noopener');
+    return `TensorBoard of ${job.name} is at ${url} on the kernel's machine.`;
+  };
+  if (is_awaited) return tensorboard_port ? { tensorboard: () => open(tensorboard_port) } : {};
+  return {
+    stop: () => ask(model, 'stop'),
+    tensorboard: async () => open((await ask<{ port: number }>(model, 'tensorboard')).value.port),
+  };
+}
+
+function pushedLog(model: AnyModel): LogSource {
+  return {
+    isWhole: false,
+    async read({ instance, search }) {
+      const page = (model.get('facts') as Facts).log;
+      const lines = page.lines.filter(
+        ([, rank, text]) =>
+          [String(rank), 'all'].includes(instance) && plain(text).toLowerCase().includes(search.toLowerCase()),
+      );
+      return { lines, total: page.total, matches: lines.length };
+    },
+  };
+}

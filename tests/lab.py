@@ -1,0 +1,56 @@
+"""JupyterLab in Chromium, driven as a user would."""
+
+import re
+import shutil
+
+import nbformat
+from playwright.sync_api import expect
+
+CHROMIUM = next(filter(None, map(shutil.which, ("chromium", "chromium-browser", "google-chrome"))), None)
+QUIET = ["--disable-background-networking", "--disable-component-update", "--disable-quic", "--disable-sync"]
+expect.set_options(timeout=60_000)
+
+
+class Lab:
+    def __init__(self, browser, server, folder, **context):
+        self.server, self.folder = server, folder
+        self.page = browser.new_context(**{"viewport": {"width": 1280, "height": 900}} | context).new_page()
+        self.page.set_default_timeout(60_000)
+        self.errors = []
+        self.page.on("pageerror", lambda error: self.errors.append(error.stack))
+        self.page.goto(f"{server.url}lab?reset&token={server.token}")
+        self.await_start()
+
+    def await_start(self):
+        self.page.wait_for_function("window.jupyterapp")
+        self.page.evaluate("jupyterapp.restored")
+        expect(self.page.locator("#jupyterlab-splash")).to_have_count(0)
+
+    def command(self, name, **arguments):
+        """Without waiting for it, as it may open a dialog."""
+        self.page.evaluate("([name, args]) => void jupyterapp.commands.execute(name, args)", [name, arguments])
+
+    def open_notebook(self, *sources, name="demo.ipynb"):
+        """With the extension loaded by a first cell, number 0."""
+        cells = [nbformat.v4.new_code_cell(source) for source in ("%load_ext jupyter_trainer", *sources)]
+        kernel = {"kernelspec": {"name": "python3", "display_name": "Python 3", "language": "python"}}
+        nbformat.write(nbformat.v4.new_notebook(cells=cells, metadata=kernel), self.folder / name)
+        self.command("docmanager:open", path=name)
+        self.page.wait_for_function("jupyterapp.shell.currentWidget?.sessionContext?.kernelDisplayStatus === 'idle'")
+        self.finish(self.start(0))
+
+    def cell(self, number):
+        return self.page.locator(".jp-NotebookPanel:not(.lm-mod-hidden) .jp-CodeCell").nth(number)
+
+    def start(self, number):
+        self.page.evaluate("number => { jupyterapp.shell.currentWidget.content.activeCellIndex = number }", number)
+        self.command("notebook:run-cell")
+        return self.cell(number)
+
+    def finish(self, cell):
+        expect(cell.locator(".jp-InputPrompt")).to_have_text(re.compile(r"\[\d+\]"))
+        return cell
+
+    def sidebar(self):
+        self.command("jupyter-trainer:show-jobs")
+        return self.page.get_by_role("region", name="Training Jobs")

@@ -1,0 +1,72 @@
+"""A real Jupyter server, under a base URL as on a hub."""
+
+import json
+import os
+import secrets
+import socket
+import subprocess
+import sys
+import urllib.error
+import urllib.request
+from pathlib import Path
+
+from kernel import eventually
+
+BASE = "/user/ada/"
+
+
+def fetch(url, method="GET", headers=None):
+    """The status and the body, straight from this machine's loopback."""
+    opener = urllib.request.build_opener(urllib.request.ProxyHandler({}))
+    request = urllib.request.Request(url, b"" if method == "POST" else None, headers or {}, method=method)
+    try:
+        with opener.open(request, timeout=90) as response:
+            return response.status, response.read()
+    except urllib.error.HTTPError as error:
+        return error.code, error.read()
+
+
+def free_port():
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        return probe.getsockname()[1]
+
+
+class Server:
+    def __init__(self, folder, *options, env=None):
+        self.token, port = secrets.token_hex(16), free_port()
+        self.url, self.log = f"http://127.0.0.1:{port}{BASE}", folder.parent / "server.log"
+        settings = {
+            "ServerApp.port": port,
+            "ServerApp.base_url": BASE,
+            "ServerApp.allow_root": True,
+            "IdentityProvider.token": self.token,
+            "LabApp.expose_app_in_browser": True,
+            "LabApp.news_url": None,
+            "LabApp.check_for_updates_class": "jupyterlab.NeverCheckForUpdate",
+            "LabApp.extension_manager": "readonly",
+        }
+        quiet = Path(os.environ["JUPYTER_CONFIG_DIR"], "labconfig/default_setting_overrides.json")
+        quiet.parent.mkdir(parents=True, exist_ok=True)
+        quiet.write_text(json.dumps({"@jupyterlab/apputils-extension:notification": {"fetchNews": "false"}}))
+        command = [sys.executable, "-m", "jupyterlab", "--no-browser", *(f"--{k}={v}" for k, v in settings.items())]
+        with self.log.open("w") as log:
+            self._process = subprocess.Popen(
+                [*command, *options], cwd=folder, env=os.environ | (env or {}), stdout=log, stderr=log
+            )
+        eventually(self._answers)
+
+    def _answers(self):
+        assert self._process.poll() is None, self.log.read_text()
+        try:
+            return fetch(f"{self.url}api")[0] == 200
+        except OSError:
+            return False
+
+    def call(self, path, method="GET", status=200):
+        got, body = fetch(f"{self.url}jupyter-trainer/{path}", method, {"Authorization": f"token {self.token}"})
+        assert got == status, body
+        return json.loads(body, parse_constant=lambda word: 1 / 0)
+
+    def close(self):
+        self._process.terminate()
+        self._process.wait()
