@@ -8,14 +8,14 @@ from playwright.sync_api import expect
 
 CHROMIUM = next(filter(None, map(shutil.which, ("chromium", "chromium-browser", "google-chrome"))), None)
 QUIET = ["--disable-background-networking", "--disable-component-update", "--disable-quic", "--disable-sync"]
-expect.set_options(timeout=60_000)
+expect.set_options(timeout=int(__import__("os").environ.get("W8", 60)) * 1000)
 
 
 class Lab:
     def __init__(self, browser, server, folder, **context):
         self.server, self.folder = server, folder
         self.page = browser.new_context(**{"viewport": {"width": 1280, "height": 900}} | context).new_page()
-        self.page.set_default_timeout(60_000)
+        self.page.set_default_timeout(int(__import__("os").environ.get("W8", 60)) * 1000)
         self.errors = []
         self.page.on("pageerror", lambda error: self.errors.append(error.stack))
         self.page.goto(f"{server.url}lab?reset&token={server.token}")
@@ -50,6 +50,28 @@ class Lab:
     def finish(self, cell):
         expect(cell.locator(".jp-InputPrompt")).to_have_text(re.compile(r"\[\d+\]"))
         return cell
+
+    def switch_debugger_on(self):
+        self.page.locator(".jp-DebuggerBugButton").click()
+        expect(self.cell(0).locator(".cm-breakpoint-gutter").first).to_be_visible()
+
+    def set_breakpoint(self, number, line):
+        before = self.page.locator(".jp-DebuggerBreakpoint").count()
+        row = self.cell(number).locator(".cm-line").nth(line - 1)
+        row.scroll_into_view_if_needed()
+        gutter, box = self.cell(number).locator(".cm-breakpoint-gutter").first.bounding_box(), row.bounding_box()
+        self.page.mouse.click(gutter["x"] + gutter["width"] / 2, box["y"] + box["height"] / 2)
+        expect(self.page.locator(".jp-DebuggerBreakpoint")).to_have_count(before + 1)
+
+    def evaluate_in_debugger(self, code):
+        """As its Evaluate button does, whose own form differs between releases."""
+        self.page.evaluate(
+            """async code => {
+                const plugins = jupyterapp.pluginRegistry._plugins;
+                await plugins.get('@jupyterlab/debugger-extension:service').service.evaluate(code);
+            }""",
+            code,
+        )
 
     def sidebar(self):
         self.command("jupyter-trainer:show-jobs")

@@ -26,6 +26,15 @@ def fetch(url, method="GET", headers=None):
         return error.code, error.read()
 
 
+def served(url):
+    """The page, or None if there is none."""
+    try:
+        status, body = fetch(url)
+    except OSError:
+        return None
+    return body.decode(errors="replace") if status == 200 else None
+
+
 def free_port():
     with socket.create_server(("127.0.0.1", 0)) as probe:
         return probe.getsockname()[1]
@@ -57,10 +66,7 @@ class Server:
 
     def _answers(self):
         assert self._process.poll() is None, self.log.read_text()
-        try:
-            return fetch(f"{self.url}api")[0] == 200
-        except OSError:
-            return False
+        return served(f"{self.url}api")
 
     def call(self, path, method="GET", status=200):
         got, body = fetch(f"{self.url}jupyter-trainer/{path}", method, {"Authorization": f"token {self.token}"})

@@ -8,7 +8,7 @@ import pytest
 from backends import leftovers, selector
 from events import WRITE, scalar
 from kernel import eventually
-from server import fetch
+from server import fetch, served
 from test_cards import last_values
 
 
@@ -34,14 +34,7 @@ def test_scalars_of_all_nodes_are_served_during_the_run_and_after_it(kernel, bac
     eventually(lambda: backend == "local" or not leftovers(backend, selector(home, "curve")))
     eventually(lambda: all(values(url, f"curve/logs/r{rank}", "loss") == [[1, 0.5], [2, 0.25]] for rank in (0, 1)))
     kernel.run("%train delete curve")
-    eventually(lambda: not is_served(url))
-
-
-def is_served(url):
-    try:
-        return fetch(url)[0] == 200
-    except OSError:
-        return False
+    eventually(lambda: not served(url))
 
 
 @pytest.mark.backends("local", "docker")
@@ -70,16 +63,16 @@ def test_jobs_are_compared_from_a_shell_until_it_is_interrupted(kernel):
             eventually(lambda: values(url, "b/reported", "loss") == [[4, 0.5]])
         finally:
             shell.send_signal(signal.SIGINT)
-    assert not is_served(url)
+    assert not served(url)
 
 
 def test_tensorboard_ends_with_its_kernel_and_its_absence_is_explained(new_kernel):
     kernel = new_kernel()
     kernel.run("%%train --as job\n1")
     url = kernel.value("job.tensorboard().url")
-    assert is_served(url)
+    assert served(url)
     assert url in kernel.run("%train tensorboard").said()
     kernel.run("import sys; sys.modules['tensorboard'] = None")
     assert 'pip install "tensorboard' in kernel.refusal("%%train --tensorboard\n1")
     kernel.kill()
-    eventually(lambda: not is_served(url))
+    eventually(lambda: not served(url))

@@ -2,6 +2,7 @@
 
 import math
 import random
+from itertools import pairwise
 
 import pytest
 
@@ -41,7 +42,7 @@ def test_window_is_the_same_however_the_log_was_cut_up(seed):
     lines = [f"{chance.choice(['loss', 'step', ''])}{number}" for number in range(1, 3001)]
     text = "".join(f"{chance.choice(['', 'old' + chr(13)]) if seed % 2 else ''}{line}\n" for line in lines)
     cuts = [0, *sorted(chance.sample(range(len(text)), 200)), len(text)]
-    pieces = [text[start:end] for start, end in zip(cuts, cuts[1:], strict=False)]
+    pieces = [text[start:end] for start, end in pairwise(cuts)]
     for search, until in (("", math.inf), ("LOSS", math.inf), ("", 777), ("step1", 1500)):
         wanted = [[n, 0, line] for n, line in enumerate(lines, 1) if search.lower() in line and n <= until]
         page = window(*pieces, search=search, until=until)

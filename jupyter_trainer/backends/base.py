@@ -12,9 +12,9 @@ from ..runtime.status import Status
 from ..runtime.wire import Stream
 from .capacity import Capacity
 
-_NEED_NO_BACKEND = names_in("Variables") | {
+_NEED_NO_BACKEND = names_in("Variables", "Watching") | {
     *("backend", "profile", "name", "nodes", "nproc", "packages", "requirements", "env", "secret_env"),
-    *("background", "bind_as", "dry_run", "timeout", "start_timeout", "hold", "tensorboard", "logdir"),
+    *("background", "bind_as", "dry_run", "timeout", "start_timeout", "hold"),
 }
 _ONLY_NOTED = names_in("Where", "Placement") | {
     "image",
@@ -123,8 +123,12 @@ class Backend(ABC):
         """If an ended lead's folder has outlived it, start an agent that hands it over, and say so."""
         return False
 
-    def discover(self) -> list[Stranger]:
-        """The user's jobs, whichever machine they were submitted from."""
+    def discover(self, name: str | None = None) -> list[Stranger]:
+        """The user's jobs, whichever machine they were submitted from; and the job `name`, whoever's it is."""
+        return []
+
+    def flags_elsewhere(self, folder: JobFolder) -> list[str]:
+        """The options with which a command on another machine finds the job. Empty if none can."""
         return []
 
     def place(self) -> str:

@@ -3,13 +3,12 @@
 import math
 import os
 import shutil
-import socket
 import time
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass
 from datetime import UTC, datetime
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
 
 from .. import console
@@ -20,19 +19,20 @@ from ..capture.payload import RESULT
 from ..errors import OptionError, TrainerError
 from ..jobs import logs
 from ..jobs.folder import DamagedJobError, JobFolder
-from ..runtime import tunnels
 from ..runtime.journal import JournalReader
 from ..runtime.status import State, Status
-from ..runtime.wire import Channel, Message
+from ..runtime.wire import Message
 from . import bindings, delivery, follower, tensorboards
+from .debugging.opening import open_session
+from .debugging.session import DebugSession
+from .line import Line
 from .tensorboards import TensorBoard
-from .tunnels import Tunnel
+from .tunnels import Tunnel, check_port
 
 POLL_S = 0.01
 _STOP_WAIT_S = 60
 _KILL_WAIT_S = 15
 _TELL_WAIT_S = 5
-_DIAL_WAIT_S = 60
 
 
 @dataclass(frozen=True)
@@ -265,28 +265,21 @@ class Job:
 
     def forward(self, port: int, local_port: int = 0, instance: str = "0") -> Tunnel:
         """Lead a loopback port, by default any free one, to that port of an instance, until the job ends."""
-        if not (isinstance(port, int) and isinstance(local_port, int) and 0 < port < 65536 and 0 <= local_port < 65536):
-            raise OptionError("A port is a number from 1 to 65535.")
+        check_port(port)
         node = self.ranks(instance)[0] // self.folder.spec.processes_per_node
         if (status := self.status).is_final:
             raise TrainerError(f"Job {self.name} is {status}, so it has no ports any more. Run it again.")
 
-        def carry(connection: socket.socket) -> None:
-            with self._dial(node) as channel:
-                channel.send({"kind": "forward", "node": node, "port": port})
-                tunnels.relay(channel, connection)
+        carry = partial(self._line.carry, node, port)
+        return Tunnel(f"Port {port} of job {self.name}", carry, local_port, self._line.is_over)
 
-        return Tunnel(f"Port {port} of job {self.name}", carry, local_port, lambda: self.status.is_final)
+    def debug(self, rank: int | None = None, local_port: int = 0) -> DebugSession:
+        """Start debugpy in a rank, by default the one that waits for it, and lead a loopback port there."""
+        return open_session(self._line, rank, local_port)
 
-    def _dial(self, node: int) -> Channel:
-        """A channel to the lead, with patience for a job that is starting or briefly out of reach."""
-        deadline = time.monotonic() + _DIAL_WAIT_S
-        while not (state := self.state()).status.is_final and time.monotonic() < deadline:
-            with suppress(OSError, TrainerError):
-                if str(node) in state.nodes:
-                    return follower.call(self.folder, self._backend)
-            time.sleep(0.2)
-        raise ConnectionError(f"job {self.name} cannot be reached")
+    @property
+    def _line(self) -> Line:
+        return Line(self.folder, self._backend, self.state)
 
     def _tell(self, kind: str) -> bool:
         """Returns whether the lead has heard. Raises `TrainerError` if the backend is out of reach."""

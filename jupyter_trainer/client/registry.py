@@ -37,18 +37,19 @@ def all_jobs(options: dict[str, Any], backend: str | None) -> list[Job]:
     return stored_jobs(backend)
 
 
-def find_job(name: str | None, options: dict[str, Any]) -> Job:
+def find_job(name: str | None, options: dict[str, Any], *, of_anyone: bool = False) -> Job:
+    """`of_anyone` is for a user whose notebook has another account on the cluster than their laptop."""
     with suppress(JobNotFoundError):
         return Job(home.find(name))
-    _adopt(options)
+    _adopt(options, name if of_anyone else None)
     return Job(home.find(name))
 
 
-def _adopt(options: dict[str, Any]) -> None:
+def _adopt(options: dict[str, Any], name: str | None = None) -> None:
     """Give each job on the cluster a folder here. Its results stay there until `attach` or `pull`."""
     spec = config.resolve(options)
     try:
-        strangers = backends.backend_class("kubernetes")(replace(spec, backend="kubernetes")).discover()
+        strangers = backends.backend_class("kubernetes")(replace(spec, backend="kubernetes")).discover(name)
         if not strangers:
             return
         with FileLock(home.private_folder("jobs") / "adopting.lock"):

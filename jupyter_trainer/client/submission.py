@@ -61,6 +61,10 @@ class Submission:
             start_timeout_s=spec.start_timeout,
             requirements=requirements_text(spec),
             logdir=spec.logdir,
+            debug=spec.debug,
+            debug_on_error=spec.debug_on_error,
+            debug_rank=spec.debug_rank,
+            debug_timeout_s=spec.debug_timeout,
             has_gpus=bool(spec.gpus) if self.backend.is_remote else spec.gpus != 0,
             own_env=[*spec.env, *spec.secret_env],
             remote=asdict(self._remote()) if self.backend.is_remote else None,
@@ -82,6 +86,11 @@ class Submission:
         )
 
     def take_command(self, command: str) -> None:
+        if self.spec.debug or self.spec.debug_on_error:
+            raise OptionError(
+                "A shell command has no Python of ours to debug. Drop the --debug options, call "
+                "debugpy.listen(5678) in its code, and use `forward` on that port."
+            )
         self.plan.command = command
         self._complete()
 

@@ -9,10 +9,15 @@ from contextlib import suppress
 from html import escape
 from typing import Self
 
-from ..errors import TrainerError
+from ..errors import OptionError, TrainerError
 
 LOOPBACK = "127.0.0.1"
 _LOOK_S = 0.25
+
+
+def check_port(port: object) -> None:
+    if not (isinstance(port, int) and 0 < port < 65536):
+        raise OptionError(f"{port!r} is no port. Give a number from 1 to 65535.")
 
 
 class Opened(ABC):
@@ -50,11 +55,25 @@ class Opened(ABC):
         return f"<p>{escape(self.title)} is at {link}</p>" if self.is_open else None
 
 
+def _listen(ports: list[int]) -> socket.socket:
+    """On the first of them that is free. 0 is any."""
+    for port in ports:
+        check_port(port or 1)
+        try:
+            return socket.create_server((LOOPBACK, port))
+        except OSError as error:
+            cause = str(error.strerror).partition(" (")[0]
+    raise TrainerError(f"Port {port} of this machine cannot be used: {cause}. Choose another, or leave it out.")
+
+
 class Tunnel(Opened):
     """Each connection gets a stream of its own, so the port outlives any that breaks.
 
     `carry` serves one connection in a thread. The tunnel closes by itself once `is_over`.
     """
+
+    usual_port = 0
+    """Taken if no port is asked for and it is free."""
 
     def __init__(
         self,
@@ -63,13 +82,7 @@ class Tunnel(Opened):
         local_port: int = 0,
         is_over: Callable[[], bool] = bool,
     ) -> None:
-        try:
-            self._listener = socket.create_server((LOOPBACK, local_port))
-        except OSError as error:
-            cause = str(error.strerror).partition(" (")[0]
-            raise TrainerError(
-                f"Port {local_port} of this machine cannot be used: {cause}. Choose another, or leave it out."
-            ) from None
+        self._listener = _listen([local_port] if local_port else [self.usual_port, 0])
         self.title, self.port = title, self._listener.getsockname()[1]
         self._carry, self._is_over = carry, is_over
         self._connections: set[socket.socket] = set()

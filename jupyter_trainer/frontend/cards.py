@@ -51,9 +51,15 @@ class Card:
         self._pushing = threading.Lock()
         self._is_cleared = False
         if has_widgets():
-            from .widgets import Widget
+            from .widgets import Action, Widget
 
-            actions = {"stop": job.stop, "pull": job.pull, "tensorboard": lambda: {"port": job.tensorboard().port}}
+            actions: dict[str, Action] = {
+                "stop": job.stop,
+                "pull": job.pull,
+                "tensorboard": lambda: {"port": job.tensorboard().port},
+                "debug": lambda: job.debug().facts(),
+                "vscode": lambda: {"path": str(job.debug().add_to_vscode())},
+            }
             self._widget = Widget("card", self._facts(), actions)
             self._widget.show("")
 

@@ -20,22 +20,27 @@ from ..runtime.status import State, Status
 from ..runtime.variables.ledger import Ledger
 from ..runtime.wire import Message
 from .cards import Card
+from .debugging.offer import Offer
 from .links import announce_tensorboard
 from .streams import BoundedStreams
 
 
-def follow(job: Job, ledger: Ledger | None = None) -> Any:
-    """Returns the cell's last expression. With the `ledger` of the inputs, changes are made in place."""
+def follow(job: Job, ledger: Ledger | None = None, cell_path: str | None = None) -> Any:
+    """Returns the cell's last expression. With the `ledger` of the inputs, changes are made in place.
+
+    `cell_path` is the debugger's name for the job's cell, if that is the one that runs.
+    """
     follower.claim(job.folder)
-    card = Card(job, is_awaited=True)
+    card, offer = Card(job, is_awaited=True), Offer(job, cell_path)
     try:
-        return _follow(job, ledger, card)
+        return _follow(job, ledger, _View(job, card, offer))
     finally:
         card.release()
+        offer.close()
 
 
-def _follow(job: Job, ledger: Ledger | None, card: Card) -> Any:
-    shell, view = console.shell(), _View(job, card)
+def _follow(job: Job, ledger: Ledger | None, view: "_View") -> Any:
+    shell = console.shell()
     has_variables = shell is not None and job.folder.record.work == "cell"
     brought = Results()
     # Interrupts go to the job, and none can leave the results half applied.
@@ -97,8 +102,8 @@ def _forwarding_interrupts(job: Job, unreachable: list[TrainerError]) -> Iterato
 
 
 class _View:
-    def __init__(self, job: Job, card: Card) -> None:
-        self._job, self._card, self._shell = job, card, console.shell()
+    def __init__(self, job: Job, card: Card, offer: Offer) -> None:
+        self._job, self._card, self._offer, self._shell = job, card, offer, console.shell()
         self._has_ranks = job.num_nodes * job.folder.spec.processes_per_node > 1
         self._streams = BoundedStreams(job.name)
         self._merged: dict[str, Interleaver] = defaultdict(Interleaver)
@@ -121,6 +126,7 @@ class _View:
             if state.status.is_final:
                 self._streams.finish()
                 return state
+            self._offer.look(state)
             if self.troubles:
                 raise self.troubles[0]
             self._streams.refresh()

@@ -11,12 +11,13 @@ from ..client.tunnels import Opened
 from ..errors import TrainerError
 
 
-def hand_over(opened: Opened) -> None:
+def hand_over(opened: Opened, text: str = "") -> None:
     """A kernel keeps it open by itself. A shell waits until it is interrupted, or until it closes."""
     if console.shell():
-        return console.display({"text/plain": repr(opened), "text/html": opened._repr_html_()}, "answer")
+        html = opened._repr_html_()
+        return console.display({"text/plain": text or repr(opened)} | ({"text/html": html} if html else {}), "answer")
     with opened:
-        print(opened, flush=True)
+        print(text or opened, flush=True)
         print("Press Ctrl-C to close it.", file=sys.stderr)
         while opened.is_open:
             time.sleep(0.2)

@@ -17,6 +17,8 @@ from ..options.line import Line
 from ..options.parser import HelpRequested, Parser, given_options
 from ..options.spec import OPTIONS
 from . import cards, commands, dry_run
+from .debugging.bridge import Bridge
+from .debugging.offer import running_cells_path, with_gutter_breakpoints
 from .following import follow
 from .links import announce_tensorboard
 
@@ -39,6 +41,7 @@ def register(shell: Any) -> None:
         shell.set_hook("complete_command", _complete, str_key=key)
     if hasattr(shell, "kernel"):
         cards.register(shell)
+        Bridge.of(shell)  # From now on, it hears of breakpoints with their conditions.
     shell.events.register("post_run_cell", lambda result: bindings.release(shell.user_ns))
 
 
@@ -61,7 +64,7 @@ def _run_cell(shell: Any, line: str, cell: str) -> Any:
     except HelpRequested as text:
         return console.answer(str(text))
     spec = config.resolve(given_options(arguments, words.expand, words.verbatim))
-    submission = Submission(spec)
+    submission = Submission(with_gutter_breakpoints(spec, shell))
     try:
         source = cell_source(cell, shell)
     except SyntaxError:
@@ -76,7 +79,7 @@ def _run_cell(shell: Any, line: str, cell: str) -> Any:
     if spec.bind_as:
         namespace[spec.bind_as] = job
     if not spec.background:
-        return follow(job, payload.packer.ledger)
+        return follow(job, payload.packer.ledger, running_cells_path(shell))
     if hasattr(shell, "kernel"):
         cards.show(job)
     if spec.tensorboard:

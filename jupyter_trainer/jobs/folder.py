@@ -85,7 +85,7 @@ class JobFolder(Layout):
         state = self.state()
         if not state.status.is_final:
             state.status, state.reason, state.ended = status, reason, time.time()
-            state.is_fetching, state.progress = False, None
+            state.is_fetching, state.progress, state.held = False, None, None
             for node in state.nodes.values():
                 node["status"] = status
             save(self.status, state)

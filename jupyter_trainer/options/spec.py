@@ -157,15 +157,20 @@ class JobSpec:
 
     tensorboard: bool = watching("--tensorboard", read.switch, "start TensorBoard with the job, and show its address")
     logdir: str | None = watching("--logdir PATH", read.text, "where the job writes event files")
-    debug: bool = watching("--debug", read.switch, "wait for a debugger")
+    debug: bool = watching("--debug", read.switch, "wait for a debugger before the first line")
     debug_on_error: bool = watching("--debug-on-error", read.switch, "keep a failed job for a debugger")
     debug_rank: int = watching("--debug-rank N", read.at_least(0), "the rank to debug", 0)
+    debug_timeout: float = watching(
+        "--debug-timeout DURATION", read.time_limit, "how long a job waits for a debugger", 600
+    )
 
     def __post_init__(self) -> None:
         if self.outputs and self.no_return:
             raise OptionError("--out names variables to bring back, and --no-return brings none. Drop one of them.")
         if self.nproc == "gpu" and not self.gpus:
             raise OptionError("--nproc gpu starts one process per GPU, so it needs --gpus N.")
+        if self.debug_rank >= (ranks := self.nodes * self.processes_per_node):
+            raise OptionError(f"--debug-rank {self.debug_rank} is no rank of this job. Give one from 0 to {ranks - 1}.")
         if both := sorted(set(self.env) & set(self.secret_env)):
             raise OptionError(f"{both[0]} is given to both --env and --secret-env. Drop one of them.")
 

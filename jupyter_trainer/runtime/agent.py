@@ -110,6 +110,9 @@ def _serve(connection: socket.socket, secret: bytes, lead: Lead, depot: Depot, s
         if request["kind"] in ("interrupt", "stop", "kill"):
             lead.post(request)
             channel.send({})
+        elif request["kind"] == "order":
+            lead.order_rank(request["order"])
+            channel.send({})
         elif request["kind"] == "forward":
             switchboard.forward(request, channel)
         elif request["kind"] == "answer":

@@ -14,7 +14,7 @@ _JOURNAL_BYTES = 4 << 20
 
 
 class Depot:
-    """Requests are `sync`, `events`, `put`, `get`, and `release` once the results are safe."""
+    """Requests are `sync`, `events`, `cell`, `put`, `get`, and `release` once the results are safe."""
 
     def __init__(self, layout: Layout) -> None:
         self._layout = layout
@@ -41,6 +41,8 @@ class Depot:
             for piece, data in event_files.pieces(layout.logdir, request["have"]):
                 channel.send(piece, data)
             channel.send({})
+        elif request["kind"] == "cell":
+            channel.send({}, layout.cell.read_bytes())
         elif request["kind"] == "put":
             transfer.receive(channel, layout.path)
             layout.delivered.touch()

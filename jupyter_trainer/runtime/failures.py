@@ -16,19 +16,26 @@ _LOST_PEER = re.compile(r"Connection (closed|reset)|Broken pipe|remote process e
 def describe(error: BaseException) -> dict[str, Any]:
     """Enough to show the exception where it cannot be unpickled."""
     cls = type(error)
-    try:
-        message = str(error)
-    except Exception:
-        message = "<unprintable>"
     return {
         "type": cls.__name__,
         "module": cls.__module__,
         "base": exceptions.builtin_base(cls).__name__,
-        "message": message[:100_000],
+        "message": _message(error)[:100_000],
         "frames": exceptions.frames(error),
-        # Probably the echo of another rank's failure.
-        "lost_peer": isinstance(error, RuntimeError) and bool(_LOST_PEER.search(message)),
+        "lost_peer": is_lost_peer(error),
     }
+
+
+def _message(error: BaseException) -> str:
+    try:
+        return str(error)
+    except Exception:
+        return "<unprintable>"
+
+
+def is_lost_peer(error: BaseException) -> bool:
+    """Whether it is probably the echo of another rank's failure."""
+    return isinstance(error, RuntimeError) and bool(_LOST_PEER.search(_message(error)))
 
 
 def format_traceback(error: BaseException) -> str:

@@ -9,7 +9,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
-from . import event_files
+from . import event_files, holds
 from .journal import Journal
 from .layout import Layout, save, write_atomically
 from .plan import Plan
@@ -58,10 +58,11 @@ class Lead:
         self._clean_exit: _Ending | None = None
         self._is_interrupted = False
         self._preparing = "Installing packages" if plan.requirements else "Starting"
+        self._holds = holds.Holds(plan, self._release, lambda text: self.post({"kind": "note", "text": text}))
         self.state = State()
 
     def post(self, record: Message, body: bytes = b"") -> None:
-        if record["kind"] in _EVENTS:
+        if record["kind"] in _EVENTS or record["kind"] in holds.EVENTS:
             self._events.put((record, body))
         elif record["kind"] == "piece":
             event_files.write(self._layout.logdir, record, body)
@@ -73,6 +74,10 @@ class Lead:
         if node not in self._nodes:
             raise ConnectionError(f"node {node} has not joined")
         self._nodes[node](order)
+
+    def order_rank(self, order: Message) -> None:
+        """Likewise, for the order's `rank`."""
+        self.order_one(order["rank"] // self._plan.nproc, order)
 
     def run(self) -> None:
         """Returns when no rank is left. The job has ended only after `conclude`."""
@@ -87,7 +92,7 @@ class Lead:
                 continue
             with suppress(queue.Empty):
                 event, body = self._events.get(timeout=min(wait_s, 3600))
-                getattr(self, f"_on_{event['kind']}")(event, body)
+                getattr(self, "_on_debugging" if event["kind"] in holds.EVENTS else f"_on_{event['kind']}")(event, body)
         self._order("leave")
 
     def count_as_lost(self) -> None:
@@ -100,7 +105,7 @@ class Lead:
         ending = causes[0] if causes else self._clean_exit or _Ending(Status.COMPLETE, "")
         if ending.pickled:
             write_atomically(self._layout.error, ending.pickled)
-        self.state.lost_node = ending.lost_node
+        self.state.lost_node, self.state.held = ending.lost_node, None
         self.state.error, self.state.ended = ending.error, time.time()
         for node in self.state.nodes.values():
             if not Status(node["status"]).is_final:
@@ -173,6 +178,14 @@ class Lead:
         if self._plan.timeout_s:
             reason = f"The job was stopped at its --timeout of {self._plan.timeout_s:g} s. Raise it to run longer."
             self._after(self._plan.timeout_s, lambda: self._end(_Ending(Status.FAILED, reason), STOP_GRACE_S))
+
+    def _on_debugging(self, event: Message, body: bytes) -> None:
+        self.state.reason = self._holds.take(event, self.state)
+        save(self._layout.status, self.state)
+
+    def _release(self, rank: int) -> None:
+        with suppress(OSError):
+            self.order_rank({"kind": "release", "rank": rank})
 
     def _on_unfit(self, event: Message, body: bytes) -> None:
         self._pending.discard(event["node"])

@@ -15,6 +15,7 @@ REMOTE = "JUPYTER_TRAINER_REMOTE"
 # Read once, so that the cell may change its environment.
 _address = os.environ.get(ADDRESS, "")
 rank = int(os.environ.get(RANK, 0))
+process = os.getpid()
 is_remote = bool(os.environ.get(REMOTE))
 
 _channel: Channel | None = None
@@ -23,6 +24,11 @@ _lock = threading.Lock()
 
 def in_job() -> bool:
     return bool(_address)
+
+
+def scratch() -> str:
+    """A private folder that goes with the job."""
+    return os.path.dirname(_address)
 
 
 def dial() -> socket.socket:

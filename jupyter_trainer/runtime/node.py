@@ -1,10 +1,12 @@
 """Starts and watches the ranks of one node, on the orders of the lead.
 
-Orders are `start`, `interrupt`, `kill`, `leave`. Besides journal records, a node emits `ready`, then each
-rank's `ended` and `exited`, each `piece` of an event file, and last `finished`; or `unfit` if it cannot go on.
+Orders are `start`, `interrupt`, `kill`, `leave`, and those that it passes to one `rank`. Besides journal records and
+each `piece` of an event file, a node emits `ready`, then each rank's `ended` and `exited`, and last `finished`; or
+`unfit` if it cannot go on.
 """
 
 import os
+import queue
 import shutil
 import signal
 import socket
@@ -14,7 +16,7 @@ import tempfile
 import threading
 from collections.abc import Callable
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
 from . import link, packages
@@ -34,6 +36,7 @@ _SLOW_INSTALL_S = 20
 @dataclass
 class _Rank:
     process: subprocess.Popen[bytes]
+    orders: queue.SimpleQueue[Message] = field(default_factory=queue.SimpleQueue)
     has_ended: bool = False
     has_saved: bool = False
     was_killed: bool = False
@@ -94,6 +97,8 @@ class Node:
                 self._emit({"kind": "unfit", "problem": f"The job's processes could not be started: {error}"})
         elif order["kind"] in ("interrupt", "kill"):
             self._signal(order)
+        elif rank := self._ranks.get(order.get("rank", -1)):
+            rank.orders.put(order)
 
     def _signal(self, order: Message) -> None:
         for rank in self._ranks.values():
@@ -193,6 +198,8 @@ class Node:
         with channel, suppress(OSError):
             while True:
                 record, body = channel.receive()
+                while record["kind"] == "lifeline":
+                    channel.send(self._ranks[record["rank"]].orders.get())
                 rank, in_order = self._ranks[record["rank"]], record.pop("in_order")
                 if in_order:
                     self._output.drain(record["rank"])

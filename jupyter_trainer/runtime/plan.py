@@ -43,6 +43,10 @@ class Plan:
     """Where the ranks write event files, if not in the agent's folder."""
     has_gpus: bool = False
     """Whether the ranks may be using GPUs."""
+    debug: bool = False
+    debug_on_error: bool = False
+    debug_rank: int = 0
+    debug_timeout_s: float = 600
     command: str | None = None
     """A shell command. Without one, the job runs `cell.py` on its `inputs`."""
     is_solitary: bool = False

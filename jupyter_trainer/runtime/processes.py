@@ -4,8 +4,10 @@ import ctypes
 import os
 import signal
 import sys
+import threading
 from contextlib import suppress
 from pathlib import Path
+from typing import Any
 
 _PR_SET_CHILD_SUBREAPER = 36
 RUNTIME_ROOT = str(Path(__file__).parents[2])
@@ -21,6 +23,13 @@ def python_command(python: str, root: str, module: str) -> list[str]:
         "__import__('jupyter_trainer.runtime.%s', fromlist=['main']).main()"
     )
     return [python, "-u", "-c", start % (root, module)]
+
+
+def unseen_thread(target: Any, *arguments: Any) -> threading.Thread:
+    """One that a debugger neither lists nor pauses."""
+    thread = threading.Thread(target=target, args=arguments, name="jupyter_trainer", daemon=True)
+    vars(thread).update(is_pydev_daemon_thread=True, pydev_do_not_trace=True)
+    return thread
 
 
 def describe_exit(code: int) -> str:

@@ -17,8 +17,10 @@ from ..errors import TrainerError
 from . import failures, link
 from .cell import Cell
 from .layout import Layout, load
+from .pauses import Pauses
 from .plan import Plan
-from .processes import describe_exit
+from .processes import describe_exit, unseen_thread
+from .wire import Channel
 
 _RENDEZVOUS_CHECK_S = 3
 
@@ -26,9 +28,10 @@ _RENDEZVOUS_CHECK_S = 3
 def main() -> None:
     layout = Layout(Path(os.environ[link.FOLDER]))
     plan = load(layout.plan, Plan)
-    threading.Thread(target=_watch, args=(plan,), name="jupyter_trainer", daemon=True).start()
+    pauses = Pauses(plan, str(layout.cell))
+    unseen_thread(_watch, plan, pauses).start()
     if plan.command is None:
-        _run_cell(Cell(layout, plan))
+        _run_cell(Cell(layout, plan), pauses)
     else:
         _run_command(plan.command)
     link.tell({"kind": "saved"})
@@ -40,8 +43,7 @@ def _accept_interrupts() -> None:
     signal.pthread_sigmask(signal.SIG_UNBLOCK, {signal.SIGINT})
 
 
-def _run_cell(cell: Cell) -> None:
-    process = os.getpid()
+def _run_cell(cell: Cell, pauses: Pauses) -> None:
     is_prepared = False
     error: BaseException | None = None
     try:
@@ -49,12 +51,13 @@ def _run_cell(cell: Cell) -> None:
             _accept_interrupts()
             cell.prepare()
             is_prepared = True
-            cell.run()
+            with pauses.around(cell.namespace):
+                cell.run()
         finally:
             signal.signal(signal.SIGINT, signal.SIG_IGN)
     except BaseException as raised:
         error = raised
-    if os.getpid() != process:
+    if os.getpid() != link.process:
         # A child that the cell has forked must not report as the rank.
         raise error or SystemExit
     _flush()
@@ -104,11 +107,15 @@ def _run_command(command: str) -> None:
     link.tell({"kind": "ended", "problem": code and f"The command {describe_exit(code)}. Its log may say why."})
 
 
-def _watch(plan: Plan) -> None:
-    """End this rank's processes if the agent dies, and say so when it waits long for other ranks."""
-    with link.dial() as lifeline:
-        checks_waiting = 0
-        while not select.select([lifeline], [], [], _RENDEZVOUS_CHECK_S)[0]:
+def _watch(plan: Plan, pauses: Pauses) -> None:
+    """Take the agent's orders, end this rank's processes if it dies, and say so when other ranks are long in coming."""
+    with link.dial() as lifeline, suppress(OSError):
+        orders, checks_waiting = Channel(lifeline), 0
+        orders.send({"kind": "lifeline", "rank": link.rank})
+        while True:
+            if select.select([lifeline], [], [], _RENDEZVOUS_CHECK_S)[0]:
+                pauses.obey(orders.receive()[0])
+                continue
             frame = sys._current_frames().get(threading.main_thread().ident or 0)
             callers = [caller.f_code.co_name for caller, _ in traceback.walk_stack(frame)] if frame else []
             del frame

@@ -45,6 +45,10 @@ class State:
     """Whether the job's code has ended, and its results are on their way here."""
     progress: float | None = None
     """The share of a transfer that is done, while one is under way."""
+    held: dict[str, Any] | None = None
+    """The `rank` that waits for a debugger, with `why` and `where`."""
+    debuggers: dict[str, dict[str, Any]] = field(default_factory=dict)
+    """By rank: debugpy's `port` and the paths of its `cell` and `work`, or the `problem` that it had."""
     nodes: dict[str, dict[str, str]] = field(default_factory=dict)
     """The `status` and `host` of each node that has joined, by its number."""
 

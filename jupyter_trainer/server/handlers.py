@@ -11,9 +11,11 @@ from jupyter_server.base.handlers import APIHandler
 from tornado.web import authenticated
 
 from .. import console
+from ..client.debugging.session import DebugSession
 from ..client.registry import all_jobs
 from ..errors import JobNotFoundError, OptionError, TrainerError
 from ..frontend.views import JobView
+from ..runtime.status import Status
 from . import places
 from .roster import Roster
 
@@ -93,6 +95,26 @@ class Stop(_Handler):
         await self.reply(lambda: self.view(name).job.stop())
 
 
+class Debug(_Handler):
+    @authenticated
+    @_executes
+    async def post(self, name: str) -> None:
+        await self.reply(lambda: self.session(name).facts())
+
+    def session(self, name: str) -> DebugSession:
+        job = self.view(name).job
+        if job.status is Status.CREATED:
+            raise TrainerError(f"Job {name} has not started yet. Try again when it runs.")
+        return job.debug()
+
+
+class LaunchJson(Debug):
+    @authenticated
+    @_executes
+    async def post(self, name: str) -> None:
+        await self.reply(lambda: {"path": str(self.session(name).add_to_vscode())})
+
+
 class TensorBoard(_Handler):
     @authenticated
     @_executes
@@ -130,6 +152,8 @@ ROUTES = {
     _JOB: OneJob,
     f"{_JOB}/log": Log,
     f"{_JOB}/stop": Stop,
+    f"{_JOB}/debug": Debug,
+    f"{_JOB}/vscode": LaunchJson,
     "tensorboard": TensorBoard,
     "gpus": Gpus,
     "proxy": Proxy,

@@ -7,6 +7,8 @@ export interface Bridge {
   job(ref: JobRef): Promise<Job | null>;
   log(ref: JobRef, query: LogQuery): Promise<LogPage>;
   stop(ref: JobRef): Promise<void>;
+  /** Shows a dialog. */
+  debug(ref: JobRef): Promise<void>;
   openJob(ref: JobRef): Promise<void>;
   openTensorBoard(names: string[]): Promise<void>;
 }

@@ -63,6 +63,14 @@ export interface LogPage {
   matches: number;
 }
 
+/** What an editor needs to attach. `elsewhere` is the command for one on another machine. */
+export interface Debugging {
+  port: number;
+  launch_config: { name: string };
+  source_path: string;
+  elsewhere: string;
+}
+
 export interface Pool {
   resource: string;
   total: number | null;

@@ -156,6 +156,14 @@ class Api:
                 return None
             raise
 
+    def may(self, verb: str, kind: str) -> bool:
+        """Whether the account may do that in the namespace."""
+        resource, _, subresource = kind.partition("/")
+        asked = {"namespace": self.target.namespace, "verb": verb, "resource": resource, "subresource": subresource}
+        review = {"spec": {"resourceAttributes": asked | {"group": "batch" if resource == "jobs" else ""}}}
+        answer = self.call("POST", "/apis/authorization.k8s.io/v1/selfsubjectaccessreviews", review)
+        return bool(answer["status"]["allowed"])
+
     def refusal(self, status: int, detail: str, verb: str, kind: str) -> ApiError:
         where = f'{verb} {kind} in the namespace "{self.target.namespace}"'
         if status == 401:

@@ -152,7 +152,7 @@ class KubernetesBackend(Backend):
                         raise
             _handle_path(folder).unlink(missing_ok=True)
 
-    def discover(self) -> list[Stranger]:
+    def discover(self, name: str | None = None) -> list[Stranger]:
         if not (self.spec.kubeconfig or cluster.default_kubeconfig() or cluster.in_cluster()):
             return []
         api = self._api()
@@ -162,9 +162,13 @@ class KubernetesBackend(Backend):
         return [
             _stranger(api, job["metadata"]["name"], job["metadata"]["labels"][remote.ID_LABEL])
             for job in found
-            if job["metadata"]["labels"].get(manifests.OWNER_LABEL) == owner
+            if (job["metadata"]["labels"].get(manifests.OWNER_LABEL) == owner or job["metadata"]["name"] == name)
             and "deletionTimestamp" not in job["metadata"]
         ]
+
+    def flags_elsewhere(self, folder: JobFolder) -> list[str]:
+        """Without the context, whose name is each machine's own."""
+        return ["--namespace", handle.target["namespace"]] if (handle := _handle(folder)) else []
 
     def place(self) -> str:
         return f"{self._api().target} {self.spec.gpu_resource}"
@@ -175,19 +179,12 @@ class KubernetesBackend(Backend):
     def check(self) -> list[Finding]:
         api = self._api()
         version, namespace = api.call("GET", "/version", wait_s=5)["gitVersion"], api.target.namespace
-        lacking = [f"{verb} {kind}" for kind, verbs in _RIGHTS.items() for verb in verbs if not _may(api, verb, kind)]
+        lacking = [f"{verb} {kind}" for kind, verbs in _RIGHTS.items() for verb in verbs if not api.may(verb, kind)]
         rights = Finding(f'all rights needed in the namespace "{namespace}"')
         if lacking:
             remedy = "Choose another --namespace, or ask for the Role in the manual."
             rights = Finding(f'in the namespace "{namespace}" you may not {", ".join(lacking)}', remedy)
         return [Finding(f"Kubernetes {version} at {api.target.server}"), rights]
-
-
-def _may(api: Api, verb: str, kind: str) -> bool:
-    resource, _, subresource = kind.partition("/")
-    asked = {"namespace": api.target.namespace, "verb": verb, "resource": resource, "subresource": subresource}
-    review = {"spec": {"resourceAttributes": asked | {"group": "batch" if resource == "jobs" else ""}}}
-    return bool(api.call("POST", "/apis/authorization.k8s.io/v1/selfsubjectaccessreviews", review)["status"]["allowed"])
 
 
 def _owner(api: Api) -> str:

@@ -13,7 +13,7 @@ _DATA, _MESSAGE_BYTES = 0, 1 << 18
 
 
 class ForwardStream:
-    def __init__(self, api: Api, pod: str, port: int) -> None:
+    def __init__(self, api: Api, pod: str, port: int, silence_s: float | None = SILENCE_S) -> None:
         from websockets.exceptions import InvalidStatus, WebSocketException
         from websockets.sync.client import connect
 
@@ -41,7 +41,7 @@ class ForwardStream:
             raise api.refusal(status, detail, "get and create", "pods/portforward") from None
         except WebSocketException as error:
             raise ConnectionError(str(error)) from None
-        self._unnamed_channels = {0, 1}
+        self._silence_s, self._unnamed_channels = silence_s, {0, 1}
         self._received = memoryview(b"")
 
     def sendall(self, data: bytes) -> None:
@@ -58,7 +58,7 @@ class ForwardStream:
 
         while not self._received:
             try:
-                message = memoryview(self._socket.recv(SILENCE_S, decode=False))
+                message = memoryview(self._socket.recv(self._silence_s, decode=False))
             except WebSocketException:
                 return b""
             if not message:

@@ -31,6 +31,10 @@ _ARGUMENTS: dict[str, tuple[tuple[str, ...], dict[str, Any]]] = {
     "subject": (("subject",), {"nargs": "?", "default": "node", "metavar": "node|job", "help": "(default: node)"}),
     "port": (("port",), {"metavar": "[LOCAL:]PORT", "help": "the job's port, and the one here (default: a free one)"}),
     "node": (("-i", "--instance"), {"default": "0", "help": "a rank or an instance (default: rank 0)"}),
+    "pod": (("--pod",), {"help": "any pod, in place of a job"}),
+    "rank": (("--rank",), {"metavar": "N", "help": "(default: the one that waits for a debugger, or --debug-rank)"}),
+    "debugpy": (("--port",), {"metavar": "[LOCAL:]PORT", "help": "a pod's debugpy (default 5678); for a job, LOCAL"}),
+    "vscode": (("--vscode",), {"action": "store_true", "help": "add it to .vscode/launch.json"}),
     "reset": (("--reset",), {"action": "store_true", "help": "forget this kernel's defaults"}),
 }
 
@@ -44,8 +48,8 @@ class Call:
     expand: Callable[[str], str]
     verbatim: Callable[[str], str]
 
-    def job(self) -> Job:
-        return find_job(self.arguments.job and self.expand(self.arguments.job), self.options)
+    def job(self, *, of_anyone: bool = False) -> Job:
+        return find_job(self.arguments.job and self.expand(self.arguments.job), self.options, of_anyone=of_anyone)
 
     def value(self, flag: str, read: Callable[[Any], Any], label: str = "") -> Any:
         given = getattr(self.arguments, flag[2:].replace("-", "_"))

@@ -2,19 +2,22 @@
 
 import json
 import re
-from pathlib import Path
+from collections.abc import Callable
+from typing import Any
 
 from ... import console
-from ...client import availability
+from ...client import availability, pods
+from ...client.debugging.session import DebugSession
 from ...client.registry import all_jobs, find_job
 from ...client.tunnels import Tunnel
 from ...errors import OptionError
-from ...options import config
+from ...options import config, values
 from .. import top
+from ..debugging.offer import instructions
 from ..links import hand_over
 from .table import Call, command
 
-_tunnels: dict[tuple[Path, str, int], Tunnel] = {}
+_tunnels: dict[tuple[Any, ...], Tunnel] = {}
 
 
 @command("top", "subject", "json")
@@ -39,16 +42,48 @@ def _tensorboard(call: Call) -> None:
     hand_over(first.tensorboard(*others))
 
 
-@command("forward", "job", "port", "node")
+@command("debug", "job", "rank", "pod", "debugpy", "vscode", "json")
+def _debug(call: Call) -> None:
+    """Open the way to a job's debugger, and give the launch configuration for it."""
+    local_port, port = call.value("--port", _ports) or (0, 0)
+    if pod := _pod(call):
+        spec, port = config.resolve(call.options), port or DebugSession.usual_port
+        session = _kept(
+            ("debug", pod, spec.namespace, port), local_port, lambda: pods.debug(spec, pod, port, local_port)
+        )
+    else:
+        session = call.job(of_anyone=True).debug(call.value("--rank", values.at_least(0)), local_port or port)
+    if call.arguments.vscode:
+        console.note(f'"{session.launch_config["name"]}" is in {session.add_to_vscode()}.')
+    hand_over(session, json.dumps(session.facts(), indent=2) if call.arguments.json else instructions(session))
+
+
+@command("forward", "job", "port", "node", "pod")
 def _forward(call: Call) -> None:
-    """Lead a port of this machine's loopback to a port of a job."""
+    """Lead a port of this machine's loopback to a port of a job or a pod."""
     local_port, port = call.value("--port", _ports, "The port")
-    job, instance = call.job(), call.value("--instance", str)
-    # A cell that is run again keeps its address.
-    key = (job.folder.path, instance, port)
+    if pod := _pod(call):
+        spec = config.resolve(call.options)
+        hand_over(_kept((pod, spec.namespace, port), local_port, lambda: pods.forward(spec, pod, port, local_port)))
+    else:
+        job, instance = call.job(), call.value("--instance", str)
+        hand_over(
+            _kept((job.folder.record.id, instance, port), local_port, lambda: job.forward(port, local_port, instance))
+        )
+
+
+def _pod(call: Call) -> str | None:
+    if call.arguments.pod and call.arguments.job:
+        raise OptionError("Name a job or a --pod, not both.")
+    pod: str | None = call.value("--pod", str)
+    return pod
+
+
+def _kept(key: tuple[Any, ...], local_port: int, make: Callable[[], Tunnel]) -> Any:
+    """A cell that is run again keeps its address."""
     if not ((kept := _tunnels.get(key)) and kept.is_open and local_port in (0, kept.port)):
-        _tunnels[key] = job.forward(port, local_port, instance)
-    hand_over(_tunnels[key])
+        _tunnels[key] = make()
+    return _tunnels[key]
 
 
 def _ports(text: str) -> tuple[int, int]:

@@ -2,7 +2,7 @@
 
 import { URLExt } from '@jupyterlab/coreutils';
 import { ServerConnection } from '@jupyterlab/services';
-import type { Job, JobRef, LogPage, LogQuery, Place, Summary } from '../model';
+import type { Debugging, Job, JobRef, LogPage, LogQuery, Place, Summary } from '../model';
 
 const NO_EXTENSION =
   'The Jupyter server does not have jupyter-trainer. Install it where the server runs, and restart the server.';
@@ -40,6 +40,15 @@ export class Api {
 
   async delete({ name, id }: JobRef): Promise<void> {
     await this.request('DELETE', `jobs/${encodeURIComponent(name)}`, { id });
+  }
+
+  debug({ name, id }: JobRef): Promise<Debugging> {
+    return this.request('POST', `jobs/${encodeURIComponent(name)}/debug`, { id });
+  }
+
+  /** Gives the file's path. */
+  async addToVsCode({ name, id }: JobRef): Promise<string> {
+    return (await this.request<{ path: string }>('POST', `jobs/${encodeURIComponent(name)}/vscode`, { id })).path;
   }
 
   async discover(): Promise<void> {

@@ -47,6 +47,7 @@ function activate(app: JupyterFrontEnd, palette: ICommandPalette | null, restore
     job: (job) => api.job(job),
     log: (job, query) => api.log(job, query),
     stop: (job) => commands.stop(job),
+    debug: (job) => commands.debug(job),
     openJob: (job) => commands.openJob(job),
     openTensorBoard: (names) => commands.openTensorBoard(names),
   } satisfies Bridge;

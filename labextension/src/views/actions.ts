@@ -16,7 +16,7 @@ export type Handlers = Partial<Record<keyof typeof BUTTONS, Action['run']>>;
 
 /** Those of `handlers` that fit the job's state. */
 export function actionsFor(job: Summary, handlers: Handlers): Action[] {
-  const unfit = hasEnded(job) ? ['stop', 'debug'] : ['pull'];
+  const unfit = [hasEnded(job) ? 'stop' : 'pull', (job.status !== 'Running' || job.work === 'command') && 'debug'];
   return Object.entries(BUTTONS).flatMap(([name, button]) => {
     const run = handlers[name as keyof Handlers];
     return run && !unfit.includes(name) ? [{ ...button, run }] : [];

@@ -1,11 +1,12 @@
 /** The card under a cell. It goes through Jupyter's server where that knows the job, and else through the kernel. */
 
 import type { AnyModel } from '@anywidget/types';
-import { useCallback, useMemo, useRef } from 'preact/hooks';
+import { useCallback, useMemo, useRef, useState } from 'preact/hooks';
 import type { Bridge } from '../bridge';
-import { hasEnded, type Job, type LogPage, refOf } from '../model';
+import { type Debugging, hasEnded, type Job, type LogPage, refOf } from '../model';
 import { actionsFor, type Handlers } from '../views/actions';
 import { plain } from '../views/ansi';
+import { Attach } from '../views/attach';
 import { Card, type Pane } from '../views/card';
 import { Hint } from '../views/controls';
 import type { LogSource } from '../views/log';
@@ -28,6 +29,7 @@ interface Facts {
 export function CardWidget({ model }: { model: AnyModel }) {
   const facts = useFacts<Facts>(model);
   const [box, wasServed] = [useRef<HTMLDivElement>(null), useRef(false)];
+  const [debugging, setDebugging] = useState<Debugging>();
   const { name, id } = facts.job;
   const askServer = useCallback(async () => (await globalThis.jupyterTrainer?.job({ name, id })) ?? null, [name, id]);
   const { value: served, trouble } = usePolling(askServer, (job) => job && (hasEnded(job) ? 10_000 : 1000), box);
@@ -39,6 +41,9 @@ export function CardWidget({ model }: { model: AnyModel }) {
     [lab, name, id, model],
   );
   const handlers = lab ? throughServer(lab, facts) : throughKernel(model, facts);
+  if (!lab && !facts.is_awaited)
+    handlers.debug = async () => setDebugging((await ask<Debugging>(model, 'debug')).value);
+  const addToVsCode = async () => (await ask<{ path: string }>(model, 'vscode')).value.path;
   if (!facts.is_followed) handlers.pull = async () => (await ask(model, 'pull')).said.join('\n');
   return (
     <div ref={box}>
@@ -55,6 +60,7 @@ export function CardWidget({ model }: { model: AnyModel }) {
           trouble={served ? trouble : undefined}
         />
       )}
+      {debugging && !hasEnded(job) && <Attach debugging={debugging} addToVsCode={addToVsCode} />}
     </div>
   );
 }
@@ -69,6 +75,7 @@ function throughServer(lab: Bridge, { job }: Facts): Handlers {
   return {
     stop: () => lab.stop(refOf(job)),
     tensorboard: () => lab.openTensorBoard([job.name]),
+    debug: () => lab.debug(refOf(job)),
     open: () => lab.openJob(refOf(job)),
   };
 }

@@ -5,7 +5,9 @@ import { Dialog, InputDialog, showDialog, showErrorMessage } from '@jupyterlab/a
 import { messageOf } from '../format';
 import { hasEnded, type JobRef, refOf, type Summary } from '../model';
 import type { Handlers } from '../views/actions';
+import { Attach } from '../views/attach';
 import type { Api } from './api';
+import { Mount } from './mount';
 import type { Roster } from './roster';
 import type { Tabs } from './tabs';
 
@@ -15,6 +17,7 @@ export const Command = {
   stop: 'jupyter-trainer:stop',
   delete: 'jupyter-trainer:delete',
   tensorBoard: 'jupyter-trainer:tensorboard',
+  debug: 'jupyter-trainer:debug',
   compare: 'jupyter-trainer:compare',
   openPort: 'jupyter-trainer:open-port',
 } as const;
@@ -35,6 +38,12 @@ export class Commands {
     );
     this.addForJob(Command.delete, 'Delete Job', (job) => this.delete(job));
     this.addForJob(Command.tensorBoard, 'Open TensorBoard', (job) => this.openTensorBoard([job.name]));
+    this.addForJob(
+      Command.debug,
+      'Debug Job',
+      (job) => this.debug(job),
+      (job) => job.status === 'Running',
+    );
     this.add(Command.compare, 'Compare Jobs in TensorBoard…', () => this.compare());
     this.add(Command.openPort, 'Open Port', ({ port, title }) => tabs.showPort(Number(port), String(title)));
   }
@@ -44,6 +53,7 @@ export class Commands {
     const run = (command: string) => () => this.app.commands.execute(command, job);
     return {
       open: run(Command.openJob),
+      debug: run(Command.debug),
       stop: run(Command.stop),
       delete: run(Command.delete),
       tensorboard: run(Command.tensorBoard),
@@ -61,6 +71,12 @@ export class Commands {
 
   async openTensorBoard(names: string[]): Promise<void> {
     await this.tabs.showPort(await this.api.tensorBoard(names), `TensorBoard of ${names.join(', ')}`);
+  }
+
+  async debug(job: JobRef): Promise<void> {
+    const debugging = await this.api.debug(job);
+    const body = new Mount(() => <Attach debugging={debugging} addToVsCode={() => this.api.addToVsCode(job)} />);
+    await showDialog({ title: `Debug job ${job.name}`, body, buttons: [Dialog.okButton({ label: 'Close' })] });
   }
 
   private async delete(job: JobRef): Promise<void> {

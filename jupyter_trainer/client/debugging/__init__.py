@@ -1,0 +1,1 @@
+"""Debugging a job: the tunnel to its debugpy, and what an editor needs to attach."""

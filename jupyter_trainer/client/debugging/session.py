@@ -1,0 +1,92 @@
+"""An open way to a debugpy, with its launch configuration."""
+
+import base64
+import io
+import shlex
+import socket
+import zipfile
+from collections.abc import Callable
+from functools import cache
+from importlib.util import find_spec
+from pathlib import Path
+from typing import Any
+
+from ...errors import TrainerError
+from ..tunnels import LOOPBACK, Tunnel
+from . import launch_json
+
+
+class DebugSession(Tunnel):
+    """Any client of the Debug Adapter Protocol can attach to its port, one at a time."""
+
+    usual_port = 5678
+
+    def __init__(
+        self,
+        title: str,
+        carry: Callable[[socket.socket], None],
+        local_port: int = 0,
+        is_over: Callable[[], bool] = bool,
+        *,
+        mappings: list[tuple[Path, str]],
+        source_path: Path | None = None,
+        workspace: Path,
+        command: list[str],
+    ) -> None:
+        """`mappings` pair paths here with the debuggee's. `command` opens the same from another machine."""
+        super().__init__(title, carry, local_port, is_over)
+        self.source_path, self._mappings, self._workspace = source_path, mappings, workspace
+        tunnel = f"{self.port}:{LOOPBACK}:{self.port}"
+        self.elsewhere = shlex.join(command or ["ssh", "-N", "-L", tunnel, socket.gethostname()])
+
+    @property
+    def url(self) -> str:
+        return f"tcp://{LOOPBACK}:{self.port}"
+
+    @property
+    def launch_config(self) -> dict[str, Any]:
+        """For VS Code. Without the path mappings, a breakpoint would look set and never be hit."""
+        return {
+            "name": launch_json.ENTRY,
+            "type": "debugpy",
+            "request": "attach",
+            "connect": {"host": LOOPBACK, "port": self.port},
+            "pathMappings": [{"localRoot": str(here), "remoteRoot": there} for here, there in self._mappings],
+            "justMyCode": True,
+        }
+
+    def add_to_vscode(self, folder: str | Path | None = None) -> Path:
+        """Put the configuration in a folder's `.vscode/launch.json`, by default the notebook's workspace's."""
+        return launch_json.add(Path(folder) if folder else launch_json.workspace(self._workspace), self.launch_config)
+
+    def facts(self) -> dict[str, Any]:
+        source = self.source_path and str(self.source_path)
+        return {
+            "port": self.port,
+            "launch_config": self.launch_config,
+            "source_path": source,
+            "elsewhere": self.elsewhere,
+        }
+
+    def _repr_html_(self) -> None:
+        """Its port is nothing for a browser."""
+
+
+def debugpy_for(is_remote: bool) -> dict[str, str]:
+    """This Python's debugpy, as a rank takes it."""
+    spec = find_spec("debugpy")
+    if not spec or not spec.origin:
+        raise TrainerError("debugpy is not installed here. Run `pip install debugpy`.")
+    folder = Path(spec.origin).parent
+    return {"archive": _archive(folder)} if is_remote else {"path": str(folder)}
+
+
+@cache
+def _archive(folder: Path) -> str:
+    """Without its compiled accelerators, it runs on any platform and release of Python."""
+    data = io.BytesIO()
+    with zipfile.ZipFile(data, "w", zipfile.ZIP_DEFLATED, compresslevel=1, strict_timestamps=False) as archive:
+        for path in folder.rglob("*.py"):
+            if "winappdbg" not in path.parts:
+                archive.write(path, path.relative_to(folder))
+    return base64.b64encode(data.getvalue()).decode()

@@ -1,0 +1,109 @@
+"""Brings a debugger to the job of a waiting cell: JupyterLab's own if it is on, and else what an editor needs."""
+
+import contextvars
+import json
+import sys
+import threading
+from dataclasses import replace
+from typing import Any
+
+from ... import console
+from ...client.debugging.session import DebugSession
+from ...client.job import Job
+from ...errors import TrainerError
+from ...options.spec import JobSpec
+from ...runtime.status import State, Status
+from .bridge import Bridge
+
+
+def instructions(session: DebugSession) -> str:
+    """For a person with VS Code or another client."""
+    source = f" Set the cell's breakpoints in {session.source_path}." if session.source_path else ""
+    return (
+        f"{session}. Attach with this launch configuration; `jupyter trainer debug --vscode` adds it to "
+        f".vscode/launch.json.{source}\n{json.dumps(session.launch_config, indent=2)}\n"
+        f"If your editor is on another machine, run this there first: {session.elsewhere}"
+    )
+
+
+def with_gutter_breakpoints(spec: JobSpec, shell: Any) -> JobSpec:
+    """A plain cell stops at the debugger's breakpoints, so its job waits for them to be set."""
+    bridge = Bridge.of(shell)
+    return replace(spec, debug=True) if bridge and bridge.has_breakpoints and not spec.background else spec
+
+
+def running_cells_path(shell: Any) -> str | None:
+    """The file name that the kernel and JupyterLab have agreed on for the cell that has called us."""
+    frame: Any = sys._getframe()
+    while frame and frame.f_globals is not shell.user_global_ns:
+        frame = frame.f_back
+    return frame and str(frame.f_code.co_filename)
+
+
+class Offer:
+    """Call `look` with each new state, and `close` at the end. The slow part runs in a thread."""
+
+    def __init__(self, job: Job, cell_path: str | None) -> None:
+        self._job, self._cell_path = job, cell_path
+        self._bridge = Bridge.of(console.shell()) if job.folder.record.work != "command" else None
+        self._text = console.LiveText("debug")
+        self._worker: threading.Thread | None = None
+        self._offered_rank: int | None = None
+        self._bridged_rank: int | None = None
+        self._has_failed = False
+
+    def look(self, state: State) -> None:
+        if state.status is not Status.RUNNING or state.is_fetching or (self._worker and self._worker.is_alive()):
+            return
+        bridge, held = self._bridge, state.held["rank"] if state.held else None
+        if bridge and bridge.is_on and not self._has_failed:
+            if bridge.is_attached:
+                is_wanted = held not in (None, self._bridged_rank) and not bridge.is_paused
+            else:
+                is_wanted = held is not None or bridge.has_breakpoints
+            if is_wanted:
+                self._start(self._attach, self._job.folder.spec.debug_rank if held is None else held)
+        elif held not in (None, self._offered_rank):
+            self._offered_rank = held
+            self._start(self._describe, held)
+
+    def close(self) -> None:
+        if self._worker:
+            self._worker.join(5)
+        if self._bridge:
+            self._bridge.detach()
+        self._text.show("")
+
+    def _start(self, work: Any, rank: int | None) -> None:
+        self._worker = threading.Thread(target=contextvars.copy_context().run, args=(work, rank), daemon=True)
+        self._worker.start()
+
+    def _attach(self, rank: int) -> None:
+        assert self._bridge
+        try:
+            self._bridge.attach(self._job.debug(rank), self._cell_path)
+        except (TrainerError, OSError) as error:
+            self._has_failed = True
+            self._warn(error)
+        else:
+            self._bridged_rank, self._offered_rank = rank, None
+            self._text.show("")
+
+    def _describe(self, rank: int) -> None:
+        try:
+            session = self._job.debug(rank)
+        except TrainerError as error:
+            return self._warn(error)
+        return self._text.show(self._about_lab() + instructions(session), lasting=True)
+
+    def _about_lab(self) -> str:
+        if not hasattr(console.shell(), "kernel") or self._has_failed:
+            return ""
+        if not self._bridge:
+            return "JupyterLab's debugger cannot drive jobs from this kernel, whose internals are not as expected.\n"
+        return "To use JupyterLab's debugger, switch it on before you run the cell.\n"
+
+    def _warn(self, error: Exception) -> None:
+        state = self._job.state()
+        if not state.status.is_final and not state.is_fetching:
+            console.warn(str(error))
