@@ -8,14 +8,14 @@ from playwright.sync_api import expect
 
 CHROMIUM = next(filter(None, map(shutil.which, ("chromium", "chromium-browser", "google-chrome"))), None)
 QUIET = ["--disable-background-networking", "--disable-component-update", "--disable-quic", "--disable-sync"]
-expect.set_options(timeout=int(__import__("os").environ.get("W8", 60)) * 1000)
+expect.set_options(timeout=60_000)
 
 
 class Lab:
     def __init__(self, browser, server, folder, **context):
         self.server, self.folder = server, folder
         self.page = browser.new_context(**{"viewport": {"width": 1280, "height": 900}} | context).new_page()
-        self.page.set_default_timeout(int(__import__("os").environ.get("W8", 60)) * 1000)
+        self.page.set_default_timeout(60_000)
         self.errors = []
         self.page.on("pageerror", lambda error: self.errors.append(error.stack))
         self.page.goto(f"{server.url}lab?reset&token={server.token}")
@@ -52,7 +52,7 @@ class Lab:
         return cell
 
     def switch_debugger_on(self):
-        self.page.locator(".jp-DebuggerBugButton").click()
+        self.page.locator(".jp-DebuggerBugButton:visible").click()
         expect(self.cell(0).locator(".cm-breakpoint-gutter").first).to_be_visible()
 
     def set_breakpoint(self, number, line):

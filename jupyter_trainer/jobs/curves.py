@@ -64,7 +64,7 @@ class Charts:
                 "name": name,
                 "lines": [
                     {"name": line, "points": curve.points(), "last": f"{curve.last[1]:.5g}"}
-                    for line, curve in lines.items()
+                    for line, curve in sorted(lines.items())
                     if curve.last
                 ],
             }

@@ -40,7 +40,7 @@ class Pauses:
         self._is_released, self._holding = threading.Event(), threading.Lock()
         self._has_waited_in_vain = False
         sys.breakpointhook = self._at_breakpoint
-        signal.signal(_NUDGE, lambda *_: self._debuggee and self._debuggee.trace_this_thread())
+        signal.signal(_NUDGE, lambda *_: self._debuggee.trace_this_thread() if self._debuggee else None)
         if plan.debug or plan.debug_on_error:
             when_imported("torch.distributed.distributed_c10d", _make_patient)
 

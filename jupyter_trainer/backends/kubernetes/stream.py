@@ -3,6 +3,7 @@
 It uses websockets, as the kubernetes package's own client downloads a hundred times slower.
 """
 
+import logging
 from contextlib import ExitStack
 from typing import Any
 
@@ -10,6 +11,8 @@ from ..base import SILENCE_S
 from .api import Api
 
 _DATA, _MESSAGE_BYTES = 0, 1 << 18
+# The library would log the token, and a traceback for some closed streams, into the user's cell.
+_SILENT = logging.Logger(__name__, logging.CRITICAL + 1)
 
 
 class ForwardStream:
@@ -30,6 +33,7 @@ class ForwardStream:
                     compression=None,
                     max_size=None,
                     close_timeout=1,
+                    logger=_SILENT,
                     **options,
                 )
             )
