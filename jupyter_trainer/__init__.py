@@ -17,6 +17,7 @@ if TYPE_CHECKING:
         Labels,
         LocalProcessBackendConfig,
         Name,
+        Sweep,
         TrainerClient,
     )
 
@@ -33,6 +34,7 @@ __all__ = [
     "Name",
     "OptionError",
     "Status",
+    "Sweep",
     "TrainerClient",
     "TrainerError",
     "this_job",

@@ -150,7 +150,7 @@ def test_queued_job_waits_past_its_deadline_and_can_be_interrupted(kernel, home)
         ("--runtime-class missing", "Check --runtime-class"),
         ("--label 'a b=c'", "is invalid"),
         ("--context missing", 'has no context "missing"'),
-        ("--kind tfjob", "Use --kind job"),
+        ("--runtime torch-distributed", "Add --kind trainjob"),
         pytest.param("-n default", 'may not create jobs in the namespace "default"', marks=on_test_bed),
         pytest.param("--image testbed/pause:1", "has no python3", marks=on_test_bed),
     ],

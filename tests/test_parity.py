@@ -13,16 +13,12 @@ PARITY, MORE = (
 )
 
 
-def play(new_kernel, where, case, first_line):
-    where.mkdir()
+def play(kernel, where, case, first_line):
     for name, text in case.get("files", {}).items():
         (where / name).parent.mkdir(exist_ok=True)
         (where / name).write_text(text)
-    kernel = new_kernel(where)
     kernel.run(case["before"])
-    cells = kernel.attempt(first_line + case["cell"]), kernel.attempt(case["after"])
-    kernel.close()
-    return cells
+    return kernel.attempt(first_line + case["cell"]), kernel.attempt(case["after"])
 
 
 def shown(cells):
@@ -30,20 +26,21 @@ def shown(cells):
 
 
 @pytest.fixture
-def compare(new_kernel, folder, tmp_path_factory, worker_id):
-    """The plain cell runs once for all backends."""
+def compare(new_kernel, folder, tmp_path, tmp_path_factory, worker_id, request):
+    """The plain cell runs once for all backends. A job gets a new kernel if it is to be `alone`."""
     shared = tmp_path_factory.getbasetemp()
     shared = shared if worker_id == "master" else shared.parent
 
-    def check(name, case):
+    def check(name, case, alone):
         expected = shared / f"{name}.json"
         with FileLock(f"{expected}.lock"):
             if not expected.exists():
-                plain, after = play(new_kernel, folder / "plain", case, "")
+                (where := tmp_path / "plain").mkdir()
+                plain, after = play(new_kernel(where), where, case, "")
                 assert not plain.error or "raise " in case["cell"], plain.traceback
                 assert not after.error, after.traceback
                 expected.write_text(shown([plain, after]))
-        job, after = play(new_kernel, folder / "job", case, "%%train\n")
+        job, after = play(new_kernel() if alone else request.getfixturevalue("kernel"), folder, case, "%%train\n")
         assert shown([job, after]) == expected.read_text(), job.traceback + job.said()
         assert "Job train-" in job.said("status")
         assert case["warns"] in job.warnings if "warns" in case else not job.warnings
@@ -53,11 +50,11 @@ def compare(new_kernel, folder, tmp_path_factory, worker_id):
 
 @pytest.mark.backends
 @pytest.mark.parametrize("name", PARITY)
-def test_sample_of_the_promise(name, compare, request):
+def test_sample_of_the_promise(name, compare, backend, request):
     # Most run as a user's first cell would, in the default image.
     if "needs" in PARITY[name]:
         request.getfixturevalue("libraries")
-    compare(name, PARITY[name])
+    compare(name, PARITY[name], alone=backend == "local")
 
 
 @pytest.mark.backends("local", "docker")
@@ -65,4 +62,4 @@ def test_sample_of_the_promise(name, compare, request):
 @pytest.mark.parametrize("name", MORE)
 def test_harder_case(name, compare):
     """Values move alike on all remote backends, so one of them stands for the rest."""
-    compare(name, MORE[name])
+    compare(name, MORE[name], alone="alone" in MORE[name])

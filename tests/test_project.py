@@ -11,7 +11,19 @@ from jupyter_trainer.options.parser import describe
 from jupyter_trainer.options.spec import OPTIONS
 
 ROOT = Path(__file__).parents[1]
-LAYERS = ["errors", "runtime", "console", "options", "jobs", "capture", "backends", "client", "frontend", "server"]
+LAYERS = [
+    "errors",
+    "runtime",
+    "console",
+    "options",
+    "jobs",
+    "capture",
+    "backends",
+    "client",
+    "pipelines",
+    "frontend",
+    "server",
+]
 
 
 def imports(path):

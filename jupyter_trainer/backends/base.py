@@ -13,8 +13,8 @@ from ..runtime.wire import Stream
 from .capacity import Capacity
 
 _NEED_NO_BACKEND = names_in("Variables", "Watching") | {
-    *("backend", "profile", "name", "nodes", "nproc", "packages", "requirements", "env", "secret_env"),
-    *("background", "bind_as", "dry_run", "timeout", "start_timeout", "hold"),
+    *("backend", "profile", "name", "nodes", "nproc", "ps", "chief", "packages", "requirements", "env", "secret_env"),
+    *("background", "bind_as", "dry_run", "timeout", "start_timeout", "hold", "sweep", "max_parallel"),
 }
 _ONLY_NOTED = names_in("Where", "Placement") | {
     "image",
@@ -129,6 +129,10 @@ class Backend(ABC):
 
     def flags_elsewhere(self, folder: JobFolder) -> list[str]:
         """The options with which a command on another machine finds the job. Empty if none can."""
+        return []
+
+    def volumes(self) -> list[dict[str, Any]]:
+        """Those that `--data` can mount, each with its `name` first."""
         return []
 
     def place(self) -> str:

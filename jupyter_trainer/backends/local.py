@@ -56,8 +56,11 @@ class LocalBackend(Backend):
     def render(self, name: str) -> list[dict[str, Any]]:
         spec = self.spec
         node = {"python": sys.executable, "workingDir": self.working_dir(), "processes": spec.processes_per_node}
-        node |= {"gpus": spec.gpus, "env": {**spec.env, **dict.fromkeys(spec.secret_env, MASK)}}
-        return [{"kind": "LocalProcess", "name": f"{name}-worker-{index}", **node} for index in range(spec.nodes)]
+        node |= {"env": {**spec.env, **dict.fromkeys(spec.secret_env, MASK)}}
+        return [
+            {"kind": "LocalProcess", "name": f"{name}-{spec.instance_name(i)}", "gpus": spec.group_of(i).gpus, **node}
+            for i in range(spec.size)
+        ]
 
     def start(self, folder: JobFolder, secrets: dict[str, str]) -> None:
         if os.name != "posix":
@@ -68,7 +71,7 @@ class LocalBackend(Backend):
         with turn, socket.create_server((_LOOPBACK, 0)) as listener:
             agents = _Agents(socket.gethostname(), listener.getsockname()[1], self._pick_gpus())
             try:
-                for node in range(self.spec.nodes):
+                for node in range(self.spec.size):
                     seat = Seat(
                         str(folder.path), node, _LOOPBACK, agents.port, str(home.private_folder("environments"))
                     )
@@ -91,9 +94,10 @@ class LocalBackend(Backend):
         env = {key: value for key, value in os.environ.items() if not key.startswith(_KERNEL_ONLY)}
         env.setdefault("GLOO_SOCKET_IFNAME", "lo0" if sys.platform == "darwin" else "lo")
         if picked or self.spec.gpus == 0:
-            count = self.spec.gpus or 0
+            group = self.spec.group_of(node)
+            count, index = group.gpus, node - group.first
             env["CUDA_DEVICE_ORDER"] = "PCI_BUS_ID"
-            env["CUDA_VISIBLE_DEVICES"] = ",".join(map(str, picked[node * count : (node + 1) * count]))
+            env["CUDA_VISIBLE_DEVICES"] = ",".join(map(str, picked[index * count : (index + 1) * count]))
         return env | dict(self.spec.env)
 
     def inspect(self, folder: JobFolder) -> Sighting:

@@ -9,7 +9,7 @@ from pathlib import Path, PurePosixPath
 
 from ..errors import OptionError
 from ..jobs.folder import JobFolder
-from ..options.spec import JobSpec
+from ..options.spec import Group, JobSpec
 from ..runtime import transfer
 from ..runtime.processes import python_command
 from ..runtime.seat import Seat
@@ -24,7 +24,8 @@ DEFAULT_IMAGE = f"python:{RELEASE}-slim"
 ID_LABEL = "jupyter-trainer/id"
 HONOURS = frozenset(
     {"gpus", "no_gpu_check", "cpu", "memory", "shm", "image", "image_pull_policy", "keep_instances"}
-    | {"data", "include", "exclude", "working_dir", "label"}
+    | {"data", "include", "exclude", "working_dir", "label", "worker_image", "ps_image"}
+    | {"sync_mode", "sync_source", "sync_ref"}
 )
 
 _CARRIED_BYTES = 600_000
@@ -64,8 +65,10 @@ def working_dir(spec: JobSpec) -> str:
     )
 
 
-def agent_command(node: int, lead_host: str, storage: str | None = None, *, revisit: bool = False) -> list[str]:
-    seat = Seat(SCRATCH, node, lead_host, PORT, f"{SCRATCH}/environments", BOOT, storage, revisit)
+def agent_command(
+    node: int, lead_host: str, storage: str | None = None, *, revisit: bool = False, is_restarted: bool = False
+) -> list[str]:
+    seat = Seat(SCRATCH, node, lead_host, PORT, f"{SCRATCH}/environments", BOOT, storage, revisit, is_restarted)
     *start, code = python_command("python3", f"{BOOT}/runtime.zip", "agent")
     return [*start, _VERSION_CHECK + code, json.dumps(asdict(seat))]
 
@@ -89,9 +92,9 @@ def boot_files(folder: JobFolder, secrets: dict[str, str]) -> dict[str, bytes]:
     }
 
 
-def environment(spec: JobSpec) -> dict[str, str]:
+def environment(spec: JobSpec, group: Group) -> dict[str, str]:
     # NVIDIA's runtime shows a container all of the node's GPUs unless it is told otherwise.
-    return ({} if spec.gpus else {"NVIDIA_VISIBLE_DEVICES": "void"}) | dict(spec.env)
+    return ({} if group.gpus else {"NVIDIA_VISIBLE_DEVICES": "void"}) | dict(spec.env)
 
 
 def size_text(size: int | None) -> str:

@@ -32,6 +32,8 @@ class Luggage:
     modules: dict[Path, str] = field(default_factory=dict)
     """Each with its path in the job. These may also come from elsewhere."""
     files: list[Path] = field(default_factory=list)
+    fetched: dict[str, Path] = field(default_factory=dict)
+    """The files of `--sync-source`, by their paths in the job."""
     folders: set[Path] = field(default_factory=set)
     """Made in the job even if nothing in them is sent, as the cell may write there."""
     imports: set[str] = field(default_factory=set)
@@ -57,7 +59,7 @@ class Luggage:
     def write(self, archive: Path) -> int:
         """Returns the size of the archive, if there is anything to put in one."""
         members = {path.relative_to(self.root).as_posix(): path for path in [*sorted(self.folders), *self.files]}
-        members |= {name: path for path, name in self.modules.items()}
+        members |= {name: path for path, name in self.modules.items()} | self.fetched
         if not members:
             return 0
         if left_out := archives.write(archive, members.items()):

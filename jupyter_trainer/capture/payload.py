@@ -38,7 +38,7 @@ class Payload:
         self.source, self.namespace = source, namespace
         self.needs = needs_of(source.tree)
         for name in also:
-            if name not in namespace:
+            if name not in namespace and name not in (extra or {}):
                 advice = did_you_mean(name, namespace) or " Define it first."
                 raise OptionError(f'--in names "{name}", but the notebook has no such variable.{advice}')
             self.needs.certain.append(name)

@@ -10,6 +10,7 @@ from .configs import (
     Name,
 )
 from .job import Job
+from .sweep import Sweep
 from .trainer_client import TrainerClient
 
 __all__ = [
@@ -21,5 +22,6 @@ __all__ = [
     "Labels",
     "LocalProcessBackendConfig",
     "Name",
+    "Sweep",
     "TrainerClient",
 ]

@@ -137,7 +137,7 @@ def failure(
             error, folder, shell.user_ns if shell else namespace, is_remote=backend_class(folder.spec.backend).is_remote
         )
     ]
-    if folder.spec.nodes * folder.spec.processes_per_node > 1:
+    if folder.spec.world_size > 1:
         notes.insert(0, f"Raised in rank {state.error['rank']} of job {folder.name}.")
     for note in filter(None, notes):
         vars(error).setdefault("__notes__", []).append(note)

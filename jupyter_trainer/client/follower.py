@@ -15,6 +15,7 @@ from pathlib import Path
 from filelock import BaseFileLock, Timeout
 
 from .. import console
+from ..backends import backend_class, remote
 from ..backends.base import Backend, Sighting
 from ..errors import TrainerError
 from ..jobs.folder import JobFolder
@@ -160,6 +161,10 @@ class _Follower(threading.Thread):
                 collects = not self._is_visit
                 channel.send({"kind": "sync", "offset": journal.tell(), "state": known, "collects": collects})
                 news, records = channel.receive()
+                if self._state.started and news["state"].get("started") != self._state.started:
+                    self._fail(
+                        "Its first pod was lost, and the one in its place knows nothing of it. Run the job again."
+                    )
                 journal.write(records)
             known, self._healthy_at = news["state"], time.monotonic()
             state = from_json(json.dumps(known), State)
@@ -176,13 +181,32 @@ class _Follower(threading.Thread):
             if news["has_payload"]:
                 folder.delivered.touch()
             elif not folder.record.is_adopted:
+                if not self._borrow(channel):
+                    self._publish("Waiting for the sweep's inputs to arrive")
+                    continue
                 channel.send({"kind": "put"})
-                transfer.send(channel, folder.path, lambda *sizes: self._progress("Sending", *sizes))
+                size = transfer.send(channel, folder.path, lambda *sizes: self._progress("Sending", *sizes))
+                if folder.lender.exists():
+                    folder.write_record(replace(folder.record, bytes_sent=size))
                 continue
             is_starting = state.status is Status.CREATED
             if is_starting and time.monotonic() - self._sighted_at > 1 and self._look().failure:
                 self._fail(self._sighting.failure)
             self._publish((is_starting and self._sighting.waiting) or state.reason)
+
+    def _borrow(self, channel: Channel) -> bool:
+        """Have the lead fetch a sweep's inputs from the job that lends them. False while it is too early."""
+        with suppress(OSError, TrainerError):
+            lender = JobFolder(self._folder.path.with_name(self._folder.lender.read_text()))
+            if lender.state().status is Status.CREATED:
+                return False
+            with call(lender, backend_class(lender.spec.backend)(lender.spec)) as asking:
+                asking.send({"kind": "address"})
+                source = asking.receive()[0] | {"port": remote.PORT, "secret": lender.secret.read_text()}
+            channel.send({"kind": "borrow", **source})
+            while progress := channel.receive()[0]:
+                self._progress("Copying the sweep's inputs", progress["done"], progress["total"])
+        return True
 
     def _copy_events(self, channel: Channel) -> None:
         channel.send({"kind": "events", "have": event_files.sizes(self._folder.logdir)})

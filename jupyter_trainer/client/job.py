@@ -6,10 +6,12 @@ import shutil
 import time
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from datetime import UTC, datetime
 from functools import cached_property, partial
 from typing import Any
+
+from filelock import Timeout
 
 from .. import console
 from ..backends import Backend, backend_class
@@ -103,10 +105,13 @@ class Job:
     def instances(self) -> list[Instance]:
         state = self.state()
         not_joined = {"status": state.status if state.status.is_final else Status.CREATED}
-        nodes = [state.nodes.get(str(index), not_joined) for index in range(self.num_nodes)]
+        spec = self.folder.spec
+        nodes = [state.nodes.get(str(index), not_joined) for index in range(spec.size)]
         return [
-            Instance(f"{self.name}-worker-{index}", "worker", Status(node["status"]), node.get("host"))
-            for index, node in enumerate(nodes)
+            Instance(
+                f"{self.name}-{spec.instance_name(i)}", spec.group_of(i).role, Status(node["status"]), node.get("host")
+            )
+            for i, node in enumerate(nodes)
         ]
 
     @property
@@ -129,6 +134,11 @@ class Job:
         state = folder.state()
         if state.status.is_final:
             return state
+        with suppress(FileNotFoundError):
+            if folder.is_locked(folder.queued.read_text()):
+                return replace(state, reason="Waiting for its turn in the sweep")
+            if folder.queued.exists():
+                return folder.end(Status.STOPPED, "The kernel that ran its sweep ended before its turn")
         if self._backend.is_remote:
             follower.ensure(folder, self._backend)
             return folder.state()
@@ -161,10 +171,10 @@ class Job:
         """`instance` is a rank's number, an instance's name, or "all"."""
         spec = self.folder.spec
         per_node = spec.processes_per_node
-        choices = {"all": range(spec.nodes * per_node)}
+        choices = {"all": range(spec.world_size)}
         choices |= {str(rank): range(rank, rank + 1) for rank in choices["all"]}
-        for node in range(spec.nodes):
-            spellings = (f"{self.name}-worker-{node}", f"worker-{node}", f"node-{node}")
+        for node in range(spec.size):
+            spellings = (f"{self.name}-{spec.instance_name(node)}", spec.instance_name(node), f"node-{node}")
             choices |= dict.fromkeys(spellings, range(node * per_node, (node + 1) * per_node))
         if instance not in choices:
             raise OptionError(
@@ -196,7 +206,7 @@ class Job:
 
     def metrics(self) -> list[dict[str, Any]]:
         """Each `this_job.report(...)` so far, with its `step`, and its `rank` if there are several."""
-        has_ranks = self.num_nodes * self.folder.spec.processes_per_node > 1
+        has_ranks = self.folder.spec.world_size > 1
         return [
             {"step": each["step"], **({"rank": each["rank"]} if has_ranks else {}), **each["values"]}
             for each in self.records()
@@ -309,6 +319,12 @@ class Job:
         self._end("kill", _KILL_WAIT_S)
 
     def _end(self, how: str, wait_s: float) -> None:
+        while self.folder.queued.exists() and not self.status.is_final:
+            # Under the lock, so that its sweep is not starting it meanwhile.
+            with suppress(Timeout), self.folder.lock():
+                if self.folder.queued.exists():
+                    self.folder.end(Status.STOPPED, "Stopped before its turn")
+            time.sleep(POLL_S)
         if self.status.is_final:
             return
         is_heard = self._tell(how)

@@ -4,21 +4,26 @@ import os
 import secrets
 import shutil
 import time
-from collections.abc import Sequence
-from contextlib import suppress
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
 from dataclasses import asdict
 from functools import cached_property
 from pathlib import Path, PurePosixPath
+from typing import Any
+
+from filelock import BaseFileLock
 
 from .. import console
 from ..backends import backend_class, remote
-from ..capture import environment, files
+from ..capture import code, environment, files
 from ..capture.payload import RESULT, Payload, portable_path
 from ..errors import OptionError, TrainerError
 from ..jobs import home
 from ..jobs.folder import JobFolder, Record
 from ..options.requirements import requirements_text
-from ..options.spec import JobSpec
+from ..options.spec import JobSpec, names_in
+from ..runtime import transfer
+from ..runtime.archives import is_excluded
 from ..runtime.layout import save
 from ..runtime.plan import Plan, Remote
 from . import follower, tensorboards
@@ -36,16 +41,20 @@ class Submission:
         also_noted: frozenset[str] = frozenset(),
         index_urls: Sequence[str] = (),
     ) -> None:
+        notes = backend_class(spec.backend)(spec).review(also_noted)
+        self._code = code.fetch(spec) if spec.sync_mode else None
+        if self._code:
+            spec, notes = self._code.spec, [*notes, *filter(None, [self._code.note])]
         self.spec = spec
         self.name = spec.name or home.fresh_name(stem)
         self.backend = backend_class(spec.backend)(spec)
         self.payload: Payload | None = None
         self._work, self._index_urls = "command", index_urls
-        notes = self.backend.review(also_noted)
         for name in spec.secret_env:
             if name not in os.environ:
                 raise OptionError(f"--secret-env {name}: there is no such environment variable here. Set it first.")
-        if spec.tensorboard and not spec.dry_run:
+        self._secrets = {name: os.environ[name] for name in spec.secret_env}
+        if spec.tensorboard and console.shell() and not spec.dry_run:
             tensorboards.require()
         if "://" in (spec.logdir or ""):
             raise OptionError(f"--logdir {spec.logdir} is not a folder. Give a path, or leave it out.")
@@ -54,7 +63,8 @@ class Submission:
                 raise OptionError(f"--include {path}: there is no such file or folder in {Path.cwd()}.")
         self.plan = Plan(
             self.name,
-            nodes=spec.nodes,
+            nodes=spec.size,
+            roles=[spec.group_of(node).role for node in range(spec.size) if spec.has_roles],
             nproc=spec.processes_per_node,
             working_dir=self.backend.working_dir(),
             timeout_s=spec.timeout,
@@ -66,7 +76,12 @@ class Submission:
             debug_rank=spec.debug_rank,
             debug_timeout_s=spec.debug_timeout,
             has_gpus=bool(spec.gpus) if self.backend.is_remote else spec.gpus != 0,
-            own_env=[*spec.env, *spec.secret_env],
+            # A TFJob's operator writes a TF_CONFIG of its own.
+            own_env=[
+                *spec.env,
+                *spec.secret_env,
+                *["TF_CONFIG"] * (spec.kind == "tfjob" and spec.backend == "kubernetes"),
+            ],
             remote=asdict(self._remote()) if self.backend.is_remote else None,
         )
         for note in notes:
@@ -91,12 +106,18 @@ class Submission:
                 "A shell command has no Python of ours to debug. Drop the --debug options, call "
                 "debugpy.listen(5678) in its code, and use `forward` on that port."
             )
+        self._refuse_sweep()
         self.plan.command = command
         self._complete()
 
     def take_function(self, payload: Payload) -> None:
+        self._refuse_sweep()
         self._work, self.payload, self.plan.only = "function", payload, [RESULT]
         self._complete()
+
+    def _refuse_sweep(self) -> None:
+        if self.spec.sweep:
+            raise OptionError("--sweep sets the variables of a %%train cell. Here, start one job for each value.")
 
     def take_cell(self, payload: Payload) -> None:
         source, plan = payload.source, self.plan
@@ -116,7 +137,10 @@ class Submission:
         work = PurePosixPath(self.plan.working_dir)
         mounted = [PurePosixPath(mount.path) for mount in remote.mounts(self.spec)]
         covered = [f"./{path.relative_to(work)}" for path in mounted if work in path.parents]
-        return files.luggage(self.payload, self.plan.command, self.spec.include, self.spec.exclude, covered)
+        luggage = files.luggage(self.payload, self.plan.command, self.spec.include, self.spec.exclude, covered)
+        fetched = self._code.files if self._code else {}
+        luggage.fetched = {name: path for name, path in fetched.items() if not is_excluded(name, self.spec.exclude)}
+        return luggage
 
     def _complete(self) -> None:
         """Add what an image lacks, and say what stays behind."""
@@ -128,7 +152,8 @@ class Submission:
                     f"Paths above the notebook's folder travel neither way: {', '.join(outside)}. "
                     "Mount them with --data."
                 )
-            if not spec.image and (pins := environment.distributions(self.luggage.imports, plan.requirements)):
+            is_bare = not (spec.runtime or all(group.image for group in spec.groups))
+            if is_bare and (pins := environment.distributions(self.luggage.imports, plan.requirements)):
                 plan.requirements += "".join(f"{pin}\n" for pin in pins)
                 console.note(
                     f"Without an --image, the job installs what it needs at this Python's versions: {', '.join(pins)}."
@@ -144,14 +169,49 @@ class Submission:
 
     def start(self) -> Job:
         """If this fails or is interrupted, nothing of the job is left."""
-        folder = home.create(self.name)
+        return self._start(self.name, None)
+
+    def _start(self, name: str, twin: JobFolder | None) -> Job:
+        folder = home.create(name)
+        with self._undoing(folder), (lock := folder.lock()):
+            self._fill(folder, name, twin)
+            self.launch(folder, lock)
+        job = Job(folder)
+        if self.backend.is_remote:
+            _see_off(job)
+        return job
+
+    def store(self, name: str, queue: str, twin: JobFolder | None) -> JobFolder:
+        """A job that waits for `launch` while the lock `queue` is held. It shares the inputs of `twin`."""
+        folder = home.create(name)
+        with self._undoing(folder):
+            folder.queued.write_text(queue)
+            self._fill(folder, name, twin)
+        return folder
+
+    def launch(self, folder: JobFolder, lock: BaseFileLock) -> None:
+        """The caller holds the folder's `lock`."""
+        self.backend.start(folder, self._secrets)
+        if self.backend.is_remote:
+            # With no gap in which Jupyter's server could take over: it may lack this kernel's credentials.
+            follower.begin(folder, self.backend, lock)
+
+    def start_depot(self, twin: JobFolder, name: str) -> Job:
+        """A small job beside ours, which only holds the inputs of `twin` and lends them."""
+        spec = self.spec
+        placed = {key: getattr(spec, key) for key in names_in("Where", "Placement") - {"kind", "runtime", "queue"}}
+        image = spec.groups[0].image or (remote.DEFAULT_IMAGE if spec.runtime else None)
+        small: dict[str, Any] = {"image": image, "cpu": 0.25, "memory": 512 << 20, "timeout": spec.hold, "hold": 60}
+        with console.collected():
+            depot = Submission(JobSpec(**placed | small))
+        depot.plan.command = "while sleep 60; do :; done"
+        depot.plan.remote = {**(depot.plan.remote or {}), "lends": True}
+        return depot._start(name, twin)
+
+    @contextmanager
+    def _undoing(self, folder: JobFolder) -> Iterator[None]:
         try:
-            with (lock := folder.lock()):
-                self._fill(folder)
-                self.backend.start(folder, {name: os.environ[name] for name in self.spec.secret_env})
-                if self.backend.is_remote:
-                    # With no gap in which Jupyter's server could take over: it may lack this kernel's credentials.
-                    follower.begin(folder, self.backend, lock)
+            yield
         except BaseException as error:
             with suppress(TrainerError):
                 self.backend.remove(folder)
@@ -160,23 +220,33 @@ class Submission:
                 doctor = console.command("doctor")
                 raise TrainerError(f"The job could not be started in {folder.path}: {error}. Try {doctor}.") from None
             raise
-        job = Job(folder)
-        if self.backend.is_remote:
-            _see_off(job)
-        return job
 
-    def _fill(self, folder: JobFolder) -> None:
+    def _fill(self, folder: JobFolder, family: str, twin: JobFolder | None) -> None:
         is_remote, created = self.backend.is_remote, time.time()
         self.plan.name, self.plan.sys_path = folder.name, portable_path(Path.cwd() if is_remote else None)
         folder.secret.write_text(secrets.token_hex(32))
-        size = self.payload.write(folder) if self.payload else 0
-        size += self.luggage.write(folder.sent_files) if is_remote else 0
+        if twin:
+            size = _share(twin, folder)
+        else:
+            size = self.payload.write(folder) if self.payload else 0
+            size += self.luggage.write(folder.sent_files) if is_remote else 0
         save(folder.plan, self.plan)
         options = self.spec.chosen()
-        record = Record(folder.name, self.name, self._work, created, os.getcwd(), options, size, secrets.token_hex(8))
+        record = Record(folder.name, family, self._work, created, os.getcwd(), options, size, secrets.token_hex(8))
         notebook = Path(os.environ.get("JPY_SESSION_NAME", ""))
         record.notebook = notebook.name if notebook.suffix == ".ipynb" else ""
         folder.write_record(record)
+
+
+def _share(twin: JobFolder, folder: JobFolder) -> int:
+    """Those files are never written again, so a link will do. Returns their size."""
+    for name in transfer.listing(twin.path).keys() - {twin.plan.name}:
+        (folder.path / name).parent.mkdir(exist_ok=True)
+        try:
+            os.link(twin.path / name, folder.path / name)
+        except OSError:
+            shutil.copyfile(twin.path / name, folder.path / name)
+    return twin.record.bytes_sent
 
 
 def _see_off(job: Job) -> None:

@@ -19,6 +19,9 @@ def describe(submission: Submission) -> str:
     else:
         sections.append(f"Command: {submission.plan.command}")
     sections += [_files("module", list(luggage.modules), luggage.root), _files("file", luggage.files, luggage.root)]
+    if luggage.fetched:
+        size = humanize.naturalsize(sum(path.stat().st_size for path in luggage.fetched.values()))
+        sections.append(f"Under code/: {len(luggage.fetched)} files, {size}.")
     if submission.plan.requirements:
         packages = [line for line in submission.plan.requirements.splitlines() if "://" not in line]
         sections.append(f"Packages: {', '.join(packages)}")

@@ -104,7 +104,7 @@ def _forwarding_interrupts(job: Job, unreachable: list[TrainerError]) -> Iterato
 class _View:
     def __init__(self, job: Job, card: Card, offer: Offer) -> None:
         self._job, self._card, self._offer, self._shell = job, card, offer, console.shell()
-        self._has_ranks = job.num_nodes * job.folder.spec.processes_per_node > 1
+        self._has_ranks = job.folder.spec.world_size > 1
         self._streams = BoundedStreams(job.name)
         self._merged: dict[str, Interleaver] = defaultdict(Interleaver)
         self.troubles: list[TrainerError] = []

@@ -24,13 +24,13 @@ def hand_over(opened: Opened, text: str = "") -> None:
     return print(opened, file=sys.stderr)
 
 
-def announce_tensorboard(job: Job) -> None:
+def announce_tensorboard(job: Job, *others: Job) -> None:
     """For `--tensorboard`. A notebook's cell goes on meanwhile, and trouble with it never fails the job."""
     line = console.LiveText("tensorboard")
 
     def start() -> None:
         try:
-            board = job.tensorboard()
+            board = job.tensorboard(*others)
             line.show(repr(board), board._repr_html_() or "", lasting=True)
         except TrainerError as error:
             line.show(f"Warning: {error}", lasting=True)

@@ -9,14 +9,16 @@ from .. import backends, console
 from ..capture.errors import show_syntax_error_plainly
 from ..capture.payload import Payload
 from ..capture.source import cell_source
-from ..client import bindings
+from ..client import bindings, sweeping
 from ..client.submission import Submission
+from ..client.sweep import Sweep
 from ..jobs import home
 from ..options import config
 from ..options.line import Line
 from ..options.parser import HelpRequested, Parser, given_options
 from ..options.spec import OPTIONS
-from . import cards, commands, dry_run
+from ..runtime.plan import CHOICES
+from . import cards, commands, dry_run, sweeps
 from .debugging.bridge import Bridge
 from .debugging.offer import running_cells_path, with_gutter_breakpoints
 from .following import follow
@@ -41,6 +43,7 @@ def register(shell: Any) -> None:
         shell.set_hook("complete_command", _complete, str_key=key)
     if hasattr(shell, "kernel"):
         cards.register(shell)
+        shell.display_formatter.ipython_display_formatter.for_type(Sweep, sweeps.show)
         Bridge.of(shell)  # From now on, it hears of breakpoints with their conditions.
     shell.events.register("post_run_cell", lambda result: bindings.release(shell.user_ns))
 
@@ -70,10 +73,14 @@ def _run_cell(shell: Any, line: str, cell: str) -> Any:
     except SyntaxError:
         show_syntax_error_plainly(shell)
         raise
-    payload = Payload(source, namespace, spec.inputs, is_portable=submission.backend.is_remote)
+    choices = sweeping.choices_of(spec, namespace)
+    also, extra = [*spec.inputs, *[CHOICES] * bool(choices)], {CHOICES: choices} if choices else None
+    payload = Payload(source, namespace, also, extra, is_portable=submission.backend.is_remote)
     submission.take_cell(payload)
     if spec.dry_run:
         return console.answer(dry_run.describe(submission))
+    if choices:
+        return _run_sweep(submission, choices, namespace)
     job = submission.start()
     bindings.remember(job.folder.path, namespace)
     if spec.bind_as:
@@ -92,6 +99,19 @@ def _run_cell(shell: Any, line: str, cell: str) -> Any:
     return console.note(
         f"`%train attach {job.name}` follows this background job, and `%train pull {job.name}` brings its results."
     )
+
+
+def _run_sweep(submission: Submission, choices: dict[str, list[Any]], namespace: dict[str, Any]) -> None:
+    spec, sweep = submission.spec, sweeping.start(submission, choices)
+    for job in sweep.jobs:
+        bindings.remember(job.folder.path, namespace)
+    if spec.bind_as:
+        namespace[spec.bind_as] = sweep
+    if spec.tensorboard:
+        announce_tensorboard(*sweep.jobs)
+    (sweeps.show if spec.background else sweeps.follow)(sweep)
+    how = f"{spec.bind_as}.best(NAME).pull()" if spec.bind_as else f"%train pull {sweep.jobs[0].name}"
+    console.note(f"No variable has changed. `{how}` brings those of one trial.")
 
 
 def _complete(shell: Any, event: Any) -> list[str]:

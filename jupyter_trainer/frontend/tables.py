@@ -46,7 +46,7 @@ def summary(job: Job) -> dict[str, Any]:
         "progress": state.progress,
         "work": record.work,
         "notebook": record.notebook,
-        "nodes": spec.nodes,
+        "nodes": spec.size,
         "nproc": spec.processes_per_node,
         "gpus": spec.nodes * (spec.gpus or 0),
         "created": job.creation_timestamp.isoformat(timespec="seconds"),

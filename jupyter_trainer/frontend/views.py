@@ -79,7 +79,8 @@ class JobView:
             self._events.append({"time": record["time"], "kind": record.get("status", "Note"), "text": record["text"]})
 
     def _take_usage(self, record: Message) -> None:
-        node = f"worker-{record['node']}" if self.job.num_nodes > 1 else ""
+        spec = self.job.folder.spec
+        node = spec.instance_name(record["node"]) if spec.size > 1 else ""
         seconds = round(record["time"] - self.job.folder.record.created)
         self._loads.add("CPU (cores)", node, seconds, record.get("cpu"))
         self._loads.add("Memory (GiB)", node, seconds, _gibibytes(record.get("memory")))

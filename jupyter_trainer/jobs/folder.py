@@ -70,6 +70,16 @@ class JobFolder(Layout):
         """Exists while an adopted job is only looked at, and its results are left for its own machine."""
         return self.path / "visiting"
 
+    @property
+    def queued(self) -> Path:
+        """Exists while a trial waits for its turn. It names the lock that its sweep's kernel holds."""
+        return self.path / "queued"
+
+    @property
+    def lender(self) -> Path:
+        """Names the job from which a trial's lead can have its inputs."""
+        return self.path / "lender"
+
     def write_record(self, record: Record) -> None:
         save(self.path / "job.json", record)
 
@@ -95,9 +105,10 @@ class JobFolder(Layout):
         """Held by the process that is submitting or following the job."""
         return FileLock(self.path / "lock", timeout=0, thread_local=False)
 
-    def is_locked(self) -> bool:
+    def is_locked(self, other: str | None = None) -> bool:
+        """Its own lock, or the one of that path."""
         try:
-            with self.lock():
+            with FileLock(other, timeout=0) if other else self.lock():
                 return False
         except Timeout:
             return True

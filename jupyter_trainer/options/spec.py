@@ -60,9 +60,21 @@ def _group(group: str) -> Callable[..., Any]:
     return option
 
 
-where, size, software, files = map(_group, ("Where", "Size", "Software", "Files"))
+where, sizing, software, files = map(_group, ("Where", "Size", "Software", "Files"))
 placement, variables, running, watching = map(_group, ("Placement", "Variables", "Running", "Watching"))
 KINDS = ("job", "trainjob", "tfjob", "pytorchjob")
+
+
+@dataclass(frozen=True)
+class Group:
+    """The instances of one role, which are the job's nodes from `first` on."""
+
+    role: str
+    first: int
+    count: int
+    gpus: int
+    """Of each."""
+    image: str | None
 
 
 @dataclass(frozen=True)
@@ -79,20 +91,20 @@ class JobSpec:
     kind: str = where("--kind KIND", read.one_of(*KINDS), "the Kubernetes object to make", "job")
     runtime: str | None = where("--runtime NAME", read.text, "the training runtime of a TrainJob")
 
-    nodes: int = size("--nodes/--workers N", read.at_least(1), "instances", 1)
-    nproc: int | str = size(
+    nodes: int = sizing("--nodes/--workers N", read.at_least(1), "instances, besides a chief and parameter servers", 1)
+    nproc: int | str = sizing(
         "--nproc/--nproc-per-node N|gpu", read.processes, "processes per node; `gpu` is one per GPU", 1
     )
-    ps: int = size("--ps N", read.at_least(0), "parameter servers", 0)
-    chief: bool = size("--chief", read.switch, "add a chief instance")
-    gpus: int | None = size("--gpus N", read.at_least(0), "GPUs per node")
-    gpu_resource: str = size(
+    ps: int = sizing("--ps N", read.at_least(0), "parameter servers", 0)
+    chief: bool = sizing("--chief", read.switch, "add a chief instance")
+    gpus: int | None = sizing("--gpus N", read.at_least(0), "GPUs per worker")
+    gpu_resource: str = sizing(
         "--gpu-resource NAME", read.text, "the Kubernetes resource that `--gpus` asks for", "nvidia.com/gpu"
     )
-    no_gpu_check: bool = size("--no-gpu-check", read.switch, "run even if the GPUs cannot be found")
-    cpu: float | None = size("--cpu CORES", read.cores, "cores per node")
-    memory: int | None = size("--memory SIZE", read.size, "memory per node")
-    shm: int | None = size("--shm SIZE", read.size, "shared memory per node")
+    no_gpu_check: bool = sizing("--no-gpu-check", read.switch, "run even if the GPUs cannot be found")
+    cpu: float | None = sizing("--cpu CORES", read.cores, "cores per node")
+    memory: int | None = sizing("--memory SIZE", read.size, "memory per node")
+    shm: int | None = sizing("--shm/--share-memory SIZE", read.size, "shared memory per node")
 
     image: str | None = software("--image IMAGE", read.text, "the container image")
     worker_image: str | None = software("--worker-image IMAGE", read.text, "the image of the workers")
@@ -109,7 +121,7 @@ class JobSpec:
         "--secret-env K", read.env_name, "pass on this environment variable without storing it", ()
     )
 
-    data: tuple[str, ...] = files("--data SOURCE:PATH[:ro]", read.mount, "mount a claim, folder or volume", ())
+    data: tuple[str, ...] = files("-d/--data SOURCE:PATH[:ro]", read.mount, "mount a claim, folder or volume", ())
     include: tuple[str, ...] = files("--include PATH", read.text, "send this file or folder too", ())
     exclude: tuple[str, ...] = files("--exclude GLOB", read.text, "do not copy these files, either way", ())
     working_dir: str | None = files("--working-dir PATH", read.text, "the folder that the job runs in")
@@ -124,14 +136,14 @@ class JobSpec:
         "--toleration TAINT", read.text, "tolerate `KEY[=VALUE][:EFFECT]`, or `all`", ()
     )
     queue: str | None = placement("--queue NAME", read.text, "the Kueue queue")
-    priority: str | None = placement("--priority NAME", read.text, "the pods' priority class")
+    priority: str | None = placement("-p/--priority NAME", read.text, "the pods' priority class")
     service_account: str | None = placement("--service-account NAME", read.text, "the pods' service account")
     image_pull_secret: tuple[str, ...] = placement(
         "--image-pull-secret NAME", read.text, "a secret for pulling the image", ()
     )
-    label: Mapping[str, str] = placement("--label K=V", read.pair, "a label for the job and its pods", {})
+    label: Mapping[str, str] = placement("-l/--label K=V", read.pair, "a label for the job and its pods", {})
     annotation: Mapping[str, str] = placement(
-        "--annotation K=V", read.pair, "an annotation for the job and its pods", {}
+        "-a/--annotation K=V", read.pair, "an annotation for the job and its pods", {}
     )
     pod_patch: str | None = placement("--pod-patch FILE", read.path, "YAML to merge into the pod template")
 
@@ -169,14 +181,52 @@ class JobSpec:
             raise OptionError("--out names variables to bring back, and --no-return brings none. Drop one of them.")
         if self.nproc == "gpu" and not self.gpus:
             raise OptionError("--nproc gpu starts one process per GPU, so it needs --gpus N.")
-        if self.debug_rank >= (ranks := self.nodes * self.processes_per_node):
-            raise OptionError(f"--debug-rank {self.debug_rank} is no rank of this job. Give one from 0 to {ranks - 1}.")
+        if self.debug_rank >= self.world_size:
+            raise OptionError(
+                f"--debug-rank {self.debug_rank} is no rank of this job. Give one from 0 to {self.world_size - 1}."
+            )
+        if self.has_roles and self.processes_per_node > 1:
+            raise OptionError("TF_CONFIG gives each instance one process, which uses all its GPUs. Drop --nproc.")
+        if bool(self.sync_mode) != bool(self.sync_source) or (self.sync_ref and self.sync_mode != "git"):
+            raise OptionError("--sync-mode and --sync-source go together, and --sync-ref needs --sync-mode git.")
         if both := sorted(set(self.env) & set(self.secret_env)):
             raise OptionError(f"{both[0]} is given to both --env and --secret-env. Drop one of them.")
 
     @property
     def processes_per_node(self) -> int:
         return self.nproc if isinstance(self.nproc, int) else self.gpus or 1
+
+    @property
+    def has_roles(self) -> bool:
+        """Whether its processes get a `TF_CONFIG`."""
+        return bool(self.ps or self.chief or self.kind == "tfjob")
+
+    @property
+    def groups(self) -> list[Group]:
+        """In the order of their nodes, so that node 0 has the results. Only workers get GPUs."""
+        image, first = self.worker_image or self.image, int(self.chief)
+        groups = [
+            Group("chief", 0, first, 0, image),
+            Group("worker", first, self.nodes, self.gpus or 0, image),
+            Group("ps", first + self.nodes, self.ps, 0, self.ps_image or self.image),
+        ]
+        return [group for group in groups if group.count]
+
+    @property
+    def size(self) -> int:
+        """The number of instances, of all roles."""
+        return self.chief + self.nodes + self.ps
+
+    @property
+    def world_size(self) -> int:
+        return self.size * self.processes_per_node
+
+    def group_of(self, node: int) -> Group:
+        return next(group for group in reversed(self.groups) if group.first <= node)
+
+    def instance_name(self, node: int) -> str:
+        """Such as "ps-0"."""
+        return f"{self.group_of(node).role}-{node - self.group_of(node).first}"
 
     def chosen(self) -> dict[str, Any]:
         """The options that differ from their defaults, by field name."""

@@ -15,7 +15,7 @@ from pathlib import Path
 
 from . import transfer
 from .depot import Depot
-from .layout import Layout, load
+from .layout import Layout, load, write_atomically
 from .lead import Lead
 from .node import Node
 from .plan import Plan
@@ -33,8 +33,14 @@ _REVISIT_S = 300
 
 def main() -> None:
     seat = Seat(**json.loads(sys.argv[1]))
-    seat.node = int(os.environ.get("JOB_COMPLETION_INDEX", 0)) if seat.node < 0 else seat.node
+    seat.node = int(os.environ.get("JOB_COMPLETION_INDEX", 0)) - 1 - seat.node if seat.node < 0 else seat.node
     scratch = Path(seat.folder)
+    # How the job ends is the lead's to say, so another node that is started again just leaves.
+    last_code = scratch / "exit-code"
+    if seat.is_restarted and last_code.exists():
+        sys.exit(int(last_code.read_text()))
+    if seat.is_restarted and seat.node:
+        write_atomically(last_code, b"0")
     seat.folder = seat.storage if seat.storage and seat.node == 0 else seat.folder
     layout = Layout(Path(seat.folder))
     if seat.boot:
@@ -42,11 +48,17 @@ def main() -> None:
     # Ranks inherit this, and lift it when they are ready to be interrupted.
     signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGINT})
     adopt_orphans()
-    (_follow if seat.node else _lead)(seat, layout, load(layout.plan, Plan))
+    if seat.node:
+        return _follow(seat, layout, load(layout.plan, Plan))
+    code = _lead(seat, layout, load(layout.plan, Plan))
+    if seat.is_restarted:
+        write_atomically(last_code, b"%d" % code)
+    sys.exit(code)
 
 
-def _lead(seat: Seat, layout: Layout, plan: Plan) -> None:
-    site = Site(layout, plan, partial(wait_for, layout.delivered)) if plan.remote else None
+def _lead(seat: Seat, layout: Layout, plan: Plan) -> int:
+    """Returns the agent's exit code."""
+    site = Site(layout, plan, 0, partial(wait_for, layout.delivered)) if plan.remote else None
     # An instance that is started again runs nothing twice. It only hands over what is there.
     is_revisit = seat.revisit or layout.status.exists()
     lead, depot = Lead(layout, plan), Depot(layout)
@@ -65,12 +77,13 @@ def _lead(seat: Seat, layout: Layout, plan: Plan) -> None:
             lead.count_as_lost()
             lead.conclude()
     else:
-        _run(lead, Node(seat, plan, lead.post, site))
-    if site:
-        depot.hold(_REVISIT_S if is_revisit else site.remote.hold_s)
-        if depot.is_released and seat.storage:
-            shutil.rmtree(seat.storage, ignore_errors=True)
-        sys.exit(0 if is_revisit else EXIT_CODES[lead.state.status])
+        _run(lead, Node(seat, plan, lead.post, site, seat.lead_host))
+    if not site:
+        return 0
+    depot.hold(_REVISIT_S if is_revisit and not seat.is_restarted else site.remote.hold_s)
+    if depot.is_released and seat.storage:
+        shutil.rmtree(seat.storage, ignore_errors=True)
+    return 0 if is_revisit and not seat.is_restarted else EXIT_CODES[lead.state.status]
 
 
 def _run(lead: Lead, node: Node) -> None:
@@ -88,7 +101,7 @@ def _listen(seat: Seat, plan: Plan) -> socket.socket:
         listener = socket.socket(fileno=seat.listener)
         listener.set_inheritable(False)
         return listener
-    if plan.nodes == 1:
+    if plan.nodes == 1 and not (plan.remote or {}).get("lends"):
         return socket.create_server(("127.0.0.1", seat.lead_port))
     if socket.has_dualstack_ipv6():
         return socket.create_server(("", seat.lead_port), family=socket.AF_INET6, dualstack_ipv6=True)
@@ -164,7 +177,8 @@ def _follow(seat: Seat, layout: Layout, plan: Plan) -> None:
 
     signal.signal(signal.SIGTERM, lambda *_: sys.exit("This agent got SIGTERM."))
     connection, channel = call_lead()
-    node = Node(seat, plan, emit, Site(layout, plan, fetch) if plan.remote else None)
+    address = connection.getsockname()[0]
+    node = Node(seat, plan, emit, Site(layout, plan, seat.node, fetch) if plan.remote else None, address)
     try:
         channel.send({"kind": "joined", "node": seat.node})
         node.prepare()

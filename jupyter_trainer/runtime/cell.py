@@ -6,12 +6,13 @@ import os
 import reprlib
 import sys
 import types
+from contextlib import suppress
 from typing import Any
 
 from ..errors import TrainerError
 from . import ambient, children, displays, link
 from .layout import Layout, write_atomically
-from .plan import SITE, STDLIB, Plan
+from .plan import CHOICES, SITE, STDLIB, Plan
 from .shell import Shell
 from .variables import names, singletons
 from .variables.bytecode import RELEASE, cannot_cross, remember_source
@@ -51,8 +52,11 @@ class Cell:
         singletons.fasten(inputs.extras["anchors"], self.ledger)
         self._keep_alive = inputs.weakly_held
         self.ledger.drop_temporaries()
+        self._choices = namespace.pop(CHOICES, {})
         if link.rank == 0 and plan.only != []:
             self._reply = Reply(namespace, self.ledger, inputs.built, plan.only, self.is_portable)
+        # Only now, so that they come back as if the cell had assigned them.
+        namespace.update({name: self._choices[name][index] for name, index in plan.trial.items()})
         ambient.restore(inputs.extras["ambient"])
 
     def _load(self, inputs: Unpacker) -> None:
@@ -91,6 +95,9 @@ class Cell:
         if self._reply:
             random = ambient.capture(is_reply=True)
             package = self._reply.pack(Store(self._layout.data), self._value, self._words, random=random)
+        if self._plan.trial:
+            found = {name: _scalar(self.namespace.get(name)) for name in package.about["sizes"] if name[0] != "_"}
+            package.about["scalars"] = {name: value for name, value in found.items() if value is not None}
         if self._value is not None:
             # The notebook shows the value itself where it can; this is for where it cannot.
             travels = VALUE in package.about["sizes"]
@@ -107,6 +114,13 @@ def _adopt_path(notebooks: list[str]) -> None:
     markers = {STDLIB: own[:first_site], SITE: own[first_site:]}
     entries = [entry for item in notebooks for entry in markers.get(item, [os.path.abspath(item)])]
     sys.path[:] = dict.fromkeys([runtime, *entries, *own])
+
+
+def _scalar(value: Any) -> int | float | str | None:
+    """For a sweep's table, which unpickles nothing."""
+    with suppress(Exception):
+        value = value.item() if value.ndim == 0 else None
+    return value if type(value) in (bool, int, float) or (type(value) is str and len(value) < 200) else None
 
 
 def _brief(value: Any) -> str:

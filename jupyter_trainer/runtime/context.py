@@ -21,7 +21,7 @@ class ThisJob:
         self.world_size = _number("WORLD_SIZE", 1)
         self.local_rank = _number("LOCAL_RANK", 0)
         self.attempt = _number("TORCHELASTIC_RESTART_COUNT", 0)
-        self.role = "worker"
+        self.role = os.environ.get(link.ROLE, "worker")
         self._next_step = 0
 
     @property

@@ -1,6 +1,7 @@
 """What a remote lead offers its callers: the payload in, the journal and the results out."""
 
 import json
+import socket
 import time
 from contextlib import suppress
 
@@ -14,7 +15,10 @@ _JOURNAL_BYTES = 4 << 20
 
 
 class Depot:
-    """Requests are `sync`, `events`, `cell`, `put`, `get`, and `release` once the results are safe."""
+    """Requests are `sync`, `events`, `cell`, `put`, `get`, and `release` once the results are safe.
+
+    The trials of a sweep `borrow` their inputs from the lead that has given its `address`.
+    """
 
     def __init__(self, layout: Layout) -> None:
         self._layout = layout
@@ -43,6 +47,10 @@ class Depot:
             channel.send({})
         elif request["kind"] == "cell":
             channel.send({}, layout.cell.read_bytes())
+        elif request["kind"] == "address":
+            channel.send({"host": socket.gethostbyname(socket.gethostname())})
+        elif request["kind"] == "borrow":
+            self._borrow(request, channel)
         elif request["kind"] == "put":
             transfer.receive(channel, layout.path)
             layout.delivered.touch()
@@ -53,6 +61,14 @@ class Depot:
         elif request["kind"] == "release":
             channel.send({})
             self.is_released = True
+
+    def _borrow(self, request: Message, caller: Channel) -> None:
+        """What this fails to bring, the caller's `put` does."""
+        with suppress(OSError), Channel(socket.create_connection((request["host"], request["port"]), 10)) as lender:
+            lender.authenticate(request["secret"].encode(), dialled=True)
+            lender.send({"kind": "get", "payload": True})
+            transfer.receive(lender, self._layout.path, lambda done, total: caller.send({"done": done, "total": total}))
+        caller.send({})
 
     def _sync(self, request: Message, channel: Channel) -> None:
         """Wait a moment for news, then send the state and the journal from the caller's offset."""

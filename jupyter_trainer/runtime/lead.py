@@ -2,7 +2,6 @@
 
 import math
 import queue
-import socket
 import time
 from collections.abc import Callable
 from contextlib import suppress
@@ -13,7 +12,7 @@ from . import event_files, holds
 from .journal import Journal
 from .layout import Layout, save, write_atomically
 from .plan import Plan
-from .processes import describe_exit
+from .processes import describe_exit, free_port
 from .status import State, Status
 from .wire import Message
 
@@ -53,6 +52,10 @@ class Lead:
         self._events: queue.SimpleQueue[tuple[Message, bytes]] = queue.SimpleQueue()
         self._nodes: dict[int, Callable[[Message], None]] = {}
         self._pending = set(range(plan.nodes))
+        self._addresses: dict[int, str] = {}
+        # The job is done when its chief is, or else its workers. The other roles only serve them.
+        self._leading = {node for node in range(plan.nodes) if plan.role_of(node) == plan.role_of(0)}
+        self._unended = set(self._leading)
         self._timers: list[tuple[float, Callable[[], None]]] = []
         self._endings: list[_Ending] = []
         self._clean_exit: _Ending | None = None
@@ -154,6 +157,8 @@ class Lead:
             self._order("interrupt")
 
     def _fail(self, node: int, ending: _Ending) -> None:
+        if node not in self._leading and not self._unended:
+            return  # Its work was done, and it has only lost those that it served.
         if not self._is_interrupted and not ending.is_echo and str(node) in self.state.nodes:
             self.state.nodes[str(node)]["status"] = Status.FAILED
         self._end(ending, _FAILURE_GRACE_S, _CAUSE_WAIT_S if ending.is_echo else 0)
@@ -162,19 +167,26 @@ class Lead:
         return f"Rank {rank}" if self._plan.world_size > 1 else "The job's process"
 
     def _on_joined(self, event: Message, body: bytes) -> None:
+        if self.state.started:  # An operator has replaced a lost pod, which cannot catch up.
+            with suppress(OSError):
+                event["send"]({"kind": "leave"})
+            return
         self._nodes[event["node"]] = event["send"]
         if not self._missing() and self.state.reason != self._preparing:
             self._set(Status.CREATED, self._preparing)
 
     def _on_ready(self, event: Message, body: bytes) -> None:
+        if self.state.started:
+            return
+        self._addresses[event["node"]] = event["address"]
         self.state.nodes[str(event["node"])] = {"status": Status.RUNNING, "host": event["host"]}
         if len(self.state.nodes) < self._plan.nodes:
             return
-        with socket.create_server(("127.0.0.1", 0)) as probe:
-            master_port = probe.getsockname()[1]
         self.state.started = time.time()
         self._set(Status.RUNNING, "")
-        self._order("start", master_port=master_port)
+        self._order(
+            "start", master_port=free_port(), addresses=[address for _, address in sorted(self._addresses.items())]
+        )
         if self._plan.timeout_s:
             reason = f"The job was stopped at its --timeout of {self._plan.timeout_s:g} s. Raise it to run longer."
             self._after(self._plan.timeout_s, lambda: self._end(_Ending(Status.FAILED, reason), STOP_GRACE_S))
@@ -203,6 +215,7 @@ class Lead:
 
     def _on_ended(self, event: Message, body: bytes) -> None:
         rank, error = event["rank"], event.get("error")
+        self._unended.discard(event["node"])
         where = f"Rank {rank}: " if self._plan.world_size > 1 else ""
         if event.get("problem"):
             ending = _Ending(Status.FAILED, where + event["problem"])
@@ -233,8 +246,12 @@ class Lead:
         self._pending.discard(event["node"])
         node = self.state.nodes[str(event["node"])]
         if not self._endings:
-            node["status"] = Status.COMPLETE
+            node["status"] = (
+                Status.COMPLETE if self._pending & self._leading or event["node"] in self._leading else Status.STOPPED
+            )
             save(self._layout.status, self.state)
+        if event["node"] in self._leading and not self._pending & self._leading:
+            self._order("kill")
 
     def _on_interrupt(self, event: Message, body: bytes) -> None:
         if not self.state.started or self._plan.command:

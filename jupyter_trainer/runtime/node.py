@@ -19,11 +19,11 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from . import link, packages
+from . import frameworks, link, packages
 from .layout import Layout
 from .output import Output
 from .plan import Plan
-from .processes import RUNTIME_ROOT, kill_descendants, python_command, signal_group
+from .processes import RUNTIME_ROOT, free_port, kill_descendants, python_command, signal_group
 from .seat import Seat
 from .site import Site
 from .watching import Watcher
@@ -43,9 +43,12 @@ class _Rank:
 
 
 class Node:
-    def __init__(self, seat: Seat, plan: Plan, emit: Callable[[Message, bytes], None], site: Site | None) -> None:
+    def __init__(
+        self, seat: Seat, plan: Plan, emit: Callable[[Message, bytes], None], site: Site | None, address: str
+    ) -> None:
+        """`address` is where the other nodes find this one."""
         self._seat, self._plan, self._send = seat, plan, emit
-        self._site = site
+        self._site, self._address = site, address
         self._layout = Layout(Path(seat.folder))
         self._output = Output(self._emit, hold_s=0.5 if plan.world_size > 1 else 0.02)
         self._ranks: dict[int, _Rank] = {}
@@ -71,7 +74,11 @@ class Node:
         except Exception as error:
             self._emit({"kind": "unfit", "problem": str(error)})
         else:
-            self._emit({"kind": "ready", "host": socket.gethostname()})
+            self._emit({"kind": "ready", "host": socket.gethostname(), "address": self._free_address()})
+
+    def _free_address(self) -> str:
+        """For the server that TensorFlow starts."""
+        return f"[{self._address}]:{free_port()}" if ":" in self._address else f"{self._address}:{free_port()}"
 
     def _install(self) -> None:
         def log(text: str) -> None:
@@ -91,7 +98,7 @@ class Node:
     def obey(self, order: Message) -> None:
         if order["kind"] == "start":
             try:
-                self._start(order["master_port"])
+                self._start(order)
             except OSError as error:
                 self.close()
                 self._emit({"kind": "unfit", "problem": f"The job's processes could not be started: {error}"})
@@ -113,17 +120,20 @@ class Node:
         kill_descendants()
         shutil.rmtree(self._sockets, ignore_errors=True)
 
-    def _start(self, master_port: int) -> None:
+    def _start(self, order: Message) -> None:
         listener = socket.socket(socket.AF_UNIX)
         listener.bind(f"{self._sockets}/agent")
         listener.listen(128)
-        watcher = Watcher(self._emit, self._logdir if self._sends_events else None, self._plan.has_gpus)
+        watcher = Watcher(
+            self._emit, self._logdir if self._sends_events else None, self._plan.has_gpus and self._role == "worker"
+        )
         for local_rank in range(self._plan.nproc):
             number = self._seat.node * self._plan.nproc + local_rank
             stdout, stderr = self._output.open(number, "stdout"), self._output.open(number, "stderr")
             process = subprocess.Popen(
                 python_command(self._python, RUNTIME_ROOT, "rank"),
-                env=self._environment(number, local_rank, master_port),
+                env=frameworks.environment(self._plan, self._seat, local_rank, order, self._python)
+                | self._links(number),
                 stdin=subprocess.DEVNULL,
                 stdout=stdout,
                 stderr=stderr,
@@ -138,6 +148,10 @@ class Node:
         threading.Thread(target=self._wait_for_all, args=(watcher,), daemon=True).start()
 
     @property
+    def _role(self) -> str:
+        return self._plan.role_of(self._seat.node)
+
+    @property
     def _logdir(self) -> Path:
         return Path(os.path.abspath(os.path.expanduser(self._plan.logdir or self._layout.logdir)))
 
@@ -146,48 +160,15 @@ class Node:
         """Local nodes all see the same folders, and the lead's own needs no copying."""
         return bool(self._site if self._seat.node else self._plan.logdir)
 
-    def _environment(self, rank: int, local_rank: int, master_port: int) -> dict[str, str]:
-        plan, env = self._plan, dict(os.environ)
-        torchrun = {
-            "RANK": rank,
-            "LOCAL_RANK": local_rank,
-            "GROUP_RANK": self._seat.node,
-            "ROLE_RANK": rank,
-            "ROLE_NAME": "default",
-            "WORLD_SIZE": plan.world_size,
-            "LOCAL_WORLD_SIZE": plan.nproc,
-            "GROUP_WORLD_SIZE": plan.nodes,
-            "ROLE_WORLD_SIZE": plan.world_size,
-            "MASTER_ADDR": self._seat.lead_host if plan.nodes > 1 else "127.0.0.1",
-            "MASTER_PORT": master_port,
-            "TORCHELASTIC_RESTART_COUNT": 0,
-            "TORCHELASTIC_MAX_RESTARTS": 0,
-            "TORCHELASTIC_RUN_ID": plan.name,
-            "TORCHELASTIC_USE_AGENT_STORE": False,
-            "TORCHELASTIC_SIGNALS_TO_HANDLE": "SIGTERM,SIGINT,SIGHUP,SIGQUIT",
+    def _links(self, rank: int) -> dict[str, str]:
+        return {
             "TORCHELASTIC_ERROR_FILE": f"{self._sockets}/error-{rank}.json",
-        }
-        if plan.is_solitary:
-            del torchrun["LOCAL_RANK"]
-        # All ranks must agree on the order of a set of strings.
-        env.setdefault("PYTHONHASHSEED", "1")
-        env |= {key: str(value) for key, value in torchrun.items() if key not in plan.own_env}
-        env.setdefault("TORCH_NCCL_ASYNC_ERROR_HANDLING", "1")
-        if plan.nproc > 1:
-            env.setdefault("OMP_NUM_THREADS", "1")
-        if "MPLBACKEND" not in plan.own_env:
-            env["MPLBACKEND"] = "agg"
-        if plan.requirements or plan.command:
-            env["PATH"] = os.pathsep.join([os.path.dirname(self._python), env.get("PATH", os.defpath)])
-        return env | {
-            "PYTHONPATH": os.pathsep.join(filter(None, [env.get("PYTHONPATH"), RUNTIME_ROOT])),
-            "PYTHONUNBUFFERED": "1",
-            "PYTHONIOENCODING": "utf-8:backslashreplace",
             link.ADDRESS: f"{self._sockets}/agent",
             link.FOLDER: str(self._layout.path),
             link.LOGDIR: str(self._logdir),
-            link.REMOTE: "1" if plan.remote else "",
+            link.REMOTE: "1" if self._plan.remote else "",
             link.RANK: str(rank),
+            link.ROLE: self._role,
         }
 
     def _accept(self, listener: socket.socket) -> None:

@@ -4,6 +4,8 @@ from dataclasses import dataclass, field
 from typing import Any
 
 STDLIB, SITE = "<stdlib>", "<site>"
+CHOICES = "__sweep__"
+"""The input that has a sweep's values, as a list for each variable."""
 OUTSIDE_MODULES = ".modules"
 """In a remote working folder, the user's modules that do not lie beside the notebook."""
 
@@ -23,13 +25,18 @@ class Remote:
     """Whether another working folder will do, if this one cannot be written to."""
     exclude: list[str] = field(default_factory=list)
     mounts: list[str] = field(default_factory=list)
+    lends: bool = False
+    """Whether the trials of a sweep come to this job's lead for their inputs."""
 
 
 @dataclass
 class Plan:
     name: str
     nodes: int = 1
+    """Of all roles."""
     nproc: int = 1
+    roles: list[str] = field(default_factory=list)
+    """Each node's, if they are to get a `TF_CONFIG`. Otherwise all are workers."""
     working_dir: str = "."
     timeout_s: float | None = None
     start_timeout_s: float = 1800
@@ -57,8 +64,13 @@ class Plan:
     """The Python for each text that `%time` is given, which may itself hold a `!` line."""
     only: list[str] | None = None
     """The names to bring back; None for all."""
+    trial: dict[str, int] = field(default_factory=dict)
+    """For each variable of a sweep, the index of this job's value."""
     sys_path: list[str] = field(default_factory=list)
     """The notebook's, with `STDLIB` and `SITE` where the job puts its own Python's entries."""
+
+    def role_of(self, node: int) -> str:
+        return self.roles[node] if self.roles else "worker"
 
     @property
     def world_size(self) -> int:

@@ -3,6 +3,7 @@
 import ctypes
 import os
 import signal
+import socket
 import sys
 import threading
 from contextlib import suppress
@@ -30,6 +31,11 @@ def unseen_thread(target: Any, *arguments: Any) -> threading.Thread:
     thread = threading.Thread(target=target, args=arguments, name="jupyter_trainer", daemon=True)
     vars(thread).update(is_pydev_daemon_thread=True, pydev_do_not_trace=True)
     return thread
+
+
+def free_port() -> int:
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        return int(probe.getsockname()[1])
 
 
 def describe_exit(code: int) -> str:

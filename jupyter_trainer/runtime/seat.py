@@ -9,7 +9,7 @@ class Seat:
 
     folder: str
     node: int
-    """-1 stands for the index that Kubernetes gives the pod."""
+    """A negative number -1 - N stands for N plus the index that Kubernetes gives the pod."""
     lead_host: str
     lead_port: int
     environments: str
@@ -19,6 +19,8 @@ class Seat:
     """A folder that outlives the instance, which the lead uses in place of `folder`."""
     revisit: bool = False
     """Whether the agent is only to hand over what is in `storage`."""
+    is_restarted: bool = False
+    """Whether the backend starts an agent again if it exits with an error."""
     listener: int | None = None
     """For the lead, the descriptor of a socket that already listens."""
     lead_listens: bool = False

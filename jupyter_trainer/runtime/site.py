@@ -40,9 +40,10 @@ def settle_in(boot: Path, layout: Layout, scratch: Path) -> None:
 class Site:
     """`fetch` returns once the payload is in the agent's folder."""
 
-    def __init__(self, layout: Layout, plan: Plan, fetch: Callable[[], None]) -> None:
+    def __init__(self, layout: Layout, plan: Plan, node: int, fetch: Callable[[], None]) -> None:
         self._layout, self._fetch = layout, fetch
         self.remote = Remote(**plan.remote or {})
+        self._needs_gpu = self.remote.needs_gpu and plan.role_of(node) == "worker"
         self._folder = Path(plan.working_dir)
         self._before: dict[str, tuple[int, ...]] | None = None
         self._kills = _oom_kills()
@@ -50,7 +51,7 @@ class Site:
     def enter(self) -> Path:
         """Check the instance, and return the working folder."""
         # WSL has one device for all its GPUs.
-        if self.remote.needs_gpu and not glob("/dev/nvidia[0-9]*") and not os.path.exists("/dev/dxg"):
+        if self._needs_gpu and not glob("/dev/nvidia[0-9]*") and not os.path.exists("/dev/dxg"):
             raise TrainerError(
                 "The job asked for GPUs, but its instance has no NVIDIA device. "
                 f"{self.remote.gpu_advice} To run without them, add --no-gpu-check."

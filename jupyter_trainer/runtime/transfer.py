@@ -19,13 +19,14 @@ def listing(folder: Path) -> dict[str, int]:
     return {name: path.stat().st_size for name, path in paths.items() if _NAME.fullmatch(name)}
 
 
-def send(channel: Channel, folder: Path, progress: Progress | None = None) -> None:
-    """Offer the folder's files to a `receive` on the other side. Returns when they are stored there."""
+def send(channel: Channel, folder: Path, progress: Progress | None = None) -> int:
+    """Offer the folder's files to a `receive` on the other side. Returns the bytes sent, once they are stored."""
     offered = listing(folder)
     channel.send({"files": offered})
     wanted = channel.receive()[0]["from"]
     total = sum(offered.values())
-    done = total - sum(offered[name] - start for name, start in wanted.items())
+    lacking = sum(offered[name] - start for name, start in wanted.items())
+    done = total - lacking
     for name, start in wanted.items():
         with (folder / name).open("rb") as file:
             file.seek(start)
@@ -35,6 +36,7 @@ def send(channel: Channel, folder: Path, progress: Progress | None = None) -> No
                 if progress:
                     progress(done, total)
     channel.receive()
+    return lacking
 
 
 def receive(channel: Channel, folder: Path, progress: Progress | None = None) -> None:

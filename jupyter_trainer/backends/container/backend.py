@@ -47,9 +47,8 @@ def _asking(engine: Engine) -> Iterator[Any]:
 class ContainerBackend(Backend):
     honours = remote.HONOURS | {"container_host"}
 
-    @property
-    def _image(self) -> str:
-        return self.spec.image or remote.DEFAULT_IMAGE
+    def _image(self, node: int = 0) -> str:
+        return self.spec.group_of(node).image or remote.DEFAULT_IMAGE
 
     def working_dir(self) -> str:
         return remote.working_dir(self.spec)
@@ -64,11 +63,11 @@ class ContainerBackend(Backend):
         secrets = {"SecretEnv": dict.fromkeys(self.spec.secret_env, MASK)} if self.spec.secret_env else {}
         return [
             {
-                "Name": requests.container_name(name, job_id, node),
+                "Name": requests.container_name(self.spec, name, job_id, node),
                 **requests.container(self.spec, name, job_id, node, host),
                 **secrets,
             }
-            for node in range(self.spec.nodes)
+            for node in range(self.spec.size)
         ]
 
     def start(self, folder: JobFolder, secrets: dict[str, str]) -> None:
@@ -76,19 +75,20 @@ class ContainerBackend(Backend):
         engine = engines.find(spec.backend, spec.container_host)
         host = _host(engine)
         self._check_volumes(engine)
-        self._pull(engine)
+        for image in dict.fromkeys(map(self._image, range(spec.size))):
+            self._pull(engine, image)
         folders = [remote.SCRATCH, *([] if spec.working_dir else [self.working_dir()])]
         boot = requests.boot_archive(remote.boot_files(folder, secrets), folders)
         save(_handle(folder), engine.address)
-        if spec.nodes > 1:
+        if spec.size > 1:
             with _asking(engine) as api:
                 api.create_network(requests.network_name(job_id), driver="bridge", labels={remote.ID_LABEL: job_id})
-        for node in range(spec.nodes):
+        for node in range(spec.size):
             try:
                 self._run(engine, folder, node, requests.container(spec, folder.name, job_id, node, host), boot)
             except EngineError as error:
                 if _NO_PYTHON.search(str(error)):
-                    raise TrainerError(remote.no_python(self._image)) from None
+                    raise TrainerError(remote.no_python(self._image(node))) from None
                 if not (spec.gpus and _NO_GPU.search(str(error))):
                     raise
                 if not spec.no_gpu_check:
@@ -118,8 +118,8 @@ class ContainerBackend(Backend):
                     f'write "./{mount.source}".'
                 )
 
-    def _pull(self, engine: Engine) -> None:
-        image, policy = self._image, self.spec.image_pull_policy
+    def _pull(self, engine: Engine, image: str) -> None:
+        policy = self.spec.image_pull_policy
         if policy != "Always" and _lookup(engine, "inspect_image", image):
             return
         if policy == "Never":
@@ -149,7 +149,7 @@ class ContainerBackend(Backend):
         if not (engine := _engine(folder)):
             return Sighting(is_over=True, failure="The job has no containers. Run it again.")
         sighting = Sighting()
-        for node in range(self.spec.nodes):
+        for node in range(self.spec.size):
             name = _name(folder, node)
             facts = _lookup(engine, "inspect_container", name) or {}
             state = facts.get("State")
@@ -196,9 +196,13 @@ class ContainerBackend(Backend):
             with suppress(EngineError), _asking(engine) as api:
                 api.kill(each["Id"])
             _lookup(engine, "remove_container", each["Id"], v=True, force=True)
-        if self.spec.nodes > 1:
+        if self.spec.size > 1:
             _lookup(engine, "remove_network", requests.network_name(folder.record.id))
         _handle(folder).unlink(missing_ok=True)
+
+    def volumes(self) -> list[dict[str, Any]]:
+        with _asking(engines.find(self.spec.backend, self.spec.container_host)) as api:
+            return [{"name": each["Name"], "driver": each["Driver"]} for each in api.volumes()["Volumes"] or ()]
 
     def place(self) -> str:
         return engines.find(self.spec.backend, self.spec.container_host).address.url
@@ -214,8 +218,8 @@ class ContainerBackend(Backend):
 
     def check(self) -> list[Finding]:
         engine = engines.find(self.spec.backend, self.spec.container_host)
-        presence = "is there" if _lookup(engine, "inspect_image", self._image) else "will be pulled by the first job"
-        return [Finding(f"{engine.title} ({engine.address.origin})"), Finding(f"{self._image} {presence}")]
+        presence = "is there" if _lookup(engine, "inspect_image", self._image()) else "will be pulled by the first job"
+        return [Finding(f"{engine.title} ({engine.address.origin})"), Finding(f"{self._image()} {presence}")]
 
 
 def _gpus_of(labels: dict[str, str]) -> list[int]:
@@ -267,4 +271,4 @@ def _engine(folder: JobFolder) -> Engine | None:
 
 
 def _name(folder: JobFolder, node: int) -> str:
-    return requests.container_name(folder.name, folder.record.id, node)
+    return requests.container_name(folder.spec, folder.name, folder.record.id, node)

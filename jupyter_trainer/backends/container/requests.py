@@ -25,8 +25,9 @@ class Host:
     memory: int = 16 << 30
 
 
-def container_name(name: str, job_id: str, node: int) -> str:
-    return f"{name}-{job_id[:6]}-worker-{node}"
+def container_name(spec: JobSpec, name: str, job_id: str, node: int) -> str:
+    """Also its name in DNS, where a label has at most 63 characters."""
+    return f"{name[:45]}-{job_id[:6]}-{spec.instance_name(node)}"
 
 
 def network_name(job_id: str) -> str:
@@ -38,10 +39,11 @@ def container(
 ) -> dict[str, Any]:
     mounts = [_mount(mount, host) for mount in remote.mounts(spec)]
     folders = [mount for mount in mounts if mount["Type"] == "bind"]
-    command = remote.agent_command(node, container_name(name, job_id, 0))
+    command = remote.agent_command(node, container_name(spec, name, job_id, 0))
     # All nodes share the engine's machine, so each takes its own.
-    count = (spec.gpus or 0) * with_gpus
-    gpus = [str(number) for number in range(node * count, (node + 1) * count)]
+    group = spec.group_of(node)
+    count, index = group.gpus * with_gpus, node - group.first
+    gpus = [str(number) for number in range(index * count, (index + 1) * count)]
     settings: dict[str, Any] = {
         # It takes memory only as it is used.
         "ShmSize": spec.shm or spec.memory or host.memory // 2,
@@ -50,16 +52,16 @@ def container(
         "CpuPeriod": spec.cpu and 100_000,
         "CpuQuota": spec.cpu and max(1000, int(spec.cpu * 100_000)),
         "Mounts": mounts,
-        "NetworkMode": spec.nodes > 1 and network_name(job_id),
+        "NetworkMode": spec.size > 1 and network_name(job_id),
         # The other way to read a folder under SELinux would relabel the user's files.
         "SecurityOpt": ["label=disable"] if folders and host.has_selinux else None,
         **(_gpus(gpus, host) if gpus else {}),
     }
     request = {
-        "Image": spec.image or remote.DEFAULT_IMAGE,
+        "Image": group.image or remote.DEFAULT_IMAGE,
         "Entrypoint": command[:1],
         "Cmd": command[1:],
-        "Env": [f"{key}={value}" for key, value in remote.environment(spec).items()],
+        "Env": [f"{key}={value}" for key, value in remote.environment(spec, group).items()],
         "Labels": {**spec.label, remote.ID_LABEL: job_id} | ({GPUS_LABEL: " ".join(gpus)} if gpus else {}),
         "User": _user([mount["Source"] for mount in folders if not mount["ReadOnly"]], host),
         "HostConfig": {key: value for key, value in settings.items() if value},

@@ -16,7 +16,11 @@ from urllib.parse import urlencode
 from ...errors import TrainerError, root_cause
 
 SERVICE_ACCOUNT = Path("/var/run/secrets/kubernetes.io/serviceaccount")
-_GROUPS = {"jobs": "/apis/batch/v1"}
+_GROUPS = {
+    "jobs": "/apis/batch/v1",
+    **dict.fromkeys(("tfjobs", "pytorchjobs"), "/apis/kubeflow.org/v1"),
+    **dict.fromkeys(("trainjobs", "trainingruntimes"), "/apis/trainer.kubeflow.org/v1alpha1"),
+}
 PAGE_SIZE = 500
 _VERBS = {"GET": "get", "POST": "create", "DELETE": "delete"}
 
@@ -160,7 +164,11 @@ class Api:
         """Whether the account may do that in the namespace."""
         resource, _, subresource = kind.partition("/")
         asked = {"namespace": self.target.namespace, "verb": verb, "resource": resource, "subresource": subresource}
-        review = {"spec": {"resourceAttributes": asked | {"group": "batch" if resource == "jobs" else ""}}}
+        review = {
+            "spec": {
+                "resourceAttributes": asked | {"group": _GROUPS[resource].split("/")[2] if resource in _GROUPS else ""}
+            }
+        }
         answer = self.call("POST", "/apis/authorization.k8s.io/v1/selfsubjectaccessreviews", review)
         return bool(answer["status"]["allowed"])
 

@@ -9,7 +9,7 @@ from .api import Api, ApiError
 from .manifests import Manifest
 
 # Not the names under which plug-ins count a GPU's memory or cores.
-_GPU = re.compile(r"[^/]+/gpu(\.shared)?|nvidia\.com/mig-.+|gpu\.intel\.com/(i915|xe)|habana\.ai/gaudi")
+GPU_NAME = re.compile(r"[^/]+/gpu(\.shared)?|nvidia\.com/mig-.+|gpu\.intel\.com/(i915|xe)|habana\.ai/gaudi")
 _UNFINISHED = "status.phase!=Succeeded,status.phase!=Failed"
 _MODEL_LABELS = (
     "nvidia.com/gpu.product",
@@ -135,7 +135,7 @@ class Census:
         return found
 
     def _is_gpu(self, resource: str) -> bool:
-        return resource == self._own_resource or bool(_GPU.fullmatch(resource))
+        return resource == self._own_resource or bool(GPU_NAME.fullmatch(resource))
 
     def _amounts(self, quantities: dict[str, str] | None) -> Counter[str]:
         return +Counter({name: _whole(text) for name, text in (quantities or {}).items() if self._is_gpu(name)})

@@ -1,6 +1,7 @@
-"""Reads from a Job, its pods and its events why it waits or has died. Nothing here calls the cluster."""
+"""Reads from a job, its pods and its events why it waits or has died. Nothing here calls the cluster."""
 
 import re
+import time
 from collections.abc import Callable
 from datetime import datetime
 
@@ -8,7 +9,8 @@ from ...options.spec import JobSpec
 from ...runtime.site import describe_out_of_memory
 from .. import remote
 from ..base import Sighting
-from .manifests import CONTAINER, READER_LABEL, Manifest
+from .kinds import KINDS, REPLICA_INDEX
+from .manifests import FIRST_NODE, READER_LABEL, Manifest, container_of
 
 _INDEX = "batch.kubernetes.io/job-completion-index"
 _PASSING_PULL_TROUBLE = re.compile(
@@ -23,12 +25,15 @@ _NEVER_ADMITTED = {
     "usage per": "Ask for --cpu and --memory within the namespace's limit range.",
     "is invalid": "Check the options and --pod-patch.",
 }
+_OPERATOR_WAIT_S = 10
+_REFUSALS = ("FailedCreate", "TrainJobResourcesCreationFailed")
 Events = Callable[[Manifest], list[Manifest]]
 """Gives an object's events, oldest first."""
 
 
 def node_of(pod: Manifest) -> int:
-    return int(pod["metadata"].get("annotations", {}).get(_INDEX, 0))
+    marks = pod["metadata"]["labels"] | pod["metadata"].get("annotations", {})
+    return int(marks.get(FIRST_NODE, 0)) + int(marks.get(_INDEX) or marks.get(REPLICA_INDEX, 0))
 
 
 def is_reader(pod: Manifest) -> bool:
@@ -45,23 +50,33 @@ def diagnose(job: Manifest, pods: list[Manifest], spec: JobSpec, events: Events)
     lead, status = lead_of(pods), job.get("status", {})
     if lead and is_reader(lead):
         pods = [lead]
-    elif job["spec"].get("suspend") and not (lead and _state(lead).get("running")):
+    elif job["spec"].get("runPolicy", job["spec"]).get("suspend") and not (lead and _state(lead).get("running")):
         return Sighting(waiting=f"Queued{f' in {spec.queue}' if spec.queue else ''}, until the job is admitted")
-    since = lead["metadata"]["creationTimestamp"] if lead and is_reader(lead) else status.get("startTime")
+    since = lead["metadata"]["creationTimestamp"] if lead and is_reader(lead) else _admitted_at(job)
     sighting = Sighting(waiting_since=datetime.fromisoformat(since or job["metadata"]["creationTimestamp"]).timestamp())
     sighting.hosts = {node_of(pod): pod["spec"]["nodeName"] for pod in pods if "nodeName" in pod["spec"]}
     holders = [pod for pod in pods if "nodeName" in pod["spec"] and not is_reader(pod) and not _has_ended(pod)]
-    sighting.gpus = len(holders) * (spec.gpus or 0)
-    has_ended = bool(status.get("failed") or status.get("succeeded") or status.get("uncountedTerminatedPods"))
+    sighting.gpus = sum(spec.group_of(node_of(pod)).gpus for pod in holders)
+    verdict = next(
+        (
+            each
+            for kind in ("Failed", "Succeeded", "Complete")
+            if (each := _condition(job, kind)).get("status") == "True"
+        ),
+        {},
+    )
+    has_ended = bool(verdict) or any(map(status.get, ("failed", "succeeded", "uncountedTerminatedPods")))
     sighting.is_up = bool(lead and "running" in _state(lead))
     sighting.is_over = _has_ended(lead) if lead else has_ended
 
     # The Job deletes the other pods when one fails, so a deleted pod is the cause only if nothing else is.
     failures = [failure for pod in pods if (failure := _failure(pod, spec))]
     deleted = [pod for pod in pods if "deletionTimestamp" in pod["metadata"]]
-    missing = set() if lead and is_reader(lead) else set(range(spec.nodes)) - set(map(node_of, pods))
+    missing = set() if lead and is_reader(lead) else set(range(spec.size)) - set(map(node_of, pods))
     if failures:
         sighting.failure = failures[0]
+    elif verdict and not pods and KINDS[spec.kind].operator:
+        sighting.failure = f"The {job['kind']} has ended, and has no pods: {verdict.get('message')}. Run the job again."
     elif deleted or (missing and has_ended):
         gone = {node: f"The pod of node {node} was deleted or evicted" for node in missing}
         gone |= {node_of(pod): f"The pod {pod['metadata']['name']} was deleted" for pod in deleted}
@@ -69,7 +84,10 @@ def diagnose(job: Manifest, pods: list[Manifest], spec: JobSpec, events: Events)
         text = next(iter(gone.values())) if len(gone) == 1 else "One of the job's pods was deleted or evicted"
         sighting.failure = f"{text}. Run the job again."
     elif missing:
-        sighting.waiting, sighting.failure = _not_created(events(job))
+        sighting.waiting, sighting.failure = _not_created(told := events(job))
+        if not (pods or status or told) and time.time() - (sighting.waiting_since or 0) > _OPERATOR_WAIT_S:
+            operator = KINDS[spec.kind].operator or "the cluster's Job controller"
+            sighting.waiting = f"Nothing has taken up the {job['kind']}. Check that {operator} runs, or use --kind job"
     elif lead and sighting.is_over:
         sighting.outcome = remote.outcome(_state(lead).get("terminated", {}).get("exitCode"))
     else:
@@ -80,20 +98,28 @@ def diagnose(job: Manifest, pods: list[Manifest], spec: JobSpec, events: Events)
 
 def _state(pod: Manifest) -> Manifest:
     statuses = pod["status"].get("containerStatuses", [])
-    return next((each["state"] for each in statuses if each["name"] == CONTAINER), {})
+    status: Manifest = next((each for each in statuses if each["name"] == container_of(pod)["name"]), {"state": {}})
+    # A TrainJob starts a failed container again, after ever longer pauses.
+    is_between_starts = status["state"].get("waiting", {}).get("reason") == "CrashLoopBackOff"
+    return dict(status["lastState" if is_between_starts else "state"])
+
+
+def _admitted_at(job: Manifest) -> str | None:
+    since: str | None = job.get("status", {}).get("startTime")
+    return since or _condition(job, "Suspended").get("lastTransitionTime")
 
 
 def _has_ended(pod: Manifest) -> bool:
     return "terminated" in _state(pod) or pod["status"]["phase"] in ("Succeeded", "Failed")
 
 
-def _condition(pod: Manifest, kind: str) -> Manifest:
-    return next((each for each in pod["status"].get("conditions", []) if each["type"] == kind), {})
+def _condition(of: Manifest, kind: str) -> Manifest:
+    return next((each for each in of.get("status", {}).get("conditions", []) if each["type"] == kind), {})
 
 
 def _failure(pod: Manifest, spec: JobSpec) -> str | None:
     name, status, state = pod["metadata"]["name"], pod["status"], _state(pod)
-    image = next(each["image"] for each in pod["spec"]["containers"] if each["name"] == CONTAINER)
+    image = container_of(pod)["image"]
     ended, waiting = state.get("terminated", {}), state.get("waiting", {})
     disruption = _condition(pod, "DisruptionTarget")
     if status.get("reason") == "Evicted" or disruption.get("status") == "True":
@@ -122,9 +148,11 @@ def _failure(pod: Manifest, spec: JobSpec) -> str | None:
 
 
 def _not_created(events: list[Manifest]) -> tuple[str, str]:
-    """(waiting, failure) for a Job that lacks pods."""
+    """(waiting, failure) for a job that lacks pods."""
     refusals = [
-        event["message"].removeprefix("Error creating: ") for event in events if event.get("reason") == "FailedCreate"
+        event["message"].removeprefix("Error creating: ")
+        for event in events
+        if event.get("reason", "").startswith(_REFUSALS)
     ]
     if not refusals:
         return "Waiting for its pods to be created", ""

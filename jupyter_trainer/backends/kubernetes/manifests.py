@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from ...errors import OptionError
-from ...options.spec import JobSpec
+from ...options.spec import Group, JobSpec
 from ...options.textfile import read_text
 from .. import remote
 
@@ -18,7 +18,9 @@ Manifest = dict[str, Any]
 CONTAINER = "trainer"
 MANAGED = {"app.kubernetes.io/managed-by": "jupyter-trainer"}
 OWNER_LABEL, READER_LABEL = "jupyter-trainer/owner", "jupyter-trainer/reader"
-_KEPT_S = 7 * 86400
+FIRST_NODE = "jupyter-trainer/first-node"
+"""An annotation. A pod's node is this plus its index."""
+_CONTAINERS = (CONTAINER, "node", "tensorflow", "pytorch")
 _TOLERATION = re.compile(r"([\w./-]+)(?:=([\w.-]*))?(?::(NoSchedule|PreferNoSchedule|NoExecute))?(?:,(Equal|Exists))?")
 
 
@@ -30,9 +32,18 @@ class Launch:
     name: str
     id: str
     image: str
+    """For the roles that the options give none."""
     runtime_class: str | None = None
     owner: str = ""
     pull_secrets: tuple[str, ...] = ()
+    shape: str = "2.2"
+    runtime_kind: str = "ClusterTrainingRuntime"
+    """This and `shape` are a TrainJob's."""
+
+    @property
+    def short_name(self) -> str:
+        """Unique too, and with room for what operators add."""
+        return f"{self.name[:39].rstrip('-')}-{self.id[:6]}"
 
     @property
     def unique_name(self) -> str:
@@ -48,64 +59,56 @@ def unique_name(name: str, job_id: str) -> str:
     return f"{name[:52]}-{job_id[:6]}"
 
 
-def job(launch: Launch) -> Manifest:
-    spec = launch.spec
-    queue = {"kueue.x-k8s.io/queue-name": spec.queue} if spec.queue else {}
-    body = {
-        "completionMode": "Indexed",
-        "completions": spec.nodes,
-        "parallelism": spec.nodes,
-        "backoffLimit": 0,
-        "suspend": bool(spec.queue),
-        # With --storage, the Job is how results are found again, however late.
-        "ttlSecondsAfterFinished": None if spec.storage or spec.keep_instances else _KEPT_S,
-        "template": pod(launch),
-    }
-    metadata = {"name": launch.name, "labels": launch.labels | queue, "annotations": dict(spec.annotation)}
-    return {"apiVersion": "batch/v1", "kind": "Job", "metadata": _set(metadata), "spec": _set(body)}
-
-
-def pod(launch: Launch) -> Manifest:
+def pod(launch: Launch, group: Group, lead_host: str) -> Manifest:
+    """The template for the pods of one role."""
     spec = launch.spec
     volumes = _volumes(launch)
-    amounts = _set({"cpu": spec.cpu and f"{max(1, round(spec.cpu * 1000))}m", "memory": remote.size_text(spec.memory)})
-    amounts |= {spec.gpu_resource: str(spec.gpus)} if spec.gpus else {}
+    amounts = without_empty(
+        {"cpu": spec.cpu and f"{max(1, round(spec.cpu * 1000))}m", "memory": remote.size_text(spec.memory)}
+    )
+    amounts |= {spec.gpu_resource: str(group.gpus)} if group.gpus else {}
     container = {
         "name": CONTAINER,
-        "image": launch.image,
+        "image": group.image or launch.image,
         "imagePullPolicy": spec.image_pull_policy,
-        "command": _command(launch.name, launch.id, spec),
-        "env": [{"name": key, "value": _literal(value)} for key, value in remote.environment(spec).items()],
+        "command": _command(launch.id, spec, -1 - group.first, lead_host, is_restarted=spec.kind == "trainjob"),
+        "env": [{"name": key, "value": _literal(value)} for key, value in remote.environment(spec, group).items()],
         "resources": amounts and {"requests": amounts, "limits": dict(amounts)},
         "volumeMounts": [mount for mount, _ in volumes],
         "terminationMessagePolicy": "FallbackToLogsOnError",
     }
-    gpu_taint = [{"key": spec.gpu_resource, "operator": "Exists", "effect": "NoSchedule"}] if spec.gpus else []
+    gpu_taint = [{"key": spec.gpu_resource, "operator": "Exists", "effect": "NoSchedule"}] if group.gpus else []
     body = {
         "restartPolicy": "Never",
-        "subdomain": spec.nodes > 1 and launch.unique_name,
-        "runtimeClassName": launch.runtime_class,
+        "runtimeClassName": launch.runtime_class if group.gpus or spec.runtime_class else None,
         "serviceAccountName": spec.service_account,
         "priorityClassName": spec.priority,
         "nodeSelector": dict(spec.selector),
         "tolerations": gpu_taint + [_toleration(text) for text in spec.toleration],
         "imagePullSecrets": [{"name": name} for name in dict.fromkeys(spec.image_pull_secret + launch.pull_secrets)],
-        "containers": [_set(container)],
+        "containers": [without_empty(container)],
         "volumes": list({volume["name"]: volume for _, volume in volumes}.values()),
     }
     # An Istio sidecar would break the ranks' rendezvous, and keep the pod from ending.
-    metadata = {"labels": {"sidecar.istio.io/inject": "false"} | launch.labels, "annotations": dict(spec.annotation)}
-    template = {"metadata": _set(metadata), "spec": _set(body) | {"enableServiceLinks": False}}
+    labels = {"sidecar.istio.io/inject": "false"} | launch.labels
+    metadata = {
+        "labels": labels,
+        "annotations": {**spec.annotation, **({FIRST_NODE: str(group.first)} if group.first else {})},
+    }
+    template = {"metadata": without_empty(metadata), "spec": without_empty(body) | {"enableServiceLinks": False}}
     patched: Manifest = _merge(template, _read_patch(spec.pod_patch)) if spec.pod_patch else template
     return patched
 
 
-def _command(name: str, job_id: str, spec: JobSpec, *, revisit: bool = False) -> list[str]:
+def container_of(pod: Manifest) -> Manifest:
+    """The agent's, which each operator has its own name for."""
+    found: Manifest = next(each for name in _CONTAINERS for each in pod["spec"]["containers"] if each["name"] == name)
+    return found
+
+
+def _command(job_id: str, spec: JobSpec, node: int, lead_host: str, **manner: bool) -> list[str]:
     storage = f"{remote.STORAGE}/jupyter-trainer-{job_id}" if spec.storage else None
-    command = remote.agent_command(
-        0 if revisit else -1, f"{name}-0.{unique_name(name, job_id)}", storage, revisit=revisit
-    )
-    return [_literal(word) for word in command]
+    return [_literal(word) for word in remote.agent_command(node, lead_host, storage, **manner)]
 
 
 def _literal(text: str) -> str:
@@ -118,7 +121,7 @@ def _volumes(launch: Launch) -> list[tuple[Manifest, Manifest]]:
     own: dict[str, tuple[str, Manifest]] = {
         "boot": (remote.BOOT, {"secret": {"secretName": launch.unique_name}}),
         "run": (remote.SCRATCH, {"emptyDir": {}}),
-        "shm": ("/dev/shm", {"emptyDir": _set({"medium": "Memory", "sizeLimit": remote.size_text(spec.shm)})}),
+        "shm": ("/dev/shm", {"emptyDir": without_empty({"medium": "Memory", "sizeLimit": remote.size_text(spec.shm)})}),
     }
     if not spec.working_dir and not remote.working_dir(spec).startswith(remote.SCRATCH):
         own["work"] = (remote.working_dir(spec), {"emptyDir": {}})
@@ -131,7 +134,7 @@ def _volumes(launch: Launch) -> list[tuple[Manifest, Manifest]]:
         # A claim that is listed twice keeps a pod from starting.
         name = f"claim-{[each.source for each in claims].index(mount.source)}"
         volume = {"name": name, "persistentVolumeClaim": {"claimName": mount.source}}
-        found.append((_set({"name": name, "mountPath": mount.path, "readOnly": mount.read_only}), volume))
+        found.append((without_empty({"name": name, "mountPath": mount.path, "readOnly": mount.read_only}), volume))
     return found
 
 
@@ -153,7 +156,7 @@ def _toleration(text: str) -> Manifest:
         raise OptionError(f"--toleration {text!r} needs KEY[=VALUE][:EFFECT], such as dedicated=ml:NoSchedule, or all.")
     key, value, effect, operator = match.groups()
     operator = operator or ("Equal" if value else "Exists")
-    return _set({"key": key, "operator": operator, "value": operator == "Equal" and value, "effect": effect})
+    return without_empty({"key": key, "operator": operator, "value": operator == "Equal" and value, "effect": effect})
 
 
 def _read_patch(file: str) -> Manifest:
@@ -208,12 +211,11 @@ def _companion(launch: Launch, kind: str) -> Manifest:
     return {"apiVersion": "v1", "kind": kind, "metadata": {"name": launch.unique_name, "labels": launch.labels}}
 
 
-def reader(made: Manifest, spec: JobSpec) -> Manifest:
-    """A small pod that hands over what the Job `made` has left on its `--storage`."""
+def reader(made: Manifest, template: Manifest, spec: JobSpec) -> Manifest:
+    """A small pod that hands over what `made` has left on its `--storage`. `template` is that of its first pod."""
     name, job_id = made["metadata"]["name"], made["metadata"]["labels"][remote.ID_LABEL]
-    template = copy.deepcopy(made["spec"]["template"])
-    (container,) = (each for each in template["spec"]["containers"] if each["name"] == CONTAINER)
-    container["command"] = _command(name, job_id, spec, revisit=True)
+    container = copy.deepcopy(container_of(template))
+    container["command"] = _command(job_id, spec, 0, "", revisit=True)
     container["resources"] = {
         "limits": {"cpu": "500m", "memory": "256Mi"},
         "requests": {"cpu": "50m", "memory": "64Mi"},
@@ -225,10 +227,10 @@ def reader(made: Manifest, spec: JobSpec) -> Manifest:
 
 
 def owned_by(made: Manifest, manifest: Manifest) -> Manifest:
-    owner = {"apiVersion": "batch/v1", "kind": "Job", "name": made["metadata"]["name"], "uid": made["metadata"]["uid"]}
+    owner = {key: (made | made["metadata"])[key] for key in ("apiVersion", "kind", "name", "uid")}
     return manifest | {"metadata": manifest["metadata"] | {"ownerReferences": [owner]}}
 
 
-def _set(fields: Manifest) -> Manifest:
+def without_empty(fields: Manifest) -> Manifest:
     """Without the fields that say nothing."""
     return {key: value for key, value in fields.items() if value or type(value) is int}

@@ -24,7 +24,7 @@ def open_session(line: Line, rank: int | None, local_port: int) -> DebugSession:
             f"Job {folder.name} is a shell command, which has no Python of ours to debug. "
             "Call debugpy.listen(5678) in its code, and use `forward` on that port."
         )
-    if rank is not None and rank not in range(ranks := spec.nodes * spec.processes_per_node):
+    if rank is not None and rank not in range(ranks := spec.world_size):
         raise OptionError(f"Job {folder.name} has no rank {rank}. Give one from 0 to {ranks - 1}.")
     while (state := _running(line)).status is Status.CREATED:
         time.sleep(0.05)
@@ -73,7 +73,7 @@ def _session(line: Line, rank: int, facts: Message, local_port: int) -> DebugSes
     notebooks = Path.cwd() if record.is_adopted else Path(record.folder)
     work = notebooks if line.backend.is_remote else Path(facts["work"])
     where = line.backend.flags_elsewhere(folder)
-    chosen = ["--rank", str(rank)] if folder.spec.nodes * folder.spec.processes_per_node > 1 else []
+    chosen = ["--rank", str(rank)] if folder.spec.world_size > 1 else []
     return DebugSession(
         f"The debugger of job {folder.name}{f', rank {rank},' * bool(chosen)}",
         lambda connection: line.carry(rank // folder.spec.processes_per_node, facts["port"], connection),

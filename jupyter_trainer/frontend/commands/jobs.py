@@ -97,8 +97,8 @@ def _clean(call: Call) -> None:
 def _submit(call: Call) -> None:
     """Run a shell command as a background job."""
     words, options = [call.verbatim(word) for word in call.arguments.command], call.options
-    if words[0] in ("tf", "pytorch") and words[1:]:
-        options = {"backend": "kubernetes", "kind": f"{words.pop(0)}job"} | options
+    if words[0].removesuffix("job") in ("tf", "pytorch") and words[1:]:
+        options = {"backend": "kubernetes", "kind": f"{words.pop(0).removesuffix('job')}job"} | options
     line = shlex.join(words) if words[1:] else words[0]
     if not line.strip():
         raise OptionError('submit needs a command, such as "python train.py".')

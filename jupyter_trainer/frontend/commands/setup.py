@@ -35,6 +35,15 @@ def _config(call: Call) -> None:
     call.answer(facts, lambda: tables.table(["OPTION", "VALUE", "FROM"], rows))
 
 
+@command("data", "verb", "json")
+def _data(call: Call) -> None:
+    """Show the volumes that --data can mount."""
+    spec = config.resolve(call.options)
+    rows = backends.backend_class(spec.backend)(spec).volumes()
+    listing = tables.table([key.upper() for row in rows[:1] for key in row], [list(row.values()) for row in rows])
+    call.answer(rows, lambda: listing or f"The {spec.backend} backend has no volumes here. -b chooses another.")
+
+
 @command("doctor", "json")
 def _doctor(call: Call) -> None:
     """Check each backend, and say how to mend it."""

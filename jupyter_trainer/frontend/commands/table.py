@@ -35,6 +35,9 @@ _ARGUMENTS: dict[str, tuple[tuple[str, ...], dict[str, Any]]] = {
     "rank": (("--rank",), {"metavar": "N", "help": "(default: the one that waits for a debugger, or --debug-rank)"}),
     "debugpy": (("--port",), {"metavar": "[LOCAL:]PORT", "help": "a pod's debugpy (default 5678); for a job, LOCAL"}),
     "vscode": (("--vscode",), {"action": "store_true", "help": "add it to .vscode/launch.json"}),
+    "file": (("file",), {"metavar": "FILE", "help": "the workflow's YAML"}),
+    "output": (("-o", "--output"), {"required": True, "metavar": "PATH", "help": "the file to write"}),
+    "verb": (("verb",), {"nargs": "?", "choices": ["list"]}),
     "reset": (("--reset",), {"action": "store_true", "help": "forget this kernel's defaults"}),
 }
 

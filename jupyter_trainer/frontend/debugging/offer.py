@@ -29,7 +29,8 @@ def instructions(session: DebugSession) -> str:
 def with_gutter_breakpoints(spec: JobSpec, shell: Any) -> JobSpec:
     """A plain cell stops at the debugger's breakpoints, so its job waits for them to be set."""
     bridge = Bridge.of(shell)
-    return replace(spec, debug=True) if bridge and bridge.has_breakpoints and not spec.background else spec
+    is_wanted = bridge and bridge.has_breakpoints and not (spec.background or spec.sweep)
+    return replace(spec, debug=True) if is_wanted else spec
 
 
 def running_cells_path(shell: Any) -> str | None:

@@ -5,6 +5,7 @@ from types import CodeType
 from typing import Any
 
 from ...errors import TrainerError
+from ..plan import CHOICES
 from . import names
 from .definitions import is_shells_own
 from .packing import Packer, UnsendableError
@@ -73,7 +74,8 @@ def pack(
                 needs.possible += names.identifiers([value])
     refused = [f'Cannot send "{_label(name)}": {why}.' for name, why in left_behind.items() if name in needs.certain]
     if strict and refused:
-        advice = f" Create {'them' if refused[1:] else 'it'} inside the {'function' if extra else 'cell'}."
+        place = "function" if extra and CHOICES not in extra else "cell"
+        advice = f" Create {'them' if refused[1:] else 'it'} inside the {place}."
         raise TrainerError(" ".join(refused) + advice)
     return list(sent), left_behind
 

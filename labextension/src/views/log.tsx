@@ -87,7 +87,7 @@ export function Log({ job, source }: { job: Job; source: LogSource }) {
             <option value="all">All instances</option>
             {Array.from({ length: ranks }, (_, rank) => (
               <option key={rank} value={rank}>
-                worker-{Math.floor(rank / job.nproc)}, rank {rank}
+                {job.instances[Math.floor(rank / job.nproc)]?.name.slice(job.name.length + 1)}, rank {rank}
               </option>
             ))}
           </select>

@@ -9,6 +9,7 @@ import { Gpus } from '../views/gpus';
 import { usePolling } from '../views/polling';
 import { CardWidget } from './card';
 import { ask, useFacts } from './kernel';
+import { SweepWidget } from './sweep';
 
 function GpuWidget({ model }: { model: AnyModel }) {
   const [first, box] = [useFacts<Place>(model), useRef<HTMLDivElement>(null)];
@@ -27,7 +28,8 @@ export default {
     el.classList.add('jt-root', 'mathjax_ignore', 'tex2jax_ignore');
     // Or the notebook would take the keys for its own shortcuts.
     el.dataset.lmSuppressShortcuts = 'true';
-    render(model.get('kind') === 'card' ? <CardWidget model={model} /> : <GpuWidget model={model} />, el);
+    const View = { card: CardWidget, sweep: SweepWidget }[model.get('kind') as string] ?? GpuWidget;
+    render(<View model={model} />, el);
     return () => render(null, el);
   },
 };

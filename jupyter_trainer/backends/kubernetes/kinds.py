@@ -1,0 +1,222 @@
+"""The objects that can run a job's pods, each made from the one pod of `manifests`. Nothing here calls the cluster."""
+
+from abc import ABC, abstractmethod
+from dataclasses import replace
+from typing import ClassVar
+
+from ...errors import OptionError
+from ...options.spec import OPTIONS, Group, JobSpec
+from .. import remote
+from . import manifests
+from .manifests import Launch, Manifest, without_empty
+
+PART_LABEL = "jupyter-trainer/part"
+REPLICA_INDEX = "training.kubeflow.org/replica-index"
+SHAPES = ("2.2", "2.1", "2.0")
+"""Of a TrainJob, by the release of Kubeflow Trainer that brought each."""
+_KEPT_S = 7 * 86400
+
+
+class Kind(ABC):
+    title: ClassVar[str]
+    api_version: ClassVar[str]
+    operator: ClassVar[str] = ""
+    """What must be installed for it."""
+    longest_name: ClassVar[int] = 63
+
+    @property
+    def plural(self) -> str:
+        return f"{self.title.lower()}s"
+
+    def review(self, spec: JobSpec) -> None:
+        """Refuse the options that it cannot carry."""
+        if spec.runtime:
+            raise OptionError("--runtime names the training runtime of a TrainJob. Add --kind trainjob.")
+
+    @abstractmethod
+    def objects(self, launch: Launch) -> list[Manifest]:
+        """The one that stands for the job, and then those that it is to own."""
+
+    @abstractmethod
+    def first_pod(self, made: Manifest, spec: JobSpec) -> Manifest:
+        """The template of node 0's pod."""
+
+    def selector(self, name: str, job_id: str) -> str:
+        return f"{remote.ID_LABEL}={job_id}"
+
+    def _object(self, launch: Launch, body: Manifest) -> Manifest:
+        queue = {"kueue.x-k8s.io/queue-name": launch.spec.queue} if launch.spec.queue else {}
+        metadata = {"name": launch.name, "labels": launch.labels | queue, "annotations": dict(launch.spec.annotation)}
+        head = {"apiVersion": self.api_version, "kind": self.title}
+        return head | {"metadata": without_empty(metadata), "spec": without_empty(body)}
+
+
+def _kept_s(spec: JobSpec) -> int | None:
+    """With --storage, the object is how results are found again, however late."""
+    return None if spec.storage or spec.keep_instances else _KEPT_S
+
+
+class IndexedJob(Kind):
+    """A Job has one pod template, so each further role is a Job of its own."""
+
+    title, api_version = "Job", "batch/v1"
+
+    def objects(self, launch: Launch) -> list[Manifest]:
+        first, *others = (self._job(launch, group) for group in launch.spec.groups)
+        return [first, *others, *([manifests.service(launch)] if launch.spec.size > 1 else [])]
+
+    def _job(self, launch: Launch, group: Group) -> Manifest:
+        template = manifests.pod(launch, group, f"{launch.name}-0.{launch.unique_name}")
+        if launch.spec.size > 1:
+            template["spec"]["subdomain"] = launch.unique_name
+        body = {
+            "completionMode": "Indexed",
+            "completions": group.count,
+            "parallelism": group.count,
+            "backoffLimit": 0,
+            "suspend": bool(launch.spec.queue),
+            "ttlSecondsAfterFinished": _kept_s(launch.spec),
+            "template": template,
+        }
+        job = self._object(launch, body)
+        if group.first:
+            job["metadata"]["name"] = f"{launch.short_name}-{group.role}"
+            job["metadata"]["labels"][PART_LABEL] = group.role
+        return job
+
+    def first_pod(self, made: Manifest, spec: JobSpec) -> Manifest:
+        return dict(made["spec"]["template"])
+
+
+class _Replicated(Kind):
+    """The jobs of the Training Operator, which gives each pod a Service of its name."""
+
+    api_version = "kubeflow.org/v1"
+    operator = "Kubeflow's Training Operator v1"
+    field: ClassVar[str]
+    container: ClassVar[str]
+
+    @abstractmethod
+    def _replicas(self, spec: JobSpec) -> dict[str, Group]:
+        """By the operator's name for each role. Node 0's comes first."""
+
+    def objects(self, launch: Launch) -> list[Manifest]:
+        spec, replicas = launch.spec, self._replicas(launch.spec)
+        lead_host = f"{launch.name}-{next(iter(replicas)).lower()}-0"
+        specs = {
+            role: {"replicas": group.count, "restartPolicy": "Never", "template": self._pod(launch, group, lead_host)}
+            for role, group in replicas.items()
+        }
+        # When another pod fails, the first must stay to hand over the log and the results.
+        policy = {"cleanPodPolicy": "None", "suspend": bool(spec.queue), "ttlSecondsAfterFinished": _kept_s(spec)}
+        return [self._object(launch, {"runPolicy": without_empty(policy), self.field: specs})]
+
+    def _pod(self, launch: Launch, group: Group, lead_host: str) -> Manifest:
+        template = manifests.pod(launch, group, lead_host)
+        container = manifests.container_of(template)
+        index = {"fieldRef": {"fieldPath": f"metadata.labels['{REPLICA_INDEX}']"}}
+        container["name"] = self.container
+        container["env"] = [*container.get("env", ()), {"name": "JOB_COMPLETION_INDEX", "valueFrom": index}]
+        return template
+
+    def first_pod(self, made: Manifest, spec: JobSpec) -> Manifest:
+        return dict(made["spec"][self.field][next(iter(self._replicas(spec)))]["template"])
+
+
+class TFJob(_Replicated):
+    title, field, container = "TFJob", "tfReplicaSpecs", "tensorflow"
+
+    def _replicas(self, spec: JobSpec) -> dict[str, Group]:
+        return {{"chief": "Chief", "worker": "Worker", "ps": "PS"}[group.role]: group for group in spec.groups}
+
+
+class PyTorchJob(_Replicated):
+    title, field, container = "PyTorchJob", "pytorchReplicaSpecs", "pytorch"
+
+    def review(self, spec: JobSpec) -> None:
+        super().review(spec)
+        _refuse_roles(spec, self.title)
+
+    def _replicas(self, spec: JobSpec) -> dict[str, Group]:
+        (workers,) = spec.groups
+        others = {"Worker": replace(workers, first=1, count=workers.count - 1)} if workers.count > 1 else {}
+        return {"Master": replace(workers, count=1), **others}
+
+
+class TrainJob(Kind):
+    """Its pods come from a runtime, over which it can lay only some fields."""
+
+    title, api_version = "TrainJob", "trainer.kubeflow.org/v1alpha1"
+    operator = "Kubeflow Trainer"
+    longest_name = 46
+    default_runtime = "torch-distributed"
+
+    def review(self, spec: JobSpec) -> None:
+        _refuse_roles(spec, self.title)
+        _refuse(spec, "A TrainJob", "runtime_class", "priority", "image_pull_policy", "pod_patch")
+
+    def review_shape(self, launch: Launch) -> None:
+        if launch.shape == "2.0":
+            _refuse(launch.spec, "A TrainJob of Kubeflow Trainer 2.0", "image_pull_secret", "label", "annotation")
+
+    def objects(self, launch: Launch) -> list[Manifest]:
+        spec, (group,) = launch.spec, launch.spec.groups
+        template = manifests.pod(launch, group, f"{launch.name}-node-0-0.{launch.name}")
+        container = manifests.container_of(template)
+        trainer = {
+            "image": None if spec.runtime and not group.image else container["image"],
+            "command": container["command"],
+            "env": container.get("env"),
+            "numNodes": spec.nodes,
+            "numProcPerNode": spec.processes_per_node,
+            "resourcesPerNode": container.get("resources"),
+        }
+        body = {
+            "runtimeRef": {"name": spec.runtime or self.default_runtime, "kind": launch.runtime_kind},
+            "suspend": bool(spec.queue),
+            "trainer": without_empty(trainer),
+        }
+        return [self._object(launch, body | self._overrides(launch.shape, template))]
+
+    def _overrides(self, shape: str, template: Manifest) -> Manifest:
+        kept = [
+            "serviceAccountName",
+            "nodeSelector",
+            "tolerations",
+            "volumes",
+            *["imagePullSecrets"] * (shape != "2.0"),
+        ]
+        fields = {key: template["spec"][key] for key in kept if key in template["spec"]}
+        fields["containers"] = [{"name": "node", "volumeMounts": manifests.container_of(template)["volumeMounts"]}]
+        target, pod = {"targetJobs": [{"name": "node"}]}, {"metadata": template["metadata"], "spec": fields}
+        if shape != "2.2":
+            return (
+                {"podSpecOverrides": [target | fields]} if shape == "2.0" else {"podTemplateOverrides": [target | pod]}
+            )
+        jobs = {"replicatedJobs": [{"name": "node", "template": {"spec": {"template": pod}}}]}
+        patch = {"manager": "jupyter-trainer.local/job", "trainingRuntimeSpec": {"template": {"spec": jobs}}}
+        return {"runtimePatches": [patch]}
+
+    def first_pod(self, made: Manifest, spec: JobSpec) -> Manifest:
+        name, job_id = made["metadata"]["name"], made["metadata"]["labels"][remote.ID_LABEL]
+        return manifests.pod(Launch(spec, name, job_id, remote.DEFAULT_IMAGE), spec.groups[0], "")
+
+    def selector(self, name: str, job_id: str) -> str:
+        """In release 2.0 its pods cannot have labels of ours."""
+        return f"jobset.sigs.k8s.io/jobset-name={name}"
+
+
+def _refuse_roles(spec: JobSpec, title: str) -> None:
+    if spec.ps or spec.chief:
+        raise OptionError(f"A {title} has no parameter servers and no chief. Use --kind tfjob or --kind job.")
+
+
+def _refuse(spec: JobSpec, who: str, *names: str) -> None:
+    if flags := [OPTIONS[name].flag for name in names if spec.chosen().get(name, "none") != "none"]:
+        raise OptionError(
+            f"{who} cannot carry {', '.join(flags)}. Use --kind job, or have an administrator put "
+            f"{'them' if flags[1:] else 'it'} in a training runtime, and name that with --runtime."
+        )
+
+
+KINDS: dict[str, Kind] = {"job": IndexedJob(), "trainjob": TrainJob(), "tfjob": TFJob(), "pytorchjob": PyTorchJob()}

@@ -1,0 +1,153 @@
+"""Starts a sweep: stores all its trials, on one copy of the inputs, and starts them in turn from a thread."""
+
+import itertools
+import math
+import os
+import threading
+import time
+from collections.abc import Iterable
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+from filelock import BaseFileLock, FileLock, Timeout
+
+from .. import console
+from ..errors import OptionError, TrainerError
+from ..jobs import home
+from ..jobs.folder import JobFolder
+from ..options import values
+from ..options.spec import JobSpec
+from ..runtime.status import Status
+from .job import Job
+from .submission import Submission
+from .sweep import Sweep
+
+MOST_TRIALS = 1000
+_TURN_S = 0.1
+_LENT_BYTES = 1 << 20
+
+
+def choices_of(spec: JobSpec, namespace: dict[str, Any]) -> dict[str, list[Any]]:
+    """The values of each `--sweep`, whose text is Python in the notebook's terms."""
+    choices = {}
+    for name, text in spec.sweep.items():
+        try:
+            given = eval(text, dict(namespace))
+            values.variable(name)
+        except Exception as error:
+            raise OptionError(f"--sweep {name}={text}: {error}. Write it like lr=[0.1, 0.01].") from None
+        is_list = isinstance(given, Iterable) and not isinstance(given, (str, bytes, dict))
+        choices[name] = list(itertools.islice(given, MOST_TRIALS + 1)) if is_list else []
+        if not choices[name]:
+            raise OptionError(f"--sweep {name}={text} needs a list with at least one value, such as [0.1, 0.01].")
+    if math.prod(map(len, choices.values())) > MOST_TRIALS:
+        raise OptionError(f"A sweep may have at most {MOST_TRIALS} trials. Give --sweep fewer values.")
+    return choices
+
+
+def start(submission: Submission, choices: dict[str, list[Any]]) -> Sweep:
+    """If this fails or is interrupted, nothing of the sweep is left."""
+    combinations = itertools.product(*(range(len(each)) for each in choices.values()))
+    picks = [dict(zip(choices, combination, strict=True)) for combination in combinations]
+    lock = FileLock(home.private_folder("sweeps") / os.urandom(8).hex(), thread_local=False)
+    lock.acquire()
+    folders: list[JobFolder] = []
+    try:
+        for number, pick in enumerate(picks, 1):
+            submission.plan.trial = pick
+            name = f"{submission.name[:42].rstrip('-')}-t{number}"
+            folders.append(submission.store(name, lock.lock_file, next(iter(folders), None)))
+        scheduler = _Scheduler(submission, folders, lock)
+        # Trouble that all trials would have is raised in the cell.
+        scheduler.start_next()
+    except BaseException:
+        for folder in folders:
+            with suppress(TrainerError):
+                Job(folder).delete()
+        lock.release()
+        raise
+    threading.Thread(target=scheduler.run, name=f"sweep {submission.name}", daemon=True).start()
+    parameters = [{name: choices[name][index] for name, index in pick.items()} for pick in picks]
+    return Sweep(submission.name, list(map(Job, folders)), parameters)
+
+
+def _parallel(spec: JobSpec) -> int:
+    """A cluster has a scheduler of its own. Containers would all take the first GPUs."""
+    if spec.max_parallel or spec.backend == "kubernetes":
+        return spec.max_parallel or MOST_TRIALS
+    return 1 if spec.gpus and spec.backend != "local" else max(1, (os.cpu_count() or 1) // spec.world_size)
+
+
+class _Scheduler:
+    """While it holds `lock`, the trials that wait know that their turn will come."""
+
+    def __init__(self, submission: Submission, folders: list[JobFolder], lock: BaseFileLock) -> None:
+        self._submission, self._waiting, self._lock = submission, list(folders), lock
+        self._running: list[Job] = []
+        self._depot: Job | None = None
+
+    def run(self) -> None:
+        spec = self._submission.spec
+        try:
+            with console.collected():
+                while self._waiting or (self._depot and self._still_running()):
+                    if self._waiting and self._still_running() < _parallel(spec):
+                        self._start_or_fail()
+                    else:
+                        time.sleep(_TURN_S)
+        finally:
+            self._lock.release()
+            Path(self._lock.lock_file).unlink(missing_ok=True)
+            self._drop_depot()
+
+    def start_next(self) -> None:
+        folder = self._waiting[0]
+        if len(self._waiting) > 1 and not self._running and not self._depot:
+            self._depot = self._start_depot(folder)
+        try:
+            self._launch(folder)
+        except BaseException:
+            if not self._running:
+                self._drop_depot()
+            raise
+
+    def _launch(self, folder: JobFolder) -> None:
+        with suppress(Timeout), (lock := folder.lock()):
+            if not folder.state().status.is_final:
+                if self._depot:
+                    folder.lender.write_text(self._depot.name)
+                self._submission.launch(folder, lock)
+                self._running.append(Job(folder))
+            folder.queued.unlink(missing_ok=True)
+            self._waiting.remove(folder)
+
+    def _start_or_fail(self) -> None:
+        folder, spec = self._waiting[0], self._submission.spec
+        try:
+            if folder.exists:
+                return self._launch(folder)
+        except (TrainerError, OSError) as error:
+            if spec.gpus and spec.backend == "local" and self._running:
+                return time.sleep(1)  # Its GPUs will be free when another trial ends.
+            with suppress(TrainerError, OSError):
+                folder.end(Status.FAILED, str(error))
+                self._submission.backend.remove(folder)
+        return self._waiting.remove(folder)
+
+    def _still_running(self) -> int:
+        with suppress(TrainerError):
+            self._running = [job for job in self._running if job.folder.exists and not job.status.is_final]
+        return len(self._running)
+
+    def _start_depot(self, first: JobFolder) -> Job | None:
+        """A small job that lends large inputs to the trials, so that they cross the notebook's link once."""
+        if not self._submission.backend.is_remote or first.record.bytes_sent < _LENT_BYTES:
+            return None
+        return self._submission.start_depot(first, f"{self._submission.name[:42].rstrip('-')}-data")
+
+    def _drop_depot(self) -> None:
+        depot, self._depot = self._depot, None
+        with suppress(TrainerError, OSError):
+            if depot:
+                depot.delete()

@@ -1,0 +1,1 @@
+"""For pipelines that run without the notebook."""
