@@ -2,6 +2,7 @@
 
 import os
 import sys
+import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
@@ -13,6 +14,7 @@ MARK = "jupyter_trainer"
 """The key in a display's metadata that tells it from the job's own."""
 BAR = "▕"
 """Begins a progress bar."""
+_SHUTDOWN_FOLLOWS_S = 0.3
 _collector: ContextVar[list[str] | None] = ContextVar("collector", default=None)
 
 
@@ -20,6 +22,14 @@ def shell() -> Any:
     """The running IPython shell, or None."""
     ipython = sys.modules.get("IPython")
     return ipython and ipython.get_ipython()
+
+
+def is_shutting_down() -> bool:
+    """For after an interrupt, which is also how Jupyter begins a kernel's restart. It waits a moment to tell."""
+    deadline = time.monotonic() + _SHUTDOWN_FOLLOWS_S * hasattr(shell(), "kernel")
+    while not (is_over := getattr(shell(), "exit_now", False)) and time.monotonic() < deadline:
+        time.sleep(0.01)
+    return is_over
 
 
 @contextmanager

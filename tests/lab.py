@@ -14,7 +14,9 @@ expect.set_options(timeout=60_000)
 class Lab:
     def __init__(self, browser, server, folder, **context):
         self.server, self.folder = server, folder
-        self.page = browser.new_context(**{"viewport": {"width": 1280, "height": 900}} | context).new_page()
+        self.page = browser.new_context(
+            **{"viewport": {"width": 1280, "height": 900}, "reduced_motion": "reduce"} | context
+        ).new_page()
         self.page.set_default_timeout(60_000)
         self.errors = []
         self.page.on("pageerror", lambda error: self.errors.append(error.stack))

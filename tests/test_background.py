@@ -138,3 +138,11 @@ def test_pull_warns_about_edits_in_place_and_an_optimizer_left_behind(kernel):
     assert "Replacing cfg, which" in warnings
     assert "opt still trains the net from before this pull" in warnings
     assert kernel.value("_before_pull") == {"cfg": {"lr": 2}}
+
+
+def test_job_of_a_waiting_cell_outlives_a_restart(new_kernel, cli):
+    kernel = new_kernel()
+    kernel.start("%%train\nimport time; print('up'); time.sleep(600)")
+    kernel.until(lambda cell: cell.stdout)
+    kernel.manager.shutdown_kernel(restart=True)
+    assert '"status": "Running"' in cli("get", "--json").partition("instances")[0]

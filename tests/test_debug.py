@@ -85,7 +85,7 @@ def test_breakpoint_and_error_each_hold_the_job(kernel):
     config, source = offered(kernel)
     assert "for a debugger at breakpoint() in line 3 of the cell" in cell.said("status")
     editor = Editor(config)
-    assert editor.stopped()[0] in [(source, 3), (source, 4)]
+    assert editor.stopped()[0] == (source, 3)
     editor.detach()
     kernel.until(lambda cell: "where it raised ZeroDivisionError" in cell.said("status"))
     editor = Editor(config)
@@ -118,11 +118,15 @@ def test_chosen_rank_is_debugged_while_the_others_wait_past_their_timeout(kernel
 @pytest.mark.backends("docker")
 @pytest.mark.parametrize("python", ["3.10", "3.12"])
 def test_running_job_of_another_python_is_debugged(kernel, python):
-    kernel.run(f"%%train --background --image python:{python}-slim\n{LOOP}")
+    kernel.run(f"%%train --background --image python:{python}-slim\n{LOOP}\nbreakpoint()\nend = 1")
     facts = kernel.command("debug")
     editor = Editor(facts["launch_config"], {facts["source_path"]: [5]})
     assert editor.stopped() == [(facts["source_path"], 5)]
     editor.evaluate("rounds = -9")
+    editor.go()
+    assert editor.stopped() == [(facts["source_path"], 7)]
+    editor.go("next")
+    assert editor.stopped() == [(facts["source_path"], 8)]
     editor.detach()
     assert kernel.run("%train attach").stderr == ""
 
@@ -140,10 +144,42 @@ def test_every_wait_for_a_debugger_ends(kernel):
     assert not kernel.run("%%train --env PYTHONBREAKPOINT=0\nbreakpoint()").said("debug")
 
 
-def test_client_that_asks_nothing_does_not_keep_a_failed_job(kernel):
-    kernel.start("%%train --debug-on-error --debug-timeout 6\n{}['key']")
-    Editor(offered(kernel)[0]).stopped()
+def test_failed_ranks_are_kept_for_as_long_as_the_client_asks(kernel):
+    kernel.start("%%train --nproc 2 --debug-on-error --debug-timeout 12\n{}['key']")
+    editor = Editor(offered(kernel)[0])
+    editor.stopped()
+    for _ in range(13):
+        assert editor.evaluate("__import__('time').sleep(1) or 1") == "1"
     assert kernel.finish().error == ("KeyError", "'key'")
+
+
+def test_breakpoint_as_last_statement_stops_there_and_not_after_detaching(kernel):
+    cell = kernel.start("%%train\ndef last(n):\n    inner = n; breakpoint()\nfor i in range(3): last(i)\nbreakpoint()")
+    editor = Editor(offered(kernel)[0])
+    for expected in "01":
+        assert [line for _, line in editor.stopped()] == [3, 4]
+        assert editor.variables()["inner"] == expected
+        editor.go() if expected == "0" else editor.detach()
+    assert not kernel.finish().error
+    assert "line 5 of the cell is passed over" in cell.said("note")
+
+
+def test_uncaught_exception_stops_a_client_that_asks_and_an_interrupt_hides_the_debugger(kernel):
+    kernel.start("%%train\nbreakpoint()\nraise RuntimeError('Connection reset')")
+    editor = Editor(offered(kernel)[0])
+    editor.stopped()
+    editor.ask("setExceptionBreakpoints", filters=["uncaught"])
+    editor.go("next")
+    assert editor.stopped()[0][1] == 3
+    editor.go()
+    assert editor.ask("exceptionInfo", threadId=editor.stopped() and editor.thread)["description"] == "Connection reset"
+    editor.go()
+    assert kernel.finish().error[0] == "RuntimeError"
+    kernel.start("%%train\nbreakpoint()")
+    Editor(offered(kernel)[0]).stopped()
+    kernel.interrupt()
+    assert kernel.finish().error[0] == "KeyboardInterrupt"
+    assert "pydevd" not in kernel.cell.traceback
 
 
 def test_forked_worker_runs_past_breakpoints(kernel):

@@ -28,7 +28,7 @@ def test_cell_is_watched_stopped_and_saved(new_lab, folder):
     expect(card.get_by_role("figure")).to_have_count(2)
     expect(card.get_by_role("figure").filter(has_text=MARKUP)).to_contain_text("rank 1 0.5")
     expect(card).to_contain_text(re.compile(r"CPU \d.*Memory \d+ MiB"))
-    expect(lab.cell(1).locator(".jt-summary")).to_be_hidden()
+    expect(lab.cell(1).locator(".jt-stand-in")).to_be_hidden()
     expect(card.get_by_role("log")).to_have_count(0)
 
     card.get_by_role("tab", name="Logs").click()
@@ -64,11 +64,15 @@ def test_cell_is_watched_stopped_and_saved(new_lab, folder):
     )
     lab.page.evaluate("jupyterapp.shell.currentWidget.sessionContext.shutdown()")
     lab.page.evaluate("jupyterapp.shell.currentWidget.dispose()")
+    lab.server.call("jobs/live", "DELETE")
     lab.command("docmanager:open", path="demo.ipynb")
-    expect(lab.cell(2).locator(".jt-summary")).to_be_visible()
-    expect(lab.cell(2).get_by_text("widget")).to_be_hidden()
-    lab.cell(2).locator(".jt-summary b").click()
+    expect(lab.cell(1).get_by_text("Job live (local): Stopped after")).to_be_visible()
+    lab.cell(2).scroll_into_view_if_needed()
+    lab.cell(2).get_by_role("button", name="Open").click()
     expect(lab.page.locator(".jt-tab").get_by_role("log")).to_have_text("made")
+    lab.command("docmanager:open", path="demo.ipynb")
+    expect(lab.cell(2).get_by_role("region")).to_be_visible()
+    expect(lab.cell(2).get_by_text("widget")).to_be_hidden()
 
 
 @pytest.mark.backends("kubernetes")

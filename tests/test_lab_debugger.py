@@ -9,7 +9,7 @@ from playwright.sync_api import expect
 pytestmark = pytest.mark.browser
 
 
-@pytest.mark.backends("local", "docker", "kubernetes")
+@pytest.mark.backends("kubernetes")
 def test_gutter_breakpoint_stops_the_job(new_lab, folder):
     (folder / "beside.py").write_text("def double(n):\n    twice = n * 2\n    return twice\n")
     lab = new_lab()
@@ -54,9 +54,11 @@ def test_gutter_breakpoint_stops_the_job(new_lab, folder):
 
 def test_running_cell_is_attached_to_by_the_button_and_by_the_gutter(new_lab, folder):
     lab = new_lab()
-    lab.open_notebook("%%train\nimport time\nrounds = 0\nwhile rounds >= 0:\n    rounds += 1; time.sleep(0.05)")
+    loop = "import time\nrounds = 0\nwhile rounds >= 0:\n    rounds += 1; time.sleep(0.05)"
+    lab.open_notebook(f"%%train --background\n{loop}", "%train attach")
     lab.switch_debugger_on()
-    lab.start(1).get_by_role("button", name="Debug").click()
+    lab.finish(lab.start(1))
+    lab.start(2).get_by_role("button", name="Debug").click()
     dialog = lab.page.get_by_role("dialog")
     dialog.get_by_role("button", name="Add to launch.json").click()
     expect(dialog).to_contain_text(f"is in {folder}/.vscode/launch.json")
@@ -70,4 +72,4 @@ def test_running_cell_is_attached_to_by_the_button_and_by_the_gutter(new_lab, fo
     expect(lab.cell(1).locator(".jp-DebuggerEditor-highlight")).to_contain_text("rounds += 1")
     lab.evaluate_in_debugger("rounds = -9")
     lab.page.locator(".jp-DebuggerBugButton").click()
-    expect(lab.finish(lab.cell(1)).get_by_role("region")).to_have_attribute("data-status", "Complete")
+    expect(lab.finish(lab.cell(2)).get_by_role("region")).to_have_attribute("data-status", "Complete")

@@ -68,7 +68,7 @@ def test_line(line, options):
         ("model.fit()", 'Unexpected "model.fit()"'),
         ("-b locl", "Did you mean local?"),
         ("--profile gpu", 'There is no profile "gpu"'),
-        ("--memory 4Gi --debug", "The local backend does not support --memory, --debug"),
+        ("--memory 4Gi --shm 1Gi", "The local backend does not support --memory, --shm"),
         ("--secret-env NOT_SET", "no such environment variable"),
         ("-r missing.txt", "missing.txt: No such file"),
         ("--include missing", "no such file or folder"),

@@ -55,12 +55,14 @@ def test_jobs_are_compared_from_a_shell_until_it_is_interrupted(kernel):
         "writer = Writer(str(this_job.logdir)); writer.add_scalar('loss', 0.75, 3); writer.close()"
     )
     assert last_values(kernel.facts(cell)["job"]) == {"loss": {"TensorBoard": "0.75"}}
-    kernel.run("%%train --name b\nfrom jupyter_trainer import this_job\nthis_job.report(4, loss=0.5, word='text')")
-    with subprocess.Popen(["jupyter", "trainer", "tensorboard", "a", "b"], stdout=subprocess.PIPE, text=True) as shell:
+    kernel.run("%%train --name a\nfrom jupyter_trainer import this_job\nthis_job.report(4, loss=0.5, word='text')")
+    with subprocess.Popen(
+        ["jupyter", "trainer", "tensorboard", "a", "a-2"], stdout=subprocess.PIPE, text=True
+    ) as shell:
         try:
-            url = shell.stdout.readline().removeprefix("TensorBoard of a, b is at ").strip()
+            url = shell.stdout.readline().removeprefix("TensorBoard of a, a-2 is at ").strip()
             eventually(lambda: values(url, "a/logs", "loss") == [[3, 0.75]])
-            eventually(lambda: values(url, "b/reported", "loss") == [[4, 0.5]])
+            eventually(lambda: values(url, "a-2/reported", "loss") == [[4, 0.5]])
         finally:
             shell.send_signal(signal.SIGINT)
     assert not served(url)

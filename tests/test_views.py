@@ -25,6 +25,7 @@ def texts(*pieces, **options):
 def test_progress_bars_are_redrawn_in_place():
     assert texts("start\n\r1%", (1, "\r5%"), "\r2%") == ["start", "2%", "5%"]
     assert texts("\r1%", "\r100%\r", "\nnext\r\n", "half") == ["100%", "next", "half"]
+    assert texts("step 1", "\b2", "\b" * 9 + "x\n\x1b[1A\ry") == ["y"]
     nested = ["\router 0", "\n", "\rinner 0\x1b[A", "\n", "\rinner 1\x1b[A", "\router 1"]
     assert texts(*nested) == ["outer 1", "inner 1"]
     assert texts(*nested, "\n\r   \r\x1b[A\router 2\n", "done\n") == ["outer 2", "done"]

@@ -14,7 +14,9 @@ from ..jobs.folder import JobFolder
 from .tunnels import Opened
 
 INSTALL = 'Run `pip install "tensorboard>=2.21" jupyter-server-proxy`, which is the extra `tensorboard`'
-_running: dict[tuple[Path, ...], "TensorBoard"] = {}
+MOST_BOARDS = 6
+"""For each process. The one that was asked for longest ago makes room."""
+_running: dict[frozenset[str], "TensorBoard"] = {}
 _starting = threading.Lock()
 
 
@@ -26,16 +28,18 @@ def require() -> None:
 def serve(folders: Sequence[JobFolder]) -> "TensorBoard":
     """The one that this process runs for those jobs. It is started if need be."""
     require()
-    paths = tuple(sorted({folder.path for folder in folders}))
+    key = frozenset(folder.record.id for folder in folders)
     with _starting:
-        if paths not in _running or not _running[paths].is_open:
-            _running[paths] = TensorBoard(paths)
-        return _running[paths]
+        board = _running.pop(key, None)
+        _running[key] = board if board and board.is_open else TensorBoard(sorted({each.path for each in folders}))
+        if len(_running) > MOST_BOARDS:
+            _running.pop(next(iter(_running))).close()
+        return _running[key]
 
 
 def port_of(folder: JobFolder) -> int | None:
     """Of the one that this process runs for that job alone."""
-    board = _running.get((folder.path,))
+    board = _running.get(frozenset([folder.record.id]))
     return board.port if board and board.is_open else None
 
 

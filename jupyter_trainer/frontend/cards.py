@@ -1,11 +1,9 @@
 """A job's card: a live widget, and below it one line of text that is saved with the notebook.
 
-The widget hides that line while it lives, and the JupyterLab extension hides a widget that has died.
+The widget hides that line while it lives. Otherwise the JupyterLab extension turns the line into a card.
 """
 
 import contextvars
-import json
-import os
 import threading
 import time
 from contextlib import suppress
@@ -44,7 +42,6 @@ class Card:
 
     def __init__(self, job: Job, *, is_awaited: bool) -> None:
         self._job, self._view, self._is_awaited = job, JobView(job), is_awaited
-        self._token = os.urandom(6).hex()
         self._line = console.LiveText("status")
         self._widget: Any = None
         self._was_awaited = is_awaited
@@ -61,7 +58,7 @@ class Card:
                 "vscode": lambda: {"path": str(job.debug().add_to_vscode())},
             }
             self._widget = Widget("card", self._facts(), actions)
-            self._widget.show("")
+            self._widget.show()
 
     def keep_live(self) -> None:
         """Go on in a thread until the job ends. Its displays stay with this cell."""
@@ -85,7 +82,7 @@ class Card:
         if self._widget:
             self._push(brought and f"Brought back {brought}.")
             if self._is_cleared:
-                self._widget.show("")
+                self._widget.show()
         text += f" Brought back {brought}." if brought else ""
         self._line.show(text, self._html(text, self._last_metrics()), lasting=True)
 
@@ -122,7 +119,6 @@ class Card:
         return {
             "job": self._view.facts(),
             "log": self._view.log(size=_PUSHED_LINES),
-            "token": self._token,
             "is_awaited": self._is_awaited,
             "is_followed": self._was_awaited,
             "tensorboard_port": tensorboards.port_of(self._job.folder),
@@ -136,9 +132,7 @@ class Card:
         return ", ".join(f"{chart['name'][:40]} {chart['lines'][0]['last']}" for chart in charts[:_SAVED_METRICS])
 
     def _html(self, text: str, metrics: str = "") -> str:
-        classes = f"jt-summary jt-summary-{self._token}{' jt-summary-of-card' if self._widget else ''}"
-        arguments = escape(json.dumps({"name": self._job.name, "id": self._job.folder.record.id}))
-        link = f'data-commandlinker-command="jupyter-trainer:open-job" data-commandlinker-args="{arguments}"'
-        name = f"<b {link}>{self._job.name}</b>"
-        body = escape(text).replace(self._job.name, name, 1) + (metrics and f"<br><small>{escape(metrics)}</small>")
-        return f'<div class="{classes} mathjax_ignore tex2jax_ignore">{body}</div>'
+        job, classes = self._job, f"mathjax_ignore tex2jax_ignore {self._widget.stand_in if self._widget else ''}"
+        body = escape(text) + (metrics and f"<br><small>{escape(metrics)}</small>")
+        marks = f'data-name="{job.name}" data-id="{escape(job.folder.record.id)}"'
+        return f'<div class="{classes}"><jupyter-trainer-job {marks}>{body}</jupyter-trainer-job></div>'

@@ -25,13 +25,10 @@ from .links import announce_tensorboard
 from .streams import BoundedStreams
 
 
-def follow(job: Job, ledger: Ledger | None = None, cell_path: str | None = None) -> Any:
-    """Returns the cell's last expression. With the `ledger` of the inputs, changes are made in place.
-
-    `cell_path` is the debugger's name for the job's cell, if that is the one that runs.
-    """
+def follow(job: Job, ledger: Ledger | None = None) -> Any:
+    """Returns the cell's last expression. With the `ledger` of the inputs, changes are made in place."""
     follower.claim(job.folder)
-    card, offer = Card(job, is_awaited=True), Offer(job, cell_path)
+    card, offer = Card(job, is_awaited=True), Offer(job)
     try:
         return _follow(job, ledger, _View(job, card, offer))
     finally:
@@ -86,10 +83,12 @@ def _forwarding_interrupts(job: Job, unreachable: list[TrainerError]) -> Iterato
 
     def act(action: Callable[[], None]) -> None:
         try:
-            action()
+            if console.is_shutting_down():
+                return unreachable.append(TrainerError(f"The kernel is ending. Job {job.name} goes on without it."))
+            return action()
         except TrainerError as error:
             # Only the waiting can end, then.
-            unreachable.append(TrainerError(f"Job {job.name} could not be stopped, and may still run. {error}"))
+            return unreachable.append(TrainerError(f"Job {job.name} could not be stopped, and may still run. {error}"))
 
     def forward(*signal_details: Any) -> None:
         threading.Thread(target=act, args=(next(actions, job.kill),), daemon=True).start()

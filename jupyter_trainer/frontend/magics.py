@@ -20,7 +20,7 @@ from ..options.spec import OPTIONS
 from ..runtime.plan import CHOICES
 from . import cards, commands, dry_run, sweeps
 from .debugging.bridge import Bridge
-from .debugging.offer import running_cells_path, with_gutter_breakpoints
+from .debugging.offer import remember_cell, with_gutter_breakpoints
 from .following import follow
 from .links import announce_tensorboard
 
@@ -82,11 +82,12 @@ def _run_cell(shell: Any, line: str, cell: str) -> Any:
     if choices:
         return _run_sweep(submission, choices, namespace)
     job = submission.start()
+    remember_cell(job, shell)
     bindings.remember(job.folder.path, namespace)
     if spec.bind_as:
         namespace[spec.bind_as] = job
     if not spec.background:
-        return follow(job, payload.packer.ledger, running_cells_path(shell))
+        return follow(job, payload.packer.ledger)
     if hasattr(shell, "kernel"):
         cards.show(job)
     if spec.tensorboard:

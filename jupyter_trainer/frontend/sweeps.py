@@ -33,8 +33,9 @@ def follow(sweep: Sweep) -> None:
     try:
         board.keep_live()
     except KeyboardInterrupt:
-        sweep.stop()
-        board.refresh()
+        if not console.is_shutting_down():
+            sweep.stop()
+            board.refresh()
         raise
     states = {job.name: job.state() for job in sweep.jobs if job.folder.exists}
     failed = [(name, state.reason.rstrip(".")) for name, state in states.items() if state.status is Status.FAILED]
@@ -53,7 +54,6 @@ class _Board:
     def __init__(self, sweep: Sweep) -> None:
         self._sweep, self._charts, self._line = sweep, Charts(), console.LiveText("sweep")
         self._journals = {job.name: JournalReader(job.folder.journal) for job in sweep.jobs}
-        self._token = f"sweep-{id(self)}"
         self._widget: Any = None
 
     def keep_live(self) -> None:
@@ -66,9 +66,9 @@ class _Board:
             has_ended, trials = self._sweep.has_ended, self._sweep.table()
             columns = list(dict.fromkeys(key for trial in trials for key in trial))[:_COLUMNS]
             rows = [[_text(trial.get(key, "")) for key in columns] for trial in trials]
-            self._push({"name": self._sweep.name, "columns": columns, "rows": rows, "token": self._token})
+            self._push({"name": self._sweep.name, "columns": columns, "rows": rows})
             text = table(columns, rows[:_ROWS]) + f"\n… and {len(rows) - _ROWS} more" * bool(rows[_ROWS:])
-            classes = f"jt-summary-{self._token}{' jt-summary-of-card' * bool(self._widget)}"
+            classes = self._widget.stand_in if self._widget else ""
             self._line.show(text, f'<pre class="{classes}">{escape(text)}</pre>', lasting=has_ended)
             return has_ended
         return False
@@ -89,4 +89,4 @@ class _Board:
             self._widget.facts = facts
         else:
             self._widget = Widget("sweep", facts, {})
-            self._widget.show("")
+            self._widget.show()

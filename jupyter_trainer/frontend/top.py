@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from contextlib import suppress
+from html import escape
 from time import time
 from typing import Any
 
@@ -24,7 +25,10 @@ def show_nodes(spec: JobSpec, facts: dict[str, Any]) -> None:
         return console.answer(nodes_text(facts))
     from .widgets import Widget
 
-    return Widget("answer", facts, {"count": lambda: availability.shared(spec)}).show(nodes_text(facts))
+    widget, text = Widget("gpus", facts, {"count": lambda: availability.shared(spec)}), nodes_text(facts)
+    widget.show()
+    html = f'<pre class="{widget.stand_in}">{escape(text)}</pre>'
+    return console.display({"text/plain": text, "text/html": html}, "answer")
 
 
 def _count(number: int | None) -> str:

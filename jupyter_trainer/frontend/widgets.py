@@ -1,5 +1,6 @@
 """The ipywidgets. What they look like is in `labextension/src/widgets/`, built into `static/`."""
 
+import os
 import threading
 from collections.abc import Callable
 from functools import cache
@@ -25,18 +26,23 @@ class Widget(anywidget.AnyWidget):
 
     _esm, _css = _static("widgets.js"), _static("widgets.css")
     kind = traitlets.Unicode().tag(sync=True)
+    token = traitlets.Unicode().tag(sync=True)
     facts = traitlets.Dict().tag(sync=True)
 
     def __init__(self, kind: str, facts: dict[str, Any], actions: dict[str, Action]) -> None:
-        super().__init__(kind=kind, facts=facts)
+        super().__init__(kind=kind, facts=facts, token=os.urandom(6).hex())
         self._actions = actions
         self._acting = threading.Lock()
         self.on_msg(self._act)
 
-    def show(self, text: str) -> None:
-        """`text` is for front ends without widgets."""
+    @property
+    def stand_in(self) -> str:
+        """The CSS classes for the display that must follow it, which is seen only where the widget is not."""
+        return f"jt-stand-in jt-stand-in-{self.token}"
+
+    def show(self) -> None:
         view = {"version_major": 2, "version_minor": 0, "model_id": self.model_id}
-        console.display({"text/plain": text, "application/vnd.jupyter.widget-view+json": view}, self.kind)
+        console.display({"text/plain": "", "application/vnd.jupyter.widget-view+json": view}, "widget")
 
     def _act(self, widget: Any, request: dict[str, Any], buffers: Any) -> None:
         reply: dict[str, Any] = {"ticket": request["ticket"]}

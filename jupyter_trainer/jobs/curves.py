@@ -32,7 +32,7 @@ class Curve:
         points = [(x, y) for stretch in self._stretches for _, x, y in stretch]
         if self.last and math.isfinite(self.last[1]) and points[-1] != self.last:
             points.append(self.last)
-        return [(x, float(f"{y:.7g}")) for x, y in points]
+        return [(x, float(f"{y:.9g}")) for x, y in points]
 
 
 def _extremes(points: list[tuple[int, float, float]]) -> list[tuple[int, float, float]]:
@@ -63,7 +63,11 @@ class Charts:
             {
                 "name": name,
                 "lines": [
-                    {"name": line, "points": curve.points(), "last": f"{curve.last[1]:.5g}"}
+                    {
+                        "name": line,
+                        "points": curve.points(),
+                        "last": f"{curve.last[1]:.{9 if abs(curve.last[1]) >= 1e4 else 5}g}",
+                    }
                     for line, curve in sorted(lines.items())
                     if curve.last
                 ],

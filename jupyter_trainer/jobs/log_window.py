@@ -11,7 +11,7 @@ from ..runtime.wire import Message
 
 LINES, LINE_CHARS = 500, 2000
 _CURSOR_UP = "\x1b[A"
-_MOVES = re.compile(r"(\r*\n|\r|\x1b\[A)")
+_MOVES = re.compile(r"(\r*\n|\r|\x08+|\x1b\[A)")
 _ESCAPES = re.compile(r"\x1b\[[0-9;?]*[A-Za-z]")
 _NESTED_BARS = 8
 
@@ -61,8 +61,8 @@ class LogWindow:
         }
 
     def _write(self, writer: _Writer, text: str) -> None:
-        cursor = self._cursors[writer]
-        if "\r" not in text and _CURSOR_UP not in text and not cursor.below and not cursor.starts_over:
+        cursor, text = self._cursors[writer], text.replace("\x1b[1A", _CURSOR_UP)
+        if not any(move in text for move in ("\r", "\b", _CURSOR_UP)) and not cursor.below and not cursor.starts_over:
             *whole, rest = (cursor.line + text).split("\n")
             self._finish(writer, whole)
             cursor.line = rest[: LINE_CHARS + 1]
@@ -73,6 +73,8 @@ class LogWindow:
                 cursor.line, cursor.starts_over = cursor.below.pop() if cursor.below else "", True
             elif piece == "\r":
                 cursor.starts_over = True
+            elif piece[0] == "\b":
+                cursor.line = cursor.line[: -len(piece)]
             elif piece == _CURSOR_UP:
                 self._reopen(writer, cursor)
             else:

@@ -52,13 +52,26 @@ class Debuggee:
         self._debugpy.debug_this_thread()
 
     def stop_at(self, frame: FrameType) -> None:
-        """Stop on that frame's next line."""
-        self._pydevd.settrace(
-            stop_at_frame=frame, trace_only_current_thread=True, patch_multiprocessing=False, notify_stdin=False
-        )
+        """Stop now. `debugpy.breakpoint` waits for the frame's next line, which it may not have."""
+        thread, monitoring = threading.current_thread(), self._pydevd.PYDEVD_USE_SYS_MONITORING
+        self.trace_this_thread()
+        about = self._engine.set_additional_thread_info(thread)
+        # What the client evaluates meanwhile must not be traced.
+        was_monitored = monitoring and self._pydevd.pydevd_sys_monitoring.suspend_current_thread_tracing()
+        about.is_tracing += 1
+        try:
+            self._engine.set_suspend(thread, self._pydevd.CMD_SET_BREAK)
+            self._engine.do_wait_suspend(thread, frame, "line", None)
+        finally:
+            about.is_tracing -= 1
+            if was_monitored:
+                self._pydevd.pydevd_sys_monitoring.resume_current_thread_tracing()
 
-    def show(self, error: BaseException, idle_s: float) -> None:
-        """Stop where it was raised, until the client goes on, detaches, or has asked nothing for `idle_s`."""
+    def show(self, error: BaseException, idle_s: float, *, only_if_asked: bool = False) -> None:
+        """Stop where it was raised, until the client goes on, detaches, or has asked nothing for `idle_s`.
+
+        With `only_if_asked`, the client must have a breakpoint on uncaught exceptions.
+        """
         is_over, self.heard_at = threading.Event(), time.monotonic()
 
         def resume_when_idle() -> None:
@@ -68,7 +81,7 @@ class Debuggee:
 
         unseen_thread(resume_when_idle).start()
         try:
-            self._debugpy.trigger_exception_handler(error, as_uncaught=False)
+            self._debugpy.trigger_exception_handler(error, as_uncaught=only_if_asked)
         finally:
             is_over.set()
 

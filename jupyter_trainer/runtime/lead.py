@@ -61,7 +61,7 @@ class Lead:
         self._clean_exit: _Ending | None = None
         self._is_interrupted = False
         self._preparing = "Installing packages" if plan.requirements else "Starting"
-        self._holds = holds.Holds(plan, self._release, lambda text: self.post({"kind": "note", "text": text}))
+        self._holds = holds.Holds(plan, self._direct, lambda text: self.post({"kind": "note", "text": text}))
         self.state = State()
 
     def post(self, record: Message, body: bytes = b"") -> None:
@@ -195,9 +195,9 @@ class Lead:
         self.state.reason = self._holds.take(event, self.state)
         save(self._layout.status, self.state)
 
-    def _release(self, rank: int) -> None:
+    def _direct(self, order: Message) -> None:
         with suppress(OSError):
-            self.order_rank({"kind": "release", "rank": rank})
+            self.order_rank(order)
 
     def _on_unfit(self, event: Message, body: bytes) -> None:
         self._pending.discard(event["node"])

@@ -1,7 +1,8 @@
 """Where a rank waits for a debugger: before the cell, at `breakpoint()`, and after an exception.
 
 It tells the lead when it is `held` and `unheld`, when debugpy is `listening`, and when a client has `attached`
-or `detached`. Its orders are `debug`, which brings debugpy, and `release`.
+or `detached`, and when it shows one that it has `failed`. Its orders are `debug`, which brings debugpy, `release`,
+and `stay`, which stops and starts the clock of a hold.
 """
 
 import _thread
@@ -38,7 +39,8 @@ class Pauses:
         self._plan, self._places = plan, {"cell": cell, "work": os.getcwd()}
         self._debuggee: Debuggee | None = None
         self._is_released, self._holding = threading.Event(), threading.Lock()
-        self._has_waited_in_vain = False
+        self._has_waited_in_vain = self._stays = False
+        self._passed_over: set[str] = set()
         sys.breakpointhook = self._at_breakpoint
         signal.signal(_NUDGE, lambda *_: self._debuggee.trace_this_thread() if self._debuggee else None)
         if plan.debug or plan.debug_on_error:
@@ -47,6 +49,8 @@ class Pauses:
     def obey(self, order: Message) -> None:
         if order["kind"] == "release":
             self._is_released.set()
+        elif order["kind"] == "stay":
+            self._stays = order["is_on"]
         elif order["kind"] == "debug" and not self._debuggee:
             self._listen(order)
 
@@ -67,9 +71,12 @@ class Pauses:
                 self._debuggee.finish(namespace)
 
     def _after_error(self, error: Exception) -> None:
-        is_wanted = self._plan.debug_on_error and os.getpid() == link.process and not is_lost_peer(error)
-        if is_wanted and (debuggee := self._hold("error", type(error).__name__)):
-            debuggee.show(error, self._plan.debug_timeout_s)
+        plan = self._plan
+        if os.getpid() != link.process or (plan.world_size > 1 and is_lost_peer(error)):
+            return
+        if debuggee := self._hold("error", type(error).__name__) if plan.debug_on_error else self._attached():
+            link.tell({"kind": "failed"})
+            debuggee.show(error, plan.debug_timeout_s, only_if_asked=not plan.debug_on_error)
 
     def _at_breakpoint(self, *arguments: Any, **options: Any) -> None:
         caller = sys._getframe(1)
@@ -92,7 +99,7 @@ class Pauses:
         """Gives the debuggee once a client is attached; or None when released, or when the time is up."""
         with self._holding:
             # A breakpoint in a loop would wait again in each round.
-            if self._attached() or (self._has_waited_in_vain and why == "breakpoint"):
+            if self._attached() or (why == "breakpoint" and (self._has_waited_in_vain or where in self._passed_over)):
                 return self._attached()
             deadline = time.monotonic() + self._plan.debug_timeout_s
             self._is_released.clear()
@@ -100,9 +107,10 @@ class Pauses:
             is_late = False
             try:
                 while not self._attached() and not is_late and not self._is_released.wait(_LOOK_S):
-                    is_late = time.monotonic() > deadline
+                    is_late = time.monotonic() > deadline and not self._stays
             finally:
                 self._has_waited_in_vain |= is_late
+                self._passed_over.update([where] * self._is_released.is_set())
                 link.tell({"kind": "unheld", "is_late": is_late})
             return self._attached()
 

@@ -17,5 +17,7 @@ def gpus() -> list[dict[str, Any]]:
     if default.backend == "kubernetes" or default.kubeconfig or api.default_kubeconfig() or api.in_cluster():
         specs.append(replace(default, backend="kubernetes"))
     specs += [job.folder.spec for job in stored_jobs("kubernetes")[-1:]]
-    counted = [availability.shared(spec) for spec in specs]
-    return [facts for i, facts in enumerate(counted) if facts not in counted[:i]]
+    counted = map(availability.shared, specs)
+    # Two namespaces of one cluster have the same nodes, and the latest job's is the one to show.
+    by_nodes = {str([(n["name"], n["address"]) for n in each["nodes"]] or each["place"]): each for each in counted}
+    return list(by_nodes.values())

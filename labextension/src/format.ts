@@ -13,10 +13,15 @@ export function bytes(size: number): string {
   return `${amount.toFixed(power && amount < 10 ? 1 : 0)} ${['B', 'KiB', 'MiB', 'GiB', 'TiB'][power]}`;
 }
 
-export function short(value: number): string {
+/** With enough digits to tell it from a value that is `step` away. */
+export function short(value: number, step = Math.abs(value)): string {
   const size = Math.abs(value);
-  if (size && (size < 1e-3 || size >= 1e12)) return Number(value.toPrecision(3)).toExponential();
-  return value.toLocaleString('en', { notation: size >= 1e4 ? 'compact' : 'standard', maximumSignificantDigits: 4 });
+  const digits = size ? Math.min(15, Math.max(3, Math.ceil(Math.log10(size / step)) + 1)) : 1;
+  if (size && (size < 1e-3 || size >= 1e12)) return Number(value.toPrecision(digits)).toExponential();
+  return value.toLocaleString('en', {
+    notation: size >= 1e4 && digits <= 4 ? 'compact' : 'standard',
+    maximumSignificantDigits: digits,
+  });
 }
 
 export function count(amount: number, noun: string): string {

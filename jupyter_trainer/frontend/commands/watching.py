@@ -38,7 +38,12 @@ def _top(call: Call) -> None:
 def _tensorboard(call: Call) -> None:
     """Serve TensorBoard for one job, or to compare several."""
     names = [name for word in call.arguments.jobs for name in call.expand(word).split(",") if name]
-    first, *others = [find_job(name, call.options) for name in names] or [find_job(None, call.options)]
+    jobs = [find_job(name, call.options) for name in names] or [find_job(None, call.options)]
+    # Beside "run-2", "run" means the first of that name, as `list` has it, and not the latest.
+    first, *others = [
+        find_job(f"{name}-1", {}) if jobs.count(job) > 1 and job.name != name == job.folder.record.family else job
+        for job, name in zip(jobs, names or [""], strict=True)
+    ]
     hand_over(first.tensorboard(*others))
 
 
@@ -48,14 +53,14 @@ def _debug(call: Call) -> None:
     local_port, port = call.value("--port", _ports) or (0, 0)
     if pod := _pod(call):
         spec, port = config.resolve(call.options), port or DebugSession.usual_port
-        session = _kept(
-            ("debug", pod, spec.namespace, port), local_port, lambda: pods.debug(spec, pod, port, local_port)
-        )
+        key, target = ("debug", pod, spec.namespace, port), f"--pod {pod} --port {port}"
+        session = _kept(key, local_port, lambda: pods.debug(spec, pod, port, local_port))
     else:
-        session = call.job(of_anyone=True).debug(call.value("--rank", values.at_least(0)), local_port or port)
+        job = call.job(of_anyone=True)
+        session, target = job.debug(call.value("--rank", values.at_least(0)), local_port or port), job.name
     if call.arguments.vscode:
         console.note(f'"{session.launch_config["name"]}" is in {session.add_to_vscode()}.')
-    hand_over(session, json.dumps(session.facts(), indent=2) if call.arguments.json else instructions(session))
+    hand_over(session, json.dumps(session.facts(), indent=2) if call.arguments.json else instructions(session, target))
 
 
 @command("forward", "job", "port", "node", "pod")

@@ -15,12 +15,14 @@ from ...options.spec import JobSpec
 from ...runtime.status import State, Status
 from .bridge import Bridge
 
+_cell_paths: dict[str, str] = {}
 
-def instructions(session: DebugSession) -> str:
-    """For a person with VS Code or another client."""
+
+def instructions(session: DebugSession, target: str) -> str:
+    """For a person with VS Code or another client. `target` names the job or the pod on a command line."""
     source = f" Set the cell's breakpoints in {session.source_path}." if session.source_path else ""
     return (
-        f"{session}. Attach with this launch configuration; `jupyter trainer debug --vscode` adds it to "
+        f"{session}. Attach with this launch configuration; `jupyter trainer debug {target} --vscode` adds it to "
         f".vscode/launch.json.{source}\n{json.dumps(session.launch_config, indent=2)}\n"
         f"If your editor is on another machine, run this there first: {session.elsewhere}"
     )
@@ -33,19 +35,20 @@ def with_gutter_breakpoints(spec: JobSpec, shell: Any) -> JobSpec:
     return replace(spec, debug=True) if is_wanted else spec
 
 
-def running_cells_path(shell: Any) -> str | None:
-    """The file name that the kernel and JupyterLab have agreed on for the cell that has called us."""
+def remember_cell(job: Job, shell: Any) -> None:
+    """Keep the file name that the kernel and JupyterLab have agreed on for the cell that has called us."""
     frame: Any = sys._getframe()
     while frame and frame.f_globals is not shell.user_global_ns:
         frame = frame.f_back
-    return frame and str(frame.f_code.co_filename)
+    if frame:
+        _cell_paths[job.folder.record.id] = frame.f_code.co_filename
 
 
 class Offer:
     """Call `look` with each new state, and `close` at the end. The slow part runs in a thread."""
 
-    def __init__(self, job: Job, cell_path: str | None) -> None:
-        self._job, self._cell_path = job, cell_path
+    def __init__(self, job: Job) -> None:
+        self._job, self._cell_path = job, _cell_paths.get(job.folder.record.id)
         self._bridge = Bridge.of(console.shell()) if job.folder.record.work != "command" else None
         self._text = console.LiveText("debug")
         self._worker: threading.Thread | None = None
@@ -81,6 +84,7 @@ class Offer:
 
     def _attach(self, rank: int) -> None:
         assert self._bridge
+        why = (self._job.state().held or {}).get("why")
         try:
             self._bridge.attach(self._job.debug(rank), self._cell_path)
         except (TrainerError, OSError) as error:
@@ -89,13 +93,15 @@ class Offer:
         else:
             self._bridged_rank, self._offered_rank = rank, None
             self._text.show("")
+            if why == "start" and not self._bridge.has_breakpoints:
+                console.note("JupyterLab's debugger is attached. It has no breakpoint, so the job runs on.")
 
     def _describe(self, rank: int) -> None:
         try:
             session = self._job.debug(rank)
         except TrainerError as error:
             return self._warn(error)
-        return self._text.show(self._about_lab() + instructions(session), lasting=True)
+        return self._text.show(self._about_lab() + instructions(session, self._job.name), lasting=True)
 
     def _about_lab(self) -> str:
         if not hasattr(console.shell(), "kernel") or self._has_failed:

@@ -27,7 +27,9 @@ def frames(error: BaseException) -> list[tuple[str, int, str]]:
     """(file, line, function) from the user's first frame on, without the runtime's own."""
     steps = [(f.f_code.co_filename, line, f.f_code.co_name) for f, line in traceback.walk_tb(error.__traceback__)]
     first = next((i for i, step in enumerate(steps) if step[2] == "<module>"), 0)
-    return [(file, line or 1, name) for file, line, name in steps[first:] if not file.startswith(_RUNTIME)]
+    # An interrupt finds a paused job inside its debugger.
+    last = next((i for i, step in enumerate(steps) if "pydevd" in step[0]), None)
+    return [(file, line or 1, name) for file, line, name in steps[first:last] if not file.startswith(_RUNTIME)]
 
 
 def traceback_of(steps: Iterable[Sequence[Any]], aliases: dict[str, str]) -> TracebackType | None:

@@ -7,6 +7,7 @@ import { span } from '../format';
 import { refOf, type Summary } from '../model';
 import { Api } from './api';
 import { Command, Commands } from './commands';
+import { reviveCards } from './revival';
 import { Roster } from './roster';
 import { Sidebar } from './sidebar';
 import { Tabs } from './tabs';
@@ -43,6 +44,7 @@ function activate(app: JupyterFrontEnd, palette: ICommandPalette | null, restore
     name: (tab) => tab.id,
   });
   roster.ended.connect((_, job) => announce(job, () => commands.openJob(refOf(job))));
+  reviveCards(api, commands.handlersOf);
   globalThis.jupyterTrainer = {
     job: (job) => api.job(job),
     log: (job, query) => api.log(job, query),

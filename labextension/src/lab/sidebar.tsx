@@ -107,11 +107,21 @@ function Jobs({ roster: { jobs, trouble }, handlersOf }: { roster: Roster; handl
 }
 
 function Row({ job, handlers: { open, ...handlers } }: { job: Summary; handlers: Handlers }) {
+  const name = useRef<HTMLButtonElement>(null);
+  // Stop takes its own button away.
+  const keepFocus = () =>
+    window.setTimeout(() => document.activeElement === document.body && name.current?.focus(), 50);
   const age = span((Date.now() - Date.parse(job.created)) / 1000).split(' ')[0];
   const facts = [job.status, job.backend, job.gpus && count(job.gpus, 'GPU'), job.notebook].filter(Boolean).join(' · ');
   return (
     <li class="jt-job" data-status={job.status}>
-      <button type="button" class="jt-job-name" title={`${job.name}: ${facts}\n${reason(job.reason)}`} onClick={open}>
+      <button
+        type="button"
+        ref={name}
+        class="jt-job-name"
+        title={`${job.name}: ${facts}\n${reason(job.reason)}`}
+        onClick={open}
+      >
         <span class="jt-row">
           <Icon name={job.status} />
           <span class="jt-fill">{job.name}</span>
@@ -122,7 +132,7 @@ function Row({ job, handlers: { open, ...handlers } }: { job: Summary; handlers:
       </button>
       <span class="jt-job-actions">
         {actionsFor(job, handlers).map((action) => (
-          <Button key={action.label} action={action} isIconOnly />
+          <Button key={action.label} action={action} isIconOnly onDone={keepFocus} />
         ))}
       </span>
     </li>

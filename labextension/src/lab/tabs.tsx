@@ -4,36 +4,12 @@ import type { JupyterFrontEnd } from '@jupyterlab/application';
 import { MainAreaWidget, WidgetTracker } from '@jupyterlab/apputils';
 import { IFrame } from '@jupyterlab/ui-components';
 import type { Widget } from '@lumino/widgets';
-import { useCallback, useMemo, useRef } from 'preact/hooks';
-import { hasEnded, type JobRef } from '../model';
-import { actionsFor, type Handlers } from '../views/actions';
-import { Card } from '../views/card';
-import { Hint } from '../views/controls';
-import type { LogSource } from '../views/log';
-import { usePolling } from '../views/polling';
+import type { JobRef } from '../model';
+import type { Handlers } from '../views/actions';
 import type { Api } from './api';
 import { trainerIcon } from './icons';
 import { Mount } from './mount';
-
-interface JobTabProps {
-  api: Api;
-  job: JobRef;
-  handlers: Handlers;
-}
-
-function JobTab({ api, job: ref, handlers }: JobTabProps) {
-  const box = useRef<HTMLDivElement>(null);
-  const ask = useCallback(() => api.job(ref), [api, ref]);
-  const log = useMemo<LogSource>(() => ({ isWhole: true, read: (query) => api.log(ref, query) }), [api, ref]);
-  const { value: job, trouble } = usePolling(ask, (answer) => answer && (hasEnded(answer) ? 3000 : 1000), box);
-  return (
-    <div ref={box} class="jt-tab">
-      {job && <Card job={job} log={log} actions={actionsFor(job, handlers)} pane="Logs" isTab trouble={trouble} />}
-      {job === null && <Hint>Job {ref.name} has been deleted.</Hint>}
-      {!job && trouble && <Hint isTrouble>{trouble}</Hint>}
-    </div>
-  );
-}
+import { ServedCard } from './served';
 
 export class Tabs {
   /** The jobs' tabs, which come back after a reload. */
@@ -50,7 +26,7 @@ export class Tabs {
     const tab = this.show(
       `job-${job.id}`,
       job.name,
-      () => new Mount(() => <JobTab api={this.api} job={job} handlers={handlers} />),
+      () => new Mount(() => <ServedCard api={this.api} job={job} handlers={handlers} isTab />),
     );
     if (!this.tracker.has(tab)) {
       this.refs.set(tab, job);

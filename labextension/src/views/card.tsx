@@ -71,7 +71,13 @@ export function Card({ job, log, actions, pane: suggested, isTab, remark, troubl
         <span class="jt-dim jt-usage">{usageText(running.map((instance) => instance.usage))}</span>
       </div>
       {pane && (
-        <div class="jt-pane" role="tabpanel" aria-label={pane}>
+        <div
+          class="jt-pane"
+          role="tabpanel"
+          aria-label={pane}
+          onFocusIn={() => choose(pane)}
+          onWheel={() => choose(pane)}
+        >
           {pane === 'Logs' && <Log job={job} source={log} />}
           {pane === 'Metrics' && <Metrics job={job} />}
           {pane === 'Instances' && <Instances job={job} />}

@@ -1,6 +1,6 @@
 /** Small line charts, in SVG so that they follow the theme. */
 
-import { extent, least, nice, ticks } from 'd3-array';
+import { extent, least, nice, tickStep, ticks } from 'd3-array';
 import { useState } from 'preact/hooks';
 import { short } from '../format';
 import type { Chart } from '../model';
@@ -11,7 +11,7 @@ type Range = [number, number];
 interface Props {
   charts: Chart[];
   /** Shows a value on the x axis. */
-  formatX(x: number): string;
+  formatX(x: number, step: number): string;
   startsAtZero?: boolean;
 }
 
@@ -52,7 +52,7 @@ function Figure({ chart, formatX, startsAtZero }: Omit<Props, 'charts'> & { char
     <figure class="jt-chart">
       <figcaption>
         <b title={chart.name}>{chart.name}</b>
-        {pointer !== null && marked[0] && <span class="jt-dim">at {formatX(marked[0][0])}</span>}
+        {pointer !== null && marked[0] && <span class="jt-dim">at {formatX(marked[0][0], 1)}</span>}
       </figcaption>
       <svg
         viewBox={`0 0 ${WIDTH} ${HEIGHT}`}
@@ -65,13 +65,13 @@ function Figure({ chart, formatX, startsAtZero }: Omit<Props, 'charts'> & { char
           <g key={tick} transform={`translate(0 ${y(tick)})`}>
             <line x1={LEFT} x2={WIDTH - RIGHT} />
             <text x={LEFT - 5} dy="0.32em" text-anchor="end">
-              {short(tick)}
+              {short(tick, tickStep(...ys, 3))}
             </text>
           </g>
         ))}
         {ticks(...xs, Math.min(4, Math.ceil(xs[1] - xs[0]))).map((tick) => (
           <text key={tick} x={x(tick)} y={HEIGHT - 4} text-anchor="middle">
-            {formatX(tick)}
+            {formatX(tick, tickStep(...xs, 4))}
           </text>
         ))}
         {chart.lines.map((line, i) => {

@@ -56,6 +56,7 @@ export function Log({ job, source }: { job: Job; source: LogSource }) {
     setTyped('');
     setSearch('');
     setSpot({ until: line + CONTEXT_LINES, line });
+    box.current?.focus();
   }, []);
   const rows = useMemo(
     () =>
@@ -103,7 +104,7 @@ export function Log({ job, source }: { job: Job; source: LogSource }) {
           }}
         />
         <span class="jt-dim jt-fill">
-          {page && (page.search ? count(page.matches, 'match') : count(page.total, 'line'))}
+          {page && (page.search && !page.spot ? count(page.matches, 'match') : count(page.total, 'line'))}
         </span>
         {!isLive && (
           <button type="button" class="jt-button" onClick={toTail}>

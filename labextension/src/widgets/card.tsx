@@ -16,7 +16,6 @@ import { ask, useFacts } from './kernel';
 interface Facts {
   job: Job;
   log: LogPage;
-  token: string;
   /** Its cell is running, so the kernel hears no clicks. */
   is_awaited: boolean;
   /** Its cell shows the job's output itself. */
@@ -47,7 +46,6 @@ export function CardWidget({ model }: { model: AnyModel }) {
   if (!facts.is_followed) handlers.pull = async () => (await ask(model, 'pull')).said.join('\n');
   return (
     <div ref={box}>
-      <style>{`.jt-summary-${facts.token} { display: none }`}</style>
       {facts.is_deleted || (wasServed.current && !served) ? (
         <Hint>Job {name} has been deleted.</Hint>
       ) : (

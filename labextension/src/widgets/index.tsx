@@ -29,7 +29,13 @@ export default {
     // Or the notebook would take the keys for its own shortcuts.
     el.dataset.lmSuppressShortcuts = 'true';
     const View = { card: CardWidget, sweep: SweepWidget }[model.get('kind') as string] ?? GpuWidget;
-    render(<View model={model} />, el);
+    render(
+      <>
+        <style>{`.jt-stand-in-${model.get('token')} { display: none }`}</style>
+        <View model={model} />
+      </>,
+      el,
+    );
     return () => render(null, el);
   },
 };

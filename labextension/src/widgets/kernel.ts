@@ -20,7 +20,11 @@ export function ask<T>(model: AnyModel, action: string): Promise<Reply<T>> {
       reply.error ? reject(new Error(reply.error)) : resolve(reply);
     };
     model.on('msg:custom', hear);
-    model.send({ ticket, action });
+    try {
+      model.send({ ticket, action });
+    } catch {
+      reject(new Error("This widget's kernel is gone. Use the `%train` commands, or run its cell again."));
+    }
   });
 }
 

@@ -12,14 +12,12 @@ interface Facts {
   columns: string[];
   rows: string[][];
   charts: Chart[];
-  token: string;
 }
 
 export function SweepWidget({ model }: { model: AnyModel }) {
-  const { name, columns, rows, charts, token } = useFacts<Facts>(model);
+  const { name, columns, rows, charts } = useFacts<Facts>(model);
   return (
     <section class="jt-card" aria-label={`Sweep ${name}`}>
-      <style>{`.jt-summary-${token} { display: none }`}</style>
       <header class="jt-row">
         <b>{name}</b>
         <span class="jt-dim">{count(rows.length, 'trial')}</span>
