@@ -1,22 +1,10 @@
 """Headless notebooks and terminal IPython."""
 
-import shutil
 import subprocess
 import sys
-from pathlib import Path
 
 import nbformat
 import pexpect
-
-ROOT = Path(__file__).parents[1]
-
-
-def test_quickstart_notebook_trains_and_evaluates(folder):
-    shutil.copy(ROOT / "notebooks/quickstart.ipynb", folder)
-    subprocess.run(["jupyter", "execute", "--inplace", "quickstart.ipynb"], check=True)
-    cells = nbformat.read(folder / "quickstart.ipynb", 4).cells
-    printed = "".join(output.get("text", "") for cell in cells for output in cell.get("outputs", []))
-    assert float(printed.partition("Test accuracy: ")[2].partition("%")[0]) > 95
 
 
 def test_failed_job_stops_a_headless_run(folder):

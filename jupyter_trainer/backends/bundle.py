@@ -22,7 +22,7 @@ def files() -> dict[str, bytes]:
         path.relative_to(package.parent).as_posix(): path.read_bytes()
         for package in packages
         for path in sorted(package.rglob("*.py"))
-        if path.relative_to(package).parts[0] not in ("frontend", "server")
+        if path.relative_to(package).parts[0] not in ("frontend", "pipelines", "server")
     }
 
 

@@ -17,6 +17,7 @@ from ..runtime.variables import inputs, names, singletons
 from ..runtime.variables.definitions import is_importable
 from ..runtime.variables.packing import Packer
 from ..runtime.variables.store import Store
+from . import origins
 from .scope import needs_of
 from .source import Source
 
@@ -64,6 +65,8 @@ class Payload:
             placeholders=placeholders,
         )
         package.about.update(left_behind=self.left_behind, of_helpers=sorted(self.needs.of_helpers))
+        classes = origins.class_sources(self.packer.ledger.objects.values(), self.namespace.get("In"))
+        package.about.update(classes=classes, imports=origins.import_lines(self.namespace))
         layout.cell.write_text(self.source.text, encoding="utf-8", newline="\n")
         write_atomically(layout.inputs, package.to_bytes())
         return int(sum(package.about["sizes"].values()))

@@ -24,6 +24,8 @@ from .debugging.offer import Offer
 from .links import announce_tensorboard
 from .streams import BoundedStreams
 
+_QUIET_POLL_S = 0.05
+
 
 def follow(job: Job, ledger: Ledger | None = None) -> Any:
     """Returns the cell's last expression. With the `ledger` of the inputs, changes are made in place."""
@@ -115,12 +117,14 @@ class _View:
         self._card.keep_live()
         if self._job.folder.spec.tensorboard:
             announce_tensorboard(self._job)
+        pause_s = POLL_S
         while True:
-            state = self._job.state()
+            state, pause_s = self._job.state(), min(pause_s * 1.05, _QUIET_POLL_S)
             if not state.status.is_final and (state.reason or self._can_update):
                 self._card.report(state)
             for record in reader.read():
                 self._show(record)
+                pause_s = pause_s if record["kind"] == "usage" else POLL_S
                 self._streams.refresh()
             if state.status.is_final:
                 self._streams.finish()
@@ -129,7 +133,7 @@ class _View:
             if self.troubles:
                 raise self.troubles[0]
             self._streams.refresh()
-            time.sleep(POLL_S)
+            time.sleep(pause_s)
 
     def conclude(self, state: State, names: list[str]) -> None:
         self._card.conclude(state, delivery.listing(names))

@@ -22,6 +22,7 @@ class Kind(ABC):
     api_version: ClassVar[str]
     operator: ClassVar[str] = ""
     """What must be installed for it."""
+    container: ClassVar[str] = manifests.CONTAINER
     longest_name: ClassVar[int] = 63
 
     @property
@@ -40,6 +41,10 @@ class Kind(ABC):
     @abstractmethod
     def first_pod(self, made: Manifest, spec: JobSpec) -> Manifest:
         """The template of node 0's pod."""
+
+    @abstractmethod
+    def first_pod_name(self, launch: Launch) -> str:
+        """Node 0's host name, with which the name of its pod begins."""
 
     def selector(self, name: str, job_id: str) -> str:
         return f"{remote.ID_LABEL}={job_id}"
@@ -65,8 +70,11 @@ class IndexedJob(Kind):
         first, *others = (self._job(launch, group) for group in launch.spec.groups)
         return [first, *others, *([manifests.service(launch)] if launch.spec.size > 1 else [])]
 
+    def first_pod_name(self, launch: Launch) -> str:
+        return f"{launch.name}-0"
+
     def _job(self, launch: Launch, group: Group) -> Manifest:
-        template = manifests.pod(launch, group, f"{launch.name}-0.{launch.unique_name}")
+        template = manifests.pod(launch, group, f"{self.first_pod_name(launch)}.{launch.unique_name}")
         if launch.spec.size > 1:
             template["spec"]["subdomain"] = launch.unique_name
         body = {
@@ -94,7 +102,6 @@ class _Replicated(Kind):
     api_version = "kubeflow.org/v1"
     operator = "Kubeflow's Training Operator v1"
     field: ClassVar[str]
-    container: ClassVar[str]
 
     @abstractmethod
     def _replicas(self, spec: JobSpec) -> dict[str, Group]:
@@ -102,7 +109,7 @@ class _Replicated(Kind):
 
     def objects(self, launch: Launch) -> list[Manifest]:
         spec, replicas = launch.spec, self._replicas(launch.spec)
-        lead_host = f"{launch.name}-{next(iter(replicas)).lower()}-0"
+        lead_host = self.first_pod_name(launch)
         specs = {
             role: {"replicas": group.count, "restartPolicy": "Never", "template": self._pod(launch, group, lead_host)}
             for role, group in replicas.items()
@@ -110,6 +117,9 @@ class _Replicated(Kind):
         # When another pod fails, the first must stay to hand over the log and the results.
         policy = {"cleanPodPolicy": "None", "suspend": bool(spec.queue), "ttlSecondsAfterFinished": _kept_s(spec)}
         return [self._object(launch, {"runPolicy": without_empty(policy), self.field: specs})]
+
+    def first_pod_name(self, launch: Launch) -> str:
+        return f"{launch.name}-{next(iter(self._replicas(launch.spec))).lower()}-0"
 
     def _pod(self, launch: Launch, group: Group, lead_host: str) -> Manifest:
         template = manifests.pod(launch, group, lead_host)
@@ -148,7 +158,7 @@ class TrainJob(Kind):
 
     title, api_version = "TrainJob", "trainer.kubeflow.org/v1alpha1"
     operator = "Kubeflow Trainer"
-    longest_name = 46
+    container, longest_name = "node", 46
     default_runtime = "torch-distributed"
 
     def review(self, spec: JobSpec) -> None:
@@ -161,7 +171,7 @@ class TrainJob(Kind):
 
     def objects(self, launch: Launch) -> list[Manifest]:
         spec, (group,) = launch.spec, launch.spec.groups
-        template = manifests.pod(launch, group, f"{launch.name}-node-0-0.{launch.name}")
+        template = manifests.pod(launch, group, f"{self.first_pod_name(launch)}.{launch.name}")
         container = manifests.container_of(template)
         trainer = {
             "image": None if spec.runtime and not group.image else container["image"],
@@ -178,6 +188,9 @@ class TrainJob(Kind):
         }
         return [self._object(launch, body | self._overrides(launch.shape, template))]
 
+    def first_pod_name(self, launch: Launch) -> str:
+        return f"{launch.name}-node-0-0"
+
     def _overrides(self, shape: str, template: Manifest) -> Manifest:
         kept = [
             "serviceAccountName",
@@ -187,7 +200,9 @@ class TrainJob(Kind):
             *["imagePullSecrets"] * (shape != "2.0"),
         ]
         fields = {key: template["spec"][key] for key in kept if key in template["spec"]}
-        fields["containers"] = [{"name": "node", "volumeMounts": manifests.container_of(template)["volumeMounts"]}]
+        fields["containers"] = [
+            {"name": self.container, "volumeMounts": manifests.container_of(template)["volumeMounts"]}
+        ]
         target, pod = {"targetJobs": [{"name": "node"}]}, {"metadata": template["metadata"], "spec": fields}
         if shape != "2.2":
             return (

@@ -39,6 +39,8 @@ class Launch:
     shape: str = "2.2"
     runtime_kind: str = "ClusterTrainingRuntime"
     """This and `shape` are a TrainJob's."""
+    program: tuple[str, ...] = ()
+    """What an export runs in place of the agent."""
 
     @property
     def short_name(self) -> str:
@@ -52,7 +54,8 @@ class Launch:
 
     @property
     def labels(self) -> dict[str, str]:
-        return {**self.spec.label, **MANAGED, remote.ID_LABEL: self.id, OWNER_LABEL: self.owner}
+        ours = {} if self.program else {**MANAGED, OWNER_LABEL: self.owner}
+        return {**self.spec.label, **ours, remote.ID_LABEL: self.id}
 
 
 def unique_name(name: str, job_id: str) -> str:
@@ -77,6 +80,8 @@ def pod(launch: Launch, group: Group, lead_host: str) -> Manifest:
         "volumeMounts": [mount for mount, _ in volumes],
         "terminationMessagePolicy": "FallbackToLogsOnError",
     }
+    if launch.program:
+        container |= {"command": list(map(_literal, launch.program)), "env": _exports_env(launch, group, lead_host)}
     gpu_taint = [{"key": spec.gpu_resource, "operator": "Exists", "effect": "NoSchedule"}] if group.gpus else []
     body = {
         "restartPolicy": "Never",
@@ -98,6 +103,23 @@ def pod(launch: Launch, group: Group, lead_host: str) -> Manifest:
     template = {"metadata": without_empty(metadata), "spec": without_empty(body) | {"enableServiceLinks": False}}
     patched: Manifest = _merge(template, _read_patch(spec.pod_patch)) if spec.pod_patch else template
     return patched
+
+
+def _exports_env(launch: Launch, group: Group, lead_host: str) -> list[Manifest]:
+    """What its launcher reads. An export holds no secret, so those come from a Secret that the user makes."""
+    spec = launch.spec
+    place = {
+        "NODES": spec.size,
+        "FIRST_NODE": group.first,
+        "SCRATCH": remote.SCRATCH,
+        "FOLDER": remote.working_dir(spec),
+    }
+    place |= {"LEAD": lead_host} if spec.size > 1 else {}
+    values = remote.environment(spec, group) | {f"JOB_{key}": str(value) for key, value in place.items()}
+    return [
+        *({"name": key, "value": _literal(value)} for key, value in values.items()),
+        *({"name": key, "valueFrom": {"secretKeyRef": {"name": "trainer-env", "key": key}}} for key in spec.secret_env),
+    ]
 
 
 def container_of(pod: Manifest) -> Manifest:

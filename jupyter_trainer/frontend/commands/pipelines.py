@@ -1,11 +1,39 @@
 """The commands for pipelines."""
 
+from dataclasses import replace
 from pathlib import Path
 
 from ... import console
 from ...errors import OptionError, TrainerError
+from ...options import values
+from ...options.spec import names_in
 from ...runtime.layout import write_atomically
 from .table import Call, command
+
+
+@command(
+    "export",
+    "job",
+    "format",
+    "output",
+    "param",
+    options=names_in("Where", "Size", "Software", "Placement") - {"name"} | {"data"},
+)
+def _export(call: Call) -> None:
+    """Write a job's cell or command as something that runs without the notebook."""
+    from ...pipelines.exports import FORMATS
+    from ...pipelines.script import Script
+
+    job, write = call.job(), FORMATS[call.value("--format", values.one_of(*FORMATS))]
+    spec, target = replace(job.folder.spec, **call.options), Path(call.value("--output", str)).expanduser()
+    parameters = [name for word in call.arguments.param for name in call.expand(word).split(",")]
+    text = write(Script(job.folder, spec, parameters), spec)
+    try:
+        write_atomically(target, text.encode())
+    except OSError as error:
+        raise TrainerError(f"{target} cannot be written: {error.strerror}. Give -o another path.") from None
+    secrets = f" It takes {', '.join(spec.secret_env)} from its environment, or a pod from the Secret trainer-env."
+    console.answer(f"Wrote {target}.{secrets if spec.secret_env else ''}")
 
 
 @command("patch-pipeline", "file", "output", options=frozenset({"runtime_class"}))

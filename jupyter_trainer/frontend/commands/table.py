@@ -37,6 +37,8 @@ _ARGUMENTS: dict[str, tuple[tuple[str, ...], dict[str, Any]]] = {
     "vscode": (("--vscode",), {"action": "store_true", "help": "add it to .vscode/launch.json"}),
     "file": (("file",), {"metavar": "FILE", "help": "the workflow's YAML"}),
     "output": (("-o", "--output"), {"required": True, "metavar": "PATH", "help": "the file to write"}),
+    "format": (("--format",), {"default": "script", "metavar": "script|yaml|kfp|flyte", "help": "(default: script)"}),
+    "param": (("--param",), {"action": "append", "default": [], "metavar": "VAR", "help": "make it a parameter"}),
     "verb": (("verb",), {"nargs": "?", "choices": ["list"]}),
     "reset": (("--reset",), {"action": "store_true", "help": "forget this kernel's defaults"}),
 }

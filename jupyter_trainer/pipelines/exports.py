@@ -1,0 +1,214 @@
+"""The formats of `export`. Each is the job's script, in the wrapping that some system runs."""
+
+import base64
+import json
+import os
+import pprint
+import textwrap
+import zlib
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Any
+
+import yaml
+
+from ..backends import remote
+from ..backends.kubernetes import manifests
+from ..backends.kubernetes.kinds import KINDS
+from ..backends.kubernetes.manifests import Launch, Manifest
+from ..errors import OptionError
+from ..options.spec import JobSpec
+from .script import Script, encoded, flags_for, template
+
+_FILE = "job.py"
+_TYPES = {bool: "bool", int: "int", float: "float", str: "str", list: "list", dict: "dict"}
+
+
+def as_script(script: Script, spec: JobSpec) -> str:
+    script.check_size(20_000_000, "a script")
+    return script.text
+
+
+def _launch(script: Script, spec: JobSpec, name: str, token: str, flags: list[str]) -> Launch:
+    KINDS[spec.kind].review(spec)
+    if spec.has_roles and spec.kind != "tfjob":
+        raise OptionError("Without the notebook, only a TFJob can run parameter servers or a chief. Add --kind tfjob.")
+    runtime_class = None if spec.runtime_class == "none" else spec.runtime_class
+    program = ("python3", f"{remote.BOOT}/{_FILE}", *["--install"] * bool(script.requirements), *flags)
+    spec = replace(
+        spec,
+        storage=None,
+        working_dir=spec.working_dir if (spec.working_dir or "")[:1] == "/" else f"{remote.SCRATCH}/work",
+    )
+    return Launch(spec, name, token, remote.DEFAULT_IMAGE, runtime_class, program=program)
+
+
+def _objects(script: Script, launch: Launch) -> list[Manifest]:
+    main, *others = KINDS[launch.spec.kind].objects(launch)
+    if launch.spec.ps:
+        main["spec"]["runPolicy"]["cleanPodPolicy"] = "Running"  # Those never end by themselves.
+    secret = manifests.secret(launch, {})
+    del secret["data"]
+    return [main, secret | {"stringData": {_FILE: script.text}}, *others]
+
+
+class _Dumper(yaml.SafeDumper):
+    """Shows the script as it is, and writes nothing by reference."""
+
+    def represent_scalar(self, tag: str, value: Any, style: str | None = None) -> Any:
+        return super().represent_scalar(tag, value, "|" if "\n" in value else style)
+
+    def ignore_aliases(self, data: Any) -> bool:
+        return True
+
+
+def as_yaml(script: Script, spec: JobSpec) -> str:
+    # `kubectl apply` keeps a copy of each object in an annotation, which may have 256 KiB.
+    script.check_size(240_000, "a manifest")
+    name = script.name[:39].rstrip("-")
+    objects = _objects(script, _launch(script, spec, name, os.urandom(3).hex(), flags_for(script.parameters)))
+    head = f"# Job {script.name}, exported by jupyter-trainer. Its parameters are the flags in `command`.\n"
+    return head + yaml.dump_all(objects, Dumper=_Dumper, sort_keys=False, explicit_start=True, allow_unicode=True)
+
+
+def _signature(values: dict[str, Any]) -> str:
+    return "".join(f"    {name}: {_TYPES[type(value)]} = {value!r},\n" for name, value in values.items())
+
+
+def _flags_code(script: Script) -> str:
+    """An expression for the script's flags, from the arguments of the function that it stands in."""
+    pairs = ", ".join(f"{name!r}: {name}" for name in script.parameters)
+    return f'[f"--{{_k}}={{_v if isinstance(_v, str) else _json.dumps(_v)}}" for _k, _v in {{{pairs}}}.items()]'
+
+
+def _function_name(script: Script) -> str:
+    return f"{script.name.replace('-', '_')}_job"
+
+
+def as_kfp(script: Script, spec: JobSpec) -> str:
+    kind, token = KINDS[spec.kind], os.urandom(3).hex()
+    name = f"{script.name[:32].rstrip('-')}-{token}"
+    launch = _launch(script, replace(spec, env={**spec.env, "JOB_HANDS_OVER": "1"}), name, token, [])
+    objects = base64.b64encode(zlib.compress(json.dumps(_objects(script, launch)).encode())).decode()
+    # The step's source is one argument of a command, and Linux allows that 128 KiB.
+    script.check_size(100_000, "a component", len(objects))
+    plan = {"token": token, "selector": kind.selector(name, token), "start_timeout_s": spec.start_timeout}
+    plan |= {"first_pod": kind.first_pod_name(launch), "container": kind.container, "objects": objects}
+    choices = {"namespace": spec.namespace or "", "image": spec.image or ""}
+    choices |= {"runtime_class": ""} if spec.kind != "trainjob" else {}
+    group = kind.api_version.partition("/")[0]
+    return f'''"""Job {script.name} as a Kubeflow Pipelines component, exported by jupyter-trainer.
+
+The step runs it as a {kind.title}. Its service account needs this Role in the job's namespace:
+
+apiVersion: rbac.authorization.k8s.io/v1
+kind: Role
+metadata: {{name: {script.name}-launcher}}
+rules:
+  - {{apiGroups: [{group}], resources: [{kind.plural}], verbs: [create, get, delete]}}
+  - {{apiGroups: [""], resources: [secrets, services], verbs: [create]}}
+  - {{apiGroups: [""], resources: [pods], verbs: [list]}}
+  - {{apiGroups: [""], resources: [pods/log], verbs: [get]}}
+"""
+
+from kfp import dsl
+
+
+@dsl.component(base_image="{remote.DEFAULT_IMAGE}", packages_to_install=["kubernetes>=30.1,<31"])
+def {_function_name(script)}(
+    files: dsl.Output[dsl.Artifact],
+    metrics: dsl.Output[dsl.Metrics],
+{_signature(script.parameters | choices)}) -> dict:
+    """Gives the job's plain results. `files` has all that it wrote, and `metrics` the last that it reported."""
+    import json as _json
+    from pathlib import Path as _Path
+
+{textwrap.indent(template("step"), "    ")}
+    _plan = {textwrap.indent(pprint.pformat(plan, sort_dicts=False), "    ").strip()}
+    _choices = {{"runtime_class": "", {", ".join(f'"{key}": {key}' for key in choices)}}}
+    _run_job(_plan, {_flags_code(script)}, _choices, files.path)
+    _outputs = {{_file.stem: _json.loads(_file.read_text()) for _file in _Path(files.path).glob("outputs/*.json")}}
+    for _report in _outputs.get("metrics", ()):
+        for _name, _value in _report.items():
+            if isinstance(_value, (int, float)) and _value - _value == 0:
+                metrics.log_metric(_name, _value)
+    return _outputs.get("results", {{}})
+'''
+
+
+def as_flyte(script: Script, spec: JobSpec) -> str:
+    script.check_size(20_000_000, "a task")
+    if spec.size > 1:
+        raise OptionError("A Flyte task is one pod. Add --nodes 1, or use --format kfp or yaml.")
+    whole = manifests.pod(_launch(script, replace(spec, kind="job"), script.name, "", []), spec.groups[0], "")
+    pod, container = whole["spec"], manifests.container_of(whole)
+    # Flyte brings the code and a working folder itself.
+    mounts = [each for each in container["volumeMounts"] if each["name"] not in ("trainer-boot", "trainer-run")]
+    env = [each for each in container.get("env", ()) if "valueFrom" in each]
+    fields = {
+        "runtime_class_name": pod.get("runtimeClassName"),
+        "service_account_name": pod.get("serviceAccountName"),
+        "priority_class_name": pod.get("priorityClassName"),
+        "node_selector": pod.get("nodeSelector"),
+        "tolerations": pod.get("tolerations"),
+        "image_pull_secrets": pod.get("imagePullSecrets"),
+        "volumes": [each for each in pod["volumes"] if each["name"] in {mount["name"] for mount in mounts}],
+    }
+    amounts = container.get("resources", {}).get("limits", {})
+    resources = {"cpu": amounts.get("cpu"), "mem": amounts.get("memory"), "gpu": amounts.get(spec.gpu_resource)}
+    return f'''"""Job {script.name} as a Flyte task, exported by jupyter-trainer. Its image must have flytekit."""
+
+import base64 as _base64
+import json as _json
+import os as _os
+import subprocess as _subprocess
+import sys as _sys
+import tempfile as _tempfile
+from pathlib import Path as _Path
+from typing import NamedTuple
+
+from flytekit import PodTemplate, Resources, task
+from flytekit.types.directory import FlyteDirectory
+from kubernetes.client import V1Container, V1PodSpec
+
+Outputs = NamedTuple("Outputs", [("results", dict), ("files", FlyteDirectory)])
+RESOURCES = Resources({_keywords(resources, " ")})
+ENVIRONMENT = {dict(spec.env)!r}
+POD = V1PodSpec(
+    containers=[V1Container(name="primary", volume_mounts={mounts!r}, env={env!r})],
+    {_keywords(fields, chr(10) + "    ")},
+)
+
+
+@task(
+    container_image={spec.groups[0].image!r},
+    requests=RESOURCES,
+    limits=RESOURCES,
+    pod_template=PodTemplate(pod_spec=POD, labels={dict(spec.label)!r}, annotations={dict(spec.annotation)!r}),
+)
+def {_function_name(script)}(
+{_signature(script.parameters)}) -> Outputs:
+    """Gives the job's plain results, and all that it wrote."""
+    _script, _folder = _Path(_tempfile.mkdtemp(), "{_FILE}"), _Path(_tempfile.mkdtemp())
+    _script.write_bytes(_base64.b64decode(SCRIPT))
+    _flags = {["--install"] * bool(script.requirements)!r} + {_flags_code(script)}
+    _subprocess.run([_sys.executable, _script, *_flags], cwd=_folder, env=_os.environ | ENVIRONMENT, check=True)
+    _results = _folder / "outputs/results.json"
+    return Outputs(_json.loads(_results.read_text()) if _results.exists() else {{}}, FlyteDirectory(str(_folder)))
+
+
+# What `--format script` writes.
+SCRIPT = {encoded(script.text.encode())}
+'''
+
+
+def _keywords(values: dict[str, Any], gap: str) -> str:
+    return f",{gap}".join(f"{name}={value!r}" for name, value in values.items() if value)
+
+
+FORMATS: dict[str, Callable[[Script, JobSpec], str]] = {
+    "script": as_script,
+    "yaml": as_yaml,
+    "kfp": as_kfp,
+    "flyte": as_flyte,
+}

@@ -1,0 +1,172 @@
+"""A stored job as one Python file that needs neither the notebook nor this package. The other exports carry it."""
+
+import ast
+import base64
+import contextlib
+import io
+import json
+import tempfile
+import textwrap
+import tokenize
+import zipfile
+from collections.abc import Sequence
+from importlib.resources import files as package_files
+from pathlib import Path
+from typing import Any
+
+from humanize import naturalsize
+
+from ..capture import environment, files
+from ..capture.payload import Payload
+from ..capture.scope import needs_of
+from ..capture.source import FIRST_LINE, Source
+from ..errors import OptionError, TrainerError
+from ..jobs.folder import JobFolder
+from ..options.requirements import requirements_text
+from ..options.spec import JobSpec
+from ..runtime.layout import load
+from ..runtime.plan import Plan
+from .inputs import Inputs
+
+RESERVED = {"nproc", "outputs", "install", "help", "image", "namespace", "runtime_class", "files", "metrics"}
+"""The flags of a script, and the inputs and outputs of a component."""
+_COMMAND = """import shlex
+
+sys.exit(subprocess.call(" ".join([command, *map(shlex.quote, map(str, arguments))]), shell=True))
+"""
+
+
+def template(name: str) -> str:
+    return package_files(__package__).joinpath("templates", f"{name}.py").read_text(encoding="utf-8")
+
+
+def encoded(data: bytes) -> str:
+    """A string literal of its base64, in lines."""
+    return '"""\n' + base64.encodebytes(data).decode() + '"""' if data else '""'
+
+
+class Script:
+    def __init__(self, folder: JobFolder, spec: JobSpec, parameters: Sequence[str]) -> None:
+        self.name, self._folder, self._spec = folder.name, folder, spec
+        plan = load(folder.plan, Plan) if folder.plan.exists() else None
+        if not plan or folder.record.work == "function":
+            raise TrainerError(
+                f"Job {self.name} is no cell or command from this machine, which is what exports are of."
+            )
+        if taken := RESERVED.intersection(parameters):
+            raise OptionError(f"--param {min(taken)}: an export has an input of that name itself. Rename the variable.")
+        if plan.command and parameters:
+            raise OptionError(
+                "--param is for a cell's variables. A command's inputs are its command and its arguments."
+            )
+        self._inputs = None if plan.command else Inputs(folder, plan.trial, parameters)
+        self._cell = _COMMAND if plan.command else self._checked(folder.cell.read_text(encoding="utf-8"))
+        self.parameters = self._inputs.parameters if self._inputs else {"command": plan.command, "arguments": []}
+        self._files, imports = self._luggage(plan)
+        is_changed = (spec.requirements, spec.packages, spec.image) != (
+            folder.spec.requirements,
+            folder.spec.packages,
+            folder.spec.image,
+        )
+        self.requirements = requirements_text(spec) if is_changed else plan.requirements
+        if not (spec.image or spec.runtime):
+            self.requirements += "".join(f"{pin}\n" for pin in environment.distributions(imports, self.requirements))
+        if any("@" in word.partition("://")[2].partition("/")[0] for word in self.requirements.split()):
+            raise TrainerError(
+                "The job's requirements have a URL with a login in it. Export it with an --image instead."
+            )
+        self.text = self._write()
+
+    def _checked(self, cell: str) -> str:
+        try:
+            words = compile(cell, "cell", "exec").co_names
+        except SyntaxError as error:
+            raise TrainerError(f"The cell cannot be a script: {error.msg}. For `await`, use asyncio.run().") from None
+        if "get_ipython" in words or "__future__" in words:
+            raise TrainerError("A script's cell can have no `!` line, %time or __future__. Write it as plain Python.")
+        return cell.removeprefix(FIRST_LINE)
+
+    def _luggage(self, plan: Plan) -> tuple[bytes, set[str]]:
+        """A local job took no files along, so its are looked for now."""
+        folder, spec = self._folder, self._spec
+        source = Source(self._cell, ast.parse(self._cell), {})
+        payload = Payload(source, self._inputs.values) if self._inputs else None
+        home = folder.record.folder if Path(folder.record.folder).is_dir() else "."
+        with contextlib.chdir(home), tempfile.TemporaryDirectory() as scratch:
+            luggage = files.luggage(payload, plan.command, spec.include, spec.exclude, ())
+            archive = folder.sent_files if plan.remote else Path(scratch, "files.zip")
+            if not plan.remote:
+                luggage.check_size()
+                luggage.write(archive)
+            lines = self._inputs.imports.values() if self._inputs else ()
+            return _compressed(archive), luggage.imports | {line.split()[1].partition(".")[0] for line in lines}
+
+    def check_size(self, limit: int, what: str, size: int | None = None) -> None:
+        if (size := size or len(self.text.encode())) > limit:
+            sizes = {"its files": len(self._files)} | (self._inputs.sizes if self._inputs else {})
+            largest = max(sizes, key=sizes.__getitem__)
+            raise TrainerError(
+                f"This would embed {naturalsize(size)}, and {what} can hold {naturalsize(limit)}. The largest input is "
+                f"{largest} ({naturalsize(sizes[largest])}): have the cell load that from a --data volume or the image."
+            )
+
+    def _write(self) -> str:
+        inputs, spec = self._inputs, self._spec
+        assigned = needs_of(ast.parse(self._cell)).assigned
+        changed = sorted(name for name in {*assigned, *(inputs.pickled if inputs else ())} if name[0] != "_")
+        results = [] if spec.no_return else list(spec.outputs) or changed
+        defaults = "".join(f"    {name!r}: {value!r},\n" for name, value in self.parameters.items())
+        cell = f"{self._cell.rstrip()}\n_save(_flags.outputs, {results!r})" if inputs else self._cell
+        sections = {
+            "The launcher": template("launcher").strip(),
+            "Files and values that are not source": (
+                f"_REQUIREMENTS = {self.requirements!r}\n_FILES = {encoded(self._files)}\n"
+                f"_VALUES = {encoded(inputs.data if inputs else b'')}"
+            ),
+            "Parameters": (
+                f"_DEFAULTS = {{\n{defaults}}}\n_flags = _read_flags(_DEFAULTS, nproc={spec.processes_per_node})\n"
+                "_launch(_flags, _REQUIREMENTS, _FILES)\n_provide_this_job(_flags.outputs.absolute())\n"
+                + "".join(f"{name} = _flags.{name}\n" for name in self.parameters)
+            ),
+            "From the notebook": _declarations(inputs) if inputs else "",
+            "The cell" if inputs else "The command": f'if __name__ == "__main__":\n{_indented(cell)}',
+        }
+        body = "\n\n\n".join(f"# ---- {title}\n\n{text.strip()}" for title, text in sections.items() if text.strip())
+        about = f"Job {self.name}, exported by jupyter-trainer. Its own code is at the end."
+        return f'#!/usr/bin/env python3\n"""{about}"""\n\n{body}\n'
+
+
+def flags_for(values: dict[str, Any]) -> list[str]:
+    """The script's flags for those values of its parameters."""
+    return [f"--{name}={value if type(value) is str else json.dumps(value)}" for name, value in values.items()]
+
+
+def _declarations(inputs: Inputs) -> str:
+    loading = f"({', '.join(inputs.pickled)},) = _load(_VALUES).values()" if inputs.pickled else ""
+    parts = ["\n".join(sorted(set(inputs.imports.values()))), "\n".join(inputs.literals.values())]
+    return "\n\n\n".join(filter(None, [*parts, *inputs.definitions.values(), loading]))
+
+
+def _indented(code: str) -> str:
+    """But for the lines inside strings, which would change."""
+    inside, opened = set[int](), []
+    for token in tokenize.generate_tokens(io.StringIO(code).readline):
+        kind = tokenize.tok_name[token.type]
+        if kind.endswith("STRING_START"):
+            opened.append(token.start[0])
+        elif kind.endswith("STRING_END") or kind == "STRING":
+            inside.update(range((token.start[0] if kind == "STRING" else opened.pop()) + 1, token.end[0] + 1))
+    lines = code.split("\n")
+    return "\n".join(
+        line if number in inside else textwrap.indent(line, "    ") for number, line in enumerate(lines, 1)
+    )
+
+
+def _compressed(archive: Path) -> bytes:
+    if not archive.exists():
+        return b""
+    data = io.BytesIO()
+    with zipfile.ZipFile(archive) as source, zipfile.ZipFile(data, "w") as target:
+        for member in source.infolist():
+            target.writestr(member, source.read(member), zipfile.ZIP_DEFLATED)
+    return data.getvalue()

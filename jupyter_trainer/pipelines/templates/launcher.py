@@ -1,0 +1,155 @@
+import argparse
+import atexit
+import base64
+import io
+import json
+import os
+import pickle
+import subprocess
+import sys
+import time
+import types
+import zipfile
+from pathlib import Path
+from typing import Any
+
+
+def _read_flags(defaults: dict[str, Any], nproc: int) -> argparse.Namespace:
+    """A flag for each parameter, of its default's type. Lists, dicts, true and false are given as JSON."""
+    parser = argparse.ArgumentParser(description=sys.modules["__main__"].__doc__, allow_abbrev=False)
+    for name, default in defaults.items():
+        read: Any = type(default) if type(default) in (int, float, str) else json.loads
+        flags = dict.fromkeys([f"--{name.replace('_', '-')}", f"--{name}"])
+        parser.add_argument(*flags, dest=name, type=read, default=default, help="default: %(default)r")
+    parser.add_argument("--nproc", type=int, default=nproc, help="processes on this machine")
+    parser.add_argument("--outputs", type=Path, default="outputs", help="the folder for results and metrics")
+    parser.add_argument("--install", action="store_true", help="first install the packages that it needs")
+    return parser.parse_args()
+
+
+def _launch(flags: argparse.Namespace, requirements: str, files: str) -> None:
+    """Returns in each process that is to run the job's code. Under torchrun, that is this one."""
+    env = os.environ
+    if "TORCHELASTIC_RUN_ID" in env:
+        return _unpack(files)
+    if "JOB_SCRATCH" in env:
+        _settle_in_pod(Path(env["JOB_SCRATCH"]), Path(env["JOB_FOLDER"]))
+    _unpack(files)
+    if flags.install and requirements:
+        packages = Path(env.get("JOB_SCRATCH", "."), ".packages").absolute()
+        pip = [sys.executable, "-m", "pip", "install", "--quiet", "--target", str(packages), "-r", "/dev/stdin"]
+        subprocess.run(pip, input=requirements, text=True, check=True)
+        env["PYTHONPATH"] = os.pathsep.join(filter(None, [str(packages), env.get("PYTHONPATH")]))
+    node = int(env.get("JOB_FIRST_NODE", 0)) + int(env.get("JOB_COMPLETION_INDEX", 0))
+    size, began = int(env.get("JOB_NODES", 1)) * flags.nproc, time.time()
+    shared = {
+        "WORLD_SIZE": size,
+        "LOCAL_WORLD_SIZE": flags.nproc,
+        "TORCHELASTIC_RUN_ID": "export",
+        "PYTHONUNBUFFERED": 1,
+    }
+    shared |= {"MASTER_ADDR": env.get("JOB_LEAD", "127.0.0.1"), "MASTER_PORT": env.get("MASTER_PORT", 29500)}
+    ranks = []
+    for local in range(flags.nproc):
+        own = shared | {"RANK": node * flags.nproc + local} | ({"LOCAL_RANK": local} if size > 1 else {})
+        ranks.append(subprocess.Popen([sys.executable, *sys.argv], env=env | {k: str(v) for k, v in own.items()}))
+    while None in (codes := [rank.poll() for rank in ranks]) and not any(codes):
+        time.sleep(0.1)
+    for rank in ranks:
+        rank.kill()
+    if "JOB_HANDS_OVER" in env and node == 0 and not any(codes):
+        _hand_over(began)
+    sys.exit(1 if any(codes) else 0)
+
+
+def _settle_in_pod(scratch: Path, folder: Path) -> None:
+    if (scratch / "started").exists():  # A TrainJob starts a failed container again.
+        sys.exit("The job has failed before, and is not run again.")
+    (scratch / "started").touch()
+    folder.mkdir(parents=True, exist_ok=True)
+    os.chdir(folder)
+
+
+def _unpack(files: str) -> None:
+    """The modules and files that the job took along. Those that are here already stay."""
+    sys.path += [os.getcwd(), os.path.abspath(".modules")]
+    if files:
+        with zipfile.ZipFile(io.BytesIO(base64.b64decode(files))) as archive:
+            archive.extractall(members=[name for name in archive.namelist() if not os.path.exists(name)])
+
+
+def _hand_over(began: float) -> None:
+    """Print the files that were written, for the pipeline step that reads this pod's log."""
+    data, mounts = io.BytesIO(), [path for path in Path().rglob("*") if path.is_mount()]
+    with zipfile.ZipFile(data, "w", zipfile.ZIP_DEFLATED) as archive:
+        for path in Path().rglob("*"):
+            is_own = "__pycache__" not in path.parts and not any(map(path.is_relative_to, mounts))
+            if is_own and path.is_file() and path.stat().st_mtime >= began:
+                archive.write(path)
+    if data.tell() > 5_000_000:
+        sys.exit("The job's files are over 5 MB, which its log cannot carry. Write large ones to a --data volume.")
+    text = base64.b64encode(data.getvalue()).decode()
+    for start in range(0, len(text), 8000):
+        print(f"\n#output {text[start : start + 8000]}", end="", flush=True)
+    print()
+
+
+def _provide_this_job(outputs: Path) -> None:
+    """So that `from jupyter_trainer import this_job` works."""
+    rank, reports = int(os.environ.get("RANK", 0)), list[dict[str, Any]]()
+
+    def report(step: Any = None, **metrics: Any) -> None:
+        step = step if step is not None else reports[-1]["step"] + 1 if reports else 0
+        reports.append({name: _plain(value) for name, value in {"step": step, **metrics}.items()})
+
+    this_job = types.SimpleNamespace(
+        rank=rank,
+        world_size=int(os.environ.get("WORLD_SIZE", 1)),
+        local_rank=int(os.environ.get("LOCAL_RANK", 0)),
+        role=json.loads(os.environ.get("TF_CONFIG", "{}")).get("task", {}).get("type", "worker"),
+        attempt=0,
+        logdir=outputs / "logs",
+        checkpoint_dir=outputs / "checkpoints",
+        report=report,
+    )
+    for folder in (this_job.logdir, this_job.checkpoint_dir):
+        folder.mkdir(parents=True, exist_ok=True)
+    vars(sys.modules.setdefault("jupyter_trainer", types.ModuleType("jupyter_trainer")))["this_job"] = this_job
+    if rank == 0 and __name__ == "__main__":
+        atexit.register(lambda: (outputs / "metrics.json").write_text(json.dumps(reports)))
+
+
+def _load(text: str) -> Any:
+    """Pickled values, which name the functions and classes of this file."""
+    unpickler = type("Unpickler", (pickle.Unpickler,), {"persistent_load": lambda self, name: globals()[name]})
+    return unpickler(io.BytesIO(base64.b64decode(text))).load()
+
+
+def _save(outputs: Path, names: list[str]) -> None:
+    """Rank 0's variables: small plain ones in results.json, and the others as pickles."""
+    results = {}
+    for name in names if os.environ.get("RANK", "0") == "0" else ():
+        value = _plain(globals().get(name, sys))
+        value = value.module if type(value).__name__ == "DistributedDataParallel" else value
+        try:
+            if isinstance(value, (types.ModuleType, types.FunctionType, type, io.IOBase)):
+                continue
+            if (text := _as_json(value)) and len(text) < 1000:
+                results[name] = value
+            else:
+                (outputs / f"{name}.pkl").write_bytes(pickle.dumps(value))
+        except Exception as error:
+            print(f"{name} is not saved: {error}", file=sys.stderr)
+    if os.environ.get("RANK", "0") == "0":
+        (outputs / "results.json").write_text(json.dumps(results))
+
+
+def _as_json(value: Any) -> str:
+    try:
+        return json.dumps(value, allow_nan=False)
+    except (TypeError, ValueError):
+        return ""
+
+
+def _plain(value: Any) -> Any:
+    return value.item() if getattr(value, "ndim", None) == 0 and hasattr(value, "item") else value
