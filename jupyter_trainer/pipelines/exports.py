@@ -1,9 +1,7 @@
 """The formats of `export`. Each is the job's script, in the wrapping that some system runs."""
 
-import base64
 import json
 import os
-import pprint
 import textwrap
 import zlib
 from collections.abc import Callable
@@ -89,11 +87,11 @@ def as_kfp(script: Script, spec: JobSpec) -> str:
     kind, token = KINDS[spec.kind], os.urandom(3).hex()
     name = f"{script.name[:32].rstrip('-')}-{token}"
     launch = _launch(script, replace(spec, env={**spec.env, "JOB_HANDS_OVER": "1"}), name, token, [])
-    objects = base64.b64encode(zlib.compress(json.dumps(_objects(script, launch)).encode())).decode()
+    plan = {"selector": kind.selector(name, token), "start_timeout_s": spec.start_timeout, "container": kind.container}
+    plan |= {"first_pod": kind.first_pod_name(launch), "objects": _objects(script, launch)}
+    packed = encoded(zlib.compress(f"{token} {json.dumps(plan)}".encode()))
     # The step's source is one argument of a command, and Linux allows that 128 KiB.
-    script.check_size(100_000, "a component", len(objects))
-    plan = {"token": token, "selector": kind.selector(name, token), "start_timeout_s": spec.start_timeout}
-    plan |= {"first_pod": kind.first_pod_name(launch), "container": kind.container, "objects": objects}
+    script.check_size(100_000, "a component", len(packed))
     choices = {"namespace": spec.namespace or "", "image": spec.image or ""}
     choices |= {"runtime_class": ""} if spec.kind != "trainjob" else {}
     group = kind.api_version.partition("/")[0]
@@ -121,13 +119,16 @@ def {_function_name(script)}(
 {_signature(script.parameters | choices)}) -> dict:
     """Gives the job's plain results. `files` has all that it wrote, and `metrics` the last that it reported."""
     import json as _json
-    from pathlib import Path as _Path
+
+    # First, as a parameter may have the name of something below.
+    _flags = {_flags_code(script)}
 
 {textwrap.indent(template("step"), "    ")}
-    _plan = {textwrap.indent(pprint.pformat(plan, sort_dicts=False), "    ").strip()}
-    _choices = {{"runtime_class": "", {", ".join(f'"{key}": {key}' for key in choices)}}}
-    _run_job(_plan, {_flags_code(script)}, _choices, files.path)
-    _outputs = {{_file.stem: _json.loads(_file.read_text()) for _file in _Path(files.path).glob("outputs/*.json")}}
+    # Its manifests, with what `--format script` writes in their Secret.
+    _packed = {textwrap.indent(packed, "    ").strip()}
+    _choices = {{{", ".join(f'"{key}": {key}' for key in choices)}}}
+    _Step(_packed, _flags, _choices).run(files.path)
+    _outputs = {{_file.stem: _json.loads(_file.read_text()) for _file in Path(files.path).glob("outputs/*.json")}}
     for _report in _outputs.get("metrics", ()):
         for _name, _value in _report.items():
             if isinstance(_value, (int, float)) and _value - _value == 0:

@@ -1,103 +1,118 @@
+import base64
+import io
+import json
+import os
+import signal
+import sys
+import threading
+import time
+import zipfile
+import zlib
+from contextlib import suppress
+from pathlib import Path
 from typing import Any
 
+from kubernetes import client, config
 
-def _run_job(plan: dict[str, Any], flags: list[str], choices: dict[str, str], folder: str) -> None:
-    """Make the job's objects, print their logs, unpack the job's files into `folder`, and remove the objects."""
-    import base64
-    import io
-    import json
-    import os
-    import signal
-    import sys
-    import threading
-    import time
-    import zipfile
-    import zlib
-    from contextlib import suppress
-    from pathlib import Path
 
-    from kubernetes import client, config
+class _Step:
+    """Makes a job's objects, prints their logs, takes the job's files, and removes the objects."""
 
-    own_namespace = Path("/var/run/secrets/kubernetes.io/serviceaccount/namespace")
-    if own_namespace.exists() and "KUBECONFIG" not in os.environ:
-        config.load_incluster_config()
-        namespace = choices["namespace"] or own_namespace.read_text()
-    else:
+    def __init__(self, packed: str, flags: list[str], choices: dict[str, str]) -> None:
+        self.flags, self.choices = flags, choices
+        self.namespace = self.connect()
+        self.core, self.custom = client.CoreV1Api(), client.CustomObjectsApi()
+        # The token stands for what makes each run's names its own.
+        token, _, text = zlib.decompress(base64.b64decode(packed)).decode().partition(" ")
+        self.plan = json.loads(text.replace(token, os.urandom(3).hex()), object_hook=self.fill)
+        self.main, *self.others = self.plan["objects"]
+        self.where = (*self.main["apiVersion"].split("/"), self.namespace, f"{self.main['kind'].lower()}s")
+        self.name = self.main["metadata"]["name"]
+        self.followers: dict[str, threading.Thread] = {}
+        self.printed: dict[str, int] = {}
+
+    def connect(self) -> str:
+        own = Path("/var/run/secrets/kubernetes.io/serviceaccount/namespace")
+        if own.exists() and "KUBECONFIG" not in os.environ:
+            config.load_incluster_config()
+            return self.choices["namespace"] or own.read_text()
         config.load_kube_config()
-        namespace = choices["namespace"] or config.list_kube_config_contexts()[1]["context"].get("namespace", "default")
-    core, custom = client.CoreV1Api(), client.CustomObjectsApi()
+        context = config.list_kube_config_contexts()[1]["context"]
+        return self.choices["namespace"] or str(context.get("namespace", "default"))
 
-    def fill(part: Any) -> Any:
-        if "command" in part:
-            part["command"] += [flag.replace("$", "$$") for flag in flags]
-            part.update({"image": choices["image"]} if choices["image"] else {})
-        if "restartPolicy" in part and "containers" in part and choices["runtime_class"]:
-            part["runtimeClassName"] = choices["runtime_class"]
+    def fill(self, part: dict[str, Any]) -> dict[str, Any]:
+        if isinstance(part.get("command"), list) and "job.py" in "".join(part["command"][1:2]):
+            part["command"] += [flag.replace("$", "$$") for flag in self.flags]
+            part.update({"image": self.choices["image"]} if self.choices["image"] else {})
+        if "restartPolicy" in part and "containers" in part and self.choices.get("runtime_class"):
+            part["runtimeClassName"] = self.choices["runtime_class"]
         return part
 
-    # The token stands for what makes each run's names its own.
-    text = (
-        zlib.decompress(base64.b64decode(plan["objects"])).decode().replace(plan["token"], run := os.urandom(3).hex())
-    )
-    main, *others = json.loads(text, object_hook=fill)
-    where = (*main["apiVersion"].split("/"), namespace, f"{main['kind'].lower()}s")
-    name, followers = main["metadata"]["name"], dict[str, threading.Thread]()
+    def run(self, folder: str) -> None:
+        signal.signal(signal.SIGTERM, lambda *details: sys.exit(1))
+        made = self.custom.create_namespaced_custom_object(*self.where, self.main, field_validation="Strict")
+        try:
+            owner = {key: (made | made["metadata"])[key] for key in ("apiVersion", "kind", "name", "uid")}
+            for each in self.others:
+                each["metadata"]["ownerReferences"] = [owner]
+                getattr(self.core, f"create_namespaced_{each['kind'].lower()}")(self.namespace, each)
+            trouble = self.wait()
+            for follower in self.followers.values():
+                follower.join(2)
+            if trouble:
+                raise RuntimeError(f"{self.main['kind']} {self.name} failed: {trouble}")
+            first = next(pod for pod in self.followers if pod.startswith(self.plan["first_pod"]))
+            pieces = [line[8:] for line in self.log(first).data.splitlines() if line.startswith(b"#output ")]
+            zipfile.ZipFile(io.BytesIO(base64.b64decode(b"".join(pieces)))).extractall(folder)
+        finally:
+            self.custom.delete_namespaced_custom_object(*self.where, self.name, propagation_policy="Background")
 
-    deadline = time.monotonic() + plan["start_timeout_s"]
-
-    def log_of(pod: str, **options: Any) -> Any:
-        return core.read_namespaced_pod_log(
-            pod, namespace, container=plan["container"], _preload_content=False, **options
-        )
-
-    def follow(pod: str) -> None:
-        with suppress(Exception):  # The job's conditions say how it ends, and its log does not.
-            for line in log_of(pod, follow=True):
-                if line.strip() and not line.startswith(b"#output "):
-                    print(f"[{pod}] {line.decode(errors='replace').rstrip()}", flush=True)
-
-    def watch() -> tuple[bool, str]:
-        """Whether it has ended, and why it has failed."""
-        nonlocal deadline
-        status = custom.get_namespaced_custom_object(*where, name).get("status", {})
-        holding = {each["type"]: each for each in status.get("conditions", ()) if each["status"] == "True"}
-        trouble = holding.get("Failed", {}).get("message", "")
-        for pod in core.list_namespaced_pod(
-            namespace, label_selector=plan["selector"].replace(plan["token"], run)
-        ).items:
-            for each in (each for each in pod.status.container_statuses or () if each.name == plan["container"]):
-                if (each.state.running or each.state.terminated) and pod.metadata.name not in followers:
-                    followers[pod.metadata.name] = threading.Thread(
-                        target=follow, args=(pod.metadata.name,), daemon=True
-                    )
-                    followers[pod.metadata.name].start()
-                if (ended := each.last_state.terminated or each.state.terminated) and ended.exit_code:
-                    trouble = f"the pod {pod.metadata.name} ended with code {ended.exit_code} ({ended.reason})"
-                elif each.state.waiting and each.state.waiting.reason in ("ImagePullBackOff", "InvalidImageName"):
-                    trouble = each.state.waiting.message
-        if followers or "Suspended" in holding:
-            deadline = time.monotonic() + plan["start_timeout_s"]
-        elif time.monotonic() > deadline:
-            trouble = f"no pod started within {plan['start_timeout_s']:g} s"
-        return bool(trouble or holding.keys() & {"Complete", "Succeeded", "Failed"}), trouble
-
-    signal.signal(signal.SIGTERM, lambda *details: sys.exit(1))
-    made = custom.create_namespaced_custom_object(*where, main, field_validation="Strict")
-    try:
-        for each in others:
-            each["metadata"]["ownerReferences"] = [
-                {k: (made | made["metadata"])[k] for k in ("apiVersion", "kind", "name", "uid")}
-            ]
-            getattr(core, f"create_namespaced_{each['kind'].lower()}")(namespace, each)
-        while not (news := watch())[0]:
+    def wait(self) -> str:
+        """Until the job has ended. Returns why it has failed, if it has."""
+        waiting_since = heard_at = time.monotonic()
+        while True:
             time.sleep(1)
-        for follower in followers.values():
-            follower.join(2)
-        if news[1]:
-            raise RuntimeError(f"{main['kind']} {name} failed: {news[1]}")
-        first = next(pod for pod in followers if pod.startswith(plan["first_pod"].replace(plan["token"], run)))
-        pieces = [line[8:] for line in log_of(first).data.splitlines() if line.startswith(b"#output ")]
-        with zipfile.ZipFile(io.BytesIO(base64.b64decode(b"".join(pieces)))) as archive:
-            archive.extractall(folder)
-    finally:
-        custom.delete_namespaced_custom_object(*where, name, propagation_policy="Background")
+            try:
+                status = self.custom.get_namespaced_custom_object(*self.where, self.name).get("status", {})
+                pods = self.core.list_namespaced_pod(self.namespace, label_selector=self.plan["selector"]).items
+            except Exception as error:
+                # A long job outlasts a restart of the API server.
+                if getattr(error, "status", None) in (403, 404) or time.monotonic() - heard_at > 600:
+                    raise
+                continue
+            heard_at = time.monotonic()
+            holding = {each["type"]: each for each in status.get("conditions", ()) if each["status"] == "True"}
+            if troubles := [trouble for pod in pods if (trouble := self.look_at(pod))]:
+                return troubles[0]
+            if holding.keys() & {"Complete", "Succeeded", "Failed"}:
+                return str(holding["Failed"].get("message") or "its operator says so") if "Failed" in holding else ""
+            if self.followers or "Suspended" in holding:
+                waiting_since = heard_at
+            elif heard_at - waiting_since > self.plan["start_timeout_s"]:
+                return f"no pod started within {self.plan['start_timeout_s']:g} s"
+
+    def look_at(self, pod: Any) -> str:
+        """Have its log printed, and say if it has failed, which a TrainJob admits only minutes later."""
+        name = pod.metadata.name
+        for each in (each for each in pod.status.container_statuses or () if each.name == self.plan["container"]):
+            is_new, ended = name not in self.followers, each.last_state.terminated or each.state.terminated
+            if (is_new and ended) or (each.state.running and (is_new or not self.followers[name].is_alive())):
+                options = {"previous": True} if each.restart_count else {"follow": True}
+                self.followers[name] = threading.Thread(target=self.print_log, args=(name, options), daemon=True)
+                self.followers[name].start()
+            if ended and ended.exit_code:
+                return f"the pod {name} ended with code {ended.exit_code} ({ended.reason})"
+            if each.state.waiting and each.state.waiting.reason in ("ImagePullBackOff", "InvalidImageName"):
+                return str(each.state.waiting.message)
+        return ""
+
+    def log(self, pod: str, **options: Any) -> Any:
+        read = self.core.read_namespaced_pod_log
+        return read(pod, self.namespace, container=self.plan["container"], _preload_content=False, **options)
+
+    def print_log(self, pod: str, options: dict[str, bool]) -> None:
+        with suppress(Exception):  # The job's conditions say how it ends, and its log does not.
+            for number, line in enumerate(self.log(pod, **options), 1):
+                if number > self.printed.get(pod, 0) and line.strip() and not line.startswith(b"#output "):
+                    self.printed[pod] = number
+                    print(f"[{pod}] {line.decode(errors='replace').rstrip()}", flush=True)
