@@ -1,4 +1,5 @@
 import os
+import signal
 import subprocess
 import sys
 from collections import Counter
@@ -17,6 +18,8 @@ PROGRAMS = Path(sys.executable).parent
 
 @pytest.fixture(scope="session", autouse=True)
 def _own_jupyter(tmp_path_factory):
+    # A run in a shell's background ignores interrupts, and so would the commands that it starts.
+    signal.signal(signal.SIGINT, signal.default_int_handler)
     with pytest.MonkeyPatch.context() as patch:
         for name in ("JUPYTER_CONFIG_DIR", "JUPYTER_DATA_DIR", "IPYTHONDIR"):
             patch.setenv(name, str(tmp_path_factory.mktemp(name.lower())))

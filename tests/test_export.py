@@ -80,11 +80,27 @@ def test_script_has_its_helpers_as_source_and_its_parameters_as_flags(export):
     assert "scale must be positive" in python("-S", script, "--scale=-1", cwd=where, ok=False)
 
 
+def test_script_has_the_notebooks_values_and_keeps_its_names_apart(kernel, folder):
+    kernel.run("from os import environ\nfrom random import random\nrate = 0.1\ndef get(rate=rate): return rate")
+    kernel.run("class Config: epochs = 1\nConfig.epochs, rate, types, json = 20, 0.5, [1], {}; holder = {'k': types}")
+    kernel.run(
+        "%%train -e MODE=fast --timeout 1h\nimport os, sys, random as r; r.seed(1); types.append(2); json['a'] = 1\n"
+        "seen = [get(), rate, Config.epochs, len(holder['k']), environ['MODE'], round(random(), 3)]\n"
+        "seen.append('--rate' in sys.argv)\n"
+        "os.chdir('/')"
+    )
+    kernel.run("%train export --param rate -o run.py")
+    python("-S", "run.py", "--rate", "0.5", cwd=folder)
+    results = json.loads((folder / "outputs/results.json").read_text())
+    assert results["seen"] == kernel.value("seen") == [0.1, 0.5, 20, 2, "fast", 0.134, False]
+    assert (results["types"], results["json"]) == ([1, 2], {"a": 1})
+
+
 def test_command_is_exported_with_its_arguments_as_inputs(cli, folder):
-    cli("submit", "echo one")
+    cli("submit", "--timeout", "2", "echo one")
     cli("export", "-o", "run.py")
     assert python("-S", "run.py", "--arguments", '["$two; x"]', cwd=folder) == "one $two; x\n"
-    python("-S", "run.py", "--command", "false", cwd=folder, ok=False)
+    assert "timeout of 2 s" in python("-S", "run.py", "--command", "exec sleep 3", cwd=folder, ok=False)
 
 
 def test_what_cannot_be_exported_is_named(kernel, folder):

@@ -81,5 +81,10 @@ def test_wrong_sweep_starts_nothing(kernel, line, message):
     assert kernel.command("list") == []
 
 
+def test_variable_that_the_cell_never_reads_is_pointed_out(kernel):
+    cell = kernel.run("%%train --sweep name=['a'] --sweep lr=[1] --as sweep\nlr = len(name)")
+    assert ("never reads the lr that" in cell.warnings, kernel.value("sweep.table()[0]['name_']")) == (True, "a")
+
+
 def test_sweep_without_a_complete_trial_fails_the_cell(kernel):
     assert "No trial of sweep" in kernel.refusal("%%train --sweep n=[0]\n1 / n")

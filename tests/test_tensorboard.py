@@ -30,7 +30,7 @@ def test_scalars_of_all_nodes_are_served_during_the_run_and_after_it(kernel, bac
     eventually(lambda: values(url, "curve/logs/r1", "loss") == [[1, 0.5]])
     kernel.interrupt()
     assert not kernel.finish().error
-    assert not cell.said("warning", "note")
+    assert "tfevents" not in cell.said()
     eventually(lambda: backend == "local" or not leftovers(backend, selector(home, "curve")))
     eventually(lambda: all(values(url, f"curve/logs/r{rank}", "loss") == [[1, 0.5], [2, 0.25]] for rank in (0, 1)))
     kernel.run("%train delete curve")

@@ -191,3 +191,10 @@ def test_class_that_the_cell_defines_again_replaces_the_old_one(kernel):
     kernel.run("class Config: shape = {1}\nold = Config")
     kernel.run("%%train\nclass Config: shape = {2}")
     assert kernel.value("[*Config.shape, *old.shape]") == [2, 1]
+
+
+def test_environ_is_the_jobs_own_and_is_not_stored(kernel, home):
+    kernel.run("from os import environ; environ['ONLY_HERE'] = 'hunter' + '2'")
+    assert kernel.run("%%train --name own -e MODE=fast\nprint(environ['MODE'])").stdout == "fast\n"
+    kernel.run("del environ['ONLY_HERE']")
+    assert b"hunter2" not in (home / "jobs/own/inputs").read_bytes()

@@ -9,17 +9,21 @@ from typing import Any
 
 from ..runtime.variables.definitions import is_definition, is_importable
 
+_OF_OBJECTS = ("typing", "os", "random", "numpy.random", "math", "time")
+"""Modules from which notebooks import things other than plain functions and classes."""
+
 
 def import_line(name: str, value: Any) -> str | None:
     """The statement that binds `name` to a module, or to something of one."""
     if isinstance(value, ModuleType):
         return f"import {name}" if value.__name__ == name else f"import {value.__name__} as {name}"
+    is_plain = isinstance(value, (int, float, str, type(None)))
     if type(value).__name__ == "ThisJob":
         module, inner = "jupyter_trainer", "this_job"
     elif is_definition(value) and is_importable(value) and "." not in value.__qualname__:
         module, inner = value.__module__, value.__qualname__
-    elif type(value).__module__ == "typing" and vars(sys.modules["typing"]).get(name) is value:
-        module, inner = "typing", name
+    elif homes := [each for each in _OF_OBJECTS if getattr(sys.modules.get(each), name, ast) is value and not is_plain]:
+        module, inner = homes[0], name
     else:
         return None
     return f"from {module} import {inner}" + (f" as {name}" if inner != name else "")

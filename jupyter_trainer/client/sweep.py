@@ -83,7 +83,8 @@ class _Trial:
                 self._metrics |= record["values"]
         with suppress(OSError), self._job.folder.results.open("rb") as file:
             results = json.loads(file.readline()).get("scalars", {})
-        head = {"name": "", **self._parameters} | {"name": self._job.name, "status": status}
+        given = {f"{key}_" if key in ("name", "status") else key: value for key, value in self._parameters.items()}
+        head = {"name": self._job.name, **given, "status": status}
         return head | {
             key: value for key, value in (self._metrics | results | self._metrics).items() if key not in head
         }

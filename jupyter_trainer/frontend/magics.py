@@ -76,6 +76,8 @@ def _run_cell(shell: Any, line: str, cell: str) -> Any:
     choices = sweeping.choices_of(spec, namespace)
     also, extra = [*spec.inputs, *[CHOICES] * bool(choices)], {CHOICES: choices} if choices else None
     payload = Payload(source, namespace, also, extra, is_portable=submission.backend.is_remote)
+    if unread := [name for name in choices if name not in {*payload.needs.certain, *payload.needs.possible}]:
+        console.warn(f"The cell never reads the {', '.join(unread)} that --sweep sets, so its trials may all be alike.")
     submission.take_cell(payload)
     if spec.dry_run:
         return console.answer(dry_run.describe(submission))

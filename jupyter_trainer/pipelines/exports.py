@@ -24,6 +24,8 @@ _TYPES = {bool: "bool", int: "int", float: "float", str: "str", list: "list", di
 
 def as_script(script: Script, spec: JobSpec) -> str:
     script.check_size(20_000_000, "a script")
+    if spec.ps or spec.chief:
+        raise OptionError("A script is one instance, so it has no roles. Use --format yaml or kfp, with --kind tfjob.")
     return script.text
 
 
@@ -88,7 +90,7 @@ def as_kfp(script: Script, spec: JobSpec) -> str:
     name = f"{script.name[:32].rstrip('-')}-{token}"
     launch = _launch(script, replace(spec, env={**spec.env, "JOB_HANDS_OVER": "1"}), name, token, [])
     plan = {"selector": kind.selector(name, token), "start_timeout_s": spec.start_timeout, "container": kind.container}
-    plan |= {"first_pod": kind.first_pod_name(launch), "objects": _objects(script, launch)}
+    plan |= {"size": spec.size, "first_pod": kind.first_pod_name(launch), "objects": _objects(script, launch)}
     packed = encoded(zlib.compress(f"{token} {json.dumps(plan)}".encode()))
     # The step's source is one argument of a command, and Linux allows that 128 KiB.
     script.check_size(100_000, "a component", len(packed))
@@ -161,7 +163,6 @@ def as_flyte(script: Script, spec: JobSpec) -> str:
 
 import base64 as _base64
 import json as _json
-import os as _os
 import subprocess as _subprocess
 import sys as _sys
 import tempfile as _tempfile
@@ -174,7 +175,6 @@ from kubernetes.client import V1Container, V1PodSpec
 
 Outputs = NamedTuple("Outputs", [("results", dict), ("files", FlyteDirectory)])
 RESOURCES = Resources({_keywords(resources, " ")})
-ENVIRONMENT = {dict(spec.env)!r}
 POD = V1PodSpec(
     containers=[V1Container(name="primary", volume_mounts={mounts!r}, env={env!r})],
     {_keywords(fields, chr(10) + "    ")},
@@ -193,7 +193,7 @@ def {_function_name(script)}(
     _script, _folder = _Path(_tempfile.mkdtemp(), "{_FILE}"), _Path(_tempfile.mkdtemp())
     _script.write_bytes(_base64.b64decode(SCRIPT))
     _flags = {["--install"] * bool(script.requirements)!r} + {_flags_code(script)}
-    _subprocess.run([_sys.executable, _script, *_flags], cwd=_folder, env=_os.environ | ENVIRONMENT, check=True)
+    _subprocess.run([_sys.executable, _script, *_flags], cwd=_folder, check=True)
     _results = _folder / "outputs/results.json"
     return Outputs(_json.loads(_results.read_text()) if _results.exists() else {{}}, FlyteDirectory(str(_folder)))
 

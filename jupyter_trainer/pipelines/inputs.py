@@ -17,6 +17,7 @@ from ..runtime.plan import CHOICES
 from ..runtime.variables import names
 from ..runtime.variables.definitions import is_definition
 from ..runtime.variables.packing import Package
+from ..runtime.variables.references import Walker
 from ..runtime.variables.store import Store
 from ..runtime.variables.unpacking import Unpacker
 
@@ -26,7 +27,9 @@ _LONGEST_LITERAL = 2000
 class Inputs:
     """Raises `TrainerError`, naming the variable, for one that cannot be written down."""
 
-    def __init__(self, folder: JobFolder, trial: dict[str, int], parameters: Sequence[str]) -> None:
+    def __init__(self, folder: JobFolder, trial: dict[str, int], parameters: Sequence[str], is_lazy: bool) -> None:
+        """`is_lazy` is whether annotations are left unevaluated."""
+        self._is_lazy = is_lazy
         package = Package.from_bytes(folder.inputs.read_bytes())
         self.values: dict[str, Any] = {"__name__": "__main__"}
         unpacker = Unpacker(package, Store(folder.data), self.values)
@@ -65,18 +68,26 @@ class Inputs:
             return
         self._visited.add(name)
         value = self._own.get(name, self)
-        if line := self._about.get("imports", {}).get(name) if value is self else origins.import_line(name, value):
+        if line := self._about.get("imports", {}).get(name) or origins.import_line(name, value):
             self.imports[name] = line
-        elif _is_literal(value):
+        elif _is_literal(value) and not self._is_shared(name, value):
             self.literals[name] = f"{name} = {value!r}"
         elif (value is self or callable(value)) and (text := self._source(name, value)):
             self._define(name, text)
+            self.definitions[name] += "".join(f"\n{line}" for line in _corrections(name, value, text))
         elif value is not self:
             self.pickled[name] = value
 
+    def _is_shared(self, name: str, value: Any) -> bool:
+        """Whether part of it is also reached another way, which its `repr` would not say."""
+        walker = Walker(self.values)
+        parts = {id(part) for part, _ in walker.walk(value) if isinstance(part, (list, dict, set))}
+        others = ((each, other) for each, other in self._own.items() if each != name and not is_definition(other))
+        return bool(parts and walker.reaching(others, parts))
+
     def _define(self, name: str, text: str) -> None:
         """After those that its statement itself needs, such as base classes and decorators."""
-        for needed in _needed_at_once(ast.parse(text)):
+        for needed in _needed_at_once(ast.parse(text), self._is_lazy):
             self._take(needed)
             is_known = any(needed in each for each in (self.imports, self.literals, self.definitions, self.parameters))
             if not is_known and not hasattr(builtins, needed):
@@ -133,6 +144,40 @@ class Inputs:
         return data.getvalue() if self.pickled else b""
 
 
+def _corrections(name: str, value: Any, text: str) -> Iterator[str]:
+    """Statements for what the notebook has set since the definition, or that it took from variables at the time."""
+    nodes = list(ast.walk(ast.parse(text)))
+    if isinstance(value, FunctionType):
+        defaults = [
+            each for node in nodes if isinstance(node, ast.arguments) for each in node.defaults + node.kw_defaults
+        ]
+        if any(isinstance(part, ast.Name) for each in defaults if each for part in ast.walk(each)):
+            kept = {key: getattr(value, key) for key in ("__defaults__", "__kwdefaults__")}
+            yield from (f"{name}.{key} = {held!r}" for key, held in kept.items() if held and _is_literal(held))
+    elif isinstance(value, type):
+        written = {ast.unparse(node) for node in nodes if isinstance(node, (ast.Assign, ast.AnnAssign))}
+        for key, held in vars(value).items():
+            is_as_written = any(
+                each.startswith((f"{key} ", f"{key}:")) and each.endswith(f"= {held!r}") for each in written
+            )
+            if (
+                isinstance(held, FunctionType)
+                and key[0] != "_"
+                and held.__name__ != key
+                and key not in _bound(nodes)
+                and f"def {key}(" not in text
+            ):
+                raise TrainerError(
+                    f"{name}.{key} was set after the class was defined. Put it in the class, and run the job again."
+                )
+            if key[0] != "_" and _is_literal(held) and not is_as_written:
+                yield f"{name}.{key} = {held!r}"
+
+
+def _bound(nodes: list[ast.AST]) -> set[str]:
+    return {node.id for node in nodes if isinstance(node, ast.Name) and isinstance(node.ctx, ast.Store)}
+
+
 def _is_literal(value: Any) -> bool:
     with suppress(Exception):
         if type(value) in (bool, int, float, str, bytes, list, dict, tuple, set, type(None)):
@@ -149,7 +194,7 @@ def _alike(copy: Any, value: Any) -> bool:
     return all(map(_alike, copy, value)) if isinstance(value, (list, tuple)) else bool(copy == value)
 
 
-def _needed_at_once(node: ast.AST, own: frozenset[str] = frozenset()) -> Iterator[str]:
+def _needed_at_once(node: ast.AST, is_lazy: bool, own: frozenset[str] = frozenset()) -> Iterator[str]:
     """The names that it reads outside the bodies of functions."""
     if isinstance(node, ast.Name) and isinstance(node.ctx, ast.Load) and node.id not in own:
         yield node.id
@@ -157,6 +202,7 @@ def _needed_at_once(node: ast.AST, own: frozenset[str] = frozenset()) -> Iterato
         bound = (each for each in ast.walk(node) if isinstance(each, ast.Name) and isinstance(each.ctx, ast.Store))
         own |= {each.id for each in bound} | {each.name for each in getattr(node, "body", ()) if hasattr(each, "name")}
     for field, value in ast.iter_fields(node):
-        if not (field == "body" and isinstance(node, (ast.FunctionDef, ast.AsyncFunctionDef, ast.Lambda))):
+        is_body = field == "body" and isinstance(node, (ast.FunctionDef, ast.AsyncFunctionDef, ast.Lambda))
+        if not is_body and not (is_lazy and field in ("annotation", "returns")):
             for child in value if isinstance(value, list) else [value]:
-                yield from _needed_at_once(child, own) if isinstance(child, ast.AST) else ()
+                yield from _needed_at_once(child, is_lazy, own) if isinstance(child, ast.AST) else ()

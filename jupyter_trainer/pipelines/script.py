@@ -1,5 +1,7 @@
 """A stored job as one Python file that needs neither the notebook nor this package. The other exports carry it."""
 
+import __future__
+
 import ast
 import base64
 import contextlib
@@ -28,9 +30,11 @@ from ..runtime.layout import load
 from ..runtime.plan import Plan
 from .inputs import Inputs
 
-RESERVED = {"nproc", "outputs", "install", "help", "image", "namespace", "runtime_class", "files", "metrics"}
+RESERVED = {"nproc", "outputs", "install", "help", "words", "image", "namespace", "runtime_class", "files", "metrics"}
 """The flags of a script, and the inputs and outputs of a component."""
 _COMMAND = """import shlex
+import subprocess
+import sys
 
 sys.exit(subprocess.call(" ".join([command, *map(shlex.quote, map(str, arguments))]), shell=True))
 """
@@ -59,7 +63,8 @@ class Script:
             raise OptionError(
                 "--param is for a cell's variables. A command's inputs are its command and its arguments."
             )
-        self._inputs = None if plan.command else Inputs(folder, plan.trial, parameters)
+        self._is_lazy = bool(plan.future_flags & __future__.annotations.compiler_flag)
+        self._inputs = None if plan.command else Inputs(folder, plan.trial, parameters, self._is_lazy)
         self._cell = _COMMAND if plan.command else self._checked(folder.cell.read_text(encoding="utf-8"))
         self.parameters = self._inputs.parameters if self._inputs else {"command": plan.command, "arguments": []}
         self._files, imports = self._luggage(plan)
@@ -112,28 +117,34 @@ class Script:
 
     def _write(self) -> str:
         inputs, spec = self._inputs, self._spec
-        assigned = needs_of(ast.parse(self._cell)).assigned
-        changed = sorted(name for name in {*assigned, *(inputs.pickled if inputs else ())} if name[0] != "_")
-        results = [] if spec.no_return else list(spec.outputs) or changed
+        assigned = sorted(name for name in needs_of(ast.parse(self._cell)).assigned if name[0] != "_")
+        watched = [*inputs.pickled, *inputs.literals] if inputs and not (spec.outputs or spec.no_return) else []
+        results = [] if spec.no_return else list(spec.outputs) or assigned
         defaults = "".join(f"    {name!r}: {value!r},\n" for name, value in self.parameters.items())
-        cell = f"{self._cell.rstrip()}\n_save(_flags.outputs, {results!r})" if inputs else self._cell
+        saving = f"_job.save_at_exit(_outputs, {results!r}, {watched!r})\n\n" if inputs else ""
+        launcher = textwrap.indent(template("launcher").replace("\n\n\n", "\n\n"), "    ")
         sections = {
-            "The launcher": template("launcher").strip(),
+            "The launcher, in a function so that its names and yours stay apart": (
+                f"def _launcher():\n{launcher}\n    return types.SimpleNamespace(**locals())"
+            ),
             "Files and values that are not source": (
-                f"_REQUIREMENTS = {self.requirements!r}\n_FILES = {encoded(self._files)}\n"
-                f"_VALUES = {encoded(inputs.data if inputs else b'')}"
+                f"_REQUIREMENTS = {self.requirements!r}\n_ENVIRONMENT = {dict(spec.env)!r}\n"
+                f"_FILES = {encoded(self._files)}\n_VALUES = {encoded(inputs.data if inputs else b'')}"
             ),
             "Parameters": (
-                f"_DEFAULTS = {{\n{defaults}}}\n_flags = _read_flags(_DEFAULTS, nproc={spec.processes_per_node})\n"
-                "_launch(_flags, _REQUIREMENTS, _FILES)\n_provide_this_job(_flags.outputs.absolute())\n"
+                f"_DEFAULTS = {{\n{defaults}}}\n_job = _launcher()\n"
+                f"_flags = _job.read_flags(_DEFAULTS, nproc={spec.processes_per_node})\n"
+                f"_job.launch(_flags, _REQUIREMENTS, _FILES, _ENVIRONMENT, timeout_s={spec.timeout or 0})\n"
+                "_job.provide_this_job(_outputs := _flags.outputs.absolute())\n"
                 + "".join(f"{name} = _flags.{name}\n" for name in self.parameters)
             ),
             "From the notebook": _declarations(inputs) if inputs else "",
-            "The cell" if inputs else "The command": f'if __name__ == "__main__":\n{_indented(cell)}',
+            "The cell" if inputs else "The command": f'if __name__ == "__main__":\n{_indented(saving + self._cell)}',
         }
         body = "\n\n\n".join(f"# ---- {title}\n\n{text.strip()}" for title, text in sections.items() if text.strip())
+        future = "from __future__ import annotations\n\n" * self._is_lazy
         about = f"Job {self.name}, exported by jupyter-trainer. Its own code is at the end."
-        return f'#!/usr/bin/env python3\n"""{about}"""\n\n{body}\n'
+        return f'#!/usr/bin/env python3\n"""{about}"""\n\n{future}{body}\n'
 
 
 def flags_for(values: dict[str, Any]) -> list[str]:
@@ -142,7 +153,7 @@ def flags_for(values: dict[str, Any]) -> list[str]:
 
 
 def _declarations(inputs: Inputs) -> str:
-    loading = f"({', '.join(inputs.pickled)},) = _load(_VALUES).values()" if inputs.pickled else ""
+    loading = f"({', '.join(inputs.pickled)},) = _job.load(_VALUES).values()" if inputs.pickled else ""
     parts = ["\n".join(sorted(set(inputs.imports.values()))), "\n".join(inputs.literals.values())]
     return "\n\n\n".join(filter(None, [*parts, *inputs.definitions.values(), loading]))
 

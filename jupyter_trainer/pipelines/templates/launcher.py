@@ -5,6 +5,7 @@ import io
 import json
 import os
 import pickle
+import signal
 import subprocess
 import sys
 import time
@@ -14,22 +15,25 @@ from pathlib import Path
 from typing import Any
 
 
-def _read_flags(defaults: dict[str, Any], nproc: int) -> argparse.Namespace:
+def read_flags(defaults: dict[str, Any], nproc: int) -> argparse.Namespace:
     """A flag for each parameter, of its default's type. Lists, dicts, true and false are given as JSON."""
     parser = argparse.ArgumentParser(description=sys.modules["__main__"].__doc__, allow_abbrev=False)
     for name, default in defaults.items():
         read: Any = type(default) if type(default) in (int, float, str) else json.loads
-        flags = dict.fromkeys([f"--{name.replace('_', '-')}", f"--{name}"])
-        parser.add_argument(*flags, dest=name, type=read, default=default, help="default: %(default)r")
+        spellings = dict.fromkeys([f"--{name.replace('_', '-')}", f"--{name}"])
+        parser.add_argument(*spellings, dest=name, type=read, default=default, help="default: %(default)r")
     parser.add_argument("--nproc", type=int, default=nproc, help="processes on this machine")
     parser.add_argument("--outputs", type=Path, default="outputs", help="the folder for results and metrics")
     parser.add_argument("--install", action="store_true", help="first install the packages that it needs")
-    return parser.parse_args()
+    flags = parser.parse_args()
+    flags.words, sys.argv[1:] = sys.argv[1:], []  # The cell's own parser must not see them.
+    return flags
 
 
-def _launch(flags: argparse.Namespace, requirements: str, files: str) -> None:
+def launch(flags: argparse.Namespace, requirements: str, files: str, own_env: dict[str, str], timeout_s: float) -> None:
     """Returns in each process that is to run the job's code. Under torchrun, that is this one."""
     env = os.environ
+    env.update(own_env | dict(env))
     if "TORCHELASTIC_RUN_ID" in env:
         return _unpack(files)
     if "JOB_SCRATCH" in env:
@@ -50,16 +54,20 @@ def _launch(flags: argparse.Namespace, requirements: str, files: str) -> None:
     }
     shared |= {"MASTER_ADDR": env.get("JOB_LEAD", "127.0.0.1"), "MASTER_PORT": env.get("MASTER_PORT", 29500)}
     ranks = []
+    signal.signal(signal.SIGTERM, lambda *details: sys.exit(143))
     for local in range(flags.nproc):
         own = shared | {"RANK": node * flags.nproc + local} | ({"LOCAL_RANK": local} if size > 1 else {})
-        ranks.append(subprocess.Popen([sys.executable, *sys.argv], env=env | {k: str(v) for k, v in own.items()}))
+        ranks.append(
+            subprocess.Popen([sys.executable, sys.argv[0], *flags.words], env=env | {k: str(v) for k, v in own.items()})
+        )
+        atexit.register(ranks[-1].kill)
     while None in (codes := [rank.poll() for rank in ranks]) and not any(codes):
+        if timeout_s and time.time() - began > timeout_s:
+            sys.exit(f"The job was stopped at its timeout of {timeout_s:g} s.")
         time.sleep(0.1)
-    for rank in ranks:
-        rank.kill()
     if "JOB_HANDS_OVER" in env and node == 0 and not any(codes):
         _hand_over(began)
-    sys.exit(1 if any(codes) else 0)
+    sys.exit(next(filter(None, codes), 0))
 
 
 def _settle_in_pod(scratch: Path, folder: Path) -> None:
@@ -94,13 +102,13 @@ def _hand_over(began: float) -> None:
     print()
 
 
-def _provide_this_job(outputs: Path) -> None:
+def provide_this_job(outputs: Path) -> None:
     """So that `from jupyter_trainer import this_job` works."""
     rank, reports = int(os.environ.get("RANK", 0)), list[dict[str, Any]]()
 
     def report(step: Any = None, **metrics: Any) -> None:
         step = step if step is not None else reports[-1]["step"] + 1 if reports else 0
-        reports.append({name: _plain(value) for name, value in {"step": step, **metrics}.items()})
+        reports.append({name: _plain(value, True) for name, value in {"step": step, **metrics}.items()})
 
     this_job = types.SimpleNamespace(
         rank=rank,
@@ -116,32 +124,43 @@ def _provide_this_job(outputs: Path) -> None:
         folder.mkdir(parents=True, exist_ok=True)
     vars(sys.modules.setdefault("jupyter_trainer", types.ModuleType("jupyter_trainer")))["this_job"] = this_job
     if rank == 0 and __name__ == "__main__":
-        atexit.register(lambda: (outputs / "metrics.json").write_text(json.dumps(reports)))
+        atexit.register(lambda: (outputs / "metrics.json").write_text(json.dumps(reports, default=str)))
 
 
-def _load(text: str) -> Any:
+def load(text: str) -> Any:
     """Pickled values, which name the functions and classes of this file."""
     unpickler = type("Unpickler", (pickle.Unpickler,), {"persistent_load": lambda self, name: globals()[name]})
     return unpickler(io.BytesIO(base64.b64decode(text))).load()
 
 
-def _save(outputs: Path, names: list[str]) -> None:
-    """Rank 0's variables: small plain ones in results.json, and the others as pickles."""
-    results = {}
-    for name in names if os.environ.get("RANK", "0") == "0" else ():
-        value = _plain(globals().get(name, sys))
-        value = value.module if type(value).__name__ == "DistributedDataParallel" else value
-        try:
+def save_at_exit(outputs: Path, assigned: list[str], inputs: list[str]) -> None:
+    """Rank 0's variables, with the inputs that change: small plain ones in results.json, the others as pickles."""
+    before = {name: _pickled(name) for name in inputs}
+
+    def save() -> None:
+        results = {}
+        for name in sorted({*assigned, *(name for name in inputs if _pickled(name) != before[name])}):
+            value = _plain(globals().get(name, sys))
             if isinstance(value, (types.ModuleType, types.FunctionType, type, io.IOBase)):
                 continue
-            if (text := _as_json(value)) and len(text) < 1000:
+            if 0 < len(_as_json(value)) < 1000:
                 results[name] = value
+            elif data := _pickled(name):
+                (outputs / f"{name}.pkl").write_bytes(data)
             else:
-                (outputs / f"{name}.pkl").write_bytes(pickle.dumps(value))
-        except Exception as error:
-            print(f"{name} is not saved: {error}", file=sys.stderr)
-    if os.environ.get("RANK", "0") == "0":
+                print(f"{name} is not saved, as it cannot be pickled.", file=sys.stderr)
         (outputs / "results.json").write_text(json.dumps(results))
+
+    if os.environ.get("RANK", "0") == "0":
+        atexit.register(save)
+
+
+def _pickled(name: str) -> bytes:
+    try:
+        value = globals()[name]
+        return pickle.dumps(value.module if type(value).__name__ == "DistributedDataParallel" else value)
+    except Exception:
+        return b""
 
 
 def _as_json(value: Any) -> str:
@@ -151,5 +170,6 @@ def _as_json(value: Any) -> str:
         return ""
 
 
-def _plain(value: Any) -> Any:
-    return value.item() if getattr(value, "ndim", None) == 0 and hasattr(value, "item") else value
+def _plain(value: Any, is_metric: bool = False) -> Any:
+    is_single = hasattr(value, "item") and getattr(value, "shape", None) in ((), *[(1,)] * is_metric)
+    return value.item() if is_single else value

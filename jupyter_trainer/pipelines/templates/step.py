@@ -86,14 +86,14 @@ class _Step:
                 return troubles[0]
             if holding.keys() & {"Complete", "Succeeded", "Failed"}:
                 return str(holding["Failed"].get("message") or "its operator says so") if "Failed" in holding else ""
-            if self.followers or "Suspended" in holding:
+            if len(self.followers) >= self.plan["size"] or "Suspended" in holding:
                 waiting_since = heard_at
             elif heard_at - waiting_since > self.plan["start_timeout_s"]:
-                return f"no pod started within {self.plan['start_timeout_s']:g} s"
+                return f"not all its pods started within {self.plan['start_timeout_s']:g} s"
 
     def look_at(self, pod: Any) -> str:
         """Have its log printed, and say if it has failed, which a TrainJob admits only minutes later."""
-        name = pod.metadata.name
+        name, hopeless = pod.metadata.name, ("ImagePullBackOff", "InvalidImageName", "CreateContainerConfigError")
         for each in (each for each in pod.status.container_statuses or () if each.name == self.plan["container"]):
             is_new, ended = name not in self.followers, each.last_state.terminated or each.state.terminated
             if (is_new and ended) or (each.state.running and (is_new or not self.followers[name].is_alive())):
@@ -102,7 +102,7 @@ class _Step:
                 self.followers[name].start()
             if ended and ended.exit_code:
                 return f"the pod {name} ended with code {ended.exit_code} ({ended.reason})"
-            if each.state.waiting and each.state.waiting.reason in ("ImagePullBackOff", "InvalidImageName"):
+            if each.state.waiting and each.state.waiting.reason in hopeless:
                 return str(each.state.waiting.message)
         return ""
 

@@ -6,7 +6,7 @@ from typing import Any
 
 from .memory import Block
 
-NAMESPACE, UNPACKER, STDOUT, STDERR = -1, -2, -3, -4
+NAMESPACE, UNPACKER, STDOUT, STDERR, ENVIRON = -1, -2, -3, -4, -5
 """Numbers for what each side has its own of."""
 
 _SCALARS = {int, float, bool, type(None)}

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import io
+import os
 import pickle
 import sys
 import weakref
@@ -16,7 +17,7 @@ import cloudpickle
 from ..context import this_job
 from . import arrays, bytecode, classes, exceptions, functions, singletons, tensors
 from .definitions import is_importable
-from .ledger import NAMESPACE, STDERR, STDOUT, UNPACKER
+from .ledger import ENVIRON, NAMESPACE, STDERR, STDOUT, UNPACKER
 from .memory import Span
 from .reducing import THE_UNPACKER, Outbound, Reduction, rebuild_same
 
@@ -165,7 +166,7 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         self.out = out
         self.numbers = numbers
         self.own = {id(out.namespace): NAMESPACE, id(THE_UNPACKER): UNPACKER}
-        self.own |= {id(sys.stdout): STDOUT, id(sys.stderr): STDERR}
+        self.own |= {id(sys.stdout): STDOUT, id(sys.stderr): STDERR, id(os.environ): ENVIRON}
         self.latest: Any = None
         super().__init__(file, protocol=PROTOCOL)
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import io
+import os
 import pickle
 import sys
 from collections.abc import Callable, Iterator
@@ -12,7 +13,7 @@ from types import FunctionType
 from typing import Any, ClassVar
 
 from .bytecode import remember_source
-from .ledger import NAMESPACE, STDERR, STDOUT, UNPACKER, Ledger
+from .ledger import ENVIRON, NAMESPACE, STDERR, STDOUT, UNPACKER, Ledger
 from .memory import Block, Place
 from .packing import Package
 from .references import Walker
@@ -51,6 +52,7 @@ class Unpacker:
         self.sources: dict[str, str] = self._index["sources"]
         self.extras: dict[str, Any] = self._index["extras"]
         self._own = {NAMESPACE: namespace, UNPACKER: self, STDOUT: sys.stdout, STDERR: sys.stderr}
+        self._own[ENVIRON] = os.environ
 
     def load(self) -> Iterator[tuple[str, Any]]:
         """Each part's name and value. Ask `problem` before using the value."""
