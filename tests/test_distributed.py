@@ -4,6 +4,7 @@ import json
 import re
 
 import pytest
+from backends import REMOTE
 
 MODEL = """
 import torch, torch.distributed as dist
@@ -24,10 +25,18 @@ original, optimizer = model, torch.optim.SGD(model.parameters(), 0.1)
 JOINED = "import os, time, torch, torch.distributed as dist\ndist.init_process_group('gloo'); rank = dist.get_rank()\n"
 
 
-@pytest.mark.backends
+@pytest.mark.backends(*REMOTE)
 @pytest.mark.usefixtures("libraries")
+def test_ddp_trains_the_notebooks_model_across_nodes(kernel):
+    train_with_ddp(kernel, "--nodes 2", 2)
+
+
 @pytest.mark.parametrize(("options", "world"), [("--nproc 2", 2), ("--nodes 2 --nproc 2", 4)])
 def test_ddp_trains_the_notebooks_model(kernel, options, world):
+    train_with_ddp(kernel, options, world)
+
+
+def train_with_ddp(kernel, options, world):
     kernel.run(MODEL)
     cell = kernel.run(
         f"%%train {options}\ndist.init_process_group('gloo')\nmodel = DDP(model)\n"
@@ -68,7 +77,7 @@ def test_all_ranks_start_from_the_notebooks_generators(kernel):
     assert kernel.run(draw).stdout.strip() == second
 
 
-@pytest.mark.backends
+@pytest.mark.backends("local", "docker")
 @pytest.mark.usefixtures("libraries")
 def test_loader_workers_find_notebook_classes_without_running_the_cell_again(kernel):
     kernel.run(

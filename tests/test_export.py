@@ -16,7 +16,7 @@ import functools, collections as c, xml.dom
 from dataclasses import dataclass
 from jupyter_trainer import this_job
 import beside
-scale, label, verbose, unused = 2.0, "a $(HOME) '\\"{{$}}", False, 1
+scale, label, verbose, unused = 2.0, "a $(HOME) '\\"$$", False, 1
 """
 HELPERS = """
 @dataclass
@@ -40,7 +40,7 @@ text = f"""{label}
 this_job.report(loss=1 / scale); print("rank", this_job.rank, "of", this_job.world_size, answer)
 open("made.txt", "w").write(text);
 '''
-TEXT = "a $(HOME) '\"{{$}}\nTrue False xml.dom"
+TEXT = "a $(HOME) '\"$$\nTrue False xml.dom"
 
 
 @pytest.fixture
@@ -152,6 +152,7 @@ print(json.dumps([outputs["Output"], outputs["metrics"].metadata["loss"], made])
 def test_component_launches_the_job_and_cleans_up(export, kind, scale):
     options = "" if kind == "trainjob" else "--runtime-class nvidia"
     where = export("component.py", f"--format kfp --nodes 2 --kind {kind} {options}").parent
+    assert "$" not in (where / "component.py").read_text()
     (where / "run.py").write_text(KFP)
     log = python("run.py", json.dumps({"scale": float(scale)}), cwd=where, ok=scale > 0)
     if scale > 0:

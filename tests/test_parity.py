@@ -1,6 +1,7 @@
 """The promise: a `%%train` cell prints, displays and raises what the plain cell does."""
 
 import json
+import re
 import tomllib
 from pathlib import Path
 
@@ -57,9 +58,14 @@ def test_sample_of_the_promise(name, compare, backend, request):
     compare(name, PARITY[name], alone=backend == "local")
 
 
-@pytest.mark.backends("local", "docker")
-@pytest.mark.usefixtures("libraries")
 @pytest.mark.parametrize("name", MORE)
 def test_harder_case(name, compare):
-    """Values move alike on all remote backends, so one of them stands for the rest."""
+    compare(name, MORE[name], alone="alone" in MORE[name])
+
+
+@pytest.mark.backends("docker")
+@pytest.mark.usefixtures("libraries")
+@pytest.mark.parametrize("name", [name for name, case in MORE.items() if not re.search("torch|sklearn", str(case))])
+def test_harder_case_in_an_image(name, compare):
+    """Values move alike on all remote backends, and the samples have those of the libraries that are slow to load."""
     compare(name, MORE[name], alone="alone" in MORE[name])

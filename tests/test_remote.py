@@ -10,6 +10,8 @@ from backends import KUBECONFIG, REMOTE, leftovers, selector
 from kernel import eventually
 
 pytestmark = pytest.mark.backends(*REMOTE)
+on_one = pytest.mark.backends("docker")
+"""For what happens above the backend."""
 
 UNTIL_INTERRUPTED = "import signal; signal.pthread_sigmask(signal.SIG_BLOCK, [2]); print('one'); signal.sigwait([2])"
 CLASSES = """
@@ -89,6 +91,7 @@ def test_files_go_in_and_come_back(kernel, folder, backend, home):
     assert_nothing_is_left(backend, home, "files")
 
 
+@on_one
 def test_file_that_changed_here_is_never_overwritten(kernel, folder, cli):
     (folder / "notes.txt").write_text("old")
     kernel.run(
@@ -101,6 +104,7 @@ def test_file_that_changed_here_is_never_overwritten(kernel, folder, cli):
     assert [(folder / name).read_text() for name in ("notes.txt", "notes.run.txt", "new.txt")] == ["mine", "job", "job"]
 
 
+@on_one
 def test_too_many_named_files_ask_for_include(kernel, folder):
     with (folder / "big.bin").open("wb") as file:
         file.truncate(101_000_000)
@@ -134,6 +138,7 @@ def test_default_image_installs_what_the_cell_needs(kernel, folder):
     assert cell.stdout == f"2.0 {versions[0]} False\n"
 
 
+@on_one
 def test_own_image_gets_only_what_is_asked_and_names_what_is_missing(kernel):
     kernel.run("import numpy as np; ones = np.ones(2)")
     line = "%%train --image python:3.11-slim"
@@ -163,6 +168,7 @@ def test_notebook_code_runs_on_another_python(kernel, release):
     assert (in_job.stdout, after_job.stdout, in_job.warnings) == (kernel.run(code).stdout, kernel.run(after).stdout, "")
 
 
+@on_one
 def test_function_without_source_cannot_cross_pythons(kernel):
     kernel.run("exec('def hidden(): return 1')")
     message = kernel.refusal("%%train --image python:3.10-slim\nhidden()")
@@ -273,6 +279,7 @@ def test_sdk(kernel, backend):
     assert (cell.stdout, os.path.exists("trained")) == ("42 x 1\nTrue\n", True)
 
 
+@on_one
 def test_module_from_another_folder_travels_too(new_kernel, tmp_path):
     (tmp_path / "src/lab").mkdir(parents=True)
     (tmp_path / "src/lab/__init__.py").write_text("from .nets import Net")
@@ -284,6 +291,7 @@ def test_module_from_another_folder_travels_too(new_kernel, tmp_path):
     assert kernel.value("[type(net) is Net, net.size]") == [True, 3]
 
 
+@on_one
 def test_files_keep_their_order_and_none_is_lost_in_silence(kernel, folder, home, tmp_path):
     for name in ("../cats/c", "images/dogs/d", "shard_1", "log_a", "old/b", "old/a"):
         (folder / name).parent.mkdir(parents=True, exist_ok=True)

@@ -42,7 +42,8 @@ class _Step:
 
     def fill(self, part: dict[str, Any]) -> dict[str, Any]:
         if isinstance(part.get("command"), list) and "job.py" in "".join(part["command"][1:2]):
-            part["command"] += [flag.replace("$", "$$") for flag in self.flags]
+            # Kubernetes fills in dollar signs, those in this very source too.
+            part["command"] += [flag.replace("\x24", "\x24" * 2) for flag in self.flags]
             part.update({"image": self.choices["image"]} if self.choices["image"] else {})
         if "restartPolicy" in part and "containers" in part and self.choices.get("runtime_class"):
             part["runtimeClassName"] = self.choices["runtime_class"]
