@@ -51,6 +51,15 @@ def pytest_terminal_summary(terminalreporter):
         terminalreporter.line(f"{count} skipped: {reason}")
 
 
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    """Podman shares its backend with Docker, and is slow to start. CI keeps the tests in which the two may differ."""
+    for item in items:
+        is_its_own = item.path.name in ("test_containers.py", "test_parity.py") or item.get_closest_marker("core")
+        if item.get_closest_marker("podman") and not is_its_own:
+            item.add_marker(pytest.mark.thorough)
+
+
 def pytest_generate_tests(metafunc):
     if mark := metafunc.definition.get_closest_marker("backends"):
         names = mark.args or ("local", *REMOTE)

@@ -100,6 +100,7 @@ def test_breakpoint_and_error_each_hold_the_job(kernel):
 
 @pytest.mark.backends("local", "kubernetes")
 @pytest.mark.usefixtures("libraries")
+@pytest.mark.slow
 def test_chosen_rank_is_debugged_while_the_others_wait_past_their_timeout(kernel):
     kernel.start(
         "%%train --nodes 2 --debug --debug-rank 1\nimport datetime, torch, torch.distributed as dist\n"
@@ -144,6 +145,7 @@ def test_every_wait_for_a_debugger_ends(kernel):
     assert not kernel.run("%%train --env PYTHONBREAKPOINT=0\nbreakpoint()").said("debug")
 
 
+@pytest.mark.slow
 def test_failed_ranks_are_kept_for_as_long_as_the_client_asks(kernel):
     kernel.start("%%train --nproc 2 --debug-on-error --debug-timeout 12\n{}['key']")
     editor = Editor(offered(kernel)[0])
@@ -164,6 +166,7 @@ def test_breakpoint_as_last_statement_stops_there_and_not_after_detaching(kernel
     assert "line 5 of the cell is passed over" in cell.said("note")
 
 
+@pytest.mark.slow
 def test_uncaught_exception_stops_a_client_that_asks_and_an_interrupt_hides_the_debugger(kernel):
     kernel.start("%%train\nbreakpoint()\nraise RuntimeError('Connection reset')")
     editor = Editor(offered(kernel)[0])

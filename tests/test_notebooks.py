@@ -26,8 +26,8 @@ def accuracy(name):
     ("name", "least"),
     [
         ("quickstart", 95),
-        ("pytorch_nodes", 85),
-        ("sweep", 95),
+        pytest.param("pytorch_nodes", 85, marks=pytest.mark.slow),
+        pytest.param("sweep", 95, marks=pytest.mark.slow),
         pytest.param("pipeline", 95, marks=needs("kfp")),
         pytest.param("tensorflow_parameter_servers", 80, marks=needs("tensorflow")),
     ],

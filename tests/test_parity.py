@@ -66,6 +66,7 @@ def test_harder_case(name, compare):
 @pytest.mark.backends("docker")
 @pytest.mark.usefixtures("libraries")
 @pytest.mark.parametrize("name", [name for name, case in MORE.items() if not re.search("torch|sklearn", str(case))])
+@pytest.mark.thorough
 def test_harder_case_in_an_image(name, compare):
     """Values move alike on all remote backends, and the samples have those of the libraries that are slow to load."""
     compare(name, MORE[name], alone="alone" in MORE[name])

@@ -69,6 +69,7 @@ def assert_nothing_is_left(backend, home, job):
     eventually(lambda: not leftovers(backend, selector(home, job)))
 
 
+@pytest.mark.core
 def test_files_go_in_and_come_back(kernel, folder, backend, home):
     for name in ("data/a.csv", "data/.hidden", "unnamed.txt", "extra/b.bin", "lib/deep.py", "parts/p1.txt", ".env"):
         (folder / name).parent.mkdir(parents=True, exist_ok=True)
@@ -175,6 +176,7 @@ def test_function_without_source_cannot_cross_pythons(kernel):
     assert re.search(r"hidden\(\) was compiled by Python 3.1\d.*Python 3.10.*--image", message)
 
 
+@pytest.mark.core
 def test_gpu_without_a_device_fails_before_the_cell(kernel, backend):
     line = "%%train --gpus 1" + " --runtime-class none" * (backend == "kubernetes")
     assert "--no-gpu-check" in kernel.refusal(f"{line}\nprint('ran')")
@@ -182,6 +184,7 @@ def test_gpu_without_a_device_fails_before_the_cell(kernel, backend):
     assert kernel.run(f"{line} --no-gpu-check\nprint('ran')").stdout == "ran\n"
 
 
+@pytest.mark.core
 def test_limits_and_shared_memory(kernel):
     code = "\nimport shutil; print(shutil.disk_usage('/dev/shm').total)"
     assert int(kernel.run("%%train" + code).stdout) > 1 << 30
@@ -192,6 +195,7 @@ def test_limits_and_shared_memory(kernel):
     assert kernel.run("%%train --shm 96Mi --cpu 0.5" + code + quota).stdout.split() == [str(96 << 20), "50000"]
 
 
+@pytest.mark.core
 def test_out_of_memory_is_reported_with_the_limit(kernel):
     hog = "b'x' * 10**9"
     assert "ran out of memory at its limit of 200Mi" in kernel.refusal(f"%%train --memory 200Mi\nbig = {hog}")
@@ -201,12 +205,14 @@ def test_out_of_memory_is_reported_with_the_limit(kernel):
     assert "ran out of memory at its limit of 200Mi" in cell.said() + cell.traceback
 
 
+@pytest.mark.core
 def test_image_that_does_not_exist_fails_at_once(kernel):
     assert re.search(
         "image no-such-image:1 .*Check --image", kernel.refusal("%%train --image no-such-image:1\n1"), re.DOTALL
     )
 
 
+@pytest.mark.core
 def test_secrets_and_users_text(kernel, home):
     kernel.run("import os; os.environ['TOKEN'] = 'hunter' + '2'")
     line = "%%train --name safe --secret-env TOKEN -e 'TEXT=$(TOKEN) $$ `id`'"
@@ -217,6 +223,7 @@ def test_secrets_and_users_text(kernel, home):
     assert not [path for path in (home / "jobs").rglob("*") if path.is_file() and b"hunter2" in path.read_bytes()]
 
 
+@pytest.mark.core
 def test_job_outlives_its_kernel(new_kernel, backend, home):
     first = new_kernel()
     first.run("class Model: weight = 0\nmodel = Model()")
@@ -233,6 +240,7 @@ def test_job_outlives_its_kernel(new_kernel, backend, home):
     assert_nothing_is_left(backend, home, "night")
 
 
+@pytest.mark.core
 def test_second_interrupt_kills_and_delete_leaves_nothing(kernel, backend, home):
     kernel.start(f"%%train --name deaf\n{UNTIL_INTERRUPTED}; print('two'); __import__('time').sleep(600)")
     for word in ("one", "two"):

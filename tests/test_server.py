@@ -7,6 +7,7 @@ from server import fetch
 
 from jupyter_trainer.server.handlers import ROUTES
 
+pytestmark = pytest.mark.slow
 READER = """
 from jupyter_server.auth import Authorizer
 class Reader(Authorizer):

@@ -49,6 +49,7 @@ def test_logdir_keeps_each_jobs_own_events(kernel, folder, home):
     assert "is not a folder" in kernel.refusal("%%train --logdir gs://bucket/logs\n1")
 
 
+@pytest.mark.slow
 def test_jobs_are_compared_from_a_shell_until_it_is_interrupted(kernel):
     cell = kernel.run(
         "%%train --name a --no-return\nfrom jupyter_trainer import this_job\nfrom tensorboard.summary import Writer\n"
