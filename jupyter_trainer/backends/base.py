@@ -123,6 +123,10 @@ class Backend(ABC):
         """If an ended lead's folder has outlived it, start an agent that hands it over, and say so."""
         return False
 
+    def introduce(self, folder: JobFolder, other: JobFolder) -> str | None:
+        """Let the job reach the lead of `other`. Returns its host name there, unless its own address will do."""
+        return None
+
     def discover(self, name: str | None = None) -> list[Stranger]:
         """The user's jobs, whichever machine they were submitted from; and the job `name`, whoever's it is."""
         return []

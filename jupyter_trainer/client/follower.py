@@ -200,9 +200,11 @@ class _Follower(threading.Thread):
             lender = JobFolder(self._folder.path.with_name(self._folder.lender.read_text()))
             if lender.state().status is Status.CREATED:
                 return False
-            with call(lender, backend_class(lender.spec.backend)(lender.spec)) as asking:
-                asking.send({"kind": "address"})
-                source = asking.receive()[0] | {"port": remote.PORT, "secret": lender.secret.read_text()}
+            if not (host := self._backend.introduce(self._folder, lender)):
+                with call(lender, backend_class(lender.spec.backend)(lender.spec)) as asking:
+                    asking.send({"kind": "address"})
+                    host = asking.receive()[0]["host"]
+            source = {"host": host, "port": remote.PORT, "secret": lender.secret.read_text()}
             channel.send({"kind": "borrow", **source})
             while progress := channel.receive()[0]:
                 self._progress("Copying the sweep's inputs", progress["done"], progress["total"])

@@ -179,6 +179,15 @@ class ContainerBackend(Backend):
                 return True
         return False
 
+    def introduce(self, folder: JobFolder, other: JobFolder) -> str | None:
+        """A job of several nodes has a network of its own, which the other joins."""
+        if self.spec.size == 1 or not (engine := _engine(folder)):
+            return None
+        # It may have joined before a reconnect.
+        with suppress(EngineError), _asking(engine) as api:
+            api.connect_container_to_network(_name(other, 0), requests.network_name(folder.record.id))
+        return _name(other, 0)
+
     def connect(self, folder: JobFolder) -> Stream:
         if not (engine := _engine(folder)):
             raise ConnectionError("the job has no containers")
@@ -197,7 +206,11 @@ class ContainerBackend(Backend):
                 api.kill(each["Id"])
             _lookup(engine, "remove_container", each["Id"], v=True, force=True)
         if self.spec.size > 1:
-            _lookup(engine, "remove_network", requests.network_name(folder.record.id))
+            network = requests.network_name(folder.record.id)
+            for guest in (_lookup(engine, "inspect_network", network) or {}).get("Containers") or ():
+                with suppress(EngineError), _asking(engine) as api:
+                    api.disconnect_container_from_network(guest, network, force=True)
+            _lookup(engine, "remove_network", network)
         _handle(folder).unlink(missing_ok=True)
 
     def volumes(self) -> list[dict[str, Any]]:

@@ -8,8 +8,6 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-import json5
-
 from ...errors import TrainerError
 
 ENTRY = "Attach to jupyter-trainer"
@@ -44,6 +42,8 @@ def add(folder: Path, entry: dict[str, Any]) -> Path:
 
 
 def _with_entry(text: str, entry: dict[str, Any]) -> str:
+    import json5
+
     newline = "\r\n" if "\r\n" in text else "\n"
     if not any(_tokens(text)) and not _TOKEN.sub("", text).strip("\ufeff \t\r\n"):
         text += (newline if text.strip("\ufeff") else "") + _EMPTY.replace("\n", newline)
