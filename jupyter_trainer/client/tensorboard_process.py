@@ -5,6 +5,7 @@ import select
 import signal
 import sys
 import tempfile
+import threading
 from pathlib import Path
 from typing import Any
 from urllib.parse import urlsplit
@@ -12,7 +13,7 @@ from urllib.parse import urlsplit
 from ..runtime.journal import JournalReader
 from ..runtime.layout import Layout
 
-_RELOAD_S = 2
+_RELOAD_S, _FIRST_LOAD_S = 2, 15
 
 
 class _Reported:
@@ -42,6 +43,22 @@ class _Reported:
             writer.flush()
 
 
+def _first_load() -> threading.Event:
+    """Set once TensorBoard has read the event files. Its page asks only once, and would stay empty until then."""
+    from tensorboard.backend.event_processing.plugin_event_multiplexer import EventMultiplexer
+
+    is_loaded, reload = threading.Event(), EventMultiplexer.Reload
+
+    def reload_and_tell(multiplexer: Any) -> Any:
+        try:
+            return reload(multiplexer)
+        finally:
+            is_loaded.set()
+
+    EventMultiplexer.Reload = reload_and_tell
+    return is_loaded
+
+
 def main() -> None:
     announcement = os.fdopen(os.dup(1), "w")
     os.dup2(2, 1)
@@ -57,7 +74,8 @@ def main() -> None:
             (folder := Path(scratch, job.path.name)).mkdir()
             (folder / "logs").symlink_to(job.logdir)
             reported.append(_Reported(job, folder))
-        board = TensorBoard()
+            reported[-1].catch_up()
+        board, is_loaded = TensorBoard(), _first_load()
         board.configure(
             logdir=scratch,
             host="127.0.0.1",
@@ -67,8 +85,10 @@ def main() -> None:
             reload_multifile_inactive_secs=-1,
             reload_interval=_RELOAD_S,
         )
+        port = urlsplit(board.launch()).port
+        is_loaded.wait(_FIRST_LOAD_S)
         with announcement:
-            print(urlsplit(board.launch()).port, file=announcement)
+            print(port, file=announcement)
         while any(job.path.exists() for job in jobs):
             for each in reported:
                 each.catch_up()
