@@ -10,6 +10,7 @@ from backends import IMAGE, IS_REQUIRED, KUBECONFIG, REMOTE, configure, why_abse
 from kernel import Kernel
 from server import Server
 
+from jupyter_trainer.client import warm
 from jupyter_trainer.client.registry import stored_jobs
 from jupyter_trainer.options import config
 
@@ -41,6 +42,7 @@ def home(tmp_path, monkeypatch):
     yield tmp_path / "home"
     for job in stored_jobs():
         job.delete(here_only=job.folder.visiting.exists())
+    warm.end_idle()
 
 
 def pytest_terminal_summary(terminalreporter):

@@ -4,9 +4,10 @@ from functools import cache
 from importlib.metadata import EntryPoint, entry_points
 
 from ..errors import OptionError, did_you_mean
+from ..options.spec import JobSpec
 from .base import Backend
 
-__all__ = ["Backend", "backend_class", "names"]
+__all__ = ["Backend", "backend_class", "backend_for", "names"]
 
 
 @cache
@@ -24,3 +25,13 @@ def backend_class(name: str) -> type[Backend]:
         raise OptionError(f'There is no backend "{name}" in this installation.{advice}')
     cls: type[Backend] = _registered()[name].load()
     return cls
+
+
+def backend_for(spec: JobSpec) -> Backend:
+    """The one that runs a job with those options."""
+    backend = backend_class(spec.backend)(spec)
+    if spec.keep_warm and backend.is_remote:
+        from .pooled import PooledBackend
+
+        return PooledBackend(backend)
+    return backend

@@ -15,6 +15,7 @@ from .capacity import Capacity
 _NEED_NO_BACKEND = names_in("Variables", "Watching") | {
     *("backend", "profile", "name", "nodes", "nproc", "ps", "chief", "packages", "requirements", "env", "secret_env"),
     *("background", "bind_as", "dry_run", "timeout", "start_timeout", "hold", "sweep", "max_parallel"),
+    "store_size",
 }
 _ONLY_NOTED = names_in("Where", "Placement") | {
     "image",
@@ -46,6 +47,8 @@ class Sighting:
     """Whether it has ended, or is gone."""
     failure: str = ""
     """Why an instance has died or can never start, with the next step."""
+    loss: str = ""
+    """Why an instance has died, where the backend replaces it by itself."""
     outcome: Status | None = None
     """How the job has ended, if its lead has left by itself, when it had waited out its hold."""
     waiting: str = ""
@@ -118,6 +121,14 @@ class Backend(ABC):
     @abstractmethod
     def check(self) -> list[Finding]:
         """Whether jobs can run here."""
+
+    def release(self, folder: JobFolder) -> None:
+        """The job has ended in good order, and needs its instances no more."""
+        self.remove(folder)
+
+    def replace(self, folder: JobFolder) -> bool:
+        """Start again the instances that have died, if the job is to go on, and say so."""
+        return False
 
     def revive(self, folder: JobFolder) -> bool:
         """If an ended lead's folder has outlived it, start an agent that hands it over, and say so."""

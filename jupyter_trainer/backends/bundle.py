@@ -36,10 +36,14 @@ def zipped() -> bytes:
     return data.getvalue()
 
 
+@cache
+def key() -> str:
+    return hashlib.sha256(b"\0".join(name.encode() + data for name, data in files().items())).hexdigest()[:16]
+
+
 def unpacked() -> Path:
     """A folder with those files, shared by all jobs of this release so that they are compiled once."""
-    key = hashlib.sha256(b"\0".join(name.encode() + data for name, data in files().items())).hexdigest()[:16]
-    folder = private_folder("runtimes") / key
+    folder = private_folder("runtimes") / key()
     if not folder.exists():
         partial = Path(tempfile.mkdtemp(dir=folder.parent))
         for name, data in files().items():

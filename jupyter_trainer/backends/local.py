@@ -1,16 +1,13 @@
 """Runs each node as an agent process on this machine, working straight in the job's folder."""
 
-import json
 import os
 import shutil
 import signal
 import socket
-import subprocess
 import sys
-import threading
 import time
 from contextlib import AbstractContextManager, nullcontext, suppress
-from dataclasses import asdict, dataclass, field
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -20,15 +17,18 @@ from filelock import FileLock
 from ..errors import OptionError, TrainerError
 from ..jobs import home
 from ..jobs.folder import JobFolder
+from ..runtime import spawning
 from ..runtime.layout import load, save
-from ..runtime.processes import python_command
+from ..runtime.plan import Plan
+from ..runtime.processes import is_locked
 from ..runtime.seat import Seat
 from ..runtime.wire import Stream
-from . import bundle, gpus
+from . import bundle, gpus, restarts
 from .base import MASK, Backend, Finding, Sighting
 from .capacity import Capacity
 
 _KERNEL_ONLY = ("JPY_", "KERNEL_", "PYDEVD_", "IPYKERNEL_", "MPLBACKEND")
+KEEP_WARM_S = 300
 _LOOPBACK = "127.0.0.1"
 
 
@@ -39,12 +39,12 @@ class _Agents:
     host: str
     port: int
     gpus: list[int]
-    pids: list[int] = field(default_factory=list)
+    python: str = ""
 
 
 class LocalBackend(Backend):
     # A local job runs in the notebook's folder, so there is nothing to copy or to leave out.
-    honours = frozenset({"gpus", "no_gpu_check", "working_dir", "include", "exclude"})
+    honours = frozenset({"gpus", "no_gpu_check", "working_dir", "include", "exclude", "keep_warm", "retries"})
     is_remote = False
 
     def working_dir(self) -> str:
@@ -65,20 +65,48 @@ class LocalBackend(Backend):
     def start(self, folder: JobFolder, secrets: dict[str, str]) -> None:
         if os.name != "posix":
             raise TrainerError("The local backend needs Linux or macOS. Use WSL, or another --backend.")
-        runtime = bundle.unpacked()
         # Two kernels must not pick the same GPU.
         turn: Any = FileLock(home.home() / "gpus.lock") if self.spec.gpus else nullcontext()
-        with turn, socket.create_server((_LOOPBACK, 0)) as listener:
-            agents = _Agents(socket.gethostname(), listener.getsockname()[1], self._pick_gpus())
-            try:
-                for node in range(self.spec.size):
-                    seat = Seat(
-                        str(folder.path), node, _LOOPBACK, agents.port, str(home.private_folder("environments"))
-                    )
-                    seat.lead_listens, seat.listener = True, None if node else listener.fileno()
-                    agents.pids.append(_spawn(folder, seat, runtime, self._environment(node, agents.gpus) | secrets))
-            finally:
-                save(folder.path / "local.json", agents)
+        with turn:
+            self._start_all(folder, self._pick_gpus(), secrets)
+
+    def _start_all(self, folder: JobFolder, picked: list[int], secrets: dict[str, str]) -> None:
+        with socket.create_server((_LOOPBACK, 0)) as listener:
+            agents = _Agents(socket.gethostname(), listener.getsockname()[1], picked, sys.prefix)
+            save(folder.path / "local.json", agents)
+            for node in range(self.spec.size):
+                self._spawn(folder, agents, node, secrets, None if node else listener.fileno())
+
+    def _spawn(
+        self, folder: JobFolder, agents: _Agents, node: int, secrets: dict[str, str], listener: int | None = None
+    ) -> None:
+        seat = Seat(str(folder.path), node, _LOOPBACK, agents.port, str(home.private_folder("environments")))
+        seat.lead_listens, seat.listener, seat.cache = True, listener, str(home.cache_folder())
+        env, root = self._environment(node, agents.gpus) | secrets, str(bundle.unpacked())
+        with unseen_by_debugger():
+            spawning.start_agent(seat, load(folder.plan, Plan), root, env, _lock_path(folder, node), home.warm_folder())
+
+    def replace(self, folder: JobFolder) -> bool:
+        """Only on the job's machine and from its Python; others leave the job to wait for such a process."""
+        agents, state = _agents(folder), folder.state()
+        if not agents or not self.spec.retries:
+            return False
+        dead = [node for node in range(self.spec.size) if not _agent_lives(folder, node)]
+        if 0 in dead and state.attempt >= self.spec.retries and not state.is_restarting:
+            return False
+        # The others leave when they have lost their lead, and a lead ends its attempt when it has lost another.
+        is_due = len(dead) == self.spec.size or (dead and dead[0] and not (state.started or state.is_restarting))
+        if not is_due or (agents.host, agents.python) != (socket.gethostname(), sys.prefix):
+            return True
+        secrets = restarts.secrets_again(self.spec)
+        if not restarts.take_turn(folder):
+            return False
+        if 0 in dead:
+            self._start_all(folder, agents.gpus, secrets)
+        else:
+            for node in dead:
+                self._spawn(folder, agents, node, secrets)
+        return True
 
     def _pick_gpus(self) -> list[int]:
         if not self.spec.gpus:
@@ -117,15 +145,15 @@ class LocalBackend(Backend):
 
     def remove(self, folder: JobFolder) -> None:
         agents = _agents(folder)
-        for node, pid in enumerate(agents.pids if agents else ()):
-            # While its lock is held the process lives, so the id cannot have passed to another.
-            if _agent_lives(folder, node):
+        for node in range(self.spec.size if agents else 0):
+            while _agent_lives(folder, node):
                 if agents and agents.host != socket.gethostname():
                     raise TrainerError(f"Job {folder.name} runs on {agents.host}. Stop it from there.")
-                with suppress(ProcessLookupError):
-                    os.kill(pid, signal.SIGKILL)
-                while _agent_lives(folder, node):
-                    time.sleep(0.01)
+                # While its lock is held the process lives, so the id cannot have passed to another.
+                if pid := spawning.pid_in(_lock_path(folder, node)):
+                    with suppress(ProcessLookupError):
+                        os.kill(pid, signal.SIGKILL)
+                time.sleep(0.01)
 
     def place(self) -> str:
         return f"{socket.gethostname()} {os.environ.get('CUDA_VISIBLE_DEVICES')}"
@@ -157,28 +185,6 @@ def claimed_gpus() -> dict[int, str]:
     return {index: each.name for each in running if (agents := _agents(each)) for index in agents.gpus}
 
 
-def _spawn(folder: JobFolder, seat: Seat, runtime: Path, env: dict[str, str]) -> int:
-    """The agent inherits a lock and holds it for as long as it lives. It outlives the kernel's session."""
-    import fcntl
-
-    command = [*python_command(sys.executable, str(runtime), "agent"), json.dumps(asdict(seat))]
-    with _lock_path(folder, seat.node).open("w") as lock, (folder.path / "agent.log").open("ab") as log:
-        fcntl.flock(lock, fcntl.LOCK_EX)
-        inherited = [lock.fileno(), *([] if seat.listener is None else [seat.listener])]
-        with unseen_by_debugger():
-            process = subprocess.Popen(
-                command,
-                env=env,
-                stdin=subprocess.DEVNULL,
-                stdout=log,
-                stderr=log,
-                pass_fds=inherited,
-                start_new_session=True,
-            )
-    threading.Thread(target=process.wait, daemon=True).start()
-    return process.pid
-
-
 def unseen_by_debugger() -> AbstractContextManager[Any]:
     """Once JupyterLab's debugger is on, it takes over the kernel's Python children, and they hang."""
     skip = getattr(sys.modules.get("pydevd"), "skip_subprocess_arg_patch", nullcontext)
@@ -197,13 +203,4 @@ def _lock_path(folder: JobFolder, node: int) -> Path:
 
 
 def _agent_lives(folder: JobFolder, node: int) -> bool:
-    try:
-        with _lock_path(folder, node).open() as lock:
-            import fcntl
-
-            fcntl.flock(lock, fcntl.LOCK_SH | fcntl.LOCK_NB)
-    except BlockingIOError:
-        return True
-    except (FileNotFoundError, NotADirectoryError):
-        return False
-    return False
+    return is_locked(_lock_path(folder, node))

@@ -25,7 +25,7 @@ ID_LABEL = "jupyter-trainer/id"
 HONOURS = frozenset(
     {"gpus", "no_gpu_check", "cpu", "memory", "shm", "image", "image_pull_policy", "keep_instances"}
     | {"data", "include", "exclude", "working_dir", "label", "worker_image", "ps_image"}
-    | {"sync_mode", "sync_source", "sync_ref"}
+    | {"sync_mode", "sync_source", "sync_ref", "retries", "keep_warm"}
 )
 
 _CARRIED_BYTES = 600_000
@@ -69,24 +69,32 @@ def agent_command(
     node: int, lead_host: str, storage: str | None = None, *, revisit: bool = False, is_restarted: bool = False
 ) -> list[str]:
     seat = Seat(SCRATCH, node, lead_host, PORT, f"{SCRATCH}/environments", BOOT, storage, revisit, is_restarted)
+    seat.cache = f"{STORAGE}/jupyter-trainer-data" if storage else f"{SCRATCH}/store"
     *start, code = python_command("python3", f"{BOOT}/runtime.zip", "agent")
     return [*start, _VERSION_CHECK + code, json.dumps(asdict(seat))]
 
 
-def boot_files(folder: JobFolder, secrets: dict[str, str]) -> dict[str, bytes]:
-    """A small payload comes along, so that the job can start without the notebook."""
+def job_archive(folder: JobFolder, *, with_secret: bool = False) -> tuple[bytes, bool]:
+    """The plan, and whether the payload is with it. A small one is, so that the job can start without the notebook."""
     sizes = transfer.listing(folder.path)
-    is_carried = sum(sizes.values()) <= _CARRIED_BYTES
+    # An instance in place of a lost one must wait to be given its checkpoints.
+    is_carried = sum(sizes.values()) <= _CARRIED_BYTES and bool(folder.spec.storage or not folder.spec.retries)
     job = io.BytesIO()
     with zipfile.ZipFile(job, "w", zipfile.ZIP_DEFLATED) as archive:
-        for name in sizes if is_carried else [folder.plan.name]:
+        for name in [*(sizes if is_carried else [folder.plan.name]), *[folder.secret.name] * with_secret]:
             archive.write(folder.path / name, name)
         if is_carried:
             archive.writestr(folder.delivered.name, "")
-            folder.delivered.touch()
+    return job.getvalue(), is_carried
+
+
+def boot_files(folder: JobFolder, secrets: dict[str, str]) -> dict[str, bytes]:
+    job, is_carried = job_archive(folder)
+    if is_carried:
+        folder.delivered.touch()
     return {
         "runtime.zip": bundle.zipped(),
-        BOOT_JOB: job.getvalue(),
+        BOOT_JOB: job,
         BOOT_SECRET: folder.secret.read_bytes(),
         BOOT_ENV: json.dumps(secrets).encode(),
     }

@@ -1,11 +1,13 @@
 """The user's own modules: those that a job imports and that no package has installed."""
 
 import ast
+import math
 import os
 import sys
 from collections.abc import Iterable
 from contextlib import suppress
 from dataclasses import dataclass, field
+from functools import lru_cache
 from pathlib import Path
 
 from ..runtime.plan import OUTSIDE_MODULES
@@ -26,15 +28,18 @@ class Modules:
     """The strings in those files, which may name data."""
 
 
-def find_modules(root: Path, imports: Iterable[str], scripts: list[Path]) -> Modules:
-    """Follow `imports`, and those of the `scripts`, through the user's files."""
+def find_modules(root: Path, imports: Iterable[str], scripts: list[Path], most_files: float = math.inf) -> Modules:
+    """Follow `imports`, and those of the `scripts`, through the user's files. It gives up past `most_files`."""
     entries = [*(script.parent for script in scripts), *(Path(os.path.abspath(entry)) for entry in sys.path), root]
     places = [place for place in dict.fromkeys(entries) if _INSTALLED.isdisjoint(place.parts)]
     found = Modules({script: script.relative_to(root).as_posix() for script in scripts})
     wanted, unread, looked_up = {name.partition(".")[0] for name in imports}, list(scripts), set(_NEVER_SENT)
-    while unread or wanted - looked_up:
+    while (unread or wanted - looked_up) and len(found.sources) <= most_files:
         while unread:
-            _read(unread.pop(), wanted, found.texts)
+            path = unread.pop()
+            named, texts = _read(path, path.stat().st_ctime_ns)
+            wanted |= named
+            found.texts |= texts
         for name in sorted(wanted - looked_up):
             looked_up.add(name)
             place, paths = _sources(name, places)
@@ -62,7 +67,10 @@ def _sources(name: str, places: list[Path]) -> tuple[Path, list[Path]]:
     return Path(), []
 
 
-def _read(path: Path, imports: set[str], texts: set[str]) -> None:
+@lru_cache(4096)
+def _read(path: Path, changed_at: int) -> tuple[set[str], set[str]]:
+    """The modules that a file imports, and its strings."""
+    imports, texts = set[str](), set[str]()
     with suppress(SyntaxError, ValueError):  # The job will say so, if it imports the file.
         for node in ast.walk(ast.parse(path.read_bytes())):
             if isinstance(node, ast.Import):
@@ -73,6 +81,7 @@ def _read(path: Path, imports: set[str], texts: set[str]) -> None:
                 texts.add(node.value)
                 if "." in node.value[1:]:
                     texts.add(os.path.join(path.parent, node.value))  # It may be found from `__file__`.
+    return imports, texts
 
 
 def is_visible(name: str) -> bool:

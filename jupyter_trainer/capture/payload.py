@@ -52,13 +52,13 @@ class Payload:
     def mentions_ranks(self) -> bool:
         return "init_process_group" in self.needs.words or any("LOCAL_RANK" in text for text in self.needs.literals)
 
-    def write(self, layout: Layout) -> int:
+    def write(self, layout: Layout, store: Store) -> int:
         """Put the cell and its inputs in a job's folder. Returns their size in bytes."""
         # `del big` needs the name, not the value.
         missed = self.left_behind.keys() - self.needs.assigned
         placeholders = sorted(self.needs.deleted.intersection(self.namespace) - set(self.sent) - missed)
         package = self.packer.finish(
-            Store(layout.data),
+            store,
             ambient=ambient.capture(),
             submodules=self.submodules,
             anchors=singletons.anchors(self.packer.ledger, os.getcwd()),

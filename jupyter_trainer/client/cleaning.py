@@ -42,7 +42,7 @@ def clean(older_than_s: float, backend: str | None = None) -> tuple[list[str], i
     for path in unused:
         freed += _size(path)
         shutil.rmtree(path, ignore_errors=True)
-    return removed, freed
+    return removed, freed + home.cache().drop_unused()
 
 
 def _older(name: str, limit: float) -> list[Path]:

@@ -4,48 +4,35 @@ Whichever process holds the folder's lock does this, in a thread. The end of a s
 end of the job: only the lead's own word does, or the backend's that the lead is gone.
 """
 
-import json
 import math
 import threading
 import time
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
+from typing import NoReturn
 
 from filelock import BaseFileLock, Timeout
 
 from .. import console
-from ..backends import backend_class, remote
 from ..backends.base import Backend, Sighting
+from ..backends.restarts import NoSecretError
 from ..errors import TrainerError
 from ..jobs.folder import JobFolder
-from ..runtime import event_files, transfer
-from ..runtime.layout import from_json, load, save
+from ..runtime.layout import load, save
 from ..runtime.status import State, Status
-from ..runtime.wire import Channel, Message
+from .mirror import BlankLeadError, Mirror, call
 
 _FIRST_LOOK_S = 10
 _QUIET_RETRIES_S = 3
 _CAUSE_WAIT_S = 8
 _DOOMED_S = 90
 _PAUSE_S = 0.05
-_EVENTS_EVERY_S = 1
 _followers: dict[Path, "_Follower"] = {}
 
 
 class _OverError(Exception):
     """There is nothing more to follow."""
-
-
-def call(folder: JobFolder, backend: Backend) -> Channel:
-    """A channel to the job's lead. Raises `OSError` or `TrainerError`."""
-    channel = Channel(backend.connect(folder))
-    try:
-        channel.authenticate(folder.secret.read_bytes(), dialled=True)
-    except BaseException:
-        channel.close()
-        raise
-    return channel
 
 
 def ensure(folder: JobFolder, backend: Backend) -> None:
@@ -118,18 +105,33 @@ class _Follower(threading.Thread):
         if sighting.is_up and not is_over:
             self._healthy_at = self._healthy_at if was_up else now
             with call(self._folder, self._backend) as channel:
-                self._mirror(channel)
+                try:
+                    self._mirror(Mirror(self._folder, self._backend, channel, self._progress))
+                except BlankLeadError as error:
+                    self._fail(str(error))
         elif is_over:
-            self._revive_or_fail(sighting)
+            if not self._replace():
+                self._revive_or_fail(sighting)
         elif self._has_revived:
             self._publish(f"Its results are safe, and are being fetched. {sighting.failure or sighting.waiting}")
         else:
             self._await_start(sighting)
 
+    def _replace(self) -> bool:
+        try:
+            if is_replaced := not self._is_visit and self._backend.replace(self._folder):
+                self._healthy_at = time.monotonic()
+        except NoSecretError as error:
+            self._fail(f"The job has lost an instance. {error}")
+        return is_replaced
+
     def _await_start(self, sighting: Sighting) -> None:
         limit_s = self._folder.spec.start_timeout
         if sighting.failure:
             self._fail(sighting.failure)
+        spec, state = self._folder.spec, self._state
+        if sighting.loss and not spec.storage and state.started and state.attempt >= spec.retries:
+            self._fail(f"{sighting.loss} It has used up its --retries {spec.retries}.")
         if sighting.waiting_since and time.time() - sighting.waiting_since > limit_s:
             self._fail(f"It did not start within its --start-timeout of {limit_s:g} s. {sighting.waiting}.")
         self._publish(sighting.waiting)
@@ -153,87 +155,48 @@ class _Follower(threading.Thread):
         self._sighting, self._sighted_at = self._backend.inspect(self._folder), time.monotonic()
         return self._sighting
 
-    def _mirror(self, channel: Channel) -> None:
-        folder, known, events_at = self._folder, Message(), 0.0
+    def _mirror(self, mirror: Mirror) -> None:
+        folder = self._folder
+        keeps_checkpoints = bool(folder.spec.retries and not folder.spec.storage and not self._is_visit)
         while True:
             self._go_on()
-            with folder.journal.open("ab") as journal:
-                collects = not self._is_visit
-                channel.send({"kind": "sync", "offset": journal.tell(), "state": known, "collects": collects})
-                news, records = channel.receive()
-                if self._state.started and news["state"].get("started") != self._state.started:
-                    self._fail(
-                        "Its first pod was lost, and the one in its place knows nothing of it. Run the job again."
-                    )
-                journal.write(records)
-            known, self._healthy_at = news["state"], time.monotonic()
-            state = from_json(json.dumps(known), State)
+            state, self._healthy_at = mirror.sync(self._state, collects=not self._is_visit), time.monotonic()
+            if not state:
+                continue
             for number, node in state.nodes.items():
                 node["host"] = self._sighting.hosts.get(int(number), node["host"])
-            if news["is_behind"]:
-                continue
-            if state.started and (state.status.is_final or time.monotonic() - events_at > _EVENTS_EVERY_S):
-                self._copy_events(channel)
-                events_at = time.monotonic()
+            mirror.keep_up(state, with_checkpoints=keeps_checkpoints)
             if state.status.is_final:
-                self._collect(channel, state)
+                self._collect(mirror, state)
             self._state = state
-            if news["has_payload"]:
+            if state.is_restarting:
+                self._publish(state.reason)
+                mirror.release()
+                return
+            if mirror.has_payload:
                 folder.delivered.touch()
             elif not folder.record.is_adopted:
-                if not self._borrow(channel):
+                if not mirror.deliver():
                     self._publish("Waiting for the sweep's inputs to arrive")
-                    continue
-                channel.send({"kind": "put"})
-                size = transfer.send(channel, folder.path, lambda *sizes: self._progress("Sending", *sizes))
-                if folder.lender.exists():
-                    folder.write_record(replace(folder.record, bytes_sent=size))
                 continue
             is_starting = state.status is Status.CREATED
-            if is_starting and time.monotonic() - self._sighted_at > 1 and self._look().failure:
+            if is_starting and time.monotonic() - self._sighted_at > 1 and self._look().failure and not self._replace():
                 self._fail(self._sighting.failure)
             self._publish((is_starting and self._sighting.waiting) or state.reason)
 
-    def _borrow(self, channel: Channel) -> bool:
-        """Have the lead fetch a sweep's inputs from the job that lends them. False while it is too early."""
-        with suppress(OSError, TrainerError):
-            lender = JobFolder(self._folder.path.with_name(self._folder.lender.read_text()))
-            if lender.state().status is Status.CREATED:
-                return False
-            if not (host := self._backend.introduce(self._folder, lender)):
-                with call(lender, backend_class(lender.spec.backend)(lender.spec)) as asking:
-                    asking.send({"kind": "address"})
-                    host = asking.receive()[0]["host"]
-            source = {"host": host, "port": remote.PORT, "secret": lender.secret.read_text()}
-            channel.send({"kind": "borrow", **source})
-            while progress := channel.receive()[0]:
-                self._progress("Copying the sweep's inputs", progress["done"], progress["total"])
-        return True
-
-    def _copy_events(self, channel: Channel) -> None:
-        channel.send({"kind": "events", "have": event_files.sizes(self._folder.logdir)})
-        while (reply := channel.receive())[0]:
-            self._go_on()
-            event_files.write(self._folder.logdir, *reply)
-            self._healthy_at = time.monotonic()
-
-    def _collect(self, channel: Channel, state: State) -> None:
+    def _collect(self, mirror: Mirror, state: State) -> None:
         if not state.started and self._sighting.waiting:
             state.reason += f" {self._sighting.waiting}."
         if self._is_visit:
             self._conclude(state)
-        if state.lost_node is not None:
+        if state.lost_node is not None and not state.attempt:
             state.reason = self._cause_of_death or self._await_cause() or state.reason
         self._state = replace(state, status=Status.RUNNING, ended=None, error=None, is_fetching=True)
         self._publish("Fetching its results")
-        channel.send({"kind": "get"})
-        transfer.receive(channel, self._folder.path, lambda *sizes: self._progress("Fetching", *sizes))
+        mirror.fetch_results()
         # From here on, a follower that takes over needs nothing more from the lead.
         save(self._verdict, state)
-        with suppress(OSError):
-            channel.send({"kind": "release"})
-            channel.receive()
-        self._conclude(state)
+        self._conclude(state, is_in_order=mirror.release() and state.lost_node is None and not self._has_revived)
 
     def _await_cause(self) -> str:
         """The backend hears of a death a little after the lead does."""
@@ -242,26 +205,31 @@ class _Follower(threading.Thread):
             time.sleep(0.2)
         return self._sighting.failure
 
-    def _fail(self, reason: str, status: Status = Status.FAILED) -> None:
+    def _fail(self, reason: str, status: Status = Status.FAILED) -> NoReturn:
         nodes = {number: {**node, "status": status} for number, node in self._state.nodes.items()}
-        self._conclude(State(status, reason, self._state.started, time.time(), nodes=nodes))
+        self._conclude(
+            State(status, reason, self._state.started, time.time(), attempt=self._state.attempt, nodes=nodes)
+        )
 
-    def _conclude(self, state: State) -> None:
+    def _conclude(self, state: State, *, is_in_order: bool = False) -> NoReturn:
         folder = self._folder
         if not self._is_visit:
             save(self._verdict, state)
             # Trouble in cleaning up never fails a job. `delete` and `clean` try again.
             with suppress(OSError, TrainerError):
                 if not (folder.spec.keep_instances and self._state.started):
-                    self._backend.remove(folder)
+                    (self._backend.release if is_in_order else self._backend.remove)(folder)
         self._go_on()
         save(folder.status, state)
         self._verdict.unlink(missing_ok=True)
         raise _OverError
 
     def _progress(self, verb: str, done: int, total: int) -> None:
+        """Without a `verb`, it is only a sign of life."""
         self._healthy_at = time.monotonic()
-        if total > 1 << 20 and (self._healthy_at - self._shown_at > 0.1 or done == total):
+        if not verb:
+            self._go_on()
+        elif total > 1 << 20 and (self._healthy_at - self._shown_at > 0.1 or done == total):
             self._shown_at = self._healthy_at
             self._publish(f"{verb} {console.progress_bar(done, total)}", done / total)
 

@@ -14,12 +14,13 @@ from typing import Any
 from filelock import Timeout
 
 from .. import console
-from ..backends import Backend, backend_class
+from ..backends import Backend, backend_for
 from ..backends.base import Sighting
+from ..backends.restarts import NoSecretError
 from ..capture import results
 from ..capture.payload import RESULT
 from ..errors import OptionError, TrainerError
-from ..jobs import logs
+from ..jobs import home, logs
 from ..jobs.folder import DamagedJobError, JobFolder
 from ..runtime.journal import JournalReader
 from ..runtime.status import State, Status
@@ -28,6 +29,7 @@ from . import bindings, delivery, follower, tensorboards
 from .debugging.opening import open_session
 from .debugging.session import DebugSession
 from .line import Line
+from .mirror import call
 from .tensorboards import TensorBoard
 from .tunnels import Tunnel, check_port
 
@@ -122,7 +124,7 @@ class Job:
 
     @cached_property
     def _backend(self) -> Backend:
-        return backend_class(self.backend)(self.folder.spec)
+        return backend_for(self.folder.spec)
 
     def inspect(self) -> Sighting:
         """Its instances, as its backend sees them now."""
@@ -142,11 +144,23 @@ class Job:
         if self._backend.is_remote:
             follower.ensure(folder, self._backend)
             return folder.state()
-        if self.inspect().is_up or folder.is_locked():
+        if self.inspect().is_up and not (state.attempt and not state.started):
             return state
-        # Asked again, as it may have been started in between.
+        with suppress(Timeout), folder.lock():
+            return self._replace_or_fail()
+        return state
+
+    def _replace_or_fail(self) -> State:
+        """Under the folder's lock, so that nobody is starting the job meanwhile."""
         sighting = self.inspect()
-        return state if sighting.is_up else folder.end(Status.FAILED, sighting.failure)
+        try:
+            if (state := self.folder.state()).status.is_final or self._backend.replace(self.folder) or sighting.is_up:
+                return state if sighting.is_up or state.status.is_final else replace(state, reason="Starting again")
+        except NoSecretError as error:
+            self._backend.remove(self.folder)
+            sighting.failure = f"The job has lost an agent. {error}"
+        spent = f" It has used up its --retries {state.attempt}." * (0 < state.attempt == self.folder.spec.retries)
+        return self.folder.end(Status.FAILED, sighting.failure + spent)
 
     def wait(self, timeout: float | None = None) -> Status:
         """Wait for the job to end, in whatever way. Raises `TimeoutError` after `timeout` seconds."""
@@ -298,7 +312,7 @@ class Job:
             return False  # It cannot have started, and its upload need not be waited for.
         deadline = time.monotonic() + _TELL_WAIT_S
         while self.inspect().is_up and time.monotonic() < deadline:
-            with suppress(OSError, TrainerError), follower.call(self.folder, self._backend) as channel:
+            with suppress(OSError, TrainerError), call(self.folder, self._backend) as channel:
                 channel.send({"kind": kind})
                 channel.receive()
                 return True
@@ -350,7 +364,9 @@ class Job:
         bindings.forget(self.folder.path)
         # Out of a follower's way first.
         doomed = self.folder.path.rename(self.folder.path.with_name(f".deleted-{os.urandom(4).hex()}"))
+        chunks = [path.name for path in JobFolder(doomed).data.glob("*")]
         shutil.rmtree(doomed)
+        home.cache().drop_unused(chunks)
 
     def _remove_from_backend(self) -> None:
         if self._backend.is_remote and not self.folder.spec.storage:

@@ -12,7 +12,7 @@ from ..jobs.folder import JobFolder
 from ..runtime import tunnels
 from ..runtime.status import State
 from ..runtime.wire import Channel, Message
-from . import follower
+from .mirror import call
 
 _DIAL_WAIT_S = 60
 
@@ -49,6 +49,6 @@ class Line:
         while not (state := self.state()).status.is_final and time.monotonic() < deadline:
             with suppress(OSError, TrainerError):
                 if str(node) in state.nodes:
-                    return follower.call(self.folder, self.backend)
+                    return call(self.folder, self.backend)
             time.sleep(0.2)
         raise ConnectionError(f"job {self.folder.name} cannot be reached")

@@ -15,14 +15,18 @@ from .job import Job
 _CONTAINERS = ("container", "docker", "podman")
 
 
+def is_of(asked: str | None, backend: str) -> bool:
+    """Whether a command that names the backend `asked`, or none, covers that one."""
+    return asked in (None, backend) or (asked == "container" and backend in _CONTAINERS)
+
+
 def stored_jobs(backend: str | None = None) -> list[Job]:
     """Oldest first. A job that cannot be read is named in a warning and passed over."""
-    wanted = _CONTAINERS if backend == "container" else (backend,)
     jobs = []
     for job in map(Job, home.folders()):
         try:
             job.folder.state()
-            if job.backend in wanted or backend is None:
+            if is_of(backend, job.backend):
                 jobs.append(job)
         except JobNotFoundError:
             continue

@@ -14,9 +14,10 @@ from typing import Any
 from filelock import BaseFileLock
 
 from .. import console
-from ..backends import backend_class, remote
+from ..backends import backend_for, local, pooled, remote
 from ..capture import code, environment, files
 from ..capture.payload import RESULT, Payload, portable_path
+from ..capture.preloads import preloads
 from ..errors import OptionError, TrainerError
 from ..jobs import home
 from ..jobs.folder import JobFolder, Record
@@ -26,6 +27,7 @@ from ..runtime import transfer
 from ..runtime.archives import is_excluded
 from ..runtime.layout import save
 from ..runtime.plan import Plan, Remote
+from ..runtime.variables.store import Store
 from . import follower, tensorboards
 from .job import Job
 
@@ -41,13 +43,13 @@ class Submission:
         also_noted: frozenset[str] = frozenset(),
         index_urls: Sequence[str] = (),
     ) -> None:
-        notes = backend_class(spec.backend)(spec).review(also_noted)
+        notes = backend_for(spec).review(also_noted)
         self._code = code.fetch(spec) if spec.sync_mode else None
         if self._code:
             spec, notes = self._code.spec, [*notes, *filter(None, [self._code.note])]
         self.spec = spec
         self.name = spec.name or home.fresh_name(stem)
-        self.backend = backend_class(spec.backend)(spec)
+        self.backend = backend_for(spec)
         self.payload: Payload | None = None
         self._work, self._index_urls = "command", index_urls
         for name in spec.secret_env:
@@ -76,6 +78,9 @@ class Submission:
             debug_rank=spec.debug_rank,
             debug_timeout_s=spec.debug_timeout,
             has_gpus=bool(spec.gpus) if self.backend.is_remote else spec.gpus != 0,
+            retries=spec.retries,
+            keep_warm_s=local.KEEP_WARM_S * (not self.backend.is_remote) if spec.keep_warm is None else spec.keep_warm,
+            store_bytes=spec.store_size,
             # A TFJob's operator writes a TF_CONFIG of its own.
             own_env=[
                 *spec.env,
@@ -145,6 +150,9 @@ class Submission:
     def _complete(self) -> None:
         """Add what an image lacks, and say what stays behind."""
         spec, plan = self.spec, self.plan
+        # A job that is to be debugged adjusts torch as that is imported.
+        if self.payload and plan.keep_warm_s and not (spec.debug or spec.debug_on_error):
+            plan.preload = preloads(self.payload)
         if self.backend.is_remote:
             self.luggage.check_size()
             if outside := sorted(self.luggage.outside)[:3]:
@@ -191,6 +199,8 @@ class Submission:
 
     def launch(self, folder: JobFolder, lock: BaseFileLock) -> None:
         """The caller holds the folder's `lock`."""
+        if self.backend.is_remote and not self.spec.keep_warm:
+            pooled.make_room(self.spec)
         self.backend.start(folder, self._secrets)
         if self.backend.is_remote:
             # With no gap in which Jupyter's server could take over: it may lack this kernel's credentials.
@@ -228,8 +238,11 @@ class Submission:
         if twin:
             size = _share(twin, folder)
         else:
-            size = self.payload.write(folder) if self.payload else 0
-            size += self.luggage.write(folder.sent_files) if is_remote else 0
+            store = Store(folder.data, home.cache())
+            size = self.payload.write(folder, store) if self.payload else 0
+            size += self.luggage.write(folder.sent_files) if is_remote else -min(size, sum(store.borrowed.values()))
+            if folder.data.exists():
+                home.cache().trim(self.spec.store_size)
         save(folder.plan, self.plan)
         options = self.spec.chosen()
         record = Record(folder.name, family, self._work, created, os.getcwd(), options, size, secrets.token_hex(8))

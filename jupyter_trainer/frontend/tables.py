@@ -44,6 +44,7 @@ def summary(job: Job) -> dict[str, Any]:
         "backend": job.backend,
         "reason": state.reason,
         "progress": state.progress,
+        "attempt": state.attempt,
         "work": record.work,
         "notebook": record.notebook,
         "nodes": spec.size,

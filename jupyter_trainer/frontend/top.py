@@ -87,12 +87,13 @@ def _namespace(facts: dict[str, Any]) -> list[str]:
     return lines + ([] if facts["own_use"] is None else [f"GPUs held in this namespace: {facts['own_use']}."])
 
 
-def jobs_facts(jobs: Sequence[Job]) -> dict[str, Any]:
-    """Of the jobs that have not ended."""
+def jobs_facts(jobs: Sequence[Job], warm: list[dict[str, Any]]) -> dict[str, Any]:
+    """Of the jobs that have not ended, and of the idle `warm` instances."""
     rows = [_job_row(job) for job in jobs if not job.status.is_final]
     held = [row["gpus_allocated"] for row in rows]
     requested = sum(row["gpus_requested"] for row in rows)
-    return {"jobs": rows, "gpus_requested": requested, "gpus_allocated": None if None in held else sum(held)}
+    allocated = None if None in held else sum(held)
+    return {"jobs": rows, "gpus_requested": requested, "gpus_allocated": allocated, "warm": warm}
 
 
 def _job_row(job: Job) -> dict[str, Any]:
@@ -112,6 +113,15 @@ def _job_row(job: Job) -> dict[str, Any]:
 
 
 def jobs_text(facts: dict[str, Any]) -> str:
+    if not facts["warm"]:
+        return _running_text(facts)
+    keys = ("name", "backend", "nodes", "gpus", "has")
+    rows = [[*(each[key] for key in keys), span(each["ends_in_s"])] for each in facts["warm"]]
+    listing = table(["WARM", "BACKEND", "NODES", "GPUS", "HAS", "ENDS IN"], rows)
+    return f"{_running_text(facts)}\n\n{listing}\n\n{console.command('clean')} ends the warm instances now."
+
+
+def _running_text(facts: dict[str, Any]) -> str:
     if not facts["jobs"]:
         return "No job is running."
     rows = [

@@ -28,7 +28,7 @@ class Record:
     family: str
     """The name that was asked for, before any suffix."""
     work: str
-    """`cell`, `function` or `command`."""
+    """`cell`, `function` or `command`; or `pool` for warm instances."""
     created: float
     folder: str
     """The notebook's working folder."""
@@ -79,6 +79,11 @@ class JobFolder(Layout):
     def lender(self) -> Path:
         """Names the job from which a trial's lead can have its inputs."""
         return self.path / "lender"
+
+    @property
+    def pool(self) -> Path:
+        """Names the pool whose warm instances the job runs in."""
+        return self.path / "pool"
 
     def write_record(self, record: Record) -> None:
         save(self.path / "job.json", record)

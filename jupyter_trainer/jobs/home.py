@@ -11,6 +11,7 @@ from jupyter_core.paths import jupyter_data_dir
 
 from .. import console
 from ..errors import JobNotFoundError, TrainerError, did_you_mean
+from ..runtime.cache import Cache
 from .folder import JobFolder
 
 _NAME = re.compile(r"[a-z0-9-]{1,100}")
@@ -30,6 +31,18 @@ def private_folder(name: str) -> Path:
             f"Cannot make {folder}: {error.strerror}. Point JUPYTER_TRAINER_HOME at a folder that you can write to."
         ) from None
     return folder
+
+
+def cache() -> Cache:
+    return Cache(cache_folder())
+
+
+def cache_folder() -> Path:
+    return home() / "data"
+
+
+def warm_folder() -> Path:
+    return home() / "warm"
 
 
 def fresh_name(stem: str) -> str:

@@ -162,8 +162,11 @@ class JobSpec:
         "--hold DURATION", read.duration, "how long a remote job waits for its results to be fetched", 43200
     )
     keep_instances: bool = running("--keep-instances", read.switch, "leave ended containers or pods until `delete`")
-    retries: int = running("--retries N", read.at_least(0), "restart after a lost instance", 0)
-    keep_warm: float = running("--keep-warm DURATION", read.duration, "keep instances for the next job", 0)
+    retries: int = running("--retries N", read.at_least(0), "start the job again after a lost or evicted instance", 0)
+    keep_warm: float | None = running(
+        "--keep-warm DURATION", read.duration, "keep instances for the next job; 5m on the local backend, else 0"
+    )
+    store_size: int = running("--store-size SIZE", read.size, "the most that the data store may hold", 10**10)
     sweep: Mapping[str, str] = running("--sweep NAME=PYTHON_LIST", read.pair, "run once per value", {})
     max_parallel: int | None = running("--max-parallel N", read.at_least(1), "trials of a sweep at a time")
 

@@ -1,4 +1,7 @@
-"""The main function of each instance. Node 0 leads, and the others report to it."""
+"""The main function of each instance. Node 0 leads, and the others report to it.
+
+For another attempt, an agent that has survived runs itself anew, and so begins as one in a new instance does.
+"""
 
 import json
 import os
@@ -7,83 +10,108 @@ import signal
 import socket
 import sys
 import threading
-import time
-from collections.abc import Callable
 from contextlib import suppress
+from dataclasses import asdict, replace
 from functools import partial
 from pathlib import Path
+from typing import NoReturn
 
-from . import transfer
+from . import checkpoints, network, transfer
+from .cache import Cache
 from .depot import Depot
 from .layout import Layout, load, write_atomically
-from .lead import Lead
+from .lead import TERM_GRACE_S, Lead
 from .node import Node
 from .plan import Plan
-from .processes import adopt_orphans
+from .processes import RUNTIME_ROOT, adopt_orphans, python_command
 from .seat import Seat
 from .site import Site, settle_in, wait_for
-from .status import EXIT_CODES, State
+from .standby import Standby
+from .status import EXIT_CODES, TERMINATED
 from .tunnels import Switchboard, offer
 from .wire import Channel, Message
 
-_HANDSHAKE_S = 10
-_SILENCE_S = 120
 _REVISIT_S = 300
 
 
 def main() -> None:
     seat = Seat(**json.loads(sys.argv[1]))
     seat.node = int(os.environ.get("JOB_COMPLETION_INDEX", 0)) - 1 - seat.node if seat.node < 0 else seat.node
-    scratch = Path(seat.folder)
     # How the job ends is the lead's to say, so another node that is started again just leaves.
-    last_code = scratch / "exit-code"
+    last_code = Path(seat.folder, "exit-code")
     if seat.is_restarted and last_code.exists():
         sys.exit(int(last_code.read_text()))
     if seat.is_restarted and seat.node:
         write_atomically(last_code, b"0")
-    seat.folder = seat.storage if seat.storage and seat.node == 0 else seat.folder
-    layout = Layout(Path(seat.folder))
+    code = run(seat)
+    if seat.is_restarted and not seat.node:
+        write_atomically(last_code, b"%d" % code)
+    os._exit(code)
+
+
+def run(seat: Seat, *, is_fork: bool = False) -> int:
+    """Returns the exit code. An agent that `is_fork` of a warm server forks its ranks in turn."""
+    layout = Layout(Path(seat.storage if seat.storage and seat.node == 0 else seat.folder))
+    if seat.storage and seat.node:
+        seat.cache = None
     if seat.boot:
-        settle_in(Path(seat.boot), layout, scratch)
+        settle_in(Path(seat.boot), layout, Path(seat.folder))
+    plan = load(layout.plan, Plan)
+    if plan.is_pool:
+        from .host import host
+
+        return host(seat, layout, plan, lambda: _call_lead(seat, layout, plan)[1])
     # Ranks inherit this, and lift it when they are ready to be interrupted.
     signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGINT})
     adopt_orphans()
-    if seat.node:
-        return _follow(seat, layout, load(layout.plan, Plan))
-    code = _lead(seat, layout, load(layout.plan, Plan))
-    if seat.is_restarted:
-        write_atomically(last_code, b"%d" % code)
-    sys.exit(code)
+    standbys: list[Standby] = []
+    for _ in range(plan.nproc * is_fork):
+        standbys.append(Standby([*seat.descriptors, *(each.line.fileno() for each in standbys)]))
+    return (_follow if seat.node else _lead)(seat, layout, plan, standbys)
 
 
-def _lead(seat: Seat, layout: Layout, plan: Plan) -> int:
-    """Returns the agent's exit code."""
-    site = Site(layout, plan, 0, partial(wait_for, layout.delivered)) if plan.remote else None
-    # An instance that is started again runs nothing twice. It only hands over what is there.
-    is_revisit = seat.revisit or layout.status.exists()
-    lead, depot = Lead(layout, plan), Depot(layout)
+def _begin_again(seat: Seat) -> NoReturn:
+    for descriptor in seat.descriptors:
+        os.set_inheritable(descriptor, True)
+    os.execv(sys.executable, [*python_command(sys.executable, RUNTIME_ROOT, "agent"), json.dumps(asdict(seat))])
+
+
+def _lead(seat: Seat, layout: Layout, plan: Plan, standbys: list[Standby]) -> int:
+    site = Site(layout, plan, seat, partial(wait_for, layout.delivered)) if plan.remote else None
+    lead, cache = Lead(layout, plan), Cache(seat.cache)
+    depot = Depot(layout, cache, lead)
 
     def on_terminate(*details: object) -> None:
         depot.is_leaving = True
-        lead.post({"kind": "terminated"})
+        lead.post({"kind": "terminated", "node": 0})
 
     signal.signal(signal.SIGTERM, on_terminate)
-    switchboard = Switchboard(lead.order_one)
-    serve = partial(_serve, secret=layout.secret.read_bytes(), lead=lead, depot=depot, switchboard=switchboard)
-    threading.Thread(target=_accept, args=(_listen(seat, plan), serve), daemon=True).start()
-    if is_revisit:
-        lead.state = load(layout.status, State) if layout.status.exists() else State()
-        if not lead.state.status.is_final:
-            lead.count_as_lost()
-            lead.conclude()
+    # An instance that is started again runs nothing twice, unless it may retry. It only hands over what is there.
+    is_revisit = not lead.take_over(may_retry=not seat.revisit)
+    if seat.listener is None:
+        listener = network.listen(seat.lead_port, is_shared=plan.nodes > 1 or bool(site and site.remote.lends))
     else:
-        _run(lead, Node(seat, plan, lead.post, site, seat.lead_host))
+        listener = socket.socket(fileno=seat.listener)
+        listener.set_inheritable(False)
+    answer = partial(_answer, lead=lead, depot=depot, switchboard=Switchboard(lead.order_one))
+    network.serve(listener, layout.secret.read_bytes(), answer)
+    if not is_revisit:
+        _run(lead, Node(seat, layout, plan, lead.post, site, seat.lead_host, standbys))
+    if layout.data.exists():
+        cache.trim(plan.store_bytes)
+    if lead.state.is_restarting:
+        depot.hold(0)  # For a follower to take the last of the log and the checkpoints.
+        return TERMINATED if depot.is_leaving else _begin_again(seat)
     if not site:
         return 0
-    depot.hold(_REVISIT_S if is_revisit and not seat.is_restarted else site.remote.hold_s)
+    is_sent_for = is_revisit and not seat.is_restarted and (seat.revisit or not seat.storage)
+    depot.hold(_REVISIT_S if is_sent_for else site.remote.hold_s)
     if depot.is_released and seat.storage:
         shutil.rmtree(seat.storage, ignore_errors=True)
-    return 0 if is_revisit and not seat.is_restarted else EXIT_CODES[lead.state.status]
+    elif depot.is_released:
+        with suppress(OSError):
+            layout.released.touch()
+    return 0 if is_sent_for else EXIT_CODES[lead.state.status]
 
 
 def _run(lead: Lead, node: Node) -> None:
@@ -96,116 +124,83 @@ def _run(lead: Lead, node: Node) -> None:
     lead.conclude()
 
 
-def _listen(seat: Seat, plan: Plan) -> socket.socket:
-    if seat.listener is not None:
-        listener = socket.socket(fileno=seat.listener)
-        listener.set_inheritable(False)
-        return listener
-    if plan.nodes == 1 and not (plan.remote or {}).get("lends"):
-        return socket.create_server(("127.0.0.1", seat.lead_port))
-    if socket.has_dualstack_ipv6():
-        return socket.create_server(("", seat.lead_port), family=socket.AF_INET6, dualstack_ipv6=True)
-    return socket.create_server(("", seat.lead_port))
+def _answer(connection: socket.socket, channel: Channel, lead: Lead, depot: Depot, switchboard: Switchboard) -> None:
+    request, _ = channel.receive()
+    if request["kind"] in ("interrupt", "stop", "kill"):
+        lead.post(request)
+        channel.send({})
+    elif request["kind"] == "order":
+        lead.order_rank(request["order"])
+        channel.send({})
+    elif request["kind"] == "forward":
+        switchboard.forward(request, channel)
+    elif request["kind"] == "answer":
+        switchboard.answer(request, channel)
+    elif request["kind"] == "joined":
+        connection.settimeout(None)
+        lead.post({**request, "send": channel.send})
+        try:
+            while True:
+                lead.post(*channel.receive())
+        finally:
+            lead.post({"kind": "lost", "node": request["node"]})
+    else:
+        depot.serve(request, channel)
 
 
-def _accept(listener: socket.socket, serve: Callable[[socket.socket], None]) -> None:
-    while True:
-        threading.Thread(target=serve, args=(listener.accept()[0],), daemon=True).start()
+def _call_lead(seat: Seat, layout: Layout, plan: Plan) -> tuple[socket.socket, Channel]:
+    return network.call_lead(seat, layout.secret.read_bytes(), plan.start_timeout_s)
 
 
-def _serve(connection: socket.socket, secret: bytes, lead: Lead, depot: Depot, switchboard: Switchboard) -> None:
-    with Channel(connection) as channel, suppress(OSError):
-        _tune(connection)
-        connection.settimeout(_HANDSHAKE_S)
-        channel.authenticate(secret, dialled=False)
-        connection.settimeout(_SILENCE_S)
-        request, _ = channel.receive()
-        if request["kind"] in ("interrupt", "stop", "kill"):
-            lead.post(request)
-            channel.send({})
-        elif request["kind"] == "order":
-            lead.order_rank(request["order"])
-            channel.send({})
-        elif request["kind"] == "forward":
-            switchboard.forward(request, channel)
-        elif request["kind"] == "answer":
-            switchboard.answer(request, channel)
-        elif request["kind"] == "joined":
-            connection.settimeout(None)
-            lead.post({**request, "send": channel.send})
-            try:
-                while True:
-                    lead.post(*channel.receive())
-            finally:
-                lead.post({"kind": "lost", "node": request["node"]})
-        else:
-            depot.serve(request, channel)
-
-
-def _tune(connection: socket.socket) -> None:
-    """Send small messages at once, and notice within a minute that the other machine is gone."""
-    connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-    connection.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
-    if sys.platform == "linux":
-        for option, value in ((socket.TCP_KEEPIDLE, 20), (socket.TCP_KEEPINTVL, 10), (socket.TCP_KEEPCNT, 4)):
-            connection.setsockopt(socket.IPPROTO_TCP, option, value)
-
-
-def _follow(seat: Seat, layout: Layout, plan: Plan) -> None:
-    def call_lead() -> tuple[socket.socket, Channel]:
-        connection = _reach_lead(seat, plan)
-        channel = Channel(connection)
-        channel.authenticate(layout.secret.read_bytes(), dialled=True)
-        return connection, channel
-
+def _follow(seat: Seat, layout: Layout, plan: Plan, standbys: list[Standby]) -> int:
     def fetch() -> None:
-        if not layout.delivered.exists():
-            with call_lead()[1] as source:
+        if not layout.delivered.exists() or plan.retries:
+            with _call_lead(seat, layout, plan)[1] as source:
                 source.send({"kind": "get", "payload": True})
-                transfer.receive(source, layout.path)
+                transfer.receive(source, layout.path, Cache(seat.cache))
+                if plan.retries and not seat.storage:
+                    source.send({"kind": "checkpoints"})
+                    checkpoints.receive(source, layout.checkpoints, deletes=False)
+            Cache(seat.cache).trim(plan.store_bytes)
 
     def answer(order: Message) -> None:
-        with suppress(OSError), call_lead()[1] as line:
+        with suppress(OSError), _call_lead(replace(seat, lead_listens=True), layout, plan)[1] as line:
             line.send({"kind": "answer", "ticket": order["ticket"]})
             offer(line, order["port"])
 
-    def emit(record: Message, body: bytes) -> None:
+    def emit(record: Message, body: bytes = b"") -> None:
         with suppress(OSError):  # The loop below notices.
             channel.send(record, body)
-            if record["kind"] in ("finished", "unfit"):
+            # With retries, it stays for as long as another node may yet be lost.
+            if record["kind"] in ("finished", "unfit") and (is_terminated.is_set() or not plan.retries):
                 connection.shutdown(socket.SHUT_WR)
 
-    signal.signal(signal.SIGTERM, lambda *_: sys.exit("This agent got SIGTERM."))
-    connection, channel = call_lead()
-    address = connection.getsockname()[0]
-    node = Node(seat, plan, emit, Site(layout, plan, seat.node, fetch) if plan.remote else None, address)
+    def on_terminate(*details: object) -> None:
+        is_terminated.set()
+        if not node.is_running:
+            node.close()
+            os._exit(TERMINATED)
+        threading.Thread(target=emit, args=({"kind": "terminated", "node": seat.node},), daemon=True).start()
+
+    signal.signal(signal.SIGTERM, lambda *_: os._exit(TERMINATED))
+    is_terminated, is_dismissed = threading.Event(), False
+    connection, channel = _call_lead(seat, layout, plan)
+    site = Site(layout, plan, seat, fetch) if plan.remote else None
+    node = Node(seat, layout, plan, emit, site, connection.getsockname()[0], standbys)
+    signal.signal(signal.SIGTERM, on_terminate)
     try:
-        channel.send({"kind": "joined", "node": seat.node})
-        node.prepare()
         with suppress(OSError):
-            while (order := channel.receive()[0])["kind"] != "leave":
+            channel.send({"kind": "joined", "node": seat.node})
+            node.prepare()
+            while not (is_dismissed := (order := channel.receive()[0])["kind"] == "leave"):
                 if order["kind"] == "dial":
                     threading.Thread(target=answer, args=(order,), daemon=True).start()
                 else:
                     node.obey(order)
+        if plan.retries and not is_dismissed:
+            node.terminate(TERM_GRACE_S)
     finally:
         node.close()
-
-
-def _reach_lead(seat: Seat, plan: Plan) -> socket.socket:
-    deadline = time.monotonic() + plan.start_timeout_s
-    has_said = False
-    while True:
-        try:
-            connection = socket.create_connection((seat.lead_host, seat.lead_port), timeout=5)
-        except OSError as error:
-            if seat.lead_listens or time.monotonic() > deadline:
-                sys.exit(f"Node 0 at {seat.lead_host} could not be reached: {error}")
-            if not has_said:
-                has_said = True
-                print(f"Waiting for node 0 at {seat.lead_host}.")
-            time.sleep(0.2)
-        else:
-            connection.settimeout(None)
-            _tune(connection)
-            return connection
+    if is_terminated.is_set():
+        return TERMINATED
+    return _begin_again(seat) if plan.retries and not is_dismissed else 0

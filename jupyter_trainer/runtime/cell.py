@@ -11,6 +11,7 @@ from typing import Any
 
 from ..errors import TrainerError
 from . import ambient, children, displays, link
+from .cache import Cache
 from .layout import Layout, write_atomically
 from .plan import CHOICES, SITE, STDLIB, Plan
 from .shell import Shell
@@ -26,6 +27,7 @@ from .variables.unpacking import Unpacker
 class Cell:
     def __init__(self, layout: Layout, plan: Plan) -> None:
         self._layout, self._plan = layout, plan
+        self._cache = Cache(os.environ.get(link.CACHE))
         self._reply: Reply | None = None
         self._value: Any = None
         self._words: set[str] = set()
@@ -94,7 +96,7 @@ class Cell:
         package = Package({"sizes": {}}, b"")
         if self._reply:
             random = ambient.capture(is_reply=True)
-            package = self._reply.pack(Store(self._layout.data), self._value, self._words, random=random)
+            package = self._reply.pack(Store(self._layout.data, self._cache), self._value, self._words, random=random)
         if self._plan.trial:
             found = {name: _scalar(self.namespace.get(name)) for name in package.about["sizes"] if name[0] != "_"}
             package.about["scalars"] = {name: value for name, value in found.items() if value is not None}

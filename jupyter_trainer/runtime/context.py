@@ -17,6 +17,9 @@ class ThisJob:
     """In a plain cell this is rank 0 of 1, its folders are temporary, and `report` keeps nothing."""
 
     def __init__(self) -> None:
+        self.read_environment()
+
+    def read_environment(self) -> None:
         self.rank = link.rank
         self.world_size = _number("WORLD_SIZE", 1)
         self.local_rank = _number("LOCAL_RANK", 0)
@@ -33,9 +36,10 @@ class ThisJob:
 
     @property
     def checkpoint_dir(self) -> Path:
-        """A folder for checkpoints, kept with the job."""
-        self._layout.checkpoints.mkdir(exist_ok=True)
-        return self._layout.checkpoints
+        """A folder for checkpoints, kept with the job and between its attempts."""
+        folder = Path(os.environ[link.CHECKPOINTS]) if link.in_job() else self._layout.checkpoints
+        folder.mkdir(parents=True, exist_ok=True)
+        return folder
 
     def report(self, step: int | None = None, **metrics: Any) -> None:
         """Record numbers for `Job.metrics()`. Without `step`, the one after the last is taken."""
@@ -49,7 +53,7 @@ class ThisJob:
     def _layout(self) -> Layout:
         import tempfile
 
-        return Layout(Path(os.environ[link.FOLDER] if link.in_job() else tempfile.mkdtemp(prefix="this-job-")))
+        return Layout(Path(tempfile.mkdtemp(prefix="this-job-")))
 
     def __reduce__(self) -> str:
         return "this_job"

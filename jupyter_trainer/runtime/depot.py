@@ -5,8 +5,10 @@ import socket
 import time
 from contextlib import suppress
 
-from . import event_files, transfer
+from . import checkpoints, event_files, transfer
+from .cache import Cache
 from .layout import Layout
+from .lead import Lead
 from .site import wait_for
 from .wire import Channel, Message
 
@@ -15,13 +17,13 @@ _JOURNAL_BYTES = 4 << 20
 
 
 class Depot:
-    """Requests are `sync`, `events`, `cell`, `put`, `get`, and `release` once the results are safe.
+    """Requests are `sync`, `events`, `cell`, `put`, `get`, `checkpoints`, and `release` once the results are safe.
 
     The trials of a sweep `borrow` their inputs from the lead that has given its `address`.
     """
 
-    def __init__(self, layout: Layout) -> None:
-        self._layout = layout
+    def __init__(self, layout: Layout, cache: Cache, lead: Lead) -> None:
+        self._layout, self._cache, self._lead = layout, cache, lead
         self._collectors: set[Channel] = set()
         self.is_released = False
         self.is_leaving = False
@@ -52,12 +54,17 @@ class Depot:
         elif request["kind"] == "borrow":
             self._borrow(request, channel)
         elif request["kind"] == "put":
-            transfer.receive(channel, layout.path)
+            if request.get("attempt"):
+                self._lead.post({"kind": "resumed", "attempt": request["attempt"]})
+                checkpoints.receive(channel, layout.checkpoints)
+            transfer.receive(channel, layout.path, self._cache)
             layout.delivered.touch()
         elif request["kind"] == "get":
             if request.get("payload"):
                 wait_for(layout.delivered)
             transfer.send(channel, layout.path)
+        elif request["kind"] == "checkpoints":
+            checkpoints.send(channel, layout.checkpoints)
         elif request["kind"] == "release":
             channel.send({})
             self.is_released = True
@@ -67,23 +74,28 @@ class Depot:
         with suppress(OSError), Channel(socket.create_connection((request["host"], request["port"]), 10)) as lender:
             lender.authenticate(request["secret"].encode(), dialled=True)
             lender.send({"kind": "get", "payload": True})
-            transfer.receive(lender, self._layout.path, lambda done, total: caller.send({"done": done, "total": total}))
+            transfer.receive(
+                lender, self._layout.path, self._cache, lambda done, total: caller.send({"done": done, "total": total})
+            )
         caller.send({})
 
     def _sync(self, request: Message, channel: Channel) -> None:
         """Wait a moment for news, then send the state and the journal from the caller's offset."""
-        layout, offset = self._layout, request["offset"]
+        layout = self._layout
+        # An offset into the journal of a lost instance means nothing here.
+        offset = request["offset"] if request["lead"] == self._lead.state.lead else 0
         deadline = time.monotonic() + HEARTBEAT_S
         while True:
             # In this order, a final state never comes with less than the whole journal.
             state, size = self._state(), layout.journal.stat().st_size
-            if size > offset or state != request.get("state") or time.monotonic() > deadline:
+            if size > offset or state != request["state"] or time.monotonic() > deadline:
                 break
-            time.sleep(0.01)
+            time.sleep(0.004)
         with layout.journal.open("rb") as journal:
             journal.seek(offset)
             data = journal.read(_JOURNAL_BYTES)
         reply = {"state": state, "is_behind": offset + len(data) < size, "has_payload": layout.delivered.exists()}
+        reply |= {"lead": self._lead.state.lead, "has_checkpoints": layout.checkpoints.exists()}
         channel.send(reply, data)
 
     def _state(self) -> Message:
@@ -98,4 +110,4 @@ class Depot:
         while not self.is_released:
             if (time.monotonic() > deadline or self.is_leaving) and not self._collectors:
                 return
-            time.sleep(0.02)
+            time.sleep(0.005)

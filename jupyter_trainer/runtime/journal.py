@@ -33,6 +33,12 @@ class Journal:
             if before.read() not in (b"", b"\n"):
                 self._file.write(b"\n")  # An earlier writer was killed in mid-record.
 
+    def __enter__(self) -> "Journal":
+        return self
+
+    def __exit__(self, *error: object) -> None:
+        self._file.close()
+
     def append(self, record: Message) -> None:
         line = json.dumps({**record, "time": round(time.time(), 3)}).encode() + b"\n"
         with self._lock:

@@ -25,11 +25,12 @@ class Layout:
         self.sent_files = path / "sent.zip"
         self.returned_files = path / "returned.zip"
         self.delivered = path / "delivered"
+        self.released = path / "released"
         self.logdir = path / "logs"
         self.checkpoints = path / "checkpoints"
 
 
-def write_atomically(path: Path, data: bytes) -> None:
+def write_atomically(path: Path, data: bytes | memoryview) -> None:
     """Readers see the old file or the new one, never a part."""
     partial = path.with_name(f"{path.name}.{os.getpid()}-{threading.get_ident()}.partial")
     try:
@@ -49,6 +50,10 @@ def load(path: Path, cls: type[Record]) -> Record:
 
 
 def from_json(data: bytes | str, cls: type[Record]) -> Record:
-    """Read a dataclass. Fields that a later release has added are passed over."""
+    return from_fields(json.loads(data), cls)
+
+
+def from_fields(values: dict[str, Any], cls: type[Record]) -> Record:
+    """Make a dataclass. Fields that a later release has added are passed over."""
     known = {field.name for field in fields(cls)}  # type: ignore[arg-type]
-    return cls(**{key: value for key, value in json.loads(data).items() if key in known})
+    return cls(**{key: value for key, value in values.items() if key in known})

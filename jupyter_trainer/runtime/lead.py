@@ -1,6 +1,7 @@
 """Node 0's part: keeps the journal, starts all ranks together, and decides how the job has ended."""
 
 import math
+import os
 import queue
 import time
 from collections.abc import Callable
@@ -10,7 +11,7 @@ from typing import Any
 
 from . import event_files, holds
 from .journal import Journal
-from .layout import Layout, save, write_atomically
+from .layout import Layout, load, save, write_atomically
 from .plan import Plan
 from .processes import describe_exit, free_port
 from .status import State, Status
@@ -18,14 +19,23 @@ from .wire import Message
 
 STOP_GRACE_S = 10
 """For the cell to end after `stop` or a timeout has interrupted it."""
+TERM_GRACE_S = 20
+"""Likewise after SIGTERM. With the time to hand over, it is within the 30 s that Kubernetes gives a pod."""
 _FAILURE_GRACE_S = 1.2
 _CAUSE_WAIT_S = 0.3
-_EVENTS = {"joined", "ready", "unfit", "lost", "ended", "exited", "finished", "interrupt", "stop", "kill", "terminated"}
+_EVENTS = {
+    *("joined", "ready", "unfit", "lost", "ended", "exited", "finished"),
+    *("interrupt", "stop", "kill", "terminated", "resumed"),
+}
 _CRASH_HINTS = {
     -9: " It probably ran out of memory: try a smaller batch or more memory.",
     -7: " Shared memory may be full: try fewer loader workers or a larger --shm.",
     -11: " The fault is in compiled code; --env PYTHONFAULTHANDLER=1 shows where.",
 }
+
+
+def describe_retry(node: int, attempt: int, retries: int) -> str:
+    return f"Node {node} was lost, so the job starts again: retry {attempt} of {retries}."
 
 
 @dataclass
@@ -59,10 +69,12 @@ class Lead:
         self._timers: list[tuple[float, Callable[[], None]]] = []
         self._endings: list[_Ending] = []
         self._clean_exit: _Ending | None = None
-        self._is_interrupted = False
+        self._is_interrupted = self._is_terminating = self._is_told_to_end = False
         self._preparing = "Installing packages" if plan.requirements else "Starting"
         self._holds = holds.Holds(plan, self._direct, lambda text: self.post({"kind": "note", "text": text}))
-        self.state = State()
+        self._is_retrying = False
+        self._latecomers: list[Callable[[Message], None]] = []
+        self.state = State(lead=os.urandom(8).hex())
 
     def post(self, record: Message, body: bytes = b"") -> None:
         if record["kind"] in _EVENTS or record["kind"] in holds.EVENTS:
@@ -82,6 +94,21 @@ class Lead:
         """Likewise, for the order's `rank`."""
         self.order_one(order["rank"] // self._plan.nproc, order)
 
+    def take_over(self, may_retry: bool) -> bool:
+        """Go on from the state in the folder. False if the job has ended, or ends here as its lead was lost."""
+        if not self._layout.status.exists() and may_retry:
+            return True
+        if self._layout.status.exists():
+            self.state = load(self._layout.status, State)
+        if not (self.state.status.is_final or (self.state.is_restarting and may_retry)):
+            reason = "The job's first instance ended before the job did."
+            self._endings.append(_Ending(Status.FAILED, reason, lost_node=0))
+            self._is_retrying = may_retry and self._may_retry()
+            self.conclude()
+            self._endings, self._is_retrying = [], False
+        self.state.is_restarting = False
+        return not self.state.status.is_final
+
     def run(self) -> None:
         """Returns when no rank is left. The job has ended only after `conclude`."""
         self._set(Status.CREATED, self._preparing)
@@ -96,13 +123,14 @@ class Lead:
             with suppress(queue.Empty):
                 event, body = self._events.get(timeout=min(wait_s, 3600))
                 getattr(self, "_on_debugging" if event["kind"] in holds.EVENTS else f"_on_{event['kind']}")(event, body)
-        self._order("leave")
-
-    def count_as_lost(self) -> None:
-        reason = "The job's first instance ended before the job did."
-        self._endings.append(_Ending(Status.FAILED, reason, lost_node=0))
+        if not self._is_retrying:
+            self._nodes |= dict(enumerate(self._latecomers, self._plan.nodes))
+            self._order("leave")
 
     def conclude(self) -> None:
+        """End the job, or else only this attempt."""
+        if self._is_retrying:
+            return self._give_up_attempt()
         # A rank that has lost a peer reports an error too, sometimes before that peer does.
         causes = [ending for ending in self._endings if not ending.is_echo] or self._endings
         ending = causes[0] if causes else self._clean_exit or _Ending(Status.COMPLETE, "")
@@ -113,7 +141,36 @@ class Lead:
         for node in self.state.nodes.values():
             if not Status(node["status"]).is_final:
                 node["status"] = Status.STOPPED if causes else Status.COMPLETE
-        self._set(ending.status, ending.reason)
+        self.state.is_restarting = False
+        spent = f" It has used up its --retries {self._plan.retries}." * bool(self.state.attempt)
+        return self._set(ending.status, ending.reason + spent * (ending.lost_node is not None))
+
+    def _give_up_attempt(self) -> None:
+        layout, node = self._layout, next(each.lost_node for each in self._endings if each.lost_node is not None)
+        for outdated in (layout.results, layout.returned_files):
+            outdated.unlink(missing_ok=True)
+        self.state = State(attempt=self.state.attempt + 1, is_restarting=True, lead=self.state.lead)
+        self._journal.append(
+            {"kind": "note", "text": describe_retry(node or 0, self.state.attempt, self._plan.retries)}
+        )
+        self._set(Status.CREATED, "Starting again")
+
+    def _may_retry(self) -> bool:
+        """Not if the job has failed by itself, or been told to end, before this loss."""
+        is_loss_alone = all(each.is_echo or each.lost_node is not None for each in self._endings)
+        return self.state.attempt < self._plan.retries and is_loss_alone and not self._is_told_to_end
+
+    def _terminate(self, ending: _Ending) -> None:
+        """Give the ranks SIGTERM and time to save a checkpoint, as a node is lost or about to be."""
+        if not self._is_terminating:
+            self._is_retrying = self._may_retry()
+            if self._is_retrying:
+                self._timers.clear()  # A rank that has missed its peer may already have set off a shorter grace.
+            if self._is_retrying or not self._is_interrupted:
+                self._order("terminate", or_interrupt=not self._is_retrying)
+            self._is_terminating = self._is_interrupted = True
+            self._after(TERM_GRACE_S, lambda: self._order("kill", even_if_saving=self._is_retrying))
+        self._endings.append(ending)
 
     def _set(self, status: Status, reason: str) -> None:
         self.state.status, self.state.reason = status, reason
@@ -158,15 +215,20 @@ class Lead:
 
     def _fail(self, node: int, ending: _Ending) -> None:
         if node not in self._leading and not self._unended:
-            return  # Its work was done, and it has only lost those that it served.
+            return None  # Its work was done, and it has only lost those that it served.
+        if self._is_terminating:
+            return self._endings.append(ending)
         if not self._is_interrupted and not ending.is_echo and str(node) in self.state.nodes:
             self.state.nodes[str(node)]["status"] = Status.FAILED
-        self._end(ending, _FAILURE_GRACE_S, _CAUSE_WAIT_S if ending.is_echo else 0)
+        return self._end(ending, _FAILURE_GRACE_S, _CAUSE_WAIT_S if ending.is_echo else 0)
 
     def _who(self, rank: int) -> str:
         return f"Rank {rank}" if self._plan.world_size > 1 else "The job's process"
 
     def _on_joined(self, event: Message, body: bytes) -> None:
+        if self.state.started and self._plan.retries:  # It is early for the next attempt.
+            self._latecomers.append(event["send"])
+            return
         if self.state.started:  # An operator has replaced a lost pod, which cannot catch up.
             with suppress(OSError):
                 event["send"]({"kind": "leave"})
@@ -184,9 +246,8 @@ class Lead:
             return
         self.state.started = time.time()
         self._set(Status.RUNNING, "")
-        self._order(
-            "start", master_port=free_port(), addresses=[address for _, address in sorted(self._addresses.items())]
-        )
+        addresses = [address for _, address in sorted(self._addresses.items())]
+        self._order("start", master_port=free_port(), addresses=addresses, attempt=self.state.attempt)
         if self._plan.timeout_s:
             reason = f"The job was stopped at its --timeout of {self._plan.timeout_s:g} s. Raise it to run longer."
             self._after(self._plan.timeout_s, lambda: self._end(_Ending(Status.FAILED, reason), STOP_GRACE_S))
@@ -207,11 +268,21 @@ class Lead:
         if event["node"] in self._pending:
             problem = f"Node {event['node']} was lost: its agent has ended. Run the job again."
             self._pending.discard(event["node"])
-            self._fail(event["node"], _Ending(Status.FAILED, problem, lost_node=event["node"]))
+            ending = _Ending(Status.FAILED, problem, lost_node=event["node"])
+            if self._may_retry() and self._unended:
+                self._terminate(ending)
+            else:
+                self._fail(event["node"], ending)
 
     def _on_terminated(self, event: Message, body: bytes) -> None:
         reason = "The job's agent was told to end (SIGTERM). Run the job again."
-        self._end(_Ending(Status.FAILED, reason, lost_node=0), STOP_GRACE_S)
+        if self._unended:  # Otherwise the work is done, and only its results are still being saved.
+            self._terminate(_Ending(Status.FAILED, reason, lost_node=event["node"]))
+
+    def _on_resumed(self, event: Message, body: bytes) -> None:
+        """This instance is in place of a lost one, and the follower knows how far the job had come."""
+        self.state.attempt = event["attempt"]
+        save(self._layout.status, self.state)
 
     def _on_ended(self, event: Message, body: bytes) -> None:
         rank, error = event["rank"], event.get("error")
@@ -254,15 +325,24 @@ class Lead:
             self._order("kill")
 
     def _on_interrupt(self, event: Message, body: bytes) -> None:
-        if not self.state.started or self._plan.command:
+        self._is_told_to_end = True
+        if not self.state.started or self._plan.command or self._is_retrying:
+            self._call_off_retry()
             self._end(_Ending(Status.STOPPED, "Interrupted"), STOP_GRACE_S)
         else:
             self._is_interrupted = True
             self._order("interrupt")
 
     def _on_stop(self, event: Message, body: bytes) -> None:
+        self._call_off_retry()
         self._end(_Ending(Status.STOPPED, "Stopped on request"), STOP_GRACE_S)
 
     def _on_kill(self, event: Message, body: bytes) -> None:
+        self._call_off_retry()
         self._endings.append(_Ending(Status.STOPPED, "Killed on request"))
         self._order("kill", even_if_saving=True)
+
+    def _call_off_retry(self) -> None:
+        if self._is_retrying:
+            self._endings.clear()
+        self._is_told_to_end, self._is_retrying = True, False

@@ -12,15 +12,21 @@ LOGDIR = "JUPYTER_TRAINER_LOGDIR"
 RANK = "JUPYTER_TRAINER_RANK"
 ROLE = "JUPYTER_TRAINER_ROLE"
 REMOTE = "JUPYTER_TRAINER_REMOTE"
+CACHE = "JUPYTER_TRAINER_CACHE"
+CHECKPOINTS = "JUPYTER_TRAINER_CHECKPOINTS"
 
-# Read once, so that the cell may change its environment.
-_address = os.environ.get(ADDRESS, "")
-rank = int(os.environ.get(RANK, 0))
-process = os.getpid()
-is_remote = bool(os.environ.get(REMOTE))
-
+_address, rank, process, is_remote = "", 0, 0, False
 _channel: Channel | None = None
 _lock = threading.Lock()
+
+
+def read_environment() -> None:
+    """Once, as the process begins, so that the cell may change its environment."""
+    global _address, rank, process, is_remote
+    _address, rank, process = os.environ.get(ADDRESS, ""), int(os.environ.get(RANK, 0)), os.getpid()
+    is_remote = bool(os.environ.get(REMOTE))
+    if _address:
+        os.register_at_fork(after_in_child=_forget_parents)
 
 
 def in_job() -> bool:
@@ -54,5 +60,4 @@ def _forget_parents() -> None:
     _channel, _lock = None, threading.Lock()
 
 
-if _address:
-    os.register_at_fork(after_in_child=_forget_parents)
+read_environment()

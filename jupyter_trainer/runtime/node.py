@@ -1,8 +1,8 @@
 """Starts and watches the ranks of one node, on the orders of the lead.
 
-Orders are `start`, `interrupt`, `kill`, `leave`, and those that it passes to one `rank`. Besides journal records and
-each `piece` of an event file, a node emits `ready`, then each rank's `ended` and `exited`, and last `finished`; or
-`unfit` if it cannot go on.
+Orders are `start`, `interrupt`, `terminate`, `kill`, `leave`, and those that it passes to one `rank`. Besides journal
+records and each `piece` of an event file, a node emits `ready`, then each rank's `ended` and `exited`, and last
+`finished`; or `unfit` if it cannot go on.
 """
 
 import os
@@ -19,13 +19,14 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from . import frameworks, link, packages
+from . import frameworks, link, packages, preloading
 from .layout import Layout
 from .output import Output
 from .plan import Plan
-from .processes import RUNTIME_ROOT, free_port, kill_descendants, python_command, signal_group
+from .processes import RUNTIME_ROOT, catches, free_port, kill_descendants, python_command, signal_group
 from .seat import Seat
 from .site import Site
+from .standby import Standby
 from .watching import Watcher
 from .wire import Channel, Message
 
@@ -35,7 +36,7 @@ _SLOW_INSTALL_S = 20
 
 @dataclass
 class _Rank:
-    process: subprocess.Popen[bytes]
+    process: subprocess.Popen[bytes] | Standby
     orders: queue.SimpleQueue[Message] = field(default_factory=queue.SimpleQueue)
     has_ended: bool = False
     has_saved: bool = False
@@ -44,12 +45,20 @@ class _Rank:
 
 class Node:
     def __init__(
-        self, seat: Seat, plan: Plan, emit: Callable[[Message, bytes], None], site: Site | None, address: str
+        self,
+        seat: Seat,
+        layout: Layout,
+        plan: Plan,
+        emit: Callable[[Message, bytes], None],
+        site: Site | None,
+        address: str,
+        standbys: list[Standby],
     ) -> None:
-        """`address` is where the other nodes find this one."""
+        """`address` is where the other nodes find this one. `standbys` become its ranks, if they will do."""
         self._seat, self._plan, self._send = seat, plan, emit
         self._site, self._address = site, address
-        self._layout = Layout(Path(seat.folder))
+        self._layout, self._standbys = layout, standbys
+        self._has_finished = threading.Event()
         self._output = Output(self._emit, hold_s=0.5 if plan.world_size > 1 else 0.02)
         self._ranks: dict[int, _Rank] = {}
         self._python = sys.executable
@@ -67,7 +76,7 @@ class Node:
     def _prepare(self) -> None:
         try:
             os.chdir(self._site.enter() if self._site else self._plan.working_dir)
-            if self._plan.requirements:
+            if self._plan.requirements and not self._seat.is_warm:
                 self._install()
             if self._site:
                 self._say(self._site.receive())
@@ -104,6 +113,8 @@ class Node:
                 self._emit({"kind": "unfit", "problem": f"The job's processes could not be started: {error}"})
         elif order["kind"] in ("interrupt", "kill"):
             self._signal(order)
+        elif order["kind"] == "terminate":
+            self._terminate(order["or_interrupt"])
         elif rank := self._ranks.get(order.get("rank", -1)):
             rank.orders.put(order)
 
@@ -113,6 +124,29 @@ class Node:
                 continue
             rank.was_killed = order["kind"] == "kill"
             signal_group(rank.process.pid, signal.SIGKILL if rank.was_killed else signal.SIGINT)
+
+    def _terminate(self, or_interrupt: bool) -> None:
+        """With `or_interrupt`, a cell that does not expect SIGTERM is interrupted, and so saves its variables."""
+        for rank in (each for each in self._ranks.values() if each.process.returncode is None and not each.has_ended):
+            rank.was_killed = True
+            if self._plan.command:
+                signal_group(rank.process.pid, signal.SIGTERM)
+            elif or_interrupt and not catches(rank.process.pid, signal.SIGTERM):
+                signal_group(rank.process.pid, signal.SIGINT)
+            else:
+                # Not its group: a loader whose workers have died raises in the middle of the cell's handler.
+                with suppress(ProcessLookupError):
+                    os.kill(rank.process.pid, signal.SIGTERM)
+
+    @property
+    def is_running(self) -> bool:
+        return bool(self._ranks) and not self._has_finished.is_set()
+
+    def terminate(self, grace_s: float) -> None:
+        """For when the lead is gone. Returns when the ranks have ended, or their time is up."""
+        if self.is_running:
+            self._terminate(or_interrupt=False)
+            self._has_finished.wait(grace_s)
 
     def close(self) -> None:
         """Leave no process and no socket behind."""
@@ -127,18 +161,14 @@ class Node:
         watcher = Watcher(
             self._emit, self._logdir if self._sends_events else None, self._plan.has_gpus and self._role == "worker"
         )
+        if self._standbys and preloading.is_shadowed(self._plan.sys_path):
+            while self._standbys:
+                self._standbys.pop().dismiss()
         for local_rank in range(self._plan.nproc):
             number = self._seat.node * self._plan.nproc + local_rank
             stdout, stderr = self._output.open(number, "stdout"), self._output.open(number, "stderr")
-            process = subprocess.Popen(
-                python_command(self._python, RUNTIME_ROOT, "rank"),
-                env=frameworks.environment(self._plan, self._seat, local_rank, order, self._python)
-                | self._links(number),
-                stdin=subprocess.DEVNULL,
-                stdout=stdout,
-                stderr=stderr,
-                start_new_session=True,
-            )
+            env = frameworks.environment(self._plan, self._seat, local_rank, order, self._python) | self._links(number)
+            process = self._launch(env, stdout, stderr)
             os.close(stdout)
             os.close(stderr)
             self._ranks[number] = _Rank(process)
@@ -146,6 +176,15 @@ class Node:
         watcher.start()
         threading.Thread(target=self._accept, args=(listener,), daemon=True).start()
         threading.Thread(target=self._wait_for_all, args=(watcher,), daemon=True).start()
+
+    def _launch(self, env: dict[str, str], stdout: int, stderr: int) -> subprocess.Popen[bytes] | Standby:
+        if self._standbys:
+            self._standbys[-1].release(env, stdout, stderr)
+            return self._standbys.pop()
+        command = python_command(self._python, RUNTIME_ROOT, "rank")
+        return subprocess.Popen(
+            command, env=env, stdin=subprocess.DEVNULL, stdout=stdout, stderr=stderr, start_new_session=True
+        )
 
     @property
     def _role(self) -> str:
@@ -166,6 +205,8 @@ class Node:
             link.ADDRESS: f"{self._sockets}/agent",
             link.FOLDER: str(self._layout.path),
             link.LOGDIR: str(self._logdir),
+            link.CHECKPOINTS: str(Layout(Path(self._seat.storage or self._layout.path)).checkpoints),
+            link.CACHE: self._seat.cache or "",
             link.REMOTE: "1" if self._plan.remote else "",
             link.RANK: str(rank),
             link.ROLE: self._role,
@@ -210,6 +251,7 @@ class Node:
             waiter.join()
         kill_descendants()
         watcher.finish()
+        self._has_finished.set()
         try:
             self._say(self._site.gather(self._seat.node) if self._site else [])
         except OSError as error:

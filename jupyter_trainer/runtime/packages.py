@@ -1,17 +1,16 @@
 """Installs `--packages` into a cached environment that lies over the job's own Python."""
 
-import fcntl
 import hashlib
 import shutil
 import site
 import subprocess
 import sys
-import venv
 from collections.abc import Callable
 from importlib.util import find_spec
 from pathlib import Path
 
 from ..errors import TrainerError
+from .processes import hold_lock
 
 
 def environment(cache: Path, requirements: str, log: Callable[[str], None]) -> Path:
@@ -19,11 +18,9 @@ def environment(cache: Path, requirements: str, log: Callable[[str], None]) -> P
 
     pip counts those as installed and never removes them, so the Python underneath stays as it is.
     """
-    key = hashlib.sha256(f"{sys.prefix}\n{sys.version}\n{requirements}".encode()).hexdigest()[:16]
-    folder = cache / key
+    folder = _folder(cache, requirements)
     cache.mkdir(parents=True, exist_ok=True)
-    with (cache / f"{key}.lock").open("w") as lock:
-        fcntl.flock(lock, fcntl.LOCK_EX)
+    with hold_lock(folder.with_suffix(".lock")):
         if not (folder / "ready").exists():
             try:
                 _build(folder, requirements, log)
@@ -35,7 +32,23 @@ def environment(cache: Path, requirements: str, log: Callable[[str], None]) -> P
     return folder
 
 
+def python_for(cache: Path, requirements: str) -> str | None:
+    """The Python that has the requirements, unless they are yet to be installed."""
+    if not requirements:
+        return sys.executable
+    if not ((folder := _folder(cache, requirements)) / "ready").exists():
+        return None
+    folder.touch()
+    return str(folder / "bin/python")
+
+
+def _folder(cache: Path, requirements: str) -> Path:
+    return cache / hashlib.sha256(f"{sys.prefix}\n{sys.version}\n{requirements}".encode()).hexdigest()[:16]
+
+
 def _build(folder: Path, requirements: str, log: Callable[[str], None]) -> None:
+    import venv
+
     venv.create(folder, clear=True, symlinks=True, with_pip=find_spec("pip") is None)
     underneath = [site.getusersitepackages()] * bool(site.ENABLE_USER_SITE) + site.getsitepackages()
     layer = "".join(f"import site; site.addsitedir({path!a})\n" for path in underneath)

@@ -68,6 +68,14 @@ class Plan:
     """For each variable of a sweep, the index of this job's value."""
     sys_path: list[str] = field(default_factory=list)
     """The notebook's, with `STDLIB` and `SITE` where the job puts its own Python's entries."""
+    retries: int = 0
+    keep_warm_s: float = 0
+    preload: list[str] = field(default_factory=list)
+    """What a warm server may import ahead: "module", or "module:attribute"."""
+    store_bytes: int = 10**10
+    """The most that the data store may hold."""
+    is_pool: bool = False
+    """Whether the instances are to host other jobs, and run nothing themselves."""
 
     def role_of(self, node: int) -> str:
         return self.roles[node] if self.roles else "worker"

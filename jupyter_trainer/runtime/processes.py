@@ -4,11 +4,13 @@ import ctypes
 import os
 import signal
 import socket
+import stat
 import sys
 import threading
 from contextlib import suppress
+from glob import glob
 from pathlib import Path
-from typing import Any
+from typing import IO, Any
 
 _PR_SET_CHILD_SUBREAPER = 36
 RUNTIME_ROOT = str(Path(__file__).parents[2])
@@ -62,12 +64,55 @@ def descendants() -> dict[int, list[bytes]]:
     children: dict[int, list[tuple[int, list[bytes]]]] = {}
     for name in filter(str.isdigit, os.listdir("/proc") if os.path.isdir("/proc") else ()):
         with suppress(OSError, IndexError):
-            stat = Path("/proc", name, "stat").read_bytes().rpartition(b")")[2].split()
-            children.setdefault(int(stat[1]), []).append((int(name), stat))
+            facts = Path("/proc", name, "stat").read_bytes().rpartition(b")")[2].split()
+            children.setdefault(int(facts[1]), []).append((int(name), facts))
     family = children.get(os.getpid(), [])
     for process, _ in family:
         family += children.get(process, [])
     return dict(family)
+
+
+def files_being_written() -> set[str]:
+    """The paths that descendants have open for writing."""
+    found = set()
+    for process in descendants():
+        for descriptor in glob(f"/proc/{process}/fd/*"):
+            with suppress(OSError):
+                if os.lstat(descriptor).st_mode & stat.S_IWUSR:
+                    found.add(os.readlink(descriptor))
+    return found
+
+
+def catches(process: int, number: int) -> bool:
+    """Whether it has a handler for that signal. Without /proc, never."""
+    with suppress(OSError, IndexError):
+        caught = Path(f"/proc/{process}/status").read_text().partition("SigCgt:")[2].split()[0]
+        return bool(int(caught, 16) >> (number - 1) & 1)
+    return False
+
+
+def hold_lock(path: Path) -> IO[str]:
+    """The lock lasts until this file is closed, here and in each process that has been given it."""
+    import fcntl  # Not on Windows, where a notebook may still use the other backends.
+
+    lock = path.open("a")
+    fcntl.flock(lock, fcntl.LOCK_EX)
+    lock.truncate(0)
+    return lock
+
+
+def is_locked(path: Path, *, wait: bool = False) -> bool:
+    """Whether a process holds that file's lock; with `wait`, False once none does."""
+    try:
+        with path.open() as lock:
+            import fcntl
+
+            fcntl.flock(lock, fcntl.LOCK_SH | (0 if wait else fcntl.LOCK_NB))
+    except BlockingIOError:
+        return True
+    except (FileNotFoundError, NotADirectoryError):
+        pass
+    return False
 
 
 def kill_descendants() -> None:

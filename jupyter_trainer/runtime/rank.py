@@ -3,6 +3,10 @@
 A rank tells its agent `ended` when that code is over, and `saved` when nothing more is to come.
 """
 
+import atexit
+import ctypes
+import gc
+import io
 import os
 import select
 import signal
@@ -12,6 +16,7 @@ import threading
 import traceback
 from contextlib import suppress
 from pathlib import Path
+from typing import NoReturn
 
 from ..errors import TrainerError
 from . import failures, link
@@ -25,7 +30,7 @@ from .wire import Channel
 _RENDEZVOUS_CHECK_S = 3
 
 
-def main() -> None:
+def main() -> NoReturn:
     layout = Layout(Path(os.environ[link.FOLDER]))
     plan = load(layout.plan, Plan)
     pauses = Pauses(plan, str(layout.cell))
@@ -35,6 +40,21 @@ def main() -> None:
     else:
         _run_command(plan.command)
     link.tell({"kind": "saved"})
+    _leave()
+
+
+def _leave() -> NoReturn:
+    """End as Python does, but for taking its modules apart, which with torch takes longer than a short job."""
+    threading._shutdown()  # type: ignore[attr-defined]
+    atexit._run_exitfuncs()
+    for file in (each for each in gc.get_objects() if issubclass(type(each), io.IOBase)):
+        with suppress(Exception):
+            file.flush()
+    vars(sys.modules["__main__"]).clear()
+    gc.collect()
+    _flush()
+    ctypes.CDLL(None).fflush(None)
+    os._exit(0)
 
 
 def _accept_interrupts() -> None:
@@ -100,8 +120,9 @@ def _flush() -> None:
 
 
 def _run_command(command: str) -> None:
-    # The command, which shares this process group, decides what an interrupt means.
-    signal.signal(signal.SIGINT, lambda *_: None)
+    # The command, which shares this process group, decides what a signal means.
+    for number in (signal.SIGINT, signal.SIGTERM):
+        signal.signal(number, lambda *_: None)
     signal.pthread_sigmask(signal.SIG_UNBLOCK, {signal.SIGINT})
     code = subprocess.call(command, shell=True)
     link.tell({"kind": "ended", "problem": code and f"The command {describe_exit(code)}. Its log may say why."})

@@ -25,3 +25,15 @@ class Seat:
     """For the lead, the descriptor of a socket that already listens."""
     lead_listens: bool = False
     """Whether the lead listened before this agent started, so that a refusal means it has ended."""
+    lock: int | None = None
+    """The descriptor of a lock that tells others that the agent lives."""
+    cache: str | None = None
+    """The folder of the data store. It must be on the file system of the agent's folder."""
+    console: str | None = None
+    """Where to copy the job's output, if not to the agent's own."""
+    is_warm: bool = False
+    """Whether the agent's own Python has the job's packages."""
+
+    @property
+    def descriptors(self) -> list[int]:
+        return [each for each in (self.listener, self.lock) if each is not None]

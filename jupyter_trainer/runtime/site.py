@@ -9,11 +9,13 @@ from collections.abc import Callable
 from contextlib import suppress
 from glob import glob
 from pathlib import Path
+from typing import BinaryIO
 
 from ..errors import TrainerError
 from . import archives, event_files
-from .layout import Layout
+from .layout import Layout, write_atomically
 from .plan import Plan, Remote
+from .seat import Seat
 
 BOOT_JOB, BOOT_SECRET, BOOT_ENV = "job.zip", "secret", "secret-env.json"
 """The files that come with an instance, besides the runtime."""
@@ -40,12 +42,14 @@ def settle_in(boot: Path, layout: Layout, scratch: Path) -> None:
 class Site:
     """`fetch` returns once the payload is in the agent's folder."""
 
-    def __init__(self, layout: Layout, plan: Plan, node: int, fetch: Callable[[], None]) -> None:
+    def __init__(self, layout: Layout, plan: Plan, seat: Seat, fetch: Callable[[], None]) -> None:
         self._layout, self._fetch = layout, fetch
         self.remote = Remote(**plan.remote or {})
-        self._needs_gpu = self.remote.needs_gpu and plan.role_of(node) == "worker"
+        self._needs_gpu = self.remote.needs_gpu and plan.role_of(seat.node) == "worker"
         self._folder = Path(plan.working_dir)
+        self._console = _console(seat)
         self._before: dict[str, tuple[int, ...]] | None = None
+        self._first_scan = Path(seat.folder, "as-sent.json") if plan.retries else None
         self._kills = _oom_kills()
 
     def enter(self) -> Path:
@@ -68,6 +72,9 @@ class Site:
     def receive(self) -> list[str]:
         """Unpack the files that were sent. Returns notes for the user, as `gather` does."""
         self._fetch()
+        if self._first_scan and self._first_scan.exists():  # What earlier attempts have written comes back too.
+            self._before = {name: tuple(facts) for name, facts in json.loads(self._first_scan.read_bytes()).items()}
+            return []
         kept = []
         if self._layout.sent_files.exists():
             with zipfile.ZipFile(self._layout.sent_files) as archive:
@@ -78,16 +85,19 @@ class Site:
                     elif not member.is_dir():
                         kept.append(member.filename)
         self._before = self._scan()
+        if self._first_scan:
+            write_atomically(self._first_scan, json.dumps(self._before).encode())
         return _note("The working folder is mounted, so the job uses its own copies of {}.", kept)
 
     def _scan(self) -> dict[str, tuple[int, ...]]:
         return dict(archives.scan(self._folder, self.remote.exclude, self.remote.mounts))
 
-    def _written(self, now: dict[str, tuple[int, ...]]) -> dict[str, Path]:
+    def _written(self, now: dict[str, tuple[int, ...]], node: int) -> dict[str, Path]:
         """In the working folder and in those of `this_job`, by their names in the archive."""
         before = self._before or {}
         members = {f"work/{name}": self._folder / name for name in now if before.get(name) != now[name]}
-        for folder in (self._layout.logdir, self._layout.checkpoints):
+        # The lead's checkpoints are mirrored.
+        for folder in (self._layout.logdir, *[self._layout.checkpoints] * bool(node)):
             members |= {f"{folder.name}/{name}": folder / name for name, _ in archives.scan(folder)}
         for name in event_files.sizes(self._layout.logdir):  # They have travelled as they grew.
             members.pop(f"{self._layout.logdir.name}/{name}", None)
@@ -98,7 +108,7 @@ class Site:
         if self._before is None:
             return []
         now = self._scan()
-        members = self._written(now)
+        members = self._written(now, node)
         if node:
             lost = (name for name, path in members.items() if path.is_file() and not event_files.is_event_file(name))
             names = [name.removeprefix("work/") for name in lost]
@@ -113,13 +123,21 @@ class Site:
     def echo(self, text: str) -> None:
         """For `kubectl logs` and `docker logs`."""
         with suppress(OSError):
-            sys.stdout.buffer.write(text.encode(errors="replace"))
-            sys.stdout.buffer.flush()
+            self._console.write(text.encode(errors="replace"))
+            self._console.flush()
 
     def out_of_memory(self) -> str | None:
         """A sentence, if the kernel has killed a process for want of memory since the last call."""
         before, self._kills = self._kills, _oom_kills()
         return describe_out_of_memory(self.remote.memory) if self._kills > before else None
+
+
+def _console(seat: Seat) -> BinaryIO:
+    """The instance's stdout. In a warm one that is its host's."""
+    with suppress(OSError):
+        if seat.console:
+            return open(seat.console, "ab")
+    return sys.stdout.buffer
 
 
 def _note(text: str, names: list[str]) -> list[str]:
@@ -141,4 +159,4 @@ def _oom_kills() -> int:
 
 def wait_for(path: Path) -> None:
     while not path.exists():
-        time.sleep(0.02)
+        time.sleep(0.005)

@@ -29,6 +29,8 @@ class Status(str, Enum):
 
 EXIT_CODES = {Status.COMPLETE: 0, Status.FAILED: 70, Status.STOPPED: 71}
 """With which a remote lead leaves when all has gone in order, so that `kubectl` shows how the job went."""
+TERMINATED = 143
+"""With which an agent leaves after SIGTERM, for its backend to start another."""
 
 
 @dataclass
@@ -41,6 +43,13 @@ class State:
     """The exception that ended the job's code, as `failures.describe` gives it, with its `rank`."""
     lost_node: int | None = None
     """The node that was first taken from the job. The backend may know why."""
+    attempt: int = 0
+    is_restarting: bool = False
+    """Whether an attempt has been given up, and `attempt` counts the next one already."""
+    lead: str = ""
+    """Random. It tells the lead's folder from the empty one of an instance in its place."""
+    is_disk_full: bool = False
+    """Whether the job waits for room in the home, as `reason` says."""
     is_fetching: bool = False
     """Whether the job's code has ended, and its results are on their way here."""
     progress: float | None = None

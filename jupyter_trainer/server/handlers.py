@@ -11,6 +11,7 @@ from jupyter_server.base.handlers import APIHandler
 from tornado.web import authenticated
 
 from .. import console
+from ..client import warm
 from ..client.debugging.session import DebugSession
 from ..client.registry import all_jobs
 from ..errors import JobNotFoundError, OptionError, TrainerError
@@ -51,7 +52,14 @@ class Jobs(_Handler):
     @authenticated
     @authorized
     async def get(self) -> None:
-        await self.reply(lambda: {"jobs": self.roster.summaries()})
+        await self.reply(lambda: {"jobs": self.roster.summaries(), "warm": warm.idle()})
+
+
+class Warm(_Handler):
+    @authenticated
+    @authorized
+    async def delete(self) -> None:
+        await self.reply(lambda: {"count": warm.end_idle()})
 
 
 class Discovery(_Handler):
@@ -148,6 +156,7 @@ class Proxy(_Handler):
 _JOB = "jobs/([a-z0-9-]+)"
 ROUTES = {
     "jobs": Jobs,
+    "warm": Warm,
     "discovery": Discovery,
     _JOB: OneJob,
     f"{_JOB}/log": Log,

@@ -9,6 +9,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
+from ..client import warm
 from ..client.job import Job
 from ..errors import JobNotFoundError, TrainerError
 from ..frontend import tables
@@ -37,6 +38,7 @@ class Roster:
         while True:
             try:
                 self.summaries()
+                warm.remove_ended()
             except Exception:
                 self._log.exception("jupyter-trainer cannot look after its jobs")
                 time.sleep(60)

@@ -1,7 +1,7 @@
 """Runs each node as a container."""
 
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
@@ -10,9 +10,10 @@ from ... import console
 from ...errors import OptionError, TrainerError, root_cause
 from ...jobs.folder import JobFolder
 from ...runtime.layout import load, save
+from ...runtime.plan import Plan
 from ...runtime.site import describe_out_of_memory
 from ...runtime.wire import Stream
-from .. import gpus, remote
+from .. import gpus, remote, restarts
 from ..base import MASK, Backend, Finding, Sighting
 from ..capacity import Capacity
 from ..local import claimed_gpus
@@ -77,13 +78,19 @@ class ContainerBackend(Backend):
         self._check_volumes(engine)
         for image in dict.fromkeys(map(self._image, range(spec.size))):
             self._pull(engine, image)
-        folders = [remote.SCRATCH, *([] if spec.working_dir else [self.working_dir()])]
-        boot = requests.boot_archive(remote.boot_files(folder, secrets), folders)
         save(_handle(folder), engine.address)
         if spec.size > 1:
             with _asking(engine) as api:
                 api.create_network(requests.network_name(job_id), driver="bridge", labels={remote.ID_LABEL: job_id})
-        for node in range(spec.size):
+        self._create(engine, host, folder, range(spec.size), secrets)
+
+    def _create(
+        self, engine: Engine, host: requests.Host, folder: JobFolder, nodes: Iterable[int], secrets: dict[str, str]
+    ) -> None:
+        spec, job_id = self.spec, folder.record.id
+        folders = [remote.SCRATCH, *([] if spec.working_dir else [load(folder.plan, Plan).working_dir])]
+        boot = requests.boot_archive(remote.boot_files(folder, secrets), folders)
+        for node in nodes:
             try:
                 self._run(engine, folder, node, requests.container(spec, folder.name, job_id, node, host), boot)
             except EngineError as error:
@@ -98,6 +105,30 @@ class ContainerBackend(Backend):
                     ) from None
                 request = requests.container(spec, folder.name, job_id, node, host, with_gpus=False)
                 self._run(engine, folder, node, request, boot)
+
+    def replace(self, folder: JobFolder) -> bool:
+        """A container that has stopped is started again, with its files. One that is gone is made anew."""
+        if not self.spec.retries or not (engine := _engine(folder)):
+            return False
+        states = [
+            (_lookup(engine, "inspect_container", _name(folder, node)) or {}).get("State")
+            for node in range(self.spec.size)
+        ]
+        if any(state and state["Status"] == "removing" for state in states):
+            return True
+        if states[0] and not states[0]["Running"] and remote.outcome(states[0]["ExitCode"]):
+            return False
+        gone = [node for node, state in enumerate(states) if not state]
+        secrets = restarts.secrets_again(self.spec) if gone else {}
+        if not restarts.take_turn(folder):
+            return False
+        for node, state in enumerate(states):
+            # One that has left in order is needed only if the whole job is to run again.
+            if state and not state["Running"] and (state["ExitCode"] or 0 in gone):
+                with suppress(EngineError), _asking(engine) as api:  # It may be in the middle of its removal.
+                    api.start(_name(folder, node))
+        self._create(engine, _host(engine), folder, gone, secrets)
+        return True
 
     def _run(self, engine: Engine, folder: JobFolder, node: int, request: dict[str, Any], boot: bytes) -> None:
         with _asking(engine) as api:

@@ -195,8 +195,8 @@ def _stranger(api: Api, name: str, job_id: str) -> Stranger:
     def record() -> tuple[Record, bytes] | None:
         if not (secret := api.find(f"secrets/{manifests.unique_name(name, job_id)}")):
             return None
-        data = secret["data"]
-        return from_json(base64.b64decode(data[_RECORD]), Record), base64.b64decode(data[BOOT_SECRET])
+        found = from_json(base64.b64decode(secret["data"][_RECORD]), Record)
+        return None if found.work == "pool" else (found, base64.b64decode(secret["data"][BOOT_SECRET]))
 
     return Stranger(job_id, record, lambda folder: save(_handle_path(folder), _Handle(asdict(api.target), name)))
 

@@ -26,6 +26,8 @@ _NEVER_ADMITTED = {
     "is invalid": "Check the options and --pod-patch.",
 }
 _OPERATOR_WAIT_S = 10
+_KILLED = (137, 143, 255)
+"""Exit codes: SIGKILL, SIGTERM, and a restart of the pod's machine."""
 _REFUSALS = ("FailedCreate", "TrainJobResourcesCreationFailed")
 Events = Callable[[Manifest], list[Manifest]]
 """Gives an object's events, oldest first."""
@@ -66,6 +68,13 @@ def diagnose(job: Manifest, pods: list[Manifest], spec: JobSpec, events: Events)
         {},
     )
     has_ended = bool(verdict) or any(map(status.get, ("failed", "succeeded", "uncountedTerminatedPods")))
+    if (
+        spec.retries
+        and not verdict
+        and not (lead and is_reader(lead))
+        and _is_regrouping(job, pods, spec, sighting, events)
+    ):
+        return sighting
     sighting.is_up = bool(lead and "running" in _state(lead))
     sighting.is_over = _has_ended(lead) if lead else has_ended
 
@@ -94,6 +103,43 @@ def diagnose(job: Manifest, pods: list[Manifest], spec: JobSpec, events: Events)
         waits = (_waiting(pod, events) for pod in pods if pod["status"]["phase"] == "Pending")
         sighting.waiting = next(waits, "")
     return sighting
+
+
+def _is_regrouping(job: Manifest, pods: list[Manifest], spec: JobSpec, sighting: Sighting, events: Events) -> bool:
+    """If the Job has lost a pod, which it replaces, complete the sighting."""
+    lost = [pod for pod in pods if _is_lost(pod)]
+    if not (
+        lost
+        or job.get("status", {}).get("failed")
+        or job.get("status", {}).get("uncountedTerminatedPods", {}).get("failed")
+    ):
+        return False
+    lead, sound = lead_of(pods), [pod for pod in pods if pod not in lost]
+    if lead in sound and _has_ended(lead):
+        return False
+    sighting.is_up = bool(lead and "running" in _state(lead))
+    sighting.loss = next(filter(None, (_failure(pod, spec) for pod in reversed(lost))), "A pod of the job was deleted.")
+    sighting.failure = next(filter(None, (_failure(pod, spec) for pod in sound)), "")
+    if (
+        not spec.storage
+        and any(map(_has_ended, sound))
+        and not any(pod is lead and "running" in _state(pod) for pod in sound)
+    ):
+        sighting.failure = "Its first pod was lost with its results, after the others had left. Run the job again."
+    pending = [pod for pod in sound if pod["status"]["phase"] == "Pending"]
+    sighting.waiting_since = max(
+        (datetime.fromisoformat(pod["metadata"]["creationTimestamp"]).timestamp() for pod in pending), default=None
+    )
+    if pending or len(sound) < spec.size:
+        sighting.waiting = _waiting(pending[0], events) if pending else "Waiting for a lost pod to be replaced"
+    return True
+
+
+def _is_lost(pod: Manifest) -> bool:
+    """Taken away or killed, unlike one that has failed by itself and would again."""
+    code = _state(pod).get("terminated", {}).get("exitCode")
+    is_taken = "deletionTimestamp" in pod["metadata"] or _condition(pod, "DisruptionTarget").get("status") == "True"
+    return is_taken or code in _KILLED or (code is None and pod["status"]["phase"] == "Failed")
 
 
 def _state(pod: Manifest) -> Manifest:

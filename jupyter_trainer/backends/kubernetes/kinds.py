@@ -6,6 +6,7 @@ from typing import ClassVar
 
 from ...errors import OptionError
 from ...options.spec import OPTIONS, Group, JobSpec
+from ...runtime.status import EXIT_CODES
 from .. import remote
 from . import manifests
 from .manifests import Launch, Manifest, without_empty
@@ -31,8 +32,15 @@ class Kind(ABC):
 
     def review(self, spec: JobSpec) -> None:
         """Refuse the options that it cannot carry."""
+        self._review_retries(spec)
         if spec.runtime:
             raise OptionError("--runtime names the training runtime of a TrainJob. Add --kind trainjob.")
+
+    def _review_retries(self, spec: JobSpec) -> None:
+        if spec.retries and self.operator:
+            raise OptionError(
+                f"--retries needs a say in how pods are replaced, which a {self.title} does not give. Use --kind job."
+            )
 
     @abstractmethod
     def objects(self, launch: Launch) -> list[Manifest]:
@@ -61,6 +69,22 @@ def _kept_s(spec: JobSpec) -> int | None:
     return None if spec.storage or spec.keep_instances else _KEPT_S
 
 
+def _retry_policy(launch: Launch) -> Manifest:
+    """The lead counts the attempts, and each may cost every pod. Its own verdict ends the Job."""
+    if not launch.spec.retries or launch.program:
+        return {"backoffLimit": launch.spec.retries if launch.spec.size == 1 else 0}
+    verdicts = {
+        "containerName": manifests.CONTAINER,
+        "operator": "In",
+        "values": sorted(filter(None, EXIT_CODES.values())),
+    }
+    return {
+        "backoffLimit": (launch.spec.retries + 1) * launch.spec.size,
+        # With a policy, a pod is replaced only once it has ended, so two leads never share a folder.
+        "podFailurePolicy": {"rules": [{"action": "FailJob", "onExitCodes": verdicts}]},
+    }
+
+
 class IndexedJob(Kind):
     """A Job has one pod template, so each further role is a Job of its own."""
 
@@ -81,7 +105,7 @@ class IndexedJob(Kind):
             "completionMode": "Indexed",
             "completions": group.count,
             "parallelism": group.count,
-            "backoffLimit": 0,
+            **_retry_policy(launch),
             "suspend": bool(launch.spec.queue),
             "ttlSecondsAfterFinished": _kept_s(launch.spec),
             "template": template,
@@ -163,6 +187,7 @@ class TrainJob(Kind):
 
     def review(self, spec: JobSpec) -> None:
         _refuse_roles(spec, self.title)
+        self._review_retries(spec)
         _refuse(spec, "A TrainJob", "runtime_class", "priority", "image_pull_policy", "pod_patch")
 
     def review_shape(self, launch: Launch) -> None:

@@ -10,7 +10,7 @@ from typing import Any
 import humanize
 
 from ... import console
-from ...client import cleaning
+from ...client import cleaning, warm
 from ...client.registry import all_jobs
 from ...client.submission import Submission
 from ...errors import OptionError
@@ -84,13 +84,14 @@ def _delete(call: Call) -> None:
 
 @command("clean", "age", "all")
 def _clean(call: Call) -> None:
-    """Remove old jobs and unused package environments."""
+    """Remove old jobs, idle warm instances and unused data."""
     age_s = 0 if call.arguments.all else call.value("--older-than", values.duration)
+    ended = warm.end_idle(call.chosen_backend())
     removed, freed = cleaning.clean(age_s, call.chosen_backend())
     rest = f" Jobs that ended in the last {call.arguments.older_than} stay; --all removes those too." if age_s else ""
-    console.answer(
-        f"Removed {len(removed)} job{'s' * (len(removed) != 1)} and freed {humanize.naturalsize(freed)}.{rest}"
-    )
+    jobs = f"{len(removed)} job{'s' * (len(removed) != 1)}"
+    instances = f" Ended {ended} warm instance{'s' * (ended != 1)}." if ended else ""
+    console.answer(f"Removed {jobs} and freed {humanize.naturalsize(freed)}.{instances}{rest}")
 
 
 @command("submit", "command", options=frozenset(OPTIONS) - names_in("Variables"))

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from typing import Any
 
 from ... import console
-from ...client import availability, pods
+from ...client import availability, pods, warm
 from ...client.debugging.session import DebugSession
 from ...client.registry import all_jobs, find_job
 from ...client.tunnels import Tunnel
@@ -25,7 +25,8 @@ def _top(call: Call) -> None:
     """Show the GPUs by node or by job."""
     subject = call.expand(call.arguments.subject).removesuffix("s")
     if subject == "job":
-        jobs = top.jobs_facts(all_jobs(call.options, call.chosen_backend()))
+        warm.remove_ended()
+        jobs = top.jobs_facts(all_jobs(call.options, call.chosen_backend()), warm.idle(call.chosen_backend()))
         return call.answer(jobs, lambda: top.jobs_text(jobs))
     if subject != "node":
         raise OptionError(f'top shows "node" or "job", not "{call.expand(call.arguments.subject)}".')

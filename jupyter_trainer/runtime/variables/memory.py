@@ -13,7 +13,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any, ClassVar, NamedTuple
 
-from .store import CHUNK_BYTES, Blob, Store, chunks, digest
+from .store import CHUNK_BYTES, Blob, Store
 
 _SPARSE_BYTES = 1 << 20
 
@@ -104,9 +104,7 @@ class Block:
             if memory.tobytes() != self.blob:
                 yield 0, memory
             return
-        for name, (offset, chunk) in zip(self.blob, chunks(memory), strict=True):
-            if digest(chunk) != name:
-                yield offset, chunk
+        yield from self.store.differences(self.blob, memory)
 
     def write(self, store: Store, pieces: list[tuple[int, Blob]]) -> None:
         """Take over the other side's `changes`."""

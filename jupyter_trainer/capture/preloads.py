@@ -1,0 +1,66 @@
+"""Which libraries a warm worker may import before a job's own code runs."""
+
+import ast
+import os
+import re
+import sys
+from collections.abc import Iterator
+from contextlib import suppress
+from importlib.util import find_spec
+from pathlib import Path
+
+from ..runtime.preloading import LIBRARIES
+from .modules import find_modules
+from .payload import Payload
+
+_MOST_FILES = 300
+"""Of the user's own. More would take longer to read than preloading saves."""
+_PLAIN_READ = r"\.get\(|\.copy\(|\[[^\]\n]*\](?!\s*[+|]?=[^=])"
+_WRITES_ENVIRONMENT = re.compile(
+    rf"putenv|unsetenv|load_dotenv|\bdel\s+[\w.]*environ|(?<!in os\.)\benvironb?\b(?!{_PLAIN_READ})"
+)
+
+
+def preloads(payload: Payload) -> list[str]:
+    """None for code that may write the environment, which libraries read as they are imported."""
+    named = {*payload.packer.modules, *payload.needs.imports, *payload.submodules, *_from_imports(payload.source.tree)}
+    modules = find_modules(Path.cwd(), {name.partition(":")[0] for name in named}, [], _MOST_FILES)
+    libraries = modules.installed & LIBRARIES
+    if not libraries or len(modules.sources) > _MOST_FILES:
+        return []
+    files = [*modules.sources, *map(_first_file, modules.installed - LIBRARIES)]
+    if _writes_environment(payload) or any(_file_writes_environment(path) for path in files if path):
+        return []
+    if "torch" in libraries and ("optim" in payload.needs.words or any("torch.optim" in name for name in named)):
+        named.add("torch._dynamo")  # An optimizer imports it when first used, which takes as long as torch itself.
+    # Importing one of scikit-learn's experimental modules is how it is switched on.
+    inner = {name for name in named if re.split("[.:]", name)[0] in libraries and "experimental" not in name}
+    return sorted(libraries | inner)
+
+
+def _from_imports(tree: ast.AST) -> Iterator[str]:
+    """Libraries such as transformers import most of their code only when a name is asked for."""
+    for node in ast.walk(tree):
+        if isinstance(node, ast.ImportFrom) and node.module and not node.level:
+            yield from (f"{node.module}:{alias.name}" for alias in node.names)
+
+
+def _writes_environment(payload: Payload) -> bool:
+    if any(value is os.environ for value in payload.values.values()):
+        return True
+    # The source of a helper is its whole cell, of which only the helper runs in the job.
+    helpers = payload.packer.sources.values() if _WRITES_ENVIRONMENT.search(" ".join(payload.needs.words)) else ()
+    return any(map(_WRITES_ENVIRONMENT.search, (payload.source.text, *helpers)))
+
+
+def _first_file(package: str) -> Path | None:
+    with suppress(ImportError, ValueError):
+        origin = getattr(sys.modules.get(package), "__file__", None) or getattr(find_spec(package), "origin", None)
+        return Path(origin) if origin else None
+    return None
+
+
+def _file_writes_environment(path: Path) -> bool:
+    with suppress(OSError):
+        return path.suffix == ".py" and bool(_WRITES_ENVIRONMENT.search(path.read_text("utf-8", "replace")))
+    return False

@@ -1,0 +1,60 @@
+"""The data store: chunks that jobs have in common, so that unchanged data is neither written nor sent again.
+
+It holds hard links. A job's folder has links of its own, and stays whole whatever is evicted here.
+"""
+
+import os
+from collections.abc import Iterable
+from contextlib import suppress
+from pathlib import Path
+
+
+class Cache:
+    """Any number of processes may use one folder. Without one, or without hard links, it just never has anything."""
+
+    def __init__(self, folder: Path | str | None = None) -> None:
+        self._folder = Path(folder) if folder else None
+
+    def lend(self, digest: str, size: int, target: Path) -> bool:
+        """Put those bytes at `target`, if they are here."""
+        if not self._folder:
+            return False
+        try:
+            source = self._folder / digest
+            if source.stat().st_size != size:  # Cut short by a power failure.
+                source.unlink()
+                return False
+            os.link(source, target)
+            os.utime(source)
+        except OSError:
+            return False
+        return True
+
+    def keep(self, digest: str, source: Path) -> None:
+        if self._folder:
+            with suppress(OSError):
+                self._folder.mkdir(mode=0o700, exist_ok=True)
+                os.link(source, self._folder / digest)
+
+    def trim(self, most_bytes: int) -> None:
+        """Evict what was used longest ago, until the rest fits."""
+        entries = sorted(self._entries(), key=lambda entry: entry[1].st_mtime_ns, reverse=True)
+        for path, facts in entries:
+            most_bytes -= facts.st_size
+            if most_bytes < 0:
+                path.unlink(missing_ok=True)
+
+    def drop_unused(self, digests: Iterable[str] | None = None) -> int:
+        """Remove those, or all, that no job has. Returns their size."""
+        unused = [(path, facts.st_size) for path, facts in self._entries(digests) if facts.st_nlink == 1]
+        for path, _ in unused:
+            path.unlink(missing_ok=True)
+        return sum(size for _, size in unused)
+
+    def _entries(self, digests: Iterable[str] | None = None) -> list[tuple[Path, os.stat_result]]:
+        found = []
+        if self._folder and self._folder.is_dir():
+            for path in self._folder.iterdir() if digests is None else map(self._folder.joinpath, digests):
+                with suppress(FileNotFoundError):
+                    found.append((path, path.stat()))
+        return found
