@@ -78,7 +78,7 @@ class Cell:
 
 
 class Kernel:
-    def __init__(self, folder, env=None):
+    def __init__(self, folder, env=None, first_cell="%load_ext jupyter_trainer"):
         self.folder = folder
         self.widgets, self._replies, self._cells = {}, [], {}
         self.manager = KernelManager()
@@ -90,7 +90,7 @@ class Kernel:
         self.client = self.manager.client()
         self.client.start_channels()
         self.client.wait_for_ready(60)
-        self.run("%load_ext jupyter_trainer")
+        self.run(first_cell)
 
     def start(self, code):
         self.cell = self._cells[self.client.execute(code, stop_on_error=False)] = Cell()

@@ -1,0 +1,98 @@
+"""The workloads of Docker and Kubernetes."""
+
+import os
+import socket
+import subprocess
+import time
+from contextlib import contextmanager
+
+from bench import cell_s, seconds
+from on_this_machine import ANSWERED, LOAD
+
+from jupyter_trainer.backends.kubernetes import api
+from jupyter_trainer.backends.remote import DEFAULT_IMAGE
+
+SIZE = 200_000_000
+ECHO = f"""
+import socket
+server = socket.create_server(("127.0.0.1", 9000))
+while True:
+    with server.accept()[0] as caller, caller.makefile("rb") as stream:
+        caller.sendall(stream.read({SIZE}))
+"""
+
+
+def docker(bench):
+    command = ["docker", "run", "--rm", DEFAULT_IMAGE, "python3", "-c", "print(42)"]
+    with bench.kernel(LOAD) as kernel:
+        bench.in_turn(
+            bench.row("Docker, warm", "`docker run`", 0.5),
+            lambda: cell_s(kernel, "%%train -b docker --keep-warm 5m\nanswer = 42", ANSWERED),
+            lambda: seconds(subprocess.check_output, command),
+        )
+
+
+def _pod(code):
+    container = {"name": "main", "image": DEFAULT_IMAGE, "command": ["python3", "-c", code]}
+    return {"restartPolicy": "Never", "terminationGracePeriodSeconds": 0, "containers": [container]}
+
+
+def _wait(condition):
+    while not condition():
+        time.sleep(0.05)
+
+
+def _bare_job_s(cluster):
+    """Until the Job has succeeded and its line has been read."""
+    began, name = time.perf_counter(), f"bare-{os.urandom(3).hex()}"
+    cluster.call("POST", "jobs", {"metadata": {"name": name}, "spec": {"template": {"spec": _pod("print(42)")}}})
+    _wait(lambda: cluster.call("GET", f"jobs/{name}")["status"].get("succeeded"))
+    (pod,) = cluster.items("pods", labelSelector=f"job-name={name}")
+    assert cluster.call("GET", f"pods/{pod['metadata']['name']}/log") == "42\n"
+    took = time.perf_counter() - began
+    cluster.call("DELETE", f"jobs/{name}", {"propagationPolicy": "Background"})
+    return took
+
+
+def kubernetes(bench):
+    cluster = api.connect(api.choose(None, None, None))
+    with bench.kernel(LOAD) as kernel:
+        for name, option, target in (("cold", "", 1.5), ("warm", "--keep-warm 5m", 0.2)):
+            bench.in_turn(
+                bench.row(f"Kubernetes, {name}", "a bare Job", target),
+                lambda option=option: cell_s(kernel, f"%%train -b kubernetes {option}\nanswer = 42", ANSWERED),
+                lambda: _bare_job_s(cluster),
+            )
+
+
+@contextmanager
+def _echoing_port():
+    cluster, name = api.connect(api.choose(None, None, None)), f"echo-{os.urandom(3).hex()}"
+    cluster.call("POST", "pods", {"metadata": {"name": name}, "spec": _pod(ECHO)})
+    try:
+        _wait(lambda: cluster.call("GET", f"pods/{name}")["status"]["phase"] == "Running")
+        with subprocess.Popen(["kubectl", "port-forward", name, ":9000"], stdout=subprocess.PIPE, text=True) as kubectl:
+            try:
+                yield int(kubectl.stdout.readline().split()[2].rpartition(":")[2])
+            finally:
+                kubectl.terminate()
+    finally:
+        cluster.call("DELETE", f"pods/{name}")
+
+
+def transfer(bench):
+    """New bytes each time, so that nothing is known on either side."""
+    make = f"import numpy as np; x = np.random.default_rng().random({SIZE // 8})"
+
+    def ours():
+        kernel.run(make)
+        return cell_s(kernel, "%%train -b kubernetes --keep-warm 5m\ny = x + 1", "(y == x + 1).all()")
+
+    def echo(data):
+        with socket.create_connection(("127.0.0.1", port)) as connection, connection.makefile("rb") as stream:
+            connection.sendall(data)
+            assert len(stream.read(SIZE)) == SIZE
+
+    with bench.kernel(LOAD) as kernel, _echoing_port() as port:
+        row = bench.row("200 MB to a warm pod, and back", "`kubectl port-forward`", 1.25)
+        bench.in_turn(row, ours, lambda: seconds(echo, os.urandom(SIZE)))

@@ -1,0 +1,56 @@
+"""Times jupyter-trainer beside its peers, and prints the table of docs/performance.md."""
+
+import argparse
+import os
+import sys
+import tempfile
+from pathlib import Path
+
+import elsewhere
+import on_this_machine as here
+import pytest
+from backends import why_absent
+from bench import Bench
+
+from jupyter_trainer.client import warm
+from jupyter_trainer.client.registry import stored_jobs
+
+WORKLOADS = {
+    each.__name__: each
+    for each in (
+        *(here.first, here.again, here.data, here.scaling, here.logs, here.training, here.listing),
+        *(elsewhere.docker, elsewhere.kubernetes, elsewhere.transfer),
+    )
+}
+BACKENDS = {"docker": "docker", "kubernetes": "kubernetes", "transfer": "kubernetes"}
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("workloads", nargs="*", help=f"of: {', '.join(WORKLOADS)} (default: all)")
+    parser.add_argument("--rounds", type=int, default=5)
+    arguments = parser.parse_args()
+    if unknown := set(arguments.workloads) - WORKLOADS.keys():
+        parser.error(f"there is no workload {', '.join(unknown)}")
+    print("| Work | Ours | Against | Theirs | Ratio | Target |\n|---|---|---|---|---|---|", flush=True)
+    for name in arguments.workloads or WORKLOADS:
+        if name in BACKENDS and (reason := why_absent(BACKENDS[name])):
+            print(f"{name} is skipped: {reason}", file=sys.stderr)
+            continue
+        with tempfile.TemporaryDirectory() as scratch, pytest.MonkeyPatch.context() as patch:
+            for variable in ("JUPYTER_TRAINER_HOME", "JUPYTER_CONFIG_DIR", "IPYTHONDIR"):
+                patch.setenv(variable, os.path.join(scratch, variable.lower()))
+            if name not in BACKENDS:
+                patch.setenv("KUBECONFIG", os.devnull)
+            (bench := Bench(Path(scratch, "notebooks"), arguments.rounds)).folder.mkdir()
+            try:
+                WORKLOADS[name](bench)
+            finally:
+                for job in stored_jobs():
+                    job.delete()
+                warm.end_idle()
+        print(*bench.rows.values(), sep="\n", flush=True)
+
+
+if __name__ == "__main__":
+    main()
