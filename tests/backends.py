@@ -51,8 +51,8 @@ def selector(home, job):
     return "jupyter-trainer/id=" + json.loads((home / "jobs" / job / "job.json").read_text())["id"]
 
 
-def objects(kinds, label, **options):
-    return json.loads(kubectl("get", kinds, "--selector", label, "--output", "json", **options))["items"]
+def objects(kinds, label, *flags, **options):
+    return json.loads(kubectl("get", kinds, "--selector", label, "--output", "json", *flags, **options))["items"]
 
 
 def leftovers(backend, label):

@@ -73,6 +73,10 @@ class Server:
         assert got == status, body
         return json.loads(body, parse_constant=lambda word: 1 / 0)
 
+    def kill(self):
+        self._process.kill()
+        self._process.wait()
+
     def close(self):
         self._process.terminate()
         self._process.wait()

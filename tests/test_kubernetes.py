@@ -4,66 +4,27 @@ import base64
 import json
 import os
 import re
-import subprocess
-import time
 from pathlib import Path
 from urllib.parse import urlsplit
 
 import pytest
-import yaml
-from backends import ADMIN, KUBECONFIG, kubectl, leftovers, objects, selector
+from backends import ADMIN, kubectl, leftovers, objects, selector
+from cluster import PATCH, Tenant, flat_config, on_test_bed
 from kernel import eventually
-from proxy import Proxy
 
 pytestmark = pytest.mark.backends("kubernetes")
-on_test_bed = pytest.mark.skipif(
-    "TESTBED_NOTEBOOK_KUBECONFIG" not in os.environ, reason="needs the test bed's GPUs, claim or runtime class"
-)
-
 SLEEP = "\nimport time; print('in'); time.sleep(600)"
-MANUAL = (Path(__file__).parents[1] / "docs/kubernetes.md").read_text()
-ROLE, PATCH = re.findall(r"```yaml\n(.*?)```", MANUAL, re.DOTALL)
 
 
 def pods(home, job, **options):
     return objects("pods", selector(home, job), **options)
 
 
-def flat_config(path=KUBECONFIG):
-    return json.loads(kubectl("config", "view", "--flatten", "--minify", "--output", "json", config=path))
-
-
-class Tenant:
-    """A namespace of its own, and an account there with the manual's Role and no more."""
-
-    def __init__(self, path):
-        self.name, self.path, self.config = f"trainer-test-{os.urandom(3).hex()}", path, flat_config(ADMIN)
-        self.config["contexts"][0]["context"]["namespace"] = self.name
-        self.admin("create", "namespace", self.name)
-        self.admin("create", "serviceaccount", "user")
-        self.admin("create", "--filename", "-", manifest=yaml.safe_load(ROLE))
-        self.admin("create", "rolebinding", "user", "--role=jupyter-trainer", f"--serviceaccount={self.name}:user")
-        self.log_in("first")
-
-    def admin(self, *words, **options):
-        return kubectl("--namespace", self.name, *words, config=ADMIN, **options)
-
-    def log_in(self, key):
-        """The token is good until the Secret `key` is deleted."""
-        self.admin("create", "secret", "generic", key)
-        token = self.admin("create", "token", "user", "--bound-object-kind=Secret", f"--bound-object-name={key}")
-        self.config["users"][0]["user"] = {"token": token.strip()}
-        self.save()
-
-    def save(self):
-        self.path.write_text(json.dumps(self.config))
-
-
 @pytest.fixture
 def tenant(tmp_path, cli):
     made = Tenant(tmp_path / "kubeconfig")
     yield made
-    made.admin("delete", "namespace", made.name, "--wait=false")
+    made.remove()
 
 
 @on_test_bed
@@ -181,40 +142,6 @@ def test_least_role_is_enough_and_a_quota_makes_the_job_wait(kernel, tenant):
     assert "unknown whether GPU pods need --runtime-class" in kernel.cell.said("note")
     kernel.interrupt()
     assert "was stopped" in kernel.finish().error[1]
-
-
-def test_job_survives_cut_and_silent_connections_and_a_new_token(kernel, tenant, tmp_path):
-    cluster = tenant.config["clusters"][0]["cluster"]
-    server = urlsplit(cluster["server"])
-    proxy, old = Proxy(server.hostname, server.port or 443), tmp_path / "old"
-    old.write_text(json.dumps(tenant.config))
-    cluster |= {"server": f"https://127.0.0.1:{proxy.port}", "tls-server-name": "kubernetes.default.svc"}
-    tenant.save()
-
-    def goes_on():
-        """Output that is written from now on arrives."""
-        now = time.time()
-        kernel.until(lambda cell: cell.stdout.endswith("\n") and float(cell.stdout.split()[-1]) > now + 1)
-
-    kernel.start(
-        f"%%train --kubeconfig {tenant.path}\nimport time; i = 0\n"
-        "try:\n    while True: print(i, time.time()); i += 1; time.sleep(0.1)\nexcept KeyboardInterrupt: pass"
-    )
-    goes_on()
-    proxy.silence()
-    goes_on()
-    tenant.log_in("second")
-    tenant.admin("delete", "secret", "first")
-    probe = ["kubectl", "--kubeconfig", old, "get", "pods"]
-    eventually(lambda: subprocess.run(probe, capture_output=True, check=False).returncode)
-    proxy.cut()
-    goes_on()
-    kernel.interrupt()
-    cell = kernel.finish()
-    proxy.close()
-    numbers = list(map(int, cell.stdout.split()[::2]))
-    assert (cell.error, numbers) == (None, list(range(len(numbers))))
-    assert kernel.value("i") >= len(numbers) - 1
 
 
 @pytest.mark.parametrize(("node", "how"), [(0, "deleted"), (1, "deleted"), (1, "evicted")])

@@ -122,6 +122,9 @@ class Backend(ABC):
     def check(self) -> list[Finding]:
         """Whether jobs can run here."""
 
+    def expect_call(self, folder: JobFolder) -> None:  # noqa: B027
+        """A hint that `connect` may soon be called, and should then be quick."""
+
     def release(self, folder: JobFolder) -> None:
         """The job has ended in good order, and needs its instances no more."""
         self.remove(folder)

@@ -165,7 +165,7 @@ class LocalBackend(Backend):
         if os.name != "posix":
             return [Finding("needs Linux or macOS", "Use WSL, or another --backend.")]
         free = shutil.disk_usage(home.private_folder("jobs")).free
-        remedy = "" if free > 1 << 30 else "Run `clean`, or point JUPYTER_TRAINER_HOME at a larger disk."
+        remedy = "" if free > 1 << 30 else home.MORE_ROOM
         try:
             found = ", ".join(gpu.model for gpu in gpus.visible_gpus()) or "none visible"
         except gpus.NoDriverError as error:

@@ -184,6 +184,7 @@ class PooledBackend(Backend):
     def release(self, folder: JobFolder) -> None:
         if pool := _pool_of(folder):
             pool.lease = Lease(pool.lease.shape, idle_until=time.time() + (self.spec.keep_warm or 0))
+            pool.backend.expect_call(pool)
 
     def remove(self, folder: JobFolder) -> None:
         if pool := _pool_of(folder):

@@ -3,6 +3,7 @@
 import fnmatch
 import os
 import re
+from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
@@ -13,13 +14,13 @@ from pathlib import Path, PurePath, PurePosixPath
 from humanize import naturalsize
 
 from ..errors import OptionError
-from ..runtime import archives
+from ..runtime import archives, limits
 from ..runtime.variables.references import Walker
 from .modules import files_in, find_modules, is_visible
 from .payload import Payload
 
 MOST_BYTES = 100_000_000
-"""For the files that are found by name. `--include` has no limit."""
+"""For the files that are found by name. `--include` sends any size."""
 _LONGEST_PATH = 1024
 _SHELL_WORD = re.compile(r"""[^\s=;&|<>()'"]+""")
 
@@ -43,6 +44,15 @@ class Luggage:
     """Paths that the job names, and that lead out of `root`."""
 
     def check_size(self) -> None:
+        if len(self.files) + len(self.fetched) > limits.FILES:
+            counts = Counter(
+                [*(path.relative_to(self.root).parts[0] for path in self.files), *["code"] * len(self.fetched)]
+            )
+            ((entry, count),) = counts.most_common(1)
+            raise OptionError(
+                f"A job may be sent at most {limits.FILES:,} files, and {entry} has {count:,}. "
+                f"Mount it with --data, pack it into an archive, or give --exclude {entry}."
+            )
         by_entry: dict[str, int] = {}
         for path in set(self.files) - self.included:
             entry = path.relative_to(self.root).parts[0]

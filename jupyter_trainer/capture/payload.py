@@ -9,8 +9,10 @@ from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any
 
-from ..errors import OptionError, did_you_mean
-from ..runtime import ambient
+from humanize import naturalsize
+
+from ..errors import OptionError, TrainerError, did_you_mean
+from ..runtime import ambient, limits
 from ..runtime.layout import Layout, write_atomically
 from ..runtime.plan import OUTSIDE_MODULES, SITE, STDLIB
 from ..runtime.variables import inputs, names, singletons
@@ -45,8 +47,18 @@ class Payload:
             self.needs.certain.append(name)
         self.packer = Packer(namespace, is_portable=is_portable)
         self.sent, self.left_behind = inputs.pack(self.packer, self.needs, extra=extra)
+        self._sizes = self.packer.sizes()
+        if sum(self._sizes.values()) > limits.VARIABLES_BYTES:
+            raise TrainerError(
+                f"A job's inputs may have at most {naturalsize(limits.VARIABLES_BYTES)}, and these have more: "
+                f"{self.largest()}. Load them inside the cell, from --data."
+            )
         self.values = {name: (extra or {}).get(name, namespace.get(name)) for name in self.sent}
         self.submodules = names.submodules(self.values.values(), self.needs.words)
+
+    def largest(self) -> str:
+        sizes = sorted(self._sizes.items(), key=lambda item: -item[1])[:3]
+        return ", ".join(f"{name} ({naturalsize(size)})" for name, size in sizes)
 
     @property
     def mentions_ranks(self) -> bool:

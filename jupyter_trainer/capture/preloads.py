@@ -19,6 +19,8 @@ _PLAIN_READ = r"\.get\(|\.copy\(|\[[^\]\n]*\](?!\s*[+|]?=[^=])"
 _WRITES_ENVIRONMENT = re.compile(
     rf"putenv|unsetenv|load_dotenv|\bdel\s+[\w.]*environ|(?<!in os\.)\benvironb?\b(?!{_PLAIN_READ})"
 )
+_PLAINLY_WRITES = re.compile(r"putenv|environ(\[[^\]\n]*\]\s*=[^=]|\.setdefault|\.update)")
+"""For installed packages, many of which mention the environment. The user's own code gets no benefit of doubt."""
 
 
 def preloads(payload: Payload) -> list[str]:
@@ -28,8 +30,9 @@ def preloads(payload: Payload) -> list[str]:
     libraries = modules.installed & LIBRARIES
     if not libraries or len(modules.sources) > _MOST_FILES:
         return []
-    files = [*modules.sources, *map(_first_file, modules.installed - LIBRARIES)]
-    if _writes_environment(payload) or any(_file_writes_environment(path) for path in files if path):
+    if _writes_environment(payload) or any(_WRITES_ENVIRONMENT.search(_text_of(path)) for path in modules.sources):
+        return []
+    if any(_PLAINLY_WRITES.search(_text_of(_first_file(name))) for name in modules.installed - LIBRARIES):
         return []
     if "torch" in libraries and ("optim" in payload.needs.words or any("torch.optim" in name for name in named)):
         named.add("torch._dynamo")  # An optimizer imports it when first used, which takes as long as torch itself.
@@ -60,7 +63,7 @@ def _first_file(package: str) -> Path | None:
     return None
 
 
-def _file_writes_environment(path: Path) -> bool:
+def _text_of(path: Path | None) -> str:
     with suppress(OSError):
-        return path.suffix == ".py" and bool(_WRITES_ENVIRONMENT.search(path.read_text("utf-8", "replace")))
-    return False
+        return path.read_text("utf-8", "replace") if path and path.suffix == ".py" else ""
+    return ""

@@ -146,6 +146,13 @@ def failure(
     return error
 
 
+def waits_for_room(folder: JobFolder, state: State) -> TrainerError:
+    return TrainerError(
+        f"{state.reason}. Job {folder.name} goes on, and keeps its results for its --hold. "
+        f"Make room, and then {console.command(f'attach {folder.name}')} brings them."
+    )
+
+
 def trouble(folder: JobFolder, state: State) -> TrainerError:
     ending = "was stopped" if state.status is Status.STOPPED else "failed"
     reason = state.reason if state.reason.endswith((".", "?")) else f"{state.reason}."

@@ -18,7 +18,9 @@ from .. import console
 from ..backends.base import Backend, Sighting
 from ..backends.restarts import NoSecretError
 from ..errors import TrainerError
+from ..jobs import home
 from ..jobs.folder import JobFolder
+from ..runtime import disk
 from ..runtime.layout import load, save
 from ..runtime.status import State, Status
 from .mirror import BlankLeadError, Mirror, call
@@ -64,7 +66,7 @@ class _Follower(threading.Thread):
         super().__init__(name=f"follows {folder.name}", daemon=True)
         self._folder, self._backend, self._folder_lock = folder, backend, lock
         self._verdict = folder.path / "verdict.json"
-        self._state = replace(folder.state(), is_fetching=False)
+        self._state = replace(folder.state(), is_fetching=False, is_disk_full=False)
         self._sighting, self._sighted_at = Sighting(), 0.0
         self._is_visit = folder.visiting.exists()
         self._has_revived, self._cause_of_death = False, ""
@@ -81,8 +83,11 @@ class _Follower(threading.Thread):
                 except _OverError:
                     return
                 except Exception as error:
+                    if disk.is_full(error):
+                        self._publish(f"The disk of {home.home()} is full", is_disk_full=True)
+                        time.sleep(1)
                     # A lead that has only just started is not listening yet, which is no news.
-                    if time.monotonic() - self._healthy_at > _QUIET_RETRIES_S or not self._sighting.is_up:
+                    elif time.monotonic() - self._healthy_at > _QUIET_RETRIES_S or not self._sighting.is_up:
                         self._publish(f"Out of touch with the job, and trying again: {error}")
                 was_just_well = self._sighting.is_up and time.monotonic() - self._healthy_at < 1
                 pause_s = _PAUSE_S if was_just_well else min(pause_s * 1.1, 2)
@@ -220,7 +225,7 @@ class _Follower(threading.Thread):
                 if not (folder.spec.keep_instances and self._state.started):
                     (self._backend.release if is_in_order else self._backend.remove)(folder)
         self._go_on()
-        save(folder.status, state)
+        disk.save_state(folder.status, state)
         self._verdict.unlink(missing_ok=True)
         raise _OverError
 
@@ -233,11 +238,11 @@ class _Follower(threading.Thread):
             self._shown_at = self._healthy_at
             self._publish(f"{verb} {console.progress_bar(done, total)}", done / total)
 
-    def _publish(self, reason: str, progress: float | None = None) -> None:
+    def _publish(self, reason: str, progress: float | None = None, *, is_disk_full: bool = False) -> None:
         shown = self._go_on()
-        state = replace(self._state, reason=reason, progress=progress)
+        state = replace(self._state, reason=reason, progress=progress, is_disk_full=is_disk_full)
         if state != shown:
-            save(self._folder.status, state)
+            disk.save_state(self._folder.status, state)
         if not state.is_fetching:
             self.has_looked.set()
 

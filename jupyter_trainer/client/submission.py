@@ -16,6 +16,7 @@ from filelock import BaseFileLock
 from .. import console
 from ..backends import backend_for, local, pooled, remote
 from ..capture import code, environment, files
+from ..capture.naming import name_of
 from ..capture.payload import RESULT, Payload, portable_path
 from ..capture.preloads import preloads
 from ..errors import OptionError, TrainerError
@@ -23,10 +24,11 @@ from ..jobs import home
 from ..jobs.folder import JobFolder, Record
 from ..options.requirements import requirements_text
 from ..options.spec import JobSpec, names_in
-from ..runtime import transfer
+from ..runtime import disk, transfer
 from ..runtime.archives import is_excluded
 from ..runtime.layout import save
 from ..runtime.plan import Plan, Remote
+from ..runtime.status import State
 from ..runtime.variables.store import Store
 from . import follower, tensorboards
 from .job import Job
@@ -78,6 +80,7 @@ class Submission:
             debug_rank=spec.debug_rank,
             debug_timeout_s=spec.debug_timeout,
             has_gpus=bool(spec.gpus) if self.backend.is_remote else spec.gpus != 0,
+            disk_wait_s=0 if self.backend.is_remote else spec.hold,
             retries=spec.retries,
             keep_warm_s=local.KEEP_WARM_S * (not self.backend.is_remote) if spec.keep_warm is None else spec.keep_warm,
             store_bytes=spec.store_size,
@@ -226,6 +229,10 @@ class Submission:
             with suppress(TrainerError):
                 self.backend.remove(folder)
             shutil.rmtree(folder.path, ignore_errors=True)
+            if disk.is_full(error):
+                home.cache().drop_unused()
+                inputs = f" for {self.payload.largest()}" if self.payload and self.payload.sent else ""
+                raise TrainerError(f"The disk of {home.home()} has no room{inputs}. {home.MORE_ROOM}") from None
             if isinstance(error, OSError):
                 doctor = console.command("doctor")
                 raise TrainerError(f"The job could not be started in {folder.path}: {error}. Try {doctor}.") from None
@@ -238,12 +245,14 @@ class Submission:
         if twin:
             size = _share(twin, folder)
         else:
-            store = Store(folder.data, home.cache())
+            store = Store(folder.data, home.cache(), name_of=name_of)
             size = self.payload.write(folder, store) if self.payload else 0
             size += self.luggage.write(folder.sent_files) if is_remote else -min(size, sum(store.borrowed.values()))
             if folder.data.exists():
                 home.cache().trim(self.spec.store_size)
         save(folder.plan, self.plan)
+        if is_remote:
+            save(folder.status, State())  # A full disk has room only in files that exist.
         options = self.spec.chosen()
         record = Record(folder.name, family, self._work, created, os.getcwd(), options, size, secrets.token_hex(8))
         notebook = Path(os.environ.get("JPY_SESSION_NAME", ""))

@@ -18,12 +18,12 @@ from ..jobs import home
 from ..jobs.folder import JobFolder
 from ..options import values
 from ..options.spec import JobSpec
+from ..runtime import limits
 from ..runtime.status import Status
 from .job import Job
 from .submission import Submission
 from .sweep import Sweep
 
-MOST_TRIALS = 1000
 _TURN_S = 0.1
 _LENT_BYTES = 1 << 20
 
@@ -38,11 +38,12 @@ def choices_of(spec: JobSpec, namespace: dict[str, Any]) -> dict[str, list[Any]]
         except Exception as error:
             raise OptionError(f"--sweep {name}={text}: {error}. Write it like lr=[0.1, 0.01].") from None
         is_list = isinstance(given, Iterable) and not isinstance(given, (str, bytes, dict))
-        choices[name] = list(itertools.islice(given, MOST_TRIALS + 1)) if is_list else []
+        choices[name] = list(itertools.islice(given, limits.TRIALS + 1)) if is_list else []
         if not choices[name]:
             raise OptionError(f"--sweep {name}={text} needs a list with at least one value, such as [0.1, 0.01].")
-    if math.prod(map(len, choices.values())) > MOST_TRIALS:
-        raise OptionError(f"A sweep may have at most {MOST_TRIALS} trials. Give --sweep fewer values.")
+    if math.prod(map(len, choices.values())) > limits.TRIALS:
+        longest = max(choices, key=lambda name: len(choices[name]))
+        raise OptionError(f"A sweep may have at most {limits.TRIALS} trials. Give --sweep {longest} fewer values.")
     return choices
 
 
@@ -75,7 +76,7 @@ def start(submission: Submission, choices: dict[str, list[Any]]) -> Sweep:
 def _parallel(spec: JobSpec) -> int:
     """A cluster has a scheduler of its own. Containers would all take the first GPUs."""
     if spec.max_parallel or spec.backend == "kubernetes":
-        return spec.max_parallel or MOST_TRIALS
+        return spec.max_parallel or limits.TRIALS
     return 1 if spec.gpus and spec.backend != "local" else max(1, (os.cpu_count() or 1) // spec.world_size)
 
 

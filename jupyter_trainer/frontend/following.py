@@ -24,7 +24,9 @@ from .debugging.offer import Offer
 from .links import announce_tensorboard
 from .streams import BoundedStreams
 
-_QUIET_POLL_S = 0.05
+_FIRST_POLL_S, _QUIET_POLL_S = 0.003, 0.05
+_ROOM_WAIT_S = 3
+"""After the user has made room, the job needs a moment to notice."""
 
 
 def follow(job: Job, ledger: Ledger | None = None) -> Any:
@@ -51,6 +53,8 @@ def _follow(job: Job, ledger: Ledger | None, view: "_View") -> Any:
         elif has_variables and job.folder.results.exists():
             brought = delivery.pull(job.folder, shell.user_ns)
     view.conclude(state, [*brought.changed, *brought.variables, *written])
+    if state.status is Status.COMPLETE and state.reason:
+        console.warn(state.reason)
     if not has_variables:
         if state.status is not Status.COMPLETE:
             raise delivery.trouble(job.folder, state)
@@ -117,19 +121,21 @@ class _View:
         self._card.keep_live()
         if self._job.folder.spec.tensorboard:
             announce_tensorboard(self._job)
-        pause_s = POLL_S
+        began, pause_s = time.monotonic(), _FIRST_POLL_S
         while True:
             state, pause_s = self._job.state(), min(pause_s * 1.05, _QUIET_POLL_S)
             if not state.status.is_final and (state.reason or self._can_update):
                 self._card.report(state)
             for record in reader.read():
                 self._show(record)
-                pause_s = pause_s if record["kind"] == "usage" else POLL_S
+                pause_s = pause_s if record["kind"] in ("usage", "metrics") else min(pause_s, POLL_S)
                 self._streams.refresh()
             if state.status.is_final:
                 self._streams.finish()
                 return state
             self._offer.look(state)
+            if state.is_disk_full and time.monotonic() - began > _ROOM_WAIT_S:
+                raise delivery.waits_for_room(self._job.folder, state)
             if self.troubles:
                 raise self.troubles[0]
             self._streams.refresh()

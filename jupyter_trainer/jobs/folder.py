@@ -1,16 +1,18 @@
 """One job's folder."""
 
+import json
+import os
 import time
 from dataclasses import dataclass, field
 from functools import cached_property
-from pathlib import Path
 from typing import Any
 
 from filelock import FileLock, Timeout
 
 from ..errors import JobNotFoundError, TrainerError
 from ..options.spec import OPTIONS, JobSpec
-from ..runtime.layout import Layout, load, save
+from ..runtime import disk
+from ..runtime.layout import Entry, Layout, from_fields, save
 from ..runtime.status import State, Status
 
 FORMAT = 1
@@ -44,19 +46,26 @@ class Record:
 
 
 class JobFolder(Layout):
+    visiting = Entry("visiting")
+    """Exists while an adopted job is only looked at, and its results are left for its own machine."""
+    queued = Entry("queued")
+    """Exists while a trial waits for its turn. It names the lock that its sweep's kernel holds."""
+    lender = Entry("lender")
+    """Names the job from which a trial's lead can have its inputs."""
+    pool = Entry("pool")
+    """Names the pool whose warm instances the job runs in."""
+
     @property
     def name(self) -> str:
         return self.path.name
 
     @property
     def exists(self) -> bool:
-        return (self.path / "job.json").exists()
+        return os.path.exists(f"{self.path}/job.json")
 
     @cached_property
     def record(self) -> Record:
         record: Record = self._load("job.json", Record)
-        if record.format > FORMAT:
-            raise TrainerError(f"Job {self.name} was stored by a newer jupyter-trainer. Upgrade to open it.")
         return record
 
     @cached_property
@@ -65,34 +74,18 @@ class JobFolder(Layout):
         values: dict[str, Any] = {name: tuple(v) if isinstance(v, list) else v for name, v in stored.items()}
         return JobSpec(**values)
 
-    @property
-    def visiting(self) -> Path:
-        """Exists while an adopted job is only looked at, and its results are left for its own machine."""
-        return self.path / "visiting"
-
-    @property
-    def queued(self) -> Path:
-        """Exists while a trial waits for its turn. It names the lock that its sweep's kernel holds."""
-        return self.path / "queued"
-
-    @property
-    def lender(self) -> Path:
-        """Names the job from which a trial's lead can have its inputs."""
-        return self.path / "lender"
-
-    @property
-    def pool(self) -> Path:
-        """Names the pool whose warm instances the job runs in."""
-        return self.path / "pool"
-
     def write_record(self, record: Record) -> None:
         save(self.path / "job.json", record)
 
     def state(self) -> State:
         """As last written. A job whose agents have died may since have ended."""
-        if self.exists and not self.status.exists():
-            return State()
-        state: State = self._load(self.status.name, State)
+        _ = self.record  # A job of a newer format is never looked into.
+        try:
+            state: State = self._load("status.json", State)
+        except JobNotFoundError:
+            if self.exists:
+                return State()
+            raise
         return state
 
     def end(self, status: Status, reason: str) -> State:
@@ -100,10 +93,11 @@ class JobFolder(Layout):
         state = self.state()
         if not state.status.is_final:
             state.status, state.reason, state.ended = status, reason, time.time()
-            state.is_fetching, state.progress, state.held = False, None, None
+            state.is_fetching = state.is_disk_full = state.is_restarting = False
+            state.progress = state.held = None
             for node in state.nodes.values():
                 node["status"] = status
-            save(self.status, state)
+            disk.save_state(self.status, state)
         return state
 
     def lock(self) -> FileLock:
@@ -120,7 +114,15 @@ class JobFolder(Layout):
 
     def _load(self, name: str, cls: type[Any]) -> Any:
         try:
-            return load(self.path / name, cls)
+            with open(f"{self.path}/{name}", "rb", buffering=0) as file:
+                fields = json.loads(file.read())
+            # Before anything else is made of it, as a newer format may have other fields.
+            if fields.get("format", FORMAT) > FORMAT:
+                raise TrainerError(
+                    f"Job {self.name} has format {fields['format']}, from a newer jupyter-trainer. "
+                    f"This one reads format {FORMAT}, and leaves the job as it is. Upgrade to open it."
+                )
+            return from_fields(fields, cls)
         except FileNotFoundError:
             raise JobNotFoundError(f"Job {self.name} has been deleted.") from None
         except (ValueError, TypeError, AttributeError) as error:

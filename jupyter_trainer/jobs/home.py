@@ -3,7 +3,6 @@
 import os
 import re
 import secrets
-from contextlib import suppress
 from itertools import count
 from pathlib import Path
 
@@ -14,6 +13,7 @@ from ..errors import JobNotFoundError, TrainerError, did_you_mean
 from ..runtime.cache import Cache
 from .folder import JobFolder
 
+MORE_ROOM = "Run `clean`, or point JUPYTER_TRAINER_HOME at a larger disk."
 _NAME = re.compile(r"[a-z0-9-]{1,100}")
 
 
@@ -55,9 +55,13 @@ def create(family: str) -> JobFolder:
     taken = [int(path.name.rpartition("-")[2]) for path in _suffixed(family)]
     for number in count(max(taken, default=0) + 1):
         path = jobs / (family if number == 1 else f"{family}-{number}")
-        with suppress(FileExistsError):
+        try:
             path.mkdir(mode=0o700)
             break
+        except FileExistsError:
+            continue
+        except OSError as error:
+            raise TrainerError(f"Cannot make {path}: {error.strerror}. {MORE_ROOM}") from None
     return JobFolder(path)
 
 
@@ -86,7 +90,8 @@ def _age(folder: JobFolder) -> float:
 
 def folders() -> list[JobFolder]:
     """All jobs, oldest first."""
-    return sorted((JobFolder(path.parent) for path in (home() / "jobs").glob("[a-z]*/job.json")), key=_age)
+    found = map(JobFolder, (home() / "jobs").glob("[a-z]*"))
+    return sorted((folder for folder in found if folder.exists), key=_age)
 
 
 def exactly(name: str) -> JobFolder:

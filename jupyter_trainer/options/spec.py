@@ -52,10 +52,9 @@ def _group(group: str) -> Callable[..., Any]:
         flags, _, metavar = usage.partition(" ")
         default = default if metavar else False
         details = (tuple(flags.split("/")), metavar, group, help, reader, default)
-        return field(
-            default_factory=lambda: dict(default) if isinstance(default, dict) else default,
-            metadata={"option": details},
-        )
+        if isinstance(default, dict):
+            return field(default_factory=dict, metadata={"option": details})
+        return field(default=default, metadata={"option": details})
 
     return option
 

@@ -10,9 +10,9 @@ from contextlib import suppress
 from typing import Any
 
 from ..errors import TrainerError
-from . import ambient, children, displays, link
+from . import ambient, children, disk, displays, link
 from .cache import Cache
-from .layout import Layout, write_atomically
+from .layout import Layout
 from .plan import CHOICES, SITE, STDLIB, Plan
 from .shell import Shell
 from .variables import names, singletons
@@ -48,7 +48,7 @@ class Cell:
         self.is_portable = package.about["python"] != RELEASE
         if self.is_portable and package.about["without_source"]:
             raise cannot_cross(package.about["without_source"], package.about["python"])
-        inputs = Unpacker(package, Store(self._layout.data), namespace)
+        inputs = Unpacker(package, Store(self._layout.data, maps=True), namespace)
         self._load(inputs)
         self.ledger = inputs.ledger
         singletons.fasten(inputs.extras["anchors"], self.ledger)
@@ -94,9 +94,14 @@ class Cell:
         if link.rank:
             return
         package = Package({"sizes": {}}, b"")
+        write = disk.patient_writer(
+            self._plan.disk_wait_s, lambda is_full: link.tell({"kind": "disk", "is_full": is_full})
+        )
         if self._reply:
             random = ambient.capture(is_reply=True)
-            package = self._reply.pack(Store(self._layout.data, self._cache), self._value, self._words, random=random)
+            package = self._reply.pack(
+                Store(self._layout.data, self._cache, write=write), self._value, self._words, random=random
+            )
         if self._plan.trial:
             found = {name: _scalar(self.namespace.get(name)) for name in package.about["sizes"] if name[0] != "_"}
             package.about["scalars"] = {name: value for name, value in found.items() if value is not None}
@@ -105,7 +110,7 @@ class Cell:
             travels = VALUE in package.about["sizes"]
             bundle = ({"text/plain": _brief(self._value)}, {}) if travels else displays.render(self._value)
             package.about["shown"] = displays.as_json(bundle)
-        write_atomically(self._layout.results, package.to_bytes())
+        write(self._layout.results, package.to_bytes())
 
 
 def _adopt_path(notebooks: list[str]) -> None:

@@ -5,7 +5,7 @@ import socket
 import time
 from contextlib import suppress
 
-from . import checkpoints, event_files, transfer
+from . import checkpoints, disk, event_files, transfer
 from .cache import Cache
 from .layout import Layout
 from .lead import Lead
@@ -36,6 +36,11 @@ class Depot:
                     self._collectors.add(channel)
                 self._answer(request, channel)
                 request, _ = channel.receive()
+        except OSError as error:
+            if disk.is_full(error):
+                problem = "The job's disk is full before its inputs have all arrived. Send less, or give it more disk."
+                self._lead.post({"kind": "unfit", "node": 0, "problem": problem})
+            raise
         finally:
             self._collectors.discard(channel)
 

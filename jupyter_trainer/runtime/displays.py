@@ -13,6 +13,7 @@ from typing import Any
 from . import link
 from .imports import when_imported
 from .variables.reducers import loaded
+from .wire import OversizedError
 
 Bundle = tuple[dict[str, Any], dict[str, Any]]
 """Data and metadata, each by MIME type."""
@@ -70,7 +71,11 @@ display.__module__ = "IPython.core.display_functions"
 
 def publish(data: Any, metadata: Any = None, *, transient: Any = None, update: bool = False, **options: Any) -> None:
     record = {"kind": "display", **as_json((data, metadata or {})), "trailing": options.get("trailing", False)}
-    link.tell({**record, "display_id": (transient or {}).get("display_id"), "update": update})
+    try:
+        link.tell({**record, "display_id": (transient or {}).get("display_id"), "update": update})
+    except OversizedError as error:
+        what = str(data.get("text/plain", ", ".join(data)))[:60]
+        link.tell({"kind": "note", "text": f"The display of {what} is left out, as {error}. Save it to a file."})
 
 
 def clear_output(wait: bool = False) -> None:

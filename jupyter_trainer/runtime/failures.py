@@ -4,11 +4,11 @@ import re
 import traceback
 from typing import Any
 
+from .limits import MESSAGE_BYTES
 from .variables import exceptions
 from .variables.ledger import Ledger
 from .variables.packing import Packer, UnsendableError
 from .variables.store import Store
-from .wire import MAX_BYTES
 
 _LOST_PEER = re.compile(r"Connection (closed|reset)|Broken pipe|remote process exited|Socket closed|Failed to recv")
 
@@ -51,6 +51,6 @@ def pack(error: BaseException, namespace: dict[str, Any], ledger: Ledger, is_por
             packer.add("error", type(error) if bare else error)
         except UnsendableError:
             continue
-        if sum(packer.sizes().values()) < MAX_BYTES // 2:
+        if sum(packer.sizes().values()) < MESSAGE_BYTES // 2:
             return packer.finish(Store()).to_bytes()
     return b""

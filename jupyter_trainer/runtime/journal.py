@@ -17,17 +17,22 @@ import json
 import threading
 import time
 from collections.abc import Iterator
+from contextlib import suppress
 from pathlib import Path
 
 from .wire import Message
 
+_MOST_WAITING_BYTES = 64 << 20
+
 
 class Journal:
-    """Appends records, from any thread."""
+    """Appends records, from any thread. While the disk is full they wait in memory, and the job goes on."""
 
     def __init__(self, path: Path) -> None:
-        self._file = path.open("ab")
+        self._file = path.open("ab", buffering=0)
         self._lock = threading.Lock()
+        self._waiting = bytearray()
+        self._has_gap = False
         with path.open("rb") as before:
             before.seek(max(0, self._file.tell() - 1))
             if before.read() not in (b"", b"\n"):
@@ -42,8 +47,18 @@ class Journal:
     def append(self, record: Message) -> None:
         line = json.dumps({**record, "time": round(time.time(), 3)}).encode() + b"\n"
         with self._lock:
-            self._file.write(line)
-            self._file.flush()
+            if len(self._waiting) < _MOST_WAITING_BYTES:
+                self._waiting += line
+            else:
+                self._has_gap = True
+        self.flush()
+
+    def flush(self) -> bool:
+        """Returns whether every record so far is in the file."""
+        with self._lock, suppress(OSError):
+            while self._waiting:
+                del self._waiting[: self._file.write(self._waiting)]
+        return not (self._waiting or self._has_gap)
 
 
 class JournalReader:

@@ -3,31 +3,42 @@
 import json
 import os
 import threading
-from dataclasses import asdict, fields
+from dataclasses import asdict
 from pathlib import Path
 from typing import Any, TypeVar
 
 Record = TypeVar("Record")
 
 
+class Entry:
+    """A path in a `Layout`, made when it is asked for, as `list` opens thousands of folders."""
+
+    def __init__(self, name: str) -> None:
+        self._name = name
+
+    def __get__(self, layout: "Layout", owner: type) -> Path:
+        return layout.path / self._name
+
+
 class Layout:
+    secret = Entry("secret")
+    plan = Entry("plan.json")
+    cell = Entry("cell.py")
+    inputs = Entry("inputs")
+    journal = Entry("journal.jsonl")
+    status = Entry("status.json")
+    results = Entry("results")
+    error = Entry("error")
+    data = Entry("data")
+    sent_files = Entry("sent.zip")
+    returned_files = Entry("returned.zip")
+    delivered = Entry("delivered")
+    released = Entry("released")
+    logdir = Entry("logs")
+    checkpoints = Entry("checkpoints")
+
     def __init__(self, path: Path) -> None:
         self.path = path
-        self.secret = path / "secret"
-        self.plan = path / "plan.json"
-        self.cell = path / "cell.py"
-        self.inputs = path / "inputs"
-        self.journal = path / "journal.jsonl"
-        self.status = path / "status.json"
-        self.results = path / "results"
-        self.error = path / "error"
-        self.data = path / "data"
-        self.sent_files = path / "sent.zip"
-        self.returned_files = path / "returned.zip"
-        self.delivered = path / "delivered"
-        self.released = path / "released"
-        self.logdir = path / "logs"
-        self.checkpoints = path / "checkpoints"
 
 
 def write_atomically(path: Path, data: bytes | memoryview) -> None:
@@ -55,5 +66,5 @@ def from_json(data: bytes | str, cls: type[Record]) -> Record:
 
 def from_fields(values: dict[str, Any], cls: type[Record]) -> Record:
     """Make a dataclass. Fields that a later release has added are passed over."""
-    known = {field.name for field in fields(cls)}  # type: ignore[arg-type]
+    known = vars(cls)["__dataclass_fields__"]
     return cls(**{key: value for key, value in values.items() if key in known})

@@ -9,9 +9,9 @@ from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
-from . import event_files, holds
+from . import disk, event_files, holds
 from .journal import Journal
-from .layout import Layout, load, save, write_atomically
+from .layout import Layout, load, write_atomically
 from .plan import Plan
 from .processes import describe_exit, free_port
 from .status import State, Status
@@ -25,7 +25,7 @@ _FAILURE_GRACE_S = 1.2
 _CAUSE_WAIT_S = 0.3
 _EVENTS = {
     *("joined", "ready", "unfit", "lost", "ended", "exited", "finished"),
-    *("interrupt", "stop", "kill", "terminated", "resumed"),
+    *("interrupt", "stop", "kill", "terminated", "resumed", "disk"),
 }
 _CRASH_HINTS = {
     -9: " It probably ran out of memory: try a smaller batch or more memory.",
@@ -135,13 +135,16 @@ class Lead:
         causes = [ending for ending in self._endings if not ending.is_echo] or self._endings
         ending = causes[0] if causes else self._clean_exit or _Ending(Status.COMPLETE, "")
         if ending.pickled:
-            write_atomically(self._layout.error, ending.pickled)
+            with suppress(OSError):  # The state describes it too.
+                write_atomically(self._layout.error, ending.pickled)
         self.state.lost_node, self.state.held = ending.lost_node, None
         self.state.error, self.state.ended = ending.error, time.time()
         for node in self.state.nodes.values():
             if not Status(node["status"]).is_final:
                 node["status"] = Status.STOPPED if causes else Status.COMPLETE
-        self.state.is_restarting = False
+        self.state.is_restarting = self.state.is_disk_full = False
+        if not self._journal.flush():
+            ending.reason = f"{ending.reason} The job's disk was full, so part of its log is missing.".lstrip()
         spent = f" It has used up its --retries {self._plan.retries}." * bool(self.state.attempt)
         return self._set(ending.status, ending.reason + spent * (ending.lost_node is not None))
 
@@ -175,7 +178,7 @@ class Lead:
     def _set(self, status: Status, reason: str) -> None:
         self.state.status, self.state.reason = status, reason
         self._journal.append({"kind": "event", "status": status, "text": reason})
-        save(self._layout.status, self.state)
+        disk.save_state(self._layout.status, self.state)
 
     def _after(self, seconds: float, action: Callable[[], None]) -> None:
         self._timers.append((time.monotonic() + seconds, action))
@@ -254,7 +257,7 @@ class Lead:
 
     def _on_debugging(self, event: Message, body: bytes) -> None:
         self.state.reason = self._holds.take(event, self.state)
-        save(self._layout.status, self.state)
+        disk.save_state(self._layout.status, self.state)
 
     def _direct(self, order: Message) -> None:
         with suppress(OSError):
@@ -279,10 +282,16 @@ class Lead:
         if self._unended:  # Otherwise the work is done, and only its results are still being saved.
             self._terminate(_Ending(Status.FAILED, reason, lost_node=event["node"]))
 
+    def _on_disk(self, event: Message, body: bytes) -> None:
+        """Rank 0 waits for room for its results, or has found it."""
+        if event["is_full"] != self.state.is_disk_full:
+            self.state.is_disk_full = event["is_full"]
+            self._set(Status.RUNNING, f"The disk of {self._layout.path.parents[1]} is full" * event["is_full"])
+
     def _on_resumed(self, event: Message, body: bytes) -> None:
         """This instance is in place of a lost one, and the follower knows how far the job had come."""
         self.state.attempt = event["attempt"]
-        save(self._layout.status, self.state)
+        disk.save_state(self._layout.status, self.state)
 
     def _on_ended(self, event: Message, body: bytes) -> None:
         rank, error = event["rank"], event.get("error")
@@ -320,7 +329,7 @@ class Lead:
             node["status"] = (
                 Status.COMPLETE if self._pending & self._leading or event["node"] in self._leading else Status.STOPPED
             )
-            save(self._layout.status, self.state)
+            disk.save_state(self._layout.status, self.state)
         if event["node"] in self._leading and not self._pending & self._leading:
             self._order("kill")
 
@@ -336,6 +345,8 @@ class Lead:
     def _on_stop(self, event: Message, body: bytes) -> None:
         self._call_off_retry()
         self._end(_Ending(Status.STOPPED, "Stopped on request"), STOP_GRACE_S)
+        if self.state.is_disk_full:
+            self._order("kill", even_if_saving=True)
 
     def _on_kill(self, event: Message, body: bytes) -> None:
         self._call_off_retry()

@@ -68,6 +68,8 @@ class Plan:
     """For each variable of a sweep, the index of this job's value."""
     sys_path: list[str] = field(default_factory=list)
     """The notebook's, with `STDLIB` and `SITE` where the job puts its own Python's entries."""
+    disk_wait_s: float = 0
+    """How long rank 0 waits for room for its results."""
     retries: int = 0
     keep_warm_s: float = 0
     preload: list[str] = field(default_factory=list)

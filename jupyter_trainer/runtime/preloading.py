@@ -6,6 +6,7 @@ import threading
 from collections.abc import Iterable
 from contextlib import suppress
 from pathlib import Path
+from types import ModuleType
 
 from .plan import SITE, STDLIB
 
@@ -13,6 +14,7 @@ LIBRARIES = frozenset(
     {"numpy", "scipy", "pandas", "sklearn", "matplotlib", "seaborn", "PIL", "torch", "torchvision", "transformers"}
 )
 """Known to survive a fork, and not to read a rank's variables when they are imported. Many others do."""
+_CONSTANT = {*sys.stdlib_module_names, "jupyter_trainer", "cloudpickle"}
 
 
 class Preloader:
@@ -35,11 +37,12 @@ class Preloader:
                 continue  # The job's own import says so.
             except Exception:
                 return False
-        # A folder on the path changes when a package is installed or removed.
-        files = [vars(module).get("__file__") for module in list(sys.modules.values()) if hasattr(module, "__dict__")]
-        for path in [*filter(None, files), *sys.path]:
-            if isinstance(path, str) and ("-packages" in path or path in sys.path[1:]) and path not in self._times:
-                self._times[path] = _time_of(path)
+        # A folder of packages changes when one is installed or removed.
+        watched = [path for path in sys.path if path.endswith("-packages")]
+        for name, loaded in list(sys.modules.items()):
+            if name.partition(".")[0] not in _CONSTANT and isinstance(loaded, ModuleType):
+                watched.append(vars(loaded).get("__file__") or "")
+        self._times = {path: _time_of(path) for path in watched} | self._times
         # What an import has printed would be missing from the job's log.
         return os.fstat(2).st_size == written and threading.active_count() == 1 and not _has_cuda_started()
 
@@ -77,7 +80,7 @@ def is_shadowed(sys_path: Iterable[str]) -> bool:
     for folder in (os.path.abspath(entry) for entry in sys_path if entry not in (SITE, STDLIB)):
         for entry in os.listdir(folder) if os.access(folder, os.R_OK) and os.path.isdir(folder) else ():
             name, path = entry.partition(".")[0], Path(folder, entry)
-            if name not in sys.modules or name in ("jupyter_trainer", "cloudpickle"):
+            if name not in sys.modules or name in ("jupyter_trainer", "cloudpickle", "__main__"):
                 continue
             is_module = path.suffix in (".py", ".so") or (path / "__init__.py").exists()
             if is_module and not Path(getattr(sys.modules[name], "__file__", None) or "/").is_relative_to(path):

@@ -116,6 +116,11 @@ def is_locked(path: Path, *, wait: bool = False) -> bool:
 
 
 def kill_descendants() -> None:
+    if sys.platform == "linux":
+        try:
+            os.waitid(os.P_ALL, 0, os.WEXITED | os.WNOHANG | os.WNOWAIT)
+        except ChildProcessError:
+            return  # Without a look at every process of the machine.
     for process in descendants():
         with suppress(ProcessLookupError, PermissionError):
             os.kill(process, signal.SIGKILL)

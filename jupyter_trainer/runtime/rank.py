@@ -19,7 +19,7 @@ from pathlib import Path
 from typing import NoReturn
 
 from ..errors import TrainerError
-from . import failures, link
+from . import disk, failures, link
 from .cell import Cell
 from .layout import Layout, load
 from .pauses import Pauses
@@ -109,7 +109,8 @@ def _save(cell: Cell) -> None:
     except Exception as error:
         link.tell({"kind": "traceback", "text": traceback.format_exc()})
         problem = f"The cell ran, but its results could not be saved: {type(error).__name__}: {error}"
-        link.tell({"kind": "ended", "problem": problem})
+        advice = ". Give the job more disk, or bring back less with --out." * disk.is_full(error)
+        link.tell({"kind": "ended", "problem": problem + advice})
     _flush()
 
 

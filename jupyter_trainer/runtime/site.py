@@ -25,11 +25,11 @@ _OOM_COUNTERS = ("/sys/fs/cgroup/memory.events", "/sys/fs/cgroup/memory/memory.o
 
 def settle_in(boot: Path, layout: Layout, scratch: Path) -> None:
     """Fill the agent's folder from the boot files, and make do in an image that cannot be written to."""
-    layout.path.mkdir(parents=True, exist_ok=True)
+    layout.path.mkdir(mode=0o700, parents=True, exist_ok=True)
     if not layout.plan.exists():
         with zipfile.ZipFile(boot / BOOT_JOB) as archive:
             archive.extractall(layout.path)
-    layout.secret = boot / BOOT_SECRET
+    vars(layout)["secret"] = boot / BOOT_SECRET  # Never on a claim, which others may read.
     os.environ.update(json.loads((boot / BOOT_ENV).read_bytes()))
     for variable, usual in (("HOME", "/nonexistent"), ("TMPDIR", "/tmp")):
         if not os.access(os.environ.get(variable, usual), os.W_OK):

@@ -1,5 +1,6 @@
 """A rank that a warm agent forks before it has any thread, and that waits to be told its environment."""
 
+import importlib
 import os
 import signal
 import socket
@@ -69,6 +70,7 @@ def _become_rank(line: socket.socket) -> NoReturn:
     os.environ.update({name: value for name, value in order["env"].items() if os.environ.get(name) != value})
     os.chdir(order["folder"])
     sys.argv[1:] = []
+    importlib.invalidate_caches()
     link.read_environment()
     this_job.read_environment()
     rank.main()

@@ -7,11 +7,16 @@ import struct
 import threading
 from typing import Any, Protocol
 
+from .limits import MESSAGE_BYTES
+
 Message = dict[str, Any]
 
-MAX_BYTES = 256 << 20
 _LENGTHS = struct.Struct(">II")
 _NONCE_BYTES = 32
+
+
+class OversizedError(OSError):
+    """Nothing of the message was sent, and the channel is as it was."""
 
 
 class Stream(Protocol):
@@ -42,18 +47,18 @@ class Channel:
 
     def send(self, message: Message, body: bytes = b"") -> None:
         header = json.dumps(message).encode()
-        if len(header) + len(body) > MAX_BYTES:
-            raise OSError(f"a message may hold at most {MAX_BYTES >> 20} MiB")
+        if len(header) + len(body) > MESSAGE_BYTES:
+            raise OversizedError(f"a message may hold at most {MESSAGE_BYTES >> 20} MiB")
         with self._sending:
-            self._stream.sendall(_LENGTHS.pack(len(header), len(body)) + header + body)
+            self._stream.sendall(b"".join((_LENGTHS.pack(len(header), len(body)), header, body)))
 
     def receive(self) -> tuple[Message, bytes]:
         header_size, body_size = _LENGTHS.unpack(self._read(_LENGTHS.size))
-        if header_size + body_size > MAX_BYTES:
+        if header_size + body_size > MESSAGE_BYTES:
             raise ConnectionError("the other side sent an oversized message")
         try:
             message = json.loads(self._read(header_size))
-        except ValueError:
+        except (ValueError, RecursionError):
             message = None
         if not isinstance(message, dict):
             raise ConnectionError("the other side sent a malformed message")

@@ -118,3 +118,13 @@ export function hasEnded(job: Summary): boolean {
 export function refOf({ name, id }: JobRef): JobRef {
   return { name, id };
 }
+
+/** Instances that wait for a next job. */
+export interface Warm {
+  name: string;
+  backend: string;
+  nodes: number;
+  gpus: number;
+  has: string;
+  ends_in_s: number;
+}

@@ -10,6 +10,7 @@ from bench import cell_s, seconds
 from on_this_machine import ANSWERED, LOAD
 
 from jupyter_trainer.backends.kubernetes import api
+from jupyter_trainer.backends.kubernetes.stream import ForwardStream
 from jupyter_trainer.backends.remote import DEFAULT_IMAGE
 
 SIZE = 200_000_000
@@ -66,14 +67,14 @@ def kubernetes(bench):
 
 
 @contextmanager
-def _echoing_port():
-    cluster, name = api.connect(api.choose(None, None, None)), f"echo-{os.urandom(3).hex()}"
+def _echoing_port(cluster):
+    name = f"echo-{os.urandom(3).hex()}"
     cluster.call("POST", "pods", {"metadata": {"name": name}, "spec": _pod(ECHO)})
     try:
         _wait(lambda: cluster.call("GET", f"pods/{name}")["status"]["phase"] == "Running")
         with subprocess.Popen(["kubectl", "port-forward", name, ":9000"], stdout=subprocess.PIPE, text=True) as kubectl:
             try:
-                yield int(kubectl.stdout.readline().split()[2].rpartition(":")[2])
+                yield name, int(kubectl.stdout.readline().split()[2].rpartition(":")[2])
             finally:
                 kubectl.terminate()
     finally:
@@ -93,6 +94,16 @@ def transfer(bench):
             connection.sendall(data)
             assert len(stream.read(SIZE)) == SIZE
 
-    with bench.kernel(LOAD) as kernel, _echoing_port() as port:
+    def echo_on_our_stream(data):
+        stream, received = ForwardStream(cluster, pod, 9000), 0
+        stream.sendall(data)
+        while received < SIZE:
+            received += len(stream.recv(1 << 20))
+        stream.close()
+
+    cluster = api.connect(api.choose(None, None, None))
+    with bench.kernel(LOAD) as kernel, _echoing_port(cluster) as (pod, port):
         row = bench.row("200 MB to a warm pod, and back", "`kubectl port-forward`", 1.25)
         bench.in_turn(row, ours, lambda: seconds(echo, os.urandom(SIZE)))
+        bare = bench.row("The same bytes on our stream alone", row.against)
+        bare.ours, bare.theirs = [seconds(echo_on_our_stream, os.urandom(SIZE)) for _ in row.ours], row.theirs

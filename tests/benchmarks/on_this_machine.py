@@ -95,7 +95,9 @@ def again(bench):
 
 def _arrays(megabytes):
     """Cells that make the input, run a job on it, and check its result."""
-    make = f"x = y = None; import numpy as np; x = np.random.default_rng().random({megabytes * 125_000})"
+    make = (
+        f"x = y = None; import gc, numpy as np; gc.collect(); x = np.random.default_rng().random({megabytes * 125_000})"
+    )
     return make, "y = x[::5] + 1", "y.nbytes * 5 == x.nbytes and y[-1] == x[-5] + 1"
 
 
@@ -118,6 +120,7 @@ def data(bench):
     with bench.kernel(LOAD) as kernel, bench.kernel(SUBMITIT) as peer:
         for _ in range(bench.rounds):
             _forget(kernel, bench)
+            kernel.run("%%train\nimport numpy")
             peer.run(make)
             new.theirs.append(cell_s(peer, "y = submit(lambda x: x[::5] + 1, x)", check))
             kernel.run(make)
@@ -157,7 +160,12 @@ def logs(bench):
         memory.ours, memory.theirs = [peak_mb(lambda: kernel.run(f"%%train\n{code}"), lambda: own)], [50]
         none_lost = "job.logs() == [f'line {number}' for number in range(1_000_000)]"
         row = bench.row("A million log lines", "the plain cell", 1)
-        bench.in_turn(row, lambda: cell_s(kernel, f"%%train --as job\n{code}", none_lost), lambda: cell_s(plain, code))
+        bench.in_turn(
+            row,
+            lambda: cell_s(kernel, f"%%train --as job\n{code}", none_lost),
+            lambda: cell_s(plain, code),
+            rounds=min(bench.rounds, 2),
+        )
 
 
 def training(bench):

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Iterable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
@@ -23,6 +24,7 @@ from .stream import ExecStream
 
 _NO_GPU = re.compile(r"device driver|nvidia|CDI", re.IGNORECASE)
 _NO_PYTHON = re.compile(r"python3.*(not found|no such file)", re.IGNORECASE)
+_spare_streams: dict[str, Future[Stream]] = {}
 
 
 class EngineError(TrainerError):
@@ -222,12 +224,19 @@ class ContainerBackend(Backend):
     def connect(self, folder: JobFolder) -> Stream:
         if not (engine := _engine(folder)):
             raise ConnectionError("the job has no containers")
-        with _asking(engine) as api:
-            return ExecStream(api, _name(folder, 0), remote.PORT)
+        if spare := _spare_streams.pop(folder.record.id, None):
+            return spare.result()
+        return _open_stream(engine, folder)
+
+    def expect_call(self, folder: JobFolder) -> None:
+        """An exec takes longer than a warm job. One that waits across a network might have died unnoticed."""
+        if (engine := _engine(folder)) and engine.is_here:
+            _spare_streams[folder.record.id] = ThreadPoolExecutor(1).submit(_open_stream, engine, folder)
 
     def remove(self, folder: JobFolder) -> None:
         if not (engine := _engine(folder)):
             return
+        _spare_streams.pop(folder.record.id, None)
         ours = {"label": f"{remote.ID_LABEL}={folder.record.id}"}
         with _asking(engine) as api:
             containers = api.containers(all=True, filters=ours)
@@ -264,6 +273,11 @@ class ContainerBackend(Backend):
         engine = engines.find(self.spec.backend, self.spec.container_host)
         presence = "is there" if _lookup(engine, "inspect_image", self._image()) else "will be pulled by the first job"
         return [Finding(f"{engine.title} ({engine.address.origin})"), Finding(f"{self._image()} {presence}")]
+
+
+def _open_stream(engine: Engine, folder: JobFolder) -> Stream:
+    with _asking(engine) as api:
+        return ExecStream(api, _name(folder, 0), remote.PORT)
 
 
 def _gpus_of(labels: dict[str, str]) -> list[int]:

@@ -4,13 +4,15 @@ It uses websockets, as the kubernetes package's own client downloads a hundred t
 """
 
 import logging
-from contextlib import ExitStack
+import socket
+import threading
+from contextlib import ExitStack, suppress
 from typing import Any
 
 from ..base import SILENCE_S
 from .api import Api
 
-_DATA, _MESSAGE_BYTES = 0, 1 << 18
+_DATA, _MESSAGE_BYTES = 0, 1 << 19
 # The library would log the token, and a traceback for some closed streams, into the user's cell.
 _SILENT = logging.Logger(__name__, logging.CRITICAL + 1)
 
@@ -32,6 +34,7 @@ class ForwardStream:
                     additional_headers=api.headers(),
                     compression=None,
                     max_size=None,
+                    max_queue=256,
                     close_timeout=1,
                     logger=_SILENT,
                     **options,
@@ -53,9 +56,23 @@ class ForwardStream:
 
         try:
             for start in range(0, len(data), _MESSAGE_BYTES):
-                self._socket.send(bytes([_DATA]) + data[start : start + _MESSAGE_BYTES])
+                self._send(bytes([_DATA]) + memoryview(data)[start : start + _MESSAGE_BYTES])
         except WebSocketException as error:
             raise ConnectionError(str(error)) from None
+
+    def _send(self, message: bytes) -> None:
+        """The library would wait for ever on a connection that takes no more."""
+        watchdog = threading.Timer(self._silence_s or threading.TIMEOUT_MAX, self._break)
+        watchdog.daemon = True
+        watchdog.start()
+        try:
+            self._socket.send(message)
+        finally:
+            watchdog.cancel()
+
+    def _break(self) -> None:
+        with suppress(OSError):
+            socket.socket.shutdown(self._socket.socket, socket.SHUT_RDWR)
 
     def recv(self, size: int) -> bytes:
         from websockets.exceptions import WebSocketException

@@ -64,7 +64,7 @@ def rebuild_array(
 
     block, place = unpacker.place(claim)
     order = "C" if place.dense else _order(shape, strides, dtype.itemsize)
-    if order and place.alone and block.owner is None:
+    if order and place.alone and block.owner is None and not block.map():
         # An array that owns its memory can do more, such as resize.
         array = np.ndarray.__new__(cls, shape, dtype, order=order)
         block.fill(array, array.ctypes.data)

@@ -11,8 +11,10 @@ from abc import ABC, abstractmethod
 from bisect import bisect_right
 from collections.abc import Iterator
 from dataclasses import dataclass, field
+from mmap import mmap
 from typing import Any, ClassVar, NamedTuple
 
+from .mapping import address_of
 from .store import CHUNK_BYTES, Blob, Store
 
 _SPARSE_BYTES = 1 << 20
@@ -75,11 +77,17 @@ class Block:
         self.store.read_into(self.blob, view(address, self.size))
         self.owner, self.address = owner, address
 
+    def map(self) -> bool:
+        """In place of `fill`, where the store can."""
+        if mapped := self.store.map(self.blob, self.size):
+            self.owner, self.address = mapped, address_of(mapped)
+        return bool(mapped)
+
     def buffer(self) -> Any:
         """The block as a writable buffer that keeps the memory alive."""
-        if self.owner is None:
+        if self.owner is None and (self.is_storage or not self.map()):
             memory = bytearray(self.size)
-            self.fill(memory, ctypes.addressof(ctypes.c_char.from_buffer(memory)))
+            self.fill(memory, address_of(memory))
         if self.is_storage:
             import torch
 
@@ -104,7 +112,7 @@ class Block:
             if memory.tobytes() != self.blob:
                 yield 0, memory
             return
-        yield from self.store.differences(self.blob, memory)
+        yield from self.store.differences(self.blob, memory, is_mapped=isinstance(self.owner, mmap))
 
     def write(self, store: Store, pieces: list[tuple[int, Blob]]) -> None:
         """Take over the other side's `changes`."""

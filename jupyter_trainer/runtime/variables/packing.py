@@ -10,6 +10,7 @@ from dataclasses import dataclass, field
 from types import FunctionType, ModuleType
 from typing import Any
 
+from .. import limits
 from .bytecode import RELEASE
 from .ledger import Ledger
 from .memory import Atlas, Place, Span, block_of, overlapping, view
@@ -126,6 +127,12 @@ class Packer(Outbound):
             if isinstance(error.__cause__, RecursionError):
                 raise UnsendableError(None, "is nested too deeply to be pickled") from None
             raise UnsendableError(pickler.latest, _describe(pickler.latest, error)) from None
+        new = (span.used for span in self._spans[claims:] if not self._atlas.find(span))
+        if self.is_reply and file.tell() + sum(new) > limits.VARIABLES_BYTES:
+            del self._spans[claims:]
+            raise UnsendableError(
+                None, f"has more than the {limits.VARIABLES_BYTES // 10**9} GB that a result may have"
+            )
         return file.getvalue(), list(pickler.memo.copy().values())
 
     def shared_blocks(self) -> set[int]:

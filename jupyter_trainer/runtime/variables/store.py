@@ -4,14 +4,17 @@ import hashlib
 import mmap
 import os
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import Any, TypeVar
 
 from ..cache import Cache
 from ..layout import write_atomically
+from . import mapping
 
 CHUNK_BYTES = 4 << 20
 INLINE_BYTES = 64 << 10
+_MAPPED_BYTES = 64 << 20
 _MOST_THREADS = 8
 
 Blob = bytes | list[str]
@@ -41,25 +44,36 @@ def _on_all_cores(work: Callable[..., Result], *columns: Sequence[Any]) -> list[
 class Store:
     """A job's folder of chunks. Without a folder, every blob is the data itself."""
 
-    def __init__(self, folder: Path | None = None, cache: Cache | None = None) -> None:
-        self.folder, self._cache = folder, cache or Cache()
+    def __init__(
+        self,
+        folder: Path | None = None,
+        cache: Cache | None = None,
+        *,
+        name_of: Callable[[memoryview], str] = digest,
+        write: Callable[[Path, memoryview], None] = write_atomically,
+        maps: bool = False,
+    ) -> None:
+        """Only a process that ends with its job `maps` the job's files."""
+        self.folder, self._cache, self._name_of, self._maps = folder, cache or Cache(), name_of, maps
+        self._write = write
         self.borrowed: dict[str, int] = {}
         """The sizes of the chunks that `put` has found in the cache."""
 
     def put(self, data: bytes | memoryview) -> Blob:
         if self.folder is None or len(data) <= INLINE_BYTES:
             return bytes(data)
-        self.folder.mkdir(exist_ok=True)
+        with suppress(OSError):  # Writing tells what is wrong.
+            self.folder.mkdir(exist_ok=True)
         return _on_all_cores(self._put, _chunks(memoryview(data)))
 
     def _put(self, chunk: memoryview) -> str:
-        path = self._path(name := digest(chunk))
+        path = self._path(name := self._name_of(chunk))
         if path.exists():
             return name
         if self._cache.lend(name, len(chunk), path):
             self.borrowed[name] = len(chunk)
         else:
-            write_atomically(path, chunk)
+            self._write(path, chunk)
             self._cache.keep(name, path)
         return name
 
@@ -77,10 +91,18 @@ class Store:
             if file.readinto(chunk) != len(chunk):
                 raise OSError(f"{file.name} is cut short")
 
-    def differences(self, blob: list[str], data: memoryview) -> list[tuple[int, memoryview]]:
+    def map(self, blob: Blob, size: int) -> mmap.mmap | None:
+        """Large data as memory of the caller's own, if that can be had without reading it."""
+        if not self._maps or isinstance(blob, bytes) or size < _MAPPED_BYTES:
+            return None
+        return mapping.map_files([self._path(name) for name in blob], size)
+
+    def differences(self, blob: list[str], data: memoryview, *, is_mapped: bool) -> list[tuple[int, memoryview]]:
         """The chunks of `data` that are not those of `blob`, with their offsets."""
         chunks = _chunks(data)
-        alike = _on_all_cores(self._holds, blob, chunks)
+        alike = _on_all_cores(
+            lambda name, chunk: (is_mapped and mapping.is_untouched(chunk)) or self._holds(name, chunk), blob, chunks
+        )
         return [(index * CHUNK_BYTES, chunk) for index, chunk in enumerate(chunks) if not alike[index]]
 
     def _holds(self, name: str, chunk: memoryview) -> bool:

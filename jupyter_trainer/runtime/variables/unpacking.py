@@ -51,8 +51,7 @@ class Unpacker:
         self._index = pickle.loads(package.index)
         self.sources: dict[str, str] = self._index["sources"]
         self.extras: dict[str, Any] = self._index["extras"]
-        self._own = {NAMESPACE: namespace, UNPACKER: self, STDOUT: sys.stdout, STDERR: sys.stderr}
-        self._own[ENVIRON] = os.environ
+        self._own = {NAMESPACE: namespace, STDOUT: sys.stdout, STDERR: sys.stderr, ENVIRON: os.environ}
 
     def load(self) -> Iterator[tuple[str, Any]]:
         """Each part's name and value. Ask `problem` before using the value."""
@@ -90,6 +89,8 @@ class Unpacker:
         return value
 
     def resolve(self, number: int) -> Any:
+        if number == UNPACKER:  # Not kept in `_own`, as that cycle would keep large results alive.
+            return self
         return self._own[number] if number < 0 else self.ledger.objects[number]
 
     def place(self, claim: int) -> tuple[Block, Place]:

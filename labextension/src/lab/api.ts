@@ -2,7 +2,7 @@
 
 import { URLExt } from '@jupyterlab/coreutils';
 import { ServerConnection } from '@jupyterlab/services';
-import type { Debugging, Job, JobRef, LogPage, LogQuery, Place, Summary } from '../model';
+import type { Debugging, Job, JobRef, LogPage, LogQuery, Place, Summary, Warm } from '../model';
 
 const NO_EXTENSION =
   'The Jupyter server does not have jupyter-trainer. Install it where the server runs, and restart the server.';
@@ -13,8 +13,12 @@ class MissingJob extends Error {}
 export class Api {
   constructor(private readonly settings: ServerConnection.ISettings) {}
 
-  async jobs(): Promise<Summary[]> {
-    return (await this.request<{ jobs: Summary[] }>('GET', 'jobs')).jobs;
+  jobs(): Promise<{ jobs: Summary[]; warm: Warm[] }> {
+    return this.request('GET', 'jobs');
+  }
+
+  async endWarm(): Promise<void> {
+    await this.request('DELETE', 'warm');
   }
 
   /** Null if there is no such job. */

@@ -104,7 +104,7 @@ export class Commands {
   }
 
   private async candidates(fits: (job: Summary) => boolean = () => true): Promise<Summary[]> {
-    const jobs = await this.api.jobs();
+    const { jobs } = await this.api.jobs();
     if (jobs.some(fits)) return jobs.filter(fits);
     throw new Error(
       `${jobs.length ? 'No job is running' : 'There are no jobs yet'}. Put %%train on a cell to start one.`,

@@ -12,12 +12,18 @@ import type { Api } from './api';
 import { trainerIcon } from './icons';
 import { Mount } from './mount';
 import type { Roster } from './roster';
+import { WarmInstances } from './warm';
 
 const PAGE = 50;
 type HandlersOf = (job: JobRef) => Handlers;
 
 export class Sidebar extends SidePanel {
-  private readonly jobs = new Mount(() => <Jobs roster={this.roster} handlersOf={this.handlersOf} />);
+  private readonly jobs = new Mount(() => (
+    <>
+      <WarmInstances warm={this.roster.warm} end={() => this.api.endWarm().then(() => this.roster.refresh())} />
+      <Jobs roster={this.roster} handlersOf={this.handlersOf} />
+    </>
+  ));
 
   constructor(
     private readonly api: Api,

@@ -1,0 +1,167 @@
+"""`--retries`: a job that loses an instance starts again from its checkpoints."""
+
+import os
+import signal
+import socket
+import subprocess
+import threading
+
+import pytest
+from backends import engine, kubectl, leftovers, objects, selector
+from cluster import on_test_bed
+from kernel import eventually
+
+from jupyter_trainer.client.registry import stored_jobs
+from jupyter_trainer.runtime import checkpoints
+from jupyter_trainer.runtime.spawning import pid_in
+from jupyter_trainer.runtime.wire import Channel
+
+MODEL = """
+import json, os, signal, time
+from jupyter_trainer import this_job
+class Line:
+    slope, steps = 0.0, 0
+    def learn(self):
+        self.slope -= 0.1 * sum((self.slope * x - 3 * x) * x for x in (0.5, 1, 1.5)) / 3
+        self.steps += 1
+model, whole = Line(), Line()
+for _ in range(30): whole.learn()
+"""
+# The first attempt saves at step 10, trains on to step 15, and waits there for its fate.
+TRAINING = """
+saved = this_job.checkpoint_dir / 'last.json'
+def save(*details):
+    if this_job.rank == 0: saved.write_text(json.dumps(vars(model)))
+    if details: print('warned'); os._exit(1)
+signal.signal(signal.SIGTERM, save)
+if this_job.attempt: vars(model).update(json.loads(saved.read_text()))
+resumed = [this_job.attempt, model.steps]
+print('from', *resumed)
+while model.steps < 30:
+    model.learn()
+    if model.steps == 10: save()
+    if model.steps == 15 and not this_job.attempt: print('waiting'); time.sleep(600)
+"""
+
+
+def kill_agent(home, node, number=signal.SIGKILL):
+    os.kill(pid_in(home / f"jobs/long/node-{node}.lock"), number)
+
+
+def take_away(backend, home, node, how):
+    if backend == "local":
+        kill_agent(home, node, signal.SIGTERM if how == "evicted" else signal.SIGKILL)
+    elif backend == "kubernetes":
+        pod = sorted(each["metadata"]["name"] for each in objects("pods", selector(home, "long")))[node]
+        kubectl("delete", "pod", pod, "--wait=false")
+    else:
+        api, found = engine(backend), leftovers(backend, selector(home, "long"))
+        (victim,) = (each["Id"] for each in found if each.get("Names", [""])[0].endswith(f"-{node}"))
+        api.stop(victim) if how == "evicted" else api.remove_container(victim, force=True)
+
+
+def case(backend, *values, is_in_ci=True):
+    return pytest.param(
+        backend, *values, marks=[getattr(pytest.mark, backend), *[pytest.mark.thorough] * (not is_in_ci)]
+    )
+
+
+@pytest.mark.parametrize(
+    ("backend", "nodes", "node", "how", "step"),
+    [
+        case("local", 1, 0, "evicted", 15),
+        case("local", 2, 0, "killed", 10),
+        case("local", 2, 1, "killed", 15),
+        case("docker", 2, 0, "killed", 10),
+        case("docker", 2, 1, "evicted", 15, is_in_ci=False),
+        case("podman", 2, 0, "evicted", 15, is_in_ci=False),
+        case("kubernetes", 2, 0, "evicted", 15),
+        case("kubernetes", 2, 1, "evicted", 15, is_in_ci=False),
+    ],
+    indirect=["backend"],
+)
+def test_model_resumes_from_its_checkpoint(kernel, backend, home, nodes, node, how, step):
+    kernel.run(MODEL)
+    kernel.start(f"%%train --name long --retries 1 --nodes {nodes}{TRAINING}")
+    kernel.until(lambda cell: cell.stdout.count("waiting") == nodes)
+    eventually((home / "jobs/long/checkpoints/last.json").exists)
+    take_away(backend, home, node, how)
+    cell = kernel.finish()
+    assert not cell.error
+    assert kernel.value("[resumed, model.slope == whole.slope]") == [[1, step], True]
+    assert (cell.stdout.count("from 0 0"), cell.stdout.count(f"from 1 {step}")) == (nodes, nodes)
+    assert cell.stdout.count("warned") >= (step == 15)
+    assert cell.said("note").count(f"Node {node} was lost, so the job starts again: retry 1 of 1.") == 1
+    eventually(lambda: backend == "local" or not leftovers(backend, selector(home, "long")))
+
+
+@on_test_bed
+@pytest.mark.backends("kubernetes")
+def test_job_on_storage_retries_and_ends_without_a_notebook(new_kernel, home):
+    kernel = new_kernel()
+    kernel.run(MODEL)
+    kernel.start(f"%%train --name long --retries 2 --storage training-data{TRAINING}")
+    kernel.until(lambda cell: "waiting" in cell.stdout)
+    kernel.kill()
+    take_away("kubernetes", home, 0, "evicted")
+    eventually(lambda: objects("jobs", selector(home, "long"))[0]["status"].get("succeeded"), 90)
+    kernel = new_kernel()
+    assert kernel.run("%train attach").stdout == "from 0 0\nwaiting\nwarned\nfrom 1 15\n"
+    assert kernel.value("[resumed, model.steps]") == [[1, 15], 30]
+
+
+def test_retries_run_out_and_are_not_spent_on_an_exception(kernel, home):
+    cell = kernel.start(
+        "%%train --name long --retries 1\nfrom jupyter_trainer import this_job\nimport time\n"
+        "print(this_job.attempt); time.sleep(600)"
+    )
+    for so_far in ("0\n", "0\n1\n"):
+        kernel.until(lambda cell, so_far=so_far: cell.stdout == so_far)
+        kill_agent(home, 0)
+    assert "It has used up its --retries 1." in kernel.finish().error[1]
+    cell = kernel.attempt(
+        "%%train --retries 3 --nodes 2\nimport os\nif os.environ['RANK'] == '1': print('once'); 1 / 0"
+    )
+    assert (cell.error[0], cell.stdout) == ("ZeroDivisionError", "[rank 1] once\n")
+
+
+def test_stop_during_the_grace_period_ends_the_job(kernel, home):
+    kernel.run(
+        "%%train --name long --retries 5 --background\nimport signal, time\n"
+        "signal.signal(signal.SIGTERM, lambda *_: print('warned')); print('in'); time.sleep(600)"
+    )
+    (job,) = stored_jobs()
+    eventually(job.logs)
+    kill_agent(home, 0, signal.SIGTERM)
+    eventually(lambda: job.logs() == ["in", "warned"])
+    job.stop()
+    assert (job.status, job.state().attempt) == ("Stopped", 0)
+
+
+def test_kinds_that_cannot_retry_refuse(kernel):
+    assert "Use --kind job" in kernel.refusal("%%train -b kubernetes --kind pytorchjob --retries 1\n1")
+
+
+def mirror(source, copy):
+    ours, theirs = socket.socketpair()
+    with Channel(ours) as sending, Channel(theirs) as receiving:
+        sender = threading.Thread(target=checkpoints.send, args=(sending, source))
+        sender.start()
+        checkpoints.receive(receiving, copy)
+        sender.join()
+    return {path.relative_to(copy).as_posix(): path.read_text() for path in copy.rglob("*") if path.is_file()}
+
+
+def test_mirror_never_takes_a_checkpoint_that_is_being_written(tmp_path):
+    source, copy = tmp_path / "source", tmp_path / "copy"
+    (source / "step-1").mkdir(parents=True)
+    (source / "step-1/weights").write_text("first")
+    (source / "latest").write_text("1")
+    assert mirror(source, copy) == {"step-1/weights": "first", "latest": "1"}
+    with subprocess.Popen(["sh", "-c", "exec cat > latest"], cwd=source, stdin=subprocess.PIPE) as writer:
+        eventually(lambda: not (source / "latest").read_text())
+        assert mirror(source, copy)["latest"] == "1"
+        writer.stdin.write(b"2")
+    (source / "step-1").rename(source / "step-2")
+    assert mirror(source, copy) == {"step-2/weights": "first", "latest": "2"}
+    assert not (copy / "step-1").exists()
