@@ -139,7 +139,7 @@ def test_remote_instances_are_used_again_with_an_empty_folder_and_the_data_that_
     cell = (
         "%%train --keep-warm 5m --nodes 2\nimport os, socket, mine\n"
         "facts = [socket.gethostname(), sorted(os.listdir()), mine.number, len(data), os.getpid()]\n"
-        "print(os.path.exists(name := 'LEFT'.lower())); open(name, 'w').close()"
+        "print(os.path.exists('LEFT'.lower())); open('LEFT'.lower(), 'w').close()"
     )
     kernel.run("import os; data = os.urandom(3_000_000)")
     runs = []

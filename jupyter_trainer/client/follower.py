@@ -5,6 +5,7 @@ end of the job: only the lead's own word does, or the backend's that the lead is
 """
 
 import math
+import shutil
 import threading
 import time
 from contextlib import suppress
@@ -71,7 +72,7 @@ class _Follower(threading.Thread):
         self._is_visit = folder.visiting.exists()
         self._has_revived, self._cause_of_death = False, ""
         self._healthy_at, self._shown_at = time.monotonic(), 0.0
-        self._doomed_at = math.inf
+        self._doomed_at, self._had_ended = math.inf, False
         self.has_looked = threading.Event()
 
     def run(self) -> None:
@@ -154,7 +155,8 @@ class _Follower(threading.Thread):
                 "Raise --hold, or keep results on a claim with --storage."
             )
         else:
-            self._fail(self._cause_of_death or "Its first instance has ended. Run the job again.")
+            lost = "The job had ended, but its results were lost on their way here. " * self._had_ended
+            self._fail(lost + (self._cause_of_death or "Its first instance has ended. Run the job again."))
 
     def _look(self) -> Sighting:
         self._sighting, self._sighted_at = self._backend.inspect(self._folder), time.monotonic()
@@ -197,6 +199,7 @@ class _Follower(threading.Thread):
         if state.lost_node is not None and not state.attempt:
             state.reason = self._cause_of_death or self._await_cause() or state.reason
         self._state = replace(state, status=Status.RUNNING, ended=None, error=None, is_fetching=True)
+        self._had_ended = state.lost_node is None
         self._publish("Fetching its results")
         mirror.fetch_results()
         # From here on, a follower that takes over needs nothing more from the lead.
@@ -220,6 +223,8 @@ class _Follower(threading.Thread):
         folder = self._folder
         if not self._is_visit:
             save(self._verdict, state)
+            for partial in (*folder.path.glob("*.arriving"), *folder.data.glob("*.arriving")):
+                shutil.rmtree(partial) if partial.is_dir() else partial.unlink()
             # Trouble in cleaning up never fails a job. `delete` and `clean` try again.
             with suppress(OSError, TrainerError):
                 if not (folder.spec.keep_instances and self._state.started):

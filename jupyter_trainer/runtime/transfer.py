@@ -3,6 +3,7 @@
 import hashlib
 import re
 from collections.abc import Callable
+from contextlib import suppress
 from pathlib import Path
 
 from .cache import Cache
@@ -19,7 +20,9 @@ _NAME = re.compile(rf"plan\.json|cell\.py|inputs|results|error|sent\.zip|returne
 def listing(folder: Path) -> dict[str, int]:
     """The size of each file that may travel. All of them are written once, whole."""
     paths = {path.relative_to(folder).as_posix(): path for path in (*folder.glob("*"), *folder.glob("data/*"))}
-    return {name: path.stat().st_size for name, path in paths.items() if _NAME.fullmatch(name)}
+    # Results come last, so that they are never there without their chunks.
+    names = sorted(filter(_NAME.fullmatch, paths), key=lambda name: name == "results")
+    return {name: paths[name].stat().st_size for name in names}
 
 
 def send(channel: Channel, folder: Path, progress: Progress | None = None, *, is_cached: bool = False) -> int:
@@ -85,4 +88,5 @@ def receive(channel: Channel, folder: Path, cache: Cache, progress: Progress | N
         partial.replace(folder / name)
         if name in digests:
             cache.keep(digests[name], folder / name)
-    channel.send({})
+    with suppress(OSError):  # All is here, whether or not the other side lives to hear it.
+        channel.send({})

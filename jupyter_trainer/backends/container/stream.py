@@ -2,7 +2,8 @@
 
 import socket
 import struct
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from typing import Any
 
 from ..base import SILENCE_S
@@ -35,12 +36,26 @@ class ExecStream:
         self._response = api.exec_start(api.exec_create(container, command, stdin=True, stderr=False), socket=True)
         self._socket = getattr(self._response, "_sock", self._response)
         self._socket.settimeout(SILENCE_S)
-        self._left_in_frame = 0
+        self._api, self._left_in_frame = api, 0
 
     def sendall(self, data: bytes) -> None:
-        self._socket.sendall(data)
+        with self._minding_silence():
+            self._socket.sendall(data)
 
     def recv(self, size: int) -> bytes:
+        with self._minding_silence():
+            return self._recv(size)
+
+    @contextmanager
+    def _minding_silence(self) -> Iterator[None]:
+        """What has silenced this connection, such as a laptop's sleep, has silenced the client's idle ones too."""
+        try:
+            yield
+        except TimeoutError:
+            self._api.close()
+            raise
+
+    def _recv(self, size: int) -> bytes:
         while not self._left_in_frame:
             header = b""
             while len(header) < _FRAME.size:
