@@ -2,6 +2,9 @@
 
 import codecs
 import os
+import random
+import shlex
+from contextlib import suppress
 from pathlib import Path
 
 import pytest
@@ -12,14 +15,16 @@ from jupyter_trainer.options import config
 from jupyter_trainer.options.line import Line
 from jupyter_trainer.options.parser import given_options
 from jupyter_trainer.options.requirements import requirements_text
+from jupyter_trainer.options.spec import OPTIONS, JobSpec
 
 NOTEBOOK = {"n": 2, "note": "two words --nodes 9", "cfg": {"a b": 3}}
+PARSER = cell_parser()
 TOML = '# café\nnodes = 2\ntimeout = "1m"\n\n[env]\nA = "é"\n\n[profiles.big]\nnproc_per_node = 4\nenv = ["B=2"]\n'
 
 
 def given(text):
     line = Line(text, NOTEBOOK)
-    return given_options(cell_parser().read(line.words, line.verbatim), line.expand, line.verbatim)
+    return given_options(PARSER.read(line.words, line.verbatim), line.expand, line.verbatim)
 
 
 @pytest.mark.parametrize(
@@ -78,6 +83,35 @@ def test_line(line, options):
 def test_bad_line_starts_nothing(kernel, home, line, message):
     assert message in kernel.refusal(f"%%train {line}\nopen('ran', 'w')")
     assert not list(home.glob("jobs/*"))
+
+
+AWKWARD = [*"ab9 \t'\"#$={}[],:.\\-é\ue000\ue001", "0", "--", "$n", "{n}", "\ue0000\ue001"]
+
+
+def test_any_text_survives_quoting_and_filling_in():
+    for seed in range(400):
+        rng = random.Random(seed)
+        text, count = "".join(rng.choices(AWKWARD, k=rng.randrange(10))), rng.randint(1, 99)
+        spellings = [
+            rng.choice(["-e ", "--env ", "--env="]) + rng.choice([shlex.quote(f"A={text}"), "A=$text", '"A={text}"']),
+            rng.choice(["--nodes ", "--workers="]) + rng.choice([str(count), "$count", "{count + 0}"]),
+            f"--timeout {rng.choice([f'{count}m', count * 60, f'{count - 1}m60s'])}",
+        ]
+        rng.shuffle(spellings)
+        line = Line(rng.choice([" ", "  \t"]).join(spellings) + rng.choice(["", f" # {text}"]), locals())
+        found = given_options(PARSER.read(line.words, line.verbatim), line.expand, line.verbatim)
+        assert found == {"env": {"A": text}, "nodes": count, "timeout": count * 60}, seed
+
+
+def test_any_line_gives_options_or_an_error_of_ours():
+    flags, accepted = [flag for option in OPTIONS.values() for flag in option.flags], 0
+    for seed in range(3000):
+        rng = random.Random(seed)
+        values = ["".join(rng.choices([*AWKWARD, "9" * 400, "G", "m"], k=rng.randrange(4))) for _ in range(2)]
+        with suppress(OptionError):
+            JobSpec(**given(" ".join(rng.choice(flags) + rng.choice(" =") + value for value in values)))
+            accepted += 1
+    assert 50 < accepted < 2500
 
 
 def test_refusal_does_not_repeat_a_secret():

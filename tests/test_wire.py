@@ -1,10 +1,16 @@
-"""Only a caller that knows the job's secret is heard."""
+"""The wire protocol, and that only a caller that knows the job's secret is heard."""
 
+import io
+import random
 import socket
+import threading
+from contextlib import suppress
 
 import pytest
 
 from jupyter_trainer import CustomTrainer, LocalProcessBackendConfig, TrainerClient
+from jupyter_trainer.runtime import transfer
+from jupyter_trainer.runtime.cache import Cache
 from jupyter_trainer.runtime.wire import Channel
 
 
@@ -17,6 +23,9 @@ def test_caller_with_another_secret_cannot_stop_a_job():
     assert connection.getpeername()[0] == "127.0.0.1"
     with Channel(connection) as channel, pytest.raises(ConnectionError):
         channel.authenticate(b"guess", dialled=True)
+    with Channel(connection := job._backend.connect(job.folder)) as channel, suppress(ConnectionError):
+        channel.send({"kind": "kill", "padding": "x" * 64})
+        assert len(connection.makefile("rb").read()) == 32, "it is told more than a random number"
     assert job.status == "Running"
 
 
@@ -27,3 +36,95 @@ def test_malformed_message_is_a_connection_error(data):
         theirs.sendall(data)
     with Channel(ours) as channel, pytest.raises(ConnectionError):
         channel.receive()
+
+
+class Tape:
+    """A stream that gives back what it was sent, in pieces of any size."""
+
+    def __init__(self, rng):
+        self.rng, self.data = rng, io.BytesIO()
+        self.sendall = self.data.write
+
+    def recv(self, size):
+        return self.data.read(self.rng.randint(1, size))
+
+
+def any_json(rng, depth=3):
+    text = "".join(rng.choices('a"\\\n\0é😀\udc80{', k=rng.randrange(8)))
+    if not depth or rng.random() < 0.4:
+        return rng.choice([text, rng.randint(-(2**70), 2**70), rng.random(), None, True])
+    items = [any_json(rng, depth - 1) for _ in range(rng.randrange(4))]
+    return rng.choice([items, {f"{text}{index}": item for index, item in enumerate(items)}])
+
+
+def recorded(rng):
+    messages = [({"x": any_json(rng)}, rng.randbytes(rng.choice([0, 1, 9, 5000]))) for _ in range(rng.randint(1, 6))]
+    tape = Tape(rng)
+    for message in messages:
+        Channel(tape).send(*message)
+    tape.data.seek(0)
+    return messages, tape
+
+
+def played(tape):
+    heard = []
+    with suppress(ConnectionError):
+        while True:
+            heard.append(Channel(tape).receive())
+    return heard
+
+
+def test_any_messages_arrive_as_sent_and_a_cut_loses_only_the_rest():
+    for seed in range(500):
+        messages, tape = recorded(rng := random.Random(seed))
+        assert played(tape) == messages, seed
+        tape.data.truncate(rng.randrange(tape.data.tell()))
+        tape.data.seek(0)
+        heard = played(tape)
+        assert heard == messages[: min(len(heard), len(messages) - 1)], seed
+
+
+def test_damaged_bytes_give_messages_or_a_connection_error():
+    for seed in range(2000):
+        _, tape = recorded(rng := random.Random(seed))
+        with tape.data.getbuffer() as data:
+            for _ in range(rng.randint(1, 4)):
+                data[rng.randrange(min(len(data), 80))] = rng.randrange(256)
+        assert all(type(message) is dict and type(body) is bytes for message, body in played(tape)), seed
+
+
+class Fraying:
+    """A socket that breaks after some bytes."""
+
+    def __init__(self, connection, lasts):
+        self.recv, self.close, self._connection, self.lasts = connection.recv, connection.close, connection, lasts
+
+    def sendall(self, data):
+        self._connection.sendall(data[: self.lasts])
+        self.lasts -= len(data)
+        if self.lasts < 0:
+            raise ConnectionResetError
+
+
+@pytest.mark.parametrize("seed", range(5))
+def test_transfer_goes_on_after_any_cut_and_never_shows_half_a_result(tmp_path, seed):
+    rng, source, copy = random.Random(seed), tmp_path / "source", tmp_path / "copy"
+    (source / "data").mkdir(parents=True)
+    copy.mkdir()
+    files = {name: rng.randbytes(rng.randrange(3 << 20)) for name in ("results", *(f"data/{n:064x}" for n in range(4)))}
+    for name, data in files.items():
+        (source / name).write_bytes(data)
+
+    def send(connection, lasts):
+        with suppress(OSError), Channel(Fraying(connection, lasts)) as channel:
+            transfer.send(channel, source)
+
+    for _ in range(50):
+        ours, theirs = socket.socketpair()
+        threading.Thread(target=send, args=(theirs, rng.randrange(2 << 20))).start()
+        with suppress(ConnectionError), Channel(ours) as channel:
+            transfer.receive(channel, copy, Cache())
+        arrived = {name: (copy / name).read_bytes() for name in transfer.listing(copy)}
+        assert arrived.items() <= files.items()
+        assert "results" not in arrived or arrived == files
+    assert arrived == files

@@ -3,12 +3,15 @@
 `shlex` cannot do this: it forgets which text was in single quotes, and splits `{a + b}`.
 """
 
+import os
 import re
 from typing import Any
 
 from ..errors import OptionError
 
-_MARKER = re.compile("\ue000([0-9]+)\ue001")
+_OPEN = f"\ue000{os.urandom(8).hex()}:"
+"""Begins a marker. No text of the user's has it."""
+_MARKER = re.compile(f"{_OPEN}([0-9]+)\ue001")
 _SIMPLE_PLACE = re.compile(r"\$\$|\{\{|\}\}|\$[^\W\d]\w*|\$\{[^\W\d]\w*\}")
 _STRING = re.compile(r"""'[^']*'|"[^"]*\"""")
 
@@ -41,7 +44,7 @@ class Line:
             elif quote == '"' and text.startswith('\\"', self._at):
                 word, end = word + '"', end + 1
             elif quote != "'" and (place_end := self._end_of_place()):
-                word, end = f"{word}\ue000{len(self._places)}\ue001", place_end
+                word, end = f"{word}{_OPEN}{len(self._places)}\ue001", place_end
                 self._places.append(text[self._at : end])
             else:
                 word += char

@@ -8,7 +8,7 @@ from typing import Any
 from ..errors import did_you_mean
 
 _SECONDS = {"d": 86400, "h": 3600, "m": 60, "s": 1, "ms": 0.001}
-_NUMBER = r"\d+(?:\.\d+)?"
+_NUMBER = r"\d{1,15}(?:\.\d+)?"
 _DURATION_PART = rf"({_NUMBER})(ms|[dhms])"
 _VARIABLE = r"[A-Za-z_][A-Za-z0-9_]*"
 LONGEST_NAME = 49

@@ -1,0 +1,48 @@
+"""Job folders that earlier releases have stored. Those under `formats/` are never changed or made again."""
+
+import json
+import shutil
+from pathlib import Path
+
+import pytest
+
+FORMATS = Path(__file__).with_name("formats")
+
+
+@pytest.fixture
+def jobs(home):
+    shutil.unpack_archive(FORMATS / "1.zip", home / "jobs")
+    return home / "jobs"
+
+
+def test_format_1_opens_whole(jobs, kernel, folder):
+    record = json.loads((jobs / "remote/job.json").read_text())
+    (jobs / "remote/job.json").write_text(json.dumps(record | {"folder": str(folder)}))
+    listed = {each["name"]: (each["status"], each["backend"]) for each in kernel.command("list")}
+    assert listed == {"trained": ("Complete", "local"), "failed": ("Failed", "local"), "remote": ("Complete", "docker")}
+
+    assert kernel.run("%train attach trained").stdout == "epoch 1\n"
+    facts = (
+        "[list(weights[:4]), history, best.doubled(), best.mode.name, isinstance(best, Settings), layer.weight.item()]"
+    )
+    assert kernel.value(facts) == [[1, 2, 3, 0], ["start", "trained"], 0.5, "FAST", True, 7]
+    kernel.run("from jupyter_trainer import TrainerClient; job = TrainerClient().get_job('trained')")
+    assert kernel.value("[job.metrics(), job.folder.spec.env]") == [[{"step": 1, "loss": 0.125}], {"MODE": "fast"}]
+
+    cell = kernel.attempt("%train attach failed")
+    assert (cell.stdout, cell.error) == ("before\n", ("Diverged", "at step 3"))
+    kernel.run("%train pull remote")
+    assert (kernel.value("score"), (folder / "model.txt").read_text()) == (0.75, "saved")
+    assert (jobs / "remote/checkpoints/last").read_text() == "step 9"
+
+
+def test_newer_format_is_named_and_left_as_it_is(jobs, kernel):
+    (jobs / "trained/job.json").write_text('{"format": 2, "title": "with other fields"}')
+    (jobs / "trained/status.json").write_text('{"status": "Hibernating"}')
+    before = sorted((jobs / "trained").iterdir())
+    for command in ("get", "logs", "pull", "delete"):
+        assert "has format 2, from a newer jupyter-trainer" in kernel.refusal(f"%train {command} trained")
+    listing = kernel.run("%train list")
+    assert ("Upgrade" in listing.warnings, "remote" in listing.said("answer")) == (True, True)
+    kernel.run("%train clean --all")
+    assert sorted((jobs / "trained").iterdir()) == before
