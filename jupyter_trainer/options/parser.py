@@ -68,7 +68,8 @@ def describe(option: Option) -> str:
     if option.default:
         is_duration = option.metavar == "DURATION"
         hours, minutes = divmod(option.default // 60, 60) if is_duration else (0, 0)
-        details.append(f"default {f'{hours}h' if hours else f'{minutes}m' if is_duration else option.default}")
+        plain = f"{option.default // 10**9}G" if option.metavar == "SIZE" else option.default
+        details.append(f"default {f'{hours}h' if hours else f'{minutes}m' if is_duration else plain}")
     return option.help + "".join(f" ({detail})" for detail in details)
 
 
@@ -80,5 +81,7 @@ def given_options(
     for name, option in OPTIONS.items():
         if isinstance(given := getattr(arguments, name, None), list):
             fill = verbatim if name == "sweep" else expand
-            found[name] = option.parse([fill(value) if option.metavar else value for value in given])
+            # Before Python 3.13, argparse makes an empty list of the value `--`.
+            texts = ["--" if value == [] else value for value in given]
+            found[name] = option.parse([fill(text) if option.metavar else text for text in texts])
     return found

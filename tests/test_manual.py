@@ -1,0 +1,162 @@
+"""Runs the manual's examples as they stand, but for the names of images and repositories."""
+
+import re
+import subprocess
+from importlib.util import find_spec
+from pathlib import Path
+
+import pytest
+from backends import IMAGE
+from cluster import on_test_bed
+from kernel import eventually
+from server import served
+
+from jupyter_trainer.backends.remote import DEFAULT_IMAGE
+
+ROOT = Path(__file__).parents[1]
+PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted(ROOT.glob("docs/*.md"))]
+BLOCKS = [block for page in PAGES for block in re.findall(r"```\w*\n(.*?)```", page.read_text(), re.DOTALL)]
+RUN_ELSEWHERE = {
+    "%load_ext jupyter_trainer": "every test",
+    "scripts/": ".ci/run, and by hand",
+    "kind create": "never, as the page says",
+    "server      Jupyter's": "a drawing",
+    "kind: Role": "test_kubernetes.py",
+    "readOnlyRootFilesystem": "test_kubernetes.py",
+    "debug --pod": "test_debug.py, with its own pod's name",
+}
+EARLIER_CELLS = """
+import torch, torch.distributed as dist
+from torch.nn.parallel import DistributedDataParallel
+from jupyter_trainer import this_job
+data = loader = [(torch.tensor([x]), torch.tensor([3 * x])) for x in (0.5, 1.0, 1.5, 2.0)]
+build = lambda depth: torch.nn.Linear(1, 1, bias=False)
+shard = lambda data, rank, size: data[rank::size]
+evaluate = lambda model: abs(model.weight.item() - 3)
+model, epochs = build(1), 30
+def train_one(model, loader, lr=0.1):
+    for x, y in loader:
+        ((model(x) - y) ** 2).sum().backward()
+        with torch.no_grad():
+            for weight in model.parameters(): weight -= lr * weight.grad; weight.grad = None
+    return abs(weight.item() - 3)
+def fit(model, given):
+    return [train_one(model, *((data, given) if type(given) is float else (given,))) for _ in range(epochs)][-1]
+"""
+
+
+def example(words):
+    (found,) = (block for block in BLOCKS if words in block)
+    return found
+
+
+def test_every_example_is_run_and_every_link_leads_somewhere():
+    known = [*RUN_ELSEWHERE, *re.findall(r'example\("(.*?)"\)', Path(__file__).read_text())]
+    assert not [block for block in BLOCKS if not any(words in block for words in known)]
+    for page in PAGES:
+        for name, anchor in re.findall(r"\]\(([\w./-]*)(?:#([\w-]+))?\)", page.read_text()):
+            assert (target := page.parent / name if name else page).exists(), (page, name)
+            headings = re.findall(r"^#+ (.*)", target.read_text().lower(), re.MULTILINE) if anchor else ()
+            assert not anchor or anchor in [each.replace(" ", "-") for each in headings], (page, anchor)
+
+
+@pytest.mark.slow
+def test_training_on_this_machine(kernel):
+    for cell in (example("--nodes 2 --nproc 2"), example("--retries 3")):
+        kernel.run(EARLIER_CELLS)
+        kernel.run(cell)
+        assert kernel.value("evaluate(model)") < 0.01
+    kernel.run(example("--sweep lr="))
+    assert kernel.value("[row['lr'] for row in sweep.table() if row['loss'] < 1e-4]") == [0.1, 0.1]
+
+
+@pytest.mark.backends("kubernetes")
+@pytest.mark.skipif(not IMAGE, reason="needs TEST_IMAGE")
+def test_readme(kernel):
+    kernel.run(EARLIER_CELLS)
+    kernel.run(example("model, loader, train_one: from earlier").replace("my/torch:2.13", IMAGE))
+    assert kernel.value("evaluate(model)") < 0.01
+
+
+@pytest.mark.outside
+@pytest.mark.skipif(not find_spec("tensorflow"), reason="tensorflow is not installed")
+def test_parameter_servers(kernel):
+    kernel.run("from jupyter_trainer import this_job")
+    head, _, body = example("--chief --workers 2").partition("\n")
+    assert (
+        "2\n"
+        in kernel.run(
+            f"{head} --no-return\nimport tensorflow as tf\n{body}print(strategy._extended._num_workers)"
+        ).stdout
+    )
+
+
+def test_commands_and_the_client(kernel, folder):
+    (folder / "jupyter_trainer.toml").write_text(example("[profiles.four]"))
+    assert "processes: 4" in kernel.run("%%train --profile four --dry-run\n1").said()
+    kernel.run("def train_model(epochs): print('training'); return epochs / 4")
+    assert (kernel.run(example("TrainerClient(backend_config")).stdout, kernel.value("accuracy")) == (
+        "training\n",
+        0.75,
+    )
+
+    kernel.run("gamma = 0.5; get_ipython().run_line_magic('train', 'config --name digits')")
+    kernel.run(example("--background --as job") + "import time; time.sleep(600 * gamma)")
+    kernel.run(example("%train export"))
+    assert "gamma: float = 0.5" in (folder / "digits_component.py").read_text()
+    kernel.run("%%train --background --workers 2\nimport time; time.sleep(600)")
+    assert ":16006" in kernel.run(example("%train forward")).said()
+    kernel.run("%train stop")
+
+
+@pytest.mark.slow
+def test_tensorboard(kernel):
+    kernel.run("from torch.utils.tensorboard import SummaryWriter\nfrom jupyter_trainer import this_job")
+    cell = kernel.run(example("SummaryWriter(") + "writer.add_scalar('loss', 1, 1); writer.close()")
+    url = cell.said("tensorboard").split()[-1]
+    eventually(lambda: "loss" in served(f"{url}data/plugin/scalars/tags"))
+
+
+@pytest.mark.backends("docker")
+def test_containers(kernel, folder):
+    (folder / "datasets").mkdir()
+    (folder / "datasets/train.csv").touch()
+    line = example("--backend docker --image").replace("my/torch:2.13", f"{DEFAULT_IMAGE} --no-gpu-check")
+    assert kernel.run(f"{line}!ls /data").stdout.strip() == "train.csv"
+
+
+@on_test_bed
+@pytest.mark.backends("kubernetes")
+def test_cluster(kernel, cli, tmp_path):
+    line = example("--nodes 2 --gpus 1").replace("my/torch:2.13", f"{DEFAULT_IMAGE} --no-gpu-check")
+    assert kernel.run(f"{line}__import__('os').path.ismount('/mnt')").result == "True"
+    kernel.run(example("--keep-warm 10m") + "answer = 42")
+    assert re.search(
+        r"held in this namespace.*warm-\w+ +kubernetes", kernel.run(example("%train top node")).said(), re.DOTALL
+    )
+
+    (repository := tmp_path / "mnist.git").mkdir()
+    (repository / "main.py").write_text("print('trained')")
+    git = "git init -qb main && git add . && git -c user.name=test -c user.email=test@example.org commit -qm first"
+    subprocess.run(git, shell=True, cwd=repository, check=True)
+    places = {
+        "https://example.org/team/mnist.git": str(repository),
+        "my/tensorflow:2": f"{DEFAULT_IMAGE} --no-gpu-check",
+    }
+
+    def here(text):
+        return re.sub("|".join(places), lambda match: places[match[0]], text)
+
+    options = here(example("--sync-ref main"))
+    assert "code/mnist/main.py" in kernel.run(f"%%train --dry-run {options}1").said()
+    subprocess.run(here(example("submit tf --name=mnist")), shell=True, check=True)
+    assert cli("logs", "mnist", "-f") == "trained\n"
+
+
+def test_patch_pipeline(folder):
+    step = "{name: train, container: {image: a, resources: {limits: {nvidia.com/gpu: 1}}}}"
+    (folder / "pipeline.yaml").write_text(
+        f"apiVersion: argoproj.io/v1alpha1\nkind: Workflow\nspec:\n  templates:\n  - {step}\n"
+    )
+    subprocess.run(example("patch-pipeline pipeline.yaml"), shell=True, check=True)
+    assert "runtimeClassName" in (folder / "patched.yaml").read_text()
