@@ -55,7 +55,8 @@ def test_every_example_is_run_and_every_link_leads_somewhere():
     assert not [block for block in BLOCKS if not any(words in block for words in known)]
     for page in PAGES:
         for name, anchor in re.findall(r"\]\(([\w./-]*)(?:#([\w-]+))?\)", page.read_text()):
-            assert (target := page.parent / name if name else page).exists(), (page, name)
+            target = page.parent / name if name else page
+            assert target.exists(), (page, name)
             headings = re.findall(r"^#+ (.*)", target.read_text().lower(), re.MULTILINE) if anchor else ()
             assert not anchor or anchor in [each.replace(" ", "-") for each in headings], (page, anchor)
 
