@@ -32,7 +32,7 @@ from jupyter_trainer import this_job
 data = loader = [(torch.tensor([x]), torch.tensor([3 * x])) for x in (0.5, 1.0, 1.5, 2.0)]
 build = lambda depth: torch.nn.Linear(1, 1, bias=False)
 shard = lambda data, rank, size: data[rank::size]
-evaluate = lambda model: abs(model.weight.item() - 3)
+evaluate = lambda model: abs(next(model.parameters()).item() - 3)
 model, epochs = build(1), 30
 def train_one(model, loader, lr=0.1):
     for x, y in loader:
@@ -149,7 +149,7 @@ def test_cluster(kernel, cli, tmp_path):
         return re.sub("|".join(places), lambda match: places[match[0]], text)
 
     options = here(example("--sync-ref main"))
-    assert "code/mnist/main.py" in kernel.run(f"%%train --dry-run {options}1").said()
+    assert kernel.run(f"%%train {options}!python code/mnist/main.py").stdout.strip() == "trained"
     subprocess.run(here(example("submit tf --name=mnist")), shell=True, check=True)
     assert cli("logs", "mnist", "-f") == "trained\n"
 
