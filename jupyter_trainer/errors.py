@@ -32,3 +32,8 @@ def root_cause(error: BaseException) -> str:
     while cause := error.__cause__ or error.__context__:
         error = cause
     return getattr(error, "strerror", None) or str(error)
+
+
+def last_line(log: str) -> str:
+    """Where a process that has failed says why."""
+    return log.strip().rpartition("\n")[2]

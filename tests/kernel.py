@@ -81,7 +81,8 @@ class Kernel:
     def __init__(self, folder, env=None, first_cell="%load_ext jupyter_trainer"):
         self.folder = folder
         self.widgets, self._replies, self._cells = {}, [], {}
-        self.manager = KernelManager()
+        # Not TCP, whose ports another process may take between being chosen and being bound.
+        self.manager = KernelManager(transport="ipc", ip=f"/tmp/kernel-{os.urandom(8).hex()}")
         argv = [sys.executable, "-m", "ipykernel_launcher", "-f", "{connection_file}"]
         self.manager._kernel_spec = KernelSpec(
             argv=[*argv, "--HistoryManager.enabled=False", "--log-level=ERROR"], language="python"

@@ -38,7 +38,7 @@ def test_every_route_needs_a_login_and_the_authorizers_leave(cli, new_server, fo
 
 def test_routes_take_only_the_exact_names_of_jobs(cli, new_server, home):
     server = new_server()
-    assert server.call("jobs") == {"jobs": []}
+    assert server.call("jobs") == {"jobs": [], "warm": []}
     cli("submit", "--name", "run", "seq 1200")
     cli("submit", "--name", "run", "sleep 600")
     eventually(lambda: [job["status"] for job in server.call("jobs")["jobs"]] == ["Running", "Complete"])

@@ -6,7 +6,7 @@ import signal
 import socket
 import sys
 import time
-from contextlib import AbstractContextManager, nullcontext, suppress
+from contextlib import nullcontext, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -14,13 +14,13 @@ from typing import Any
 import humanize
 from filelock import FileLock
 
-from ..errors import OptionError, TrainerError
+from ..errors import OptionError, TrainerError, last_line
 from ..jobs import home
 from ..jobs.folder import JobFolder
 from ..runtime import spawning
-from ..runtime.layout import load, save
+from ..runtime.layout import load, load_if_there, save
 from ..runtime.plan import Plan
-from ..runtime.processes import is_locked
+from ..runtime.processes import is_locked, unseen_by_debugger
 from ..runtime.seat import Seat
 from ..runtime.wire import Stream
 from . import bundle, gpus, restarts
@@ -133,7 +133,7 @@ class LocalBackend(Backend):
             agents = _agents(folder)
             return Sighting(is_up=True, gpus=len(agents.gpus) if agents else 0)
         log = folder.path / "agent.log"
-        last_words = log.read_text(errors="replace").strip().rpartition("\n")[2] if log.exists() else ""
+        last_words = last_line(log.read_text(errors="replace")) if log.exists() else ""
         cause = f"its last words were: {last_words}" if last_words else "it was killed, or the machine restarted"
         return Sighting(is_over=True, failure=f"The job's agent ended before the job did; {cause}. Run the job again.")
 
@@ -185,17 +185,8 @@ def claimed_gpus() -> dict[int, str]:
     return {index: each.name for each in running if (agents := _agents(each)) for index in agents.gpus}
 
 
-def unseen_by_debugger() -> AbstractContextManager[Any]:
-    """Once JupyterLab's debugger is on, it takes over the kernel's Python children, and they hang."""
-    skip = getattr(sys.modules.get("pydevd"), "skip_subprocess_arg_patch", nullcontext)
-    return skip()
-
-
 def _agents(folder: JobFolder) -> _Agents | None:
-    try:
-        return load(folder.path / "local.json", _Agents)
-    except FileNotFoundError:
-        return None
+    return load_if_there(folder.path / "local.json", _Agents)
 
 
 def _lock_path(folder: JobFolder, node: int) -> Path:

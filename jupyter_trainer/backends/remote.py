@@ -3,11 +3,12 @@
 import io
 import json
 import os
+import re
 import zipfile
 from dataclasses import asdict, dataclass
 from pathlib import Path, PurePosixPath
 
-from ..errors import OptionError
+from ..errors import OptionError, last_line
 from ..jobs.folder import JobFolder
 from ..options.spec import Group, JobSpec
 from ..runtime import transfer
@@ -28,6 +29,8 @@ HONOURS = frozenset(
     | {"sync_mode", "sync_source", "sync_ref", "retries", "keep_warm"}
 )
 
+NO_PYTHON = re.compile(r"python3.*(not found|no such file)", re.IGNORECASE)
+"""How engines say that an image lacks it."""
 _CARRIED_BYTES = 600_000
 """With the runtime, a payload of this size fits the 1 MiB of a Secret."""
 _SYSTEM = {"bin", "boot", "dev", "etc", "lib", "lib64", "opt", "proc", "run", "sbin", "sys", "usr", "jupyter-trainer"}
@@ -120,10 +123,10 @@ def outcome(exit_code: int | None) -> Status | None:
 
 
 def ended_early(what: str, code: int, log: str) -> str:
-    last_line = log.strip().rpartition("\n")[2][-500:]
+    last_words = last_line(log)[-500:]
     if code == 137:
         return f"{what} was killed (SIGKILL), probably for want of memory. Raise --memory, or run the job again."
-    return f"{what} ended with code {code} before the job did{f': {last_line}' if last_line else '.'}"
+    return f"{what} ended with code {code} before the job did{f': {last_words}' if last_words else '.'}"
 
 
 def is_host_path(source: str) -> bool:

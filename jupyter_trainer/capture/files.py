@@ -85,7 +85,7 @@ def luggage(
     `covered` are the paths in the working folder that mounts take the place of.
     """
     found = Luggage(Path.cwd())
-    root, words = (found.root, [word for line in _shell_lines(payload, command) for word in _SHELL_WORD.findall(line)])
+    root, words = found.root, [word for line in _shell_lines(payload, command) for word in _SHELL_WORD.findall(line)]
     texts, imports = set(words), {after for word, after in pairwise(words) if word == "-m"}
     if payload:
         texts |= payload.needs.literals | set(_texts_in_inputs(payload))

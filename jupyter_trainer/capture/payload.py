@@ -117,7 +117,5 @@ def portable_path(root: Path | None) -> list[str]:
     if root is None:
         return entries
     kept = [entry for entry in entries if entry in (STDLIB, SITE) or Path(entry).is_relative_to(root)]
-    return [entry if entry in (STDLIB, SITE) else Path(entry).relative_to(root).as_posix() for entry in kept] + [
-        ".",
-        OUTSIDE_MODULES,
-    ]
+    relative = [entry if entry in (STDLIB, SITE) else Path(entry).relative_to(root).as_posix() for entry in kept]
+    return [*relative, ".", OUTSIDE_MODULES]

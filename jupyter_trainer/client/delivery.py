@@ -13,10 +13,10 @@ from ..capture.results import Results
 from ..errors import OptionError, TrainerError, did_you_mean
 from ..jobs.folder import JobFolder
 from ..runtime import ambient
+from ..runtime.imports import loaded
 from ..runtime.status import State, Status
 from ..runtime.variables.ledger import Ledger
 from ..runtime.variables.packing import Package
-from ..runtime.variables.reducers import loaded
 from . import bindings
 
 BEFORE_PULL = "_before_pull"

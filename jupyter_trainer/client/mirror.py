@@ -12,7 +12,7 @@ from ..jobs import home
 from ..jobs.folder import JobFolder
 from ..runtime import checkpoints, event_files, transfer
 from ..runtime.journal import Journal
-from ..runtime.layout import from_fields, load, save
+from ..runtime.layout import from_fields, load_if_there, save
 from ..runtime.lead import describe_retry
 from ..runtime.status import State, Status
 from ..runtime.wire import Channel, Message
@@ -51,7 +51,7 @@ class Mirror:
     def __init__(self, folder: JobFolder, backend: Backend, channel: Channel, progress: Progress) -> None:
         self._folder, self._backend, self._channel, self._progress = folder, backend, channel, progress
         self._source_file = folder.path / "source.json"
-        self._source = load(self._source_file, _Source) if self._source_file.exists() else _Source()
+        self._source = load_if_there(self._source_file, _Source) or _Source()
         self._news: Message = {"state": {}}
         self._events_at = self._checkpoints_at = time.monotonic()
 

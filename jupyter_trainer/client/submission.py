@@ -129,7 +129,7 @@ class Submission:
 
     def take_cell(self, payload: Payload) -> None:
         source, plan = payload.source, self.plan
-        plan.future_flags, plan.shows_value, plan.timed = (source.future_flags, source.shows_value, source.timed)
+        plan.future_flags, plan.shows_value, plan.timed = source.future_flags, source.shows_value, source.timed
         plan.only = [] if self.spec.no_return else list(self.spec.outputs) or None
         plan.is_solitary = plan.world_size == 1 and not payload.mentions_ranks
         if plan.world_size > 1 and "accelerate.state" in payload.packer.modules:
@@ -247,7 +247,10 @@ class Submission:
         else:
             store = Store(folder.data, home.cache(), name_of=name_of)
             size = self.payload.write(folder, store) if self.payload else 0
-            size += self.luggage.write(folder.sent_files) if is_remote else -min(size, sum(store.borrowed.values()))
+            if is_remote:
+                size += self.luggage.write(folder.sent_files)
+            else:  # What the store had already was not even written.
+                size = max(0, size - sum(store.borrowed.values()))
             if folder.data.exists():
                 home.cache().trim(self.spec.store_size)
         save(folder.plan, self.plan)

@@ -8,9 +8,9 @@ from collections.abc import Sequence
 from importlib.util import find_spec
 from pathlib import Path
 
-from ..backends.local import unseen_by_debugger
-from ..errors import TrainerError
+from ..errors import TrainerError, last_line
 from ..jobs.folder import JobFolder
+from ..runtime.processes import unseen_by_debugger
 from .tunnels import Opened
 
 INSTALL = 'Run `pip install "tensorboard>=2.21" jupyter-server-proxy`, which is the extra `tensorboard`'
@@ -59,7 +59,7 @@ class TensorBoard(Opened):
             if not line:
                 self.close()
                 log.seek(0)
-                last_words = log.read().decode(errors="replace").strip().rpartition("\n")[2]
+                last_words = last_line(log.read().decode(errors="replace"))
                 raise TrainerError(f"TensorBoard did not start: {last_words.rstrip('.')}. {INSTALL}.")
         self.port = int(line)
 

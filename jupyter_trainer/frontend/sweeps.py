@@ -79,10 +79,8 @@ class _Board:
         from .widgets import Widget
 
         for name, journal in self._journals.items():
-            for record in journal.read():
-                for metric, value in (
-                    record["values"].items() if record["kind"] == "metrics" and not record["rank"] else ()
-                ):
+            for record in (each for each in journal.read() if each["kind"] == "metrics" and not each["rank"]):
+                for metric, value in record["values"].items():
                     self._charts.add(metric, name.removeprefix(f"{self._sweep.name}-"), record["step"], value)
         facts["charts"] = self._charts.facts()
         if self._widget:

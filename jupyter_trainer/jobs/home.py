@@ -107,9 +107,9 @@ def find(name: str | None) -> JobFolder:
         candidates = folders()
     elif _NAME.fullmatch(name):
         exact, first = (JobFolder(home() / "jobs" / each) for each in (name, name.removesuffix("-1") or name))
-        candidates = [each for each in (exact, *map(JobFolder, _suffixed(name))) if each.exists] or [
-            first
-        ] * first.exists
+        candidates = [each for each in (exact, *map(JobFolder, _suffixed(name))) if each.exists]
+        if not candidates and first.exists:
+            return first
     else:
         candidates = []
     if candidates:

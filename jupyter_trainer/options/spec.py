@@ -199,6 +199,11 @@ class JobSpec:
         return self.nproc if isinstance(self.nproc, int) else self.gpus or 1
 
     @property
+    def named_runtime_class(self) -> str | None:
+        """`--runtime-class none` only turns off the automatic one."""
+        return None if self.runtime_class == "none" else self.runtime_class
+
+    @property
     def has_roles(self) -> bool:
         """Whether its processes get a `TF_CONFIG`."""
         return bool(self.ps or self.chief or self.kind == "tfjob")

@@ -33,14 +33,13 @@ def _launch(script: Script, spec: JobSpec, name: str, token: str, flags: list[st
     KINDS[spec.kind].review(spec)
     if spec.has_roles and spec.kind != "tfjob":
         raise OptionError("Without the notebook, only a TFJob can run parameter servers or a chief. Add --kind tfjob.")
-    runtime_class = None if spec.runtime_class == "none" else spec.runtime_class
     program = ("python3", f"{remote.BOOT}/{_FILE}", *["--install"] * bool(script.requirements), *flags)
     spec = replace(
         spec,
         storage=None,
         working_dir=spec.working_dir if (spec.working_dir or "")[:1] == "/" else f"{remote.SCRATCH}/work",
     )
-    return Launch(spec, name, token, remote.DEFAULT_IMAGE, runtime_class, program=program)
+    return Launch(spec, name, token, remote.DEFAULT_IMAGE, spec.named_runtime_class, program=program)
 
 
 def _objects(script: Script, launch: Launch) -> list[Manifest]:

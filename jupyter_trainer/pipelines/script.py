@@ -26,7 +26,7 @@ from ..errors import OptionError, TrainerError
 from ..jobs.folder import JobFolder
 from ..options.requirements import requirements_text
 from ..options.spec import JobSpec
-from ..runtime.layout import load
+from ..runtime.layout import load_if_there
 from ..runtime.plan import Plan
 from .inputs import Inputs
 
@@ -52,7 +52,7 @@ def encoded(data: bytes) -> str:
 class Script:
     def __init__(self, folder: JobFolder, spec: JobSpec, parameters: Sequence[str]) -> None:
         self.name, self._folder, self._spec = folder.name, folder, spec
-        plan = load(folder.plan, Plan) if folder.plan.exists() else None
+        plan = load_if_there(folder.plan, Plan)
         if not plan or folder.record.work == "function":
             raise TrainerError(
                 f"Job {self.name} is no cell or command from this machine, which is what exports are of."
@@ -68,10 +68,8 @@ class Script:
         self._cell = _COMMAND if plan.command else self._checked(folder.cell.read_text(encoding="utf-8"))
         self.parameters = self._inputs.parameters if self._inputs else {"command": plan.command, "arguments": []}
         self._files, imports = self._luggage(plan)
-        is_changed = (spec.requirements, spec.packages, spec.image) != (
-            folder.spec.requirements,
-            folder.spec.packages,
-            folder.spec.image,
+        is_changed = any(
+            getattr(spec, key) != getattr(folder.spec, key) for key in ("requirements", "packages", "image")
         )
         self.requirements = requirements_text(spec) if is_changed else plan.requirements
         if not (spec.image or spec.runtime):

@@ -1,7 +1,7 @@
 """Mirrors a job's `checkpoint_dir` over a channel, while the job goes on writing there.
 
-A copy changes only at the end of a round, and never takes a file that is being written, so it is always one
-that a job can resume from.
+A copy changes only at the end of a round, and never takes a file that is being written, so at worst it is
+as a crash would have left the original.
 """
 
 import hashlib

@@ -11,8 +11,7 @@ from functools import cache
 from typing import Any
 
 from . import link
-from .imports import when_imported
-from .variables.reducers import loaded
+from .imports import loaded, when_imported
 from .wire import OversizedError
 
 Bundle = tuple[dict[str, Any], dict[str, Any]]

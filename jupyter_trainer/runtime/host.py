@@ -19,7 +19,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from . import network, spawning
-from .layout import Layout, load
+from .layout import Layout, load, load_if_there
 from .plan import Plan, Remote
 from .processes import RUNTIME_ROOT, is_locked
 from .seat import Seat
@@ -119,7 +119,7 @@ class _FirstHost:
             if not layout.released.exists():
                 log = layout.path / "agent.log"
                 print(log.read_text(errors="replace")[-2000:] if log.exists() else "", end="")
-                return EXIT_CODES.get((load(layout.status, State) if layout.status.exists() else State()).status, 1)
+                return EXIT_CODES.get((load_if_there(layout.status, State) or State()).status, 1)
             if not self._room.tidy(self._job) or self._is_revisit:
                 return 0
             with self._changed:

@@ -9,6 +9,12 @@ from typing import Any
 _waiting: dict[str, list[Callable[[Any], None]]] = {}
 
 
+def loaded(path: str) -> Any:
+    """The class `module.Name` for `isinstance`, or no class if nothing has imported it."""
+    module, _, name = path.rpartition(".")
+    return getattr(sys.modules.get(module), name, ())
+
+
 def when_imported(name: str, adjust: Callable[[Any], None]) -> None:
     """Call `adjust` with the module: now if it is imported, else right after it is."""
     if name in sys.modules:

@@ -60,6 +60,13 @@ def load(path: Path, cls: type[Record]) -> Record:
     return from_json(path.read_bytes(), cls)
 
 
+def load_if_there(path: Path, cls: type[Record]) -> Record | None:
+    try:
+        return load(path, cls)
+    except FileNotFoundError:
+        return None
+
+
 def from_json(data: bytes | str, cls: type[Record]) -> Record:
     return from_fields(json.loads(data), cls)
 

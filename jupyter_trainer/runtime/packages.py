@@ -55,16 +55,8 @@ def _build(folder: Path, requirements: str, log: Callable[[str], None]) -> None:
     (next(folder.glob("lib/*/site-packages")) / "underneath.pth").write_text(layer)
     listing = folder / "requirements.txt"
     listing.write_text(requirements, encoding="utf-8-sig")
-    command = [
-        str(folder / "bin/python"),
-        "-I",
-        "-m",
-        "pip",
-        "install",
-        "--no-input",
-        "--no-color",
-        "--disable-pip-version-check",
-    ]
+    command = [str(folder / "bin/python"), "-I", "-m", "pip", "install"]
+    command += ["--no-input", "--no-color", "--disable-pip-version-check"]
     lines = []
     with subprocess.Popen(
         [*command, "-r", str(listing)], stdout=subprocess.PIPE, stderr=subprocess.STDOUT, errors="replace"

@@ -7,7 +7,7 @@ import socket
 import stat
 import sys
 import threading
-from contextlib import suppress
+from contextlib import AbstractContextManager, nullcontext, suppress
 from glob import glob
 from pathlib import Path
 from typing import IO, Any
@@ -33,6 +33,12 @@ def unseen_thread(target: Any, *arguments: Any) -> threading.Thread:
     thread = threading.Thread(target=target, args=arguments, name="jupyter_trainer", daemon=True)
     vars(thread).update(is_pydev_daemon_thread=True, pydev_do_not_trace=True)
     return thread
+
+
+def unseen_by_debugger() -> AbstractContextManager[Any]:
+    """Once JupyterLab's debugger is on, it takes over the kernel's Python children, and they hang."""
+    skip = getattr(sys.modules.get("pydevd"), "skip_subprocess_arg_patch", nullcontext)
+    return skip()
 
 
 def free_port() -> int:

@@ -10,7 +10,7 @@ from typing import Any
 from ... import console
 from ...errors import OptionError, TrainerError, root_cause
 from ...jobs.folder import JobFolder
-from ...runtime.layout import load, save
+from ...runtime.layout import load, load_if_there, save
 from ...runtime.plan import Plan
 from ...runtime.site import describe_out_of_memory
 from ...runtime.wire import Stream
@@ -23,7 +23,6 @@ from .engines import Address, Engine
 from .stream import ExecStream
 
 _NO_GPU = re.compile(r"device driver|nvidia|CDI", re.IGNORECASE)
-_NO_PYTHON = re.compile(r"python3.*(not found|no such file)", re.IGNORECASE)
 _spare_streams: dict[str, Future[Stream]] = {}
 
 
@@ -96,7 +95,7 @@ class ContainerBackend(Backend):
             try:
                 self._run(engine, folder, node, requests.container(spec, folder.name, job_id, node, host), boot)
             except EngineError as error:
-                if _NO_PYTHON.search(str(error)):
+                if remote.NO_PYTHON.search(str(error)):
                     raise TrainerError(remote.no_python(self._image(node))) from None
                 if not (spec.gpus and _NO_GPU.search(str(error))):
                     raise
@@ -322,10 +321,8 @@ def _handle(folder: JobFolder) -> Path:
 
 
 def _engine(folder: JobFolder) -> Engine | None:
-    try:
-        return engines.connect(load(_handle(folder), Address))
-    except FileNotFoundError:
-        return None
+    address = load_if_there(_handle(folder), Address)
+    return engines.connect(address) if address else None
 
 
 def _name(folder: JobFolder, node: int) -> str:

@@ -15,6 +15,8 @@ from functools import cache
 from pathlib import Path
 from urllib.parse import urlsplit
 
+from ...errors import last_line
+
 
 class Tunnel:
     """A socket that only this user can reach. Each connection to it gets an `ssh` process."""
@@ -33,7 +35,7 @@ class Tunnel:
     def complaint(self) -> str:
         """The last line that `ssh` has written."""
         time.sleep(0.1)
-        return self._log.read_text(errors="replace").strip().rpartition("\n")[2] if self._log.exists() else ""
+        return last_line(self._log.read_text(errors="replace")) if self._log.exists() else ""
 
     def _accept(self) -> None:
         while True:

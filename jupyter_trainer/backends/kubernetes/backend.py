@@ -10,7 +10,7 @@ from typing import Any
 from ...errors import OptionError
 from ...jobs.folder import JobFolder, Record
 from ...options.spec import names_in
-from ...runtime.layout import from_json, load, save
+from ...runtime.layout import from_json, load_if_there, save
 from ...runtime.site import BOOT_SECRET
 from ...runtime.wire import Stream
 from .. import remote
@@ -73,8 +73,7 @@ class KubernetesBackend(Backend):
 
     def render(self, name: str) -> list[dict[str, Any]]:
         spec = self.spec
-        runtime_class = None if spec.runtime_class == "none" else spec.runtime_class
-        launch = Launch(spec, name, "000000", remote.DEFAULT_IMAGE, runtime_class)
+        launch = Launch(spec, name, "000000", remote.DEFAULT_IMAGE, spec.named_runtime_class)
         secret = manifests.secret(launch, {}) | {"data": dict.fromkeys([BOOT_SECRET, *spec.secret_env], MASK)}
         main, *others = self._kind.objects(launch)
         return [main, secret, *others]
@@ -206,10 +205,7 @@ def _handle_path(folder: JobFolder) -> Path:
 
 
 def _handle(folder: JobFolder) -> _Handle | None:
-    try:
-        return load(_handle_path(folder), _Handle)
-    except FileNotFoundError:
-        return None
+    return load_if_there(_handle_path(folder), _Handle)
 
 
 def _job(handle: _Handle, folder: JobFolder) -> Manifest | None:

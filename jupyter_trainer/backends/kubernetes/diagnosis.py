@@ -173,7 +173,7 @@ def _failure(pod: Manifest, spec: JobSpec) -> str | None:
         return f"The pod {name} was evicted: {why}. Run the job again; --storage keeps what it has saved."
     if ended.get("reason") == "OOMKilled" and not remote.outcome(ended["exitCode"]):
         return describe_out_of_memory(remote.size_text(spec.memory))
-    if re.search(r"python3.*(not found|no such file)", ended.get("message", "") + waiting.get("message", "")):
+    if remote.NO_PYTHON.search(ended.get("message", "") + waiting.get("message", "")):
         return remote.no_python(image)
     if ended and not remote.outcome(ended["exitCode"]) and "deletionTimestamp" not in pod["metadata"]:
         return remote.ended_early(f"The pod {name}", ended["exitCode"], ended.get("message", ""))

@@ -90,7 +90,7 @@ def _with_runtime_class(api: Api, launch: Launch) -> Launch:
     """Where the class `nvidia` exists, a pod without it starts with no GPU."""
     spec = launch.spec
     if spec.runtime_class or not (spec.gpus and spec.gpu_resource.startswith("nvidia.com/")):
-        return replace(launch, runtime_class=None if spec.runtime_class == "none" else spec.runtime_class)
+        return replace(launch, runtime_class=spec.named_runtime_class)
     with_class = replace(launch, runtime_class="nvidia")
     with suppress(ApiError):
         return with_class if api.find("/apis/node.k8s.io/v1/runtimeclasses/nvidia") else launch
@@ -111,12 +111,10 @@ def _with_runtime_class(api: Api, launch: Launch) -> Launch:
 def owner(api: Api) -> str:
     """A label for the account, which is the same from every machine. Empty before Kubernetes 1.28."""
     try:
-        name = api.call("POST", "/apis/authentication.k8s.io/v1/selfsubjectreviews", {})["status"]["userInfo"][
-            "username"
-        ]
+        review = api.call("POST", "/apis/authentication.k8s.io/v1/selfsubjectreviews", {})
     except ApiError:
         return ""
-    return hashlib.sha256(name.encode()).hexdigest()[:16]
+    return hashlib.sha256(review["status"]["userInfo"]["username"].encode()).hexdigest()[:16]
 
 
 def _with_notebooks_image(api: Api, launch: Launch) -> Launch:
@@ -128,7 +126,7 @@ def _with_notebooks_image(api: Api, launch: Launch) -> Launch:
         own = api.call(
             "GET", f"/api/v1/namespaces/{namespace}/pods/{os.environ.get('HOSTNAME') or socket.gethostname()}"
         )
-        containers, notebook = (own["spec"]["containers"], os.environ["NB_PREFIX"].rstrip("/").rpartition("/")[2])
+        containers, notebook = own["spec"]["containers"], os.environ["NB_PREFIX"].rstrip("/").rpartition("/")[2]
         image = next((each for each in containers if each["name"] == notebook), containers[0])["image"]
         console.note(f"The job uses this notebook's image, {image}.")
         return replace(

@@ -7,10 +7,7 @@ import os
 import sys
 import weakref
 from types import FunctionType, ModuleType
-from typing import TYPE_CHECKING, Any
-
-if TYPE_CHECKING:
-    pass
+from typing import Any
 
 # A definition that comes back to a process that still has it is that same object again.
 THIS_PROCESS = os.urandom(8).hex()

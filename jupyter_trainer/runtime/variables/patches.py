@@ -6,8 +6,9 @@ from dataclasses import dataclass, field
 from types import BuiltinFunctionType
 from typing import Any
 
+from ..imports import loaded
 from . import tensors
-from .reducers import HEAP_TYPE, loaded, set_attribute
+from .reducers import HEAP_TYPE, set_attribute
 from .references import attributes
 
 _CONTAINERS = (list, dict, set, deque, bytearray, array.array)

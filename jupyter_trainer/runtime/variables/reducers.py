@@ -15,6 +15,7 @@ from typing import IO, TYPE_CHECKING, Any
 import cloudpickle
 
 from ..context import this_job
+from ..imports import loaded
 from . import arrays, bytecode, classes, exceptions, functions, singletons, tensors
 from .definitions import is_importable
 from .ledger import ENVIRON, NAMESPACE, STDERR, STDOUT, UNPACKER
@@ -27,12 +28,6 @@ if TYPE_CHECKING:
 PROTOCOL = 5
 HEAP_TYPE = 1 << 9
 Reducer = Callable[[Any, Outbound], "Reduction | None"]
-
-
-def loaded(path: str) -> Any:
-    """The class `module.Name` for `isinstance`, or no class if nothing has imported it."""
-    module, _, name = path.rpartition(".")
-    return getattr(sys.modules.get(module), name, ())
 
 
 def has_plain_state(cls: type) -> bool:

@@ -12,11 +12,12 @@ from operator import is_
 from types import BuiltinFunctionType, CellType, CodeType, FunctionType, ModuleType
 from typing import Any
 
+from ..imports import loaded
 from .functions import FUNCTION_FIELDS
 from .ledger import Ledger
 from .memory import Atlas, Span, view
 from .patches import Patch, can_refill, can_set_state, is_written_in_python
-from .reducers import Pickler, flatten_state, is_only_attributes, loaded, restore_attributes
+from .reducers import Pickler, flatten_state, is_only_attributes, restore_attributes
 from .reducing import Outbound, rebuild_same
 from .references import attributes
 from .store import digest
