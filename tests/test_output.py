@@ -1,6 +1,7 @@
 """Logs: live, once, and bounded."""
 
 import pytest
+from kernel import eventually
 
 from jupyter_trainer.jobs.logs import Interleaver
 
@@ -62,3 +63,15 @@ def test_ranks_never_share_a_line():
     pieces = [(0, "a"), (0, "b\nc"), (1, "d\r\n\n"), (0, "\r1%"), (1, "\r2%"), (1, "\r3%\n")]
     text = "".join(merged.add(rank, piece, f"{rank}|") for rank, piece in pieces)
     assert text == "0|ab\n0|c\n1|d\r\n1|\n\r0|1%\r1|2%\r1|3%\n"
+
+
+def test_flood_of_reports_is_whole_and_its_end_arrives_while_the_job_runs(kernel):
+    kernel.run(
+        "%%train --background --as job\nimport os, time; from jupyter_trainer import this_job\n"
+        "for step in range(20_000): this_job.report(loss=step / 2)\n"
+        "if not os.fork(): this_job.report(child=1); this_job.report(child=2); os._exit(0)\ntime.sleep(600)"
+    )
+    eventually(lambda: kernel.value("len(job.metrics())") >= 20_002)
+    metrics = kernel.value("job.metrics()")
+    assert [each for each in metrics if "loss" in each] == [{"step": n, "loss": n / 2} for n in range(20_000)]
+    assert [each["child"] for each in metrics if "child" in each] == [1, 2]

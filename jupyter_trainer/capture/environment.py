@@ -3,7 +3,8 @@
 import os
 import re
 import sys
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
+from functools import lru_cache
 from importlib import metadata
 
 _SET_BY_LIBRARIES = re.compile(
@@ -23,13 +24,19 @@ def distributions(modules: Iterable[str], requirements: str) -> list[str]:
     if not needed:
         return []
     chosen = {canonicalize_name(name) for name in re.findall(r"^[A-Za-z0-9][\w.-]*", requirements, re.MULTILINE)}
-    providers = metadata.packages_distributions()
+    providers = _providers(tuple((entry, os.path.getmtime(entry)) for entry in sys.path if os.path.exists(entry)))
     pins = set()
     for name in {name for module in needed for name in providers.get(module, ())}:
         found = metadata.distribution(name)
         if canonicalize_name(name) not in chosen and not _is_from_source(found):
             pins.add(f"{canonicalize_name(name)}=={found.version.partition('+')[0]}")
     return sorted(pins)
+
+
+@lru_cache(1)
+def _providers(path_as_changed: tuple[tuple[str, float], ...]) -> Mapping[str, list[str]]:
+    """Reading all distributions takes longer than a warm job. Installing one changes its folder's time."""
+    return metadata.packages_distributions()
 
 
 def _is_from_source(found: metadata.Distribution) -> bool:

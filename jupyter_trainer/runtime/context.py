@@ -47,7 +47,7 @@ class ThisJob:
         values = {name: _plain(name, value) for name, value in metrics.items()}
         self._next_step = number + 1
         if link.in_job():
-            link.tell({"kind": "metrics", "step": number, "values": values}, in_order=False)
+            link.tell_soon({"kind": "metrics", "step": number, "values": values})
 
     @cached_property
     def _layout(self) -> Layout:

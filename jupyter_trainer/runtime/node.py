@@ -230,6 +230,9 @@ class Node:
                     timer = threading.Timer(EXIT_GRACE_S, self._end_straggler, (record["rank"],))
                     timer.daemon = True
                     timer.start()
+                elif record["kind"] == "batch":
+                    for each in record["records"]:
+                        self._emit({**each, "rank": record["rank"]})
                 else:
                     rank.has_ended |= record["kind"] == "ended"
                     self._emit(record, body)

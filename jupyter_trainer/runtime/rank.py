@@ -35,6 +35,7 @@ def main() -> NoReturn:
     plan = load(layout.plan, Plan)
     pauses = Pauses(plan, str(layout.cell))
     unseen_thread(_watch, plan, pauses).start()
+    unseen_thread(link.send_batches).start()
     if plan.command is None:
         _run_cell(Cell(layout, plan), pauses)
     else:
