@@ -12,6 +12,7 @@ from urllib.parse import urlsplit
 import pytest
 from backends import ADMIN, engine, kubectl, leftovers, objects, selector
 from cluster import Tenant, flat_config
+from docker.errors import APIError, NotFound
 from kernel import eventually
 from proxy import Proxy
 
@@ -72,7 +73,8 @@ class Containers(Stage):
         self.callback(self.proxy.close)
         self.options = f"--container-host {folder}/engine"
         if is_cramped:
-            settings = {"type": "tmpfs", "device": "tmpfs", "o": f"size={DISK_MB}m"}
+            # Podman would take a `size` for a quota.
+            settings = {"type": "tmpfs", "device": "tmpfs", "o": f"nr_blocks={DISK_MB * 256}"}
             volume = self.api.create_volume(f"trainer-test-{os.urandom(3).hex()}", driver_opts=settings)["Name"]
             self.callback(self.api.remove_volume, volume)
             self.options += f" --data {volume}:{SCRATCH}"
@@ -84,10 +86,17 @@ class Containers(Stage):
         self.api.exec_start(self.api.exec_create(self.leftovers()[0]["Id"], list(command)))
 
     def kill_agent(self):
-        self.api.kill(self.leftovers()[0]["Id"])
+        with suppress(APIError):  # Podman sees no end of a container while its output is held up.
+            self.api.kill(self.leftovers()[0]["Id"])
 
     def delete_instance(self):
-        self.api.remove_container(self.leftovers()[0]["Id"], force=True)
+        victim = self.leftovers()[0]["Id"]
+        try:
+            self.api.remove_container(victim, force=True)
+        except APIError:  # Likewise.
+            self.proxy.cut()
+            with suppress(NotFound):
+                self.api.remove_container(victim, force=True)
 
 
 class Pods(Stage):

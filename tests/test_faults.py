@@ -110,6 +110,11 @@ def test_fault(backend, phase, fault, new_kernel, new_server, home, tmp_path):
             # A cell that was warned of its end comes back as far as it got, as after an interrupt.
             outcomes = [[["before"], False], *[[["before", "job"], False]] * (phase == "run")]
             assert kernel.value("[notes, 'result' in globals()]") in outcomes
+        if (backend, phase, fault) == ("podman", "download", "silent"):
+            # It cannot remove a container for as long as it has output for the silent connection.
+            assert "`clean` tries again to remove them" in cell.said("note")
+            proxy.cut()
+            eventually(lambda: kernel.run("%train clean") and not stage.leftovers())
         eventually(lambda: not stage.leftovers())
 
 

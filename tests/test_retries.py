@@ -57,7 +57,7 @@ def take_away(backend, home, node, how):
     else:
         api, found = engine(backend), leftovers(backend, selector(home, "long"))
         (victim,) = (each["Id"] for each in found if each.get("Names", [""])[0].endswith(f"-{node}"))
-        api.stop(victim) if how == "evicted" else api.remove_container(victim, force=True)
+        api.stop(victim, timeout=30) if how == "evicted" else api.remove_container(victim, force=True)
 
 
 def case(backend, *values, is_in_ci=True):

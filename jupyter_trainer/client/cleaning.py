@@ -5,6 +5,7 @@ import time
 from pathlib import Path
 
 from .. import console
+from ..backends import backend_for
 from ..errors import TrainerError
 from ..jobs import home
 from ..jobs.folder import JobFolder
@@ -29,6 +30,8 @@ def clean(older_than_s: float, backend: str | None = None) -> tuple[list[str], i
             else:
                 removed.append(job.name)
                 freed += size
+        elif state.status.is_final:
+            _remove_stray_instances(job.folder)
     # Folders of submissions that were cut off.
     unused = [
         path
@@ -43,6 +46,17 @@ def clean(older_than_s: float, backend: str | None = None) -> tuple[list[str], i
         freed += _size(path)
         shutil.rmtree(path, ignore_errors=True)
     return removed, freed + home.cache().drop_unused()
+
+
+def _remove_stray_instances(folder: JobFolder) -> None:
+    """Those that their backend could not remove when the job ended."""
+    try:
+        if (backend := backend_for(folder.spec)).is_remote and not (
+            folder.spec.keep_instances or folder.visiting.exists()
+        ):
+            backend.remove(folder)
+    except (TrainerError, OSError) as error:
+        console.warn(f"The instances of job {folder.name} stay. {error}")
 
 
 def _older(name: str, limit: float) -> list[Path]:

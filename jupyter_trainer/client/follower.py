@@ -22,6 +22,7 @@ from ..errors import TrainerError
 from ..jobs import home
 from ..jobs.folder import JobFolder
 from ..runtime import disk
+from ..runtime.journal import Journal
 from ..runtime.layout import load, save
 from ..runtime.status import State, Status
 from .mirror import BlankLeadError, Mirror, call
@@ -225,14 +226,21 @@ class _Follower(threading.Thread):
             save(self._verdict, state)
             for partial in (*folder.path.glob("*.arriving"), *folder.data.glob("*.arriving")):
                 shutil.rmtree(partial) if partial.is_dir() else partial.unlink()
-            # Trouble in cleaning up never fails a job. `delete` and `clean` try again.
-            with suppress(OSError, TrainerError):
-                if not (folder.spec.keep_instances and self._state.started):
-                    (self._backend.release if is_in_order else self._backend.remove)(folder)
+            if not (folder.spec.keep_instances and self._state.started):
+                self._let_go(is_in_order)
         self._go_on()
         disk.save_state(folder.status, state)
         self._verdict.unlink(missing_ok=True)
         raise _OverError
+
+    def _let_go(self, is_in_order: bool) -> None:
+        """Trouble in cleaning up never fails a job."""
+        try:
+            (self._backend.release if is_in_order else self._backend.remove)(self._folder)
+        except (OSError, TrainerError) as error:
+            text = f"The job's instances may still be there, and `clean` tries again to remove them. {error}"
+            with suppress(OSError), Journal(self._folder.journal) as journal:
+                journal.append({"kind": "note", "text": text})
 
     def _progress(self, verb: str, done: int, total: int) -> None:
         """Without a `verb`, it is only a sign of life."""

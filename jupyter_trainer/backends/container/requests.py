@@ -9,6 +9,7 @@ from typing import Any
 
 from ...errors import OptionError
 from ...options.spec import JobSpec
+from ...runtime.lead import TERM_GRACE_S
 from .. import remote
 
 GPUS_LABEL = "jupyter-trainer/gpus"
@@ -64,6 +65,7 @@ def container(
         "Env": [f"{key}={value}" for key, value in remote.environment(spec, group).items()],
         "Labels": {**spec.label, remote.ID_LABEL: job_id} | ({GPUS_LABEL: " ".join(gpus)} if gpus else {}),
         "User": _user([mount["Source"] for mount in folders if not mount["ReadOnly"]], host),
+        "StopTimeout": TERM_GRACE_S + 10,
         "HostConfig": {key: value for key, value in settings.items() if value},
     }
     return {key: value for key, value in request.items() if value}
