@@ -112,7 +112,7 @@ def test_commands_and_the_client(kernel, folder):
 
 @pytest.mark.slow
 def test_tensorboard(kernel):
-    kernel.run("from torch.utils.tensorboard import SummaryWriter\nfrom jupyter_trainer import this_job")
+    kernel.run("from torch.utils.tensorboard import SummaryWriter")
     cell = kernel.run(example("SummaryWriter(") + "writer.add_scalar('loss', 1, 1); writer.close()")
     url = cell.said("tensorboard").split()[-1]
     eventually(lambda: "loss" in served(f"{url}data/plugin/scalars/tags"))

@@ -112,6 +112,19 @@ def test_too_many_named_files_ask_for_include(kernel, folder):
     assert "big.bin (101.0 MB). Send them with --include big.bin" in kernel.refusal("%%train\n'big.bin'")
 
 
+@on_one
+def test_large_output_folder_stays_here_and_gets_what_the_job_writes(kernel, folder):
+    (folder / "out").mkdir()
+    (folder / "out/b").write_text("old")
+    with (folder / "out/big.bin").open("wb") as file:
+        file.truncate(101_000_000)
+    body = "from os import listdir; seen = listdir('out')\nfor _name in 'ab': open('out/' + _name, 'w').write('new')"
+    assert "give --no-send out." in kernel.refusal(f"%%train\n{body}")
+    cell = kernel.run(f"%%train --no-send out\n{body}")
+    assert (kernel.value("seen"), (folder / "out/b").read_text(), cell.warnings) == ([], "new", "")
+    assert cell.said("status").endswith("Brought back seen, out/ (2 files).")
+
+
 def test_large_payload_shows_progress_and_crosses_the_link_once(kernel):
     kernel.run(
         "import os, zlib; from jupyter_trainer.runtime import wire\nsent, sizes = os.urandom(200_000_000), []\n"

@@ -49,6 +49,18 @@ def test_logdir_keeps_each_jobs_own_events(kernel, folder, home):
     assert "is not a folder" in kernel.refusal("%%train --logdir gs://bucket/logs\n1")
 
 
+def test_writer_is_charted_wherever_it_writes(kernel, folder):
+    body = (
+        "\nfrom tensorboard.summary import Writer\n_w = Writer('runs/a'); _w.add_scalar('loss', value, 1); _w.close()"
+    )
+    for value in (0.5, 0.25):
+        kernel.run(f"value = {value}")
+        cell = kernel.run(f"%%train --no-return{body}")
+        assert last_values(kernel.facts(cell)["job"]) == {"loss": {"runs/a": str(value)}}
+    assert len(list(folder.glob("runs/a/*tfevents*"))) == 2
+    assert "Add `from jupyter_trainer import this_job`" in kernel.attempt("%%train\nthis_job.logdir").traceback
+
+
 @pytest.mark.slow
 def test_jobs_are_compared_from_a_shell_until_it_is_interrupted(kernel):
     cell = kernel.run(

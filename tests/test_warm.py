@@ -1,5 +1,6 @@
 """A warm run gives what a cold one gives."""
 
+import re
 import sys
 
 import psutil
@@ -179,3 +180,10 @@ def test_pool_fits_one_shape_is_replaced_if_it_has_died_and_ends_from_the_inside
     assert [each["name"] for each in kernel.command("top job")["warm"]] == [pool.name]
     assert not instances(backend, brief)
     assert "Give --keep-warm 0" in kernel.refusal("%%train --keep-warm 1m --retries 1\n1")
+
+
+def test_clean_counts_shared_data_once(kernel):
+    kernel.run("import os; data = os.urandom(20_000_000)")
+    for _ in range(3):
+        kernel.run("%%train\nlen(data)")
+    assert re.search(r"Removed 3 jobs and freed 2\d\.\d MB", kernel.run("%train clean --all").said())

@@ -44,7 +44,9 @@ class _Agents:
 
 class LocalBackend(Backend):
     # A local job runs in the notebook's folder, so there is nothing to copy or to leave out.
-    honours = frozenset({"gpus", "no_gpu_check", "working_dir", "include", "exclude", "keep_warm", "retries"})
+    honours = frozenset(
+        {"gpus", "no_gpu_check", "working_dir", "include", "exclude", "no_send", "keep_warm", "retries"}
+    )
     is_remote = False
 
     def working_dir(self) -> str:

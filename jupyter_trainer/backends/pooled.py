@@ -28,7 +28,7 @@ from .base import Backend, Finding, Sighting
 from .restarts import secrets_again
 
 _PER_JOB = names_in("Variables", "Watching", "Running") | {
-    *("name", "profile", "nproc", "packages", "requirements", "include", "exclude"),
+    *("name", "profile", "nproc", "packages", "requirements", "include", "exclude", "no_send"),
     *("sync_mode", "sync_source", "sync_ref"),
 }
 _MARGIN_S = 2

@@ -25,7 +25,7 @@ DEFAULT_IMAGE = f"python:{RELEASE}-slim"
 ID_LABEL = "jupyter-trainer/id"
 HONOURS = frozenset(
     {"gpus", "no_gpu_check", "cpu", "memory", "shm", "image", "image_pull_policy", "keep_instances"}
-    | {"data", "include", "exclude", "working_dir", "label", "worker_image", "ps_image"}
+    | {"data", "include", "exclude", "no_send", "working_dir", "label", "worker_image", "ps_image"}
     | {"sync_mode", "sync_source", "sync_ref", "retries", "keep_warm"}
 )
 

@@ -65,6 +65,8 @@ def hint(error: BaseException, layout: Layout, notebook: dict[str, Any], *, is_r
         )
     if is_remote and re.search(r"[Bb]us error|shared memory|unable to write to file </torch_", str(error)):
         return "Shared memory is probably full. Raise --shm, or use fewer loader workers."
+    if isinstance(error, NameError) and "'this_job'" in str(error) and "this_job" not in notebook:
+        return "Add `from jupyter_trainer import this_job`."
     quoted = re.search(r"'(\w+)'", str(error))
     is_lookup = isinstance(error, (NameError, KeyError)) or "on <module '__main__'" in str(error)
     if not is_lookup or not quoted or quoted[1] not in notebook:

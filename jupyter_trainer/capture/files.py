@@ -62,8 +62,8 @@ class Luggage:
             listed = ", ".join(f"{entry} ({naturalsize(by_entry[entry])})" for entry in largest)
             raise OptionError(
                 f"The job names more than {naturalsize(MOST_BYTES)} of files beside the notebook: {listed}. "
-                f"Send them with --include {largest[0]}, mount them with --data, "
-                f"or give --exclude {largest[0]}, which also keeps new files there from coming back."
+                f"Send them with --include {largest[0]}, or mount them with --data. "
+                f"If the job only writes there, give --no-send {largest[0]}."
             )
 
     def write(self, archive: Path) -> int:

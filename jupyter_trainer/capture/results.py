@@ -5,7 +5,7 @@ from types import ModuleType
 from typing import Any
 
 from ..runtime.layout import Layout
-from ..runtime.variables.definitions import is_definition
+from ..runtime.variables.definitions import is_definition, is_importable
 from ..runtime.variables.ledger import Ledger
 from ..runtime.variables.packing import Package
 from ..runtime.variables.patches import Patch
@@ -38,7 +38,11 @@ class Results:
     @property
     def variables(self) -> list[str]:
         """The names of `values` that are worth a mention."""
-        return [name for name, value in self.values.items() if not isinstance(value, ModuleType)]
+        return [name for name, value in self.values.items() if not _is_import(value)]
+
+
+def _is_import(value: Any) -> bool:
+    return isinstance(value, ModuleType) or (is_definition(value) and is_importable(value))
 
 
 def in_place(layout: Layout, namespace: dict[str, Any], ledger: Ledger) -> Results:

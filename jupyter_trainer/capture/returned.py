@@ -53,10 +53,11 @@ def bring_files(folder: JobFolder) -> Returned:
                     # The job began this file afresh, where the plain cell might have read or extended it.
                     (backups / name).parent.mkdir(parents=True, exist_ok=True)
                     shutil.copy2(target, backups / name)
-                    outcome.warnings.append(
-                        f"The job has replaced {name}, which it was not sent. The earlier one is {backups / name}; "
-                        "use --include if the job should start from it."
-                    )
+                    if not archives.is_excluded(name, folder.spec.no_send):
+                        outcome.warnings.append(
+                            f"The job has replaced {name}, which it was not sent. The earlier one is {backups / name}; "
+                            "use --include if the job should start from it."
+                        )
                 archives.extract(archive, member, target)
             except OSError as error:
                 outcome.warnings.append(f"{name} cannot be written ({error.strerror}). Mend that and pull again.")

@@ -1,7 +1,9 @@
 """`clean`: removes old jobs and what no job needs any more."""
 
+import os
 import shutil
 import time
+from contextlib import suppress
 from pathlib import Path
 
 from .. import console
@@ -17,11 +19,10 @@ _SETTLE_S = 600
 def clean(older_than_s: float, backend: str | None = None) -> tuple[list[str], int]:
     """Returns the names of the jobs removed, and the bytes freed. Jobs that run are left alone."""
     limit = time.time() - older_than_s
-    removed, freed = [], 0
+    removed, before = [], _used_bytes()
     for job in stored_jobs(backend):
         state = job.state()
         if state.status.is_final and (state.ended or 0) <= limit:
-            size = _size(job.folder.path)
             try:
                 # A job that is only visited is another machine's to fetch.
                 job.delete(here_only=job.folder.visiting.exists())
@@ -29,7 +30,6 @@ def clean(older_than_s: float, backend: str | None = None) -> tuple[list[str], i
                 console.warn(f"Job {job.name} stays. {error}")
             else:
                 removed.append(job.name)
-                freed += size
         elif state.status.is_final:
             _remove_stray_instances(job.folder)
     # Folders of submissions that were cut off.
@@ -43,9 +43,9 @@ def clean(older_than_s: float, backend: str | None = None) -> tuple[list[str], i
     for cache in ("environments", "runtimes"):
         unused += _older(cache, min(limit, in_use_since - 1))
     for path in unused:
-        freed += _size(path)
         shutil.rmtree(path, ignore_errors=True)
-    return removed, freed + home.cache().drop_unused()
+    home.cache().drop_unused()
+    return removed, max(0, before - _used_bytes())
 
 
 def _remove_stray_instances(folder: JobFolder) -> None:
@@ -63,5 +63,12 @@ def _older(name: str, limit: float) -> list[Path]:
     return [path for path in (home.home() / name).glob("*") if path.is_dir() and path.stat().st_mtime < limit]
 
 
-def _size(folder: Path) -> int:
-    return sum(path.lstat().st_size for path in folder.rglob("*"))
+def _used_bytes() -> int:
+    """In the home. Jobs share data through hard links, which count once."""
+    sizes = {}
+    for folder, _, names in os.walk(home.home()):
+        for name in names:
+            with suppress(OSError):
+                facts = os.lstat(os.path.join(folder, name))
+                sizes[facts.st_ino] = facts.st_size
+    return sum(sizes.values())

@@ -1,6 +1,7 @@
 """Brings a finished job's variables into the notebook, and its failure too."""
 
 import re
+from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
@@ -31,12 +32,15 @@ def reading(folder: JobFolder) -> Iterator[None]:
 
 
 def bring_files(folder: JobFolder) -> list[str]:
-    """Returns the names of those written."""
+    """Returns the names of those written, with a folder in place of several files in it."""
     with reading(folder):
         outcome = returned.bring_files(folder)
     for warning in outcome.warnings[:10]:
         console.warn(warning)
-    return outcome.written
+    by_entry: dict[str, list[str]] = defaultdict(list)
+    for name in outcome.written:
+        by_entry[name.partition("/")[0]].append(name)
+    return [f"{entry}/ ({len(names)} files)" if names[1:] else names[0] for entry, names in by_entry.items()]
 
 
 def listing(names: Sequence[str]) -> str:

@@ -150,14 +150,14 @@ class _Follower(threading.Thread):
         # An agent that has left in good order can be started any number of times.
         if (sighting.outcome or not self._has_revived) and self._backend.revive(self._folder):
             self._has_revived = self._state.is_fetching = True
-        elif sighting.outcome:
+        elif sighting.outcome and time.time() - self._folder.record.created > self._folder.spec.hold:
             self._fail(
                 f"Nobody came for its results within its --hold of {self._folder.spec.hold:g} s, and they are lost. "
                 "Raise --hold, or keep results on a claim with --storage."
             )
         else:
             lost = "The job had ended, but its results were lost on their way here. " * self._had_ended
-            self._fail(lost + (self._cause_of_death or "Its first instance has ended. Run the job again."))
+            self._fail(lost + (self._cause_of_death or "Its first instance was told to end. Run the job again."))
 
     def _look(self) -> Sighting:
         self._sighting, self._sighted_at = self._backend.inspect(self._folder), time.monotonic()

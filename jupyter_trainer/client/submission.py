@@ -145,9 +145,9 @@ class Submission:
         work = PurePosixPath(self.plan.working_dir)
         mounted = [PurePosixPath(mount.path) for mount in remote.mounts(self.spec)]
         covered = [f"./{path.relative_to(work)}" for path in mounted if work in path.parents]
-        luggage = files.luggage(self.payload, self.plan.command, self.spec.include, self.spec.exclude, covered)
+        luggage = files.luggage(self.payload, self.plan.command, self.spec.include, self.spec.unsent, covered)
         fetched = self._code.files if self._code else {}
-        luggage.fetched = {name: path for name, path in fetched.items() if not is_excluded(name, self.spec.exclude)}
+        luggage.fetched = {name: path for name, path in fetched.items() if not is_excluded(name, self.spec.unsent)}
         return luggage
 
     def _complete(self) -> None:

@@ -123,6 +123,9 @@ class JobSpec:
     data: tuple[str, ...] = files("-d/--data SOURCE:PATH[:ro]", read.mount, "mount a claim, folder or volume", ())
     include: tuple[str, ...] = files("--include PATH", read.text, "send this file or folder too", ())
     exclude: tuple[str, ...] = files("--exclude GLOB", read.text, "do not copy these files, either way", ())
+    no_send: tuple[str, ...] = files(
+        "--no-send GLOB", read.text, "do not send these files, but bring back new ones", ()
+    )
     working_dir: str | None = files("--working-dir PATH", read.text, "the folder that the job runs in")
     sync_mode: str | None = files("--sync-mode git|rsync", read.one_of("git", "rsync"), "how to fetch code")
     sync_source: str | None = files("--sync-source URL", read.text, "where to fetch code from")
@@ -197,6 +200,11 @@ class JobSpec:
     @property
     def processes_per_node(self) -> int:
         return self.nproc if isinstance(self.nproc, int) else self.gpus or 1
+
+    @property
+    def unsent(self) -> tuple[str, ...]:
+        """The patterns of the files that stay at home."""
+        return self.exclude + self.no_send
 
     @property
     def named_runtime_class(self) -> str | None:

@@ -96,7 +96,7 @@ class Script:
         payload = Payload(source, self._inputs.values) if self._inputs else None
         home = folder.record.folder if Path(folder.record.folder).is_dir() else "."
         with contextlib.chdir(home), tempfile.TemporaryDirectory() as scratch:
-            luggage = files.luggage(payload, plan.command, spec.include, spec.exclude, ())
+            luggage = files.luggage(payload, plan.command, spec.include, spec.unsent, ())
             archive = folder.sent_files if plan.remote else Path(scratch, "files.zip")
             if not plan.remote:
                 luggage.check_size()

@@ -44,12 +44,11 @@ class Cache:
             if most_bytes < 0:
                 path.unlink(missing_ok=True)
 
-    def drop_unused(self, digests: Iterable[str] | None = None) -> int:
-        """Remove those, or all, that no job has. Returns their size."""
-        unused = [(path, facts.st_size) for path, facts in self._entries(digests) if facts.st_nlink == 1]
-        for path, _ in unused:
-            path.unlink(missing_ok=True)
-        return sum(size for _, size in unused)
+    def drop_unused(self, digests: Iterable[str] | None = None) -> None:
+        """Remove those, or all, that no job has."""
+        for path, facts in self._entries(digests):
+            if facts.st_nlink == 1:
+                path.unlink(missing_ok=True)
 
     def _entries(self, digests: Iterable[str] | None = None) -> list[tuple[Path, os.stat_result]]:
         found = []

@@ -10,7 +10,7 @@ from contextlib import suppress
 from typing import Any
 
 from ..errors import TrainerError
-from . import ambient, children, disk, displays, link
+from . import ambient, children, disk, displays, event_files, link
 from .cache import Cache
 from .layout import Layout
 from .plan import CHOICES, SITE, STDLIB, Plan
@@ -44,6 +44,7 @@ class Cell:
         namespace["get_ipython"] = lambda: shell
         displays.install()
         children.install(namespace)
+        event_files.on_new_writer(lambda folder: link.tell({"kind": "writer", "folder": folder}))
         package = Package.from_bytes(self._layout.inputs.read_bytes())
         self.is_portable = package.about["python"] != RELEASE
         if self.is_portable and package.about["without_source"]:

@@ -3,11 +3,14 @@
 They are only ever appended to, so a copy's size says what it lacks.
 """
 
+import functools
 import os
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import suppress
 from pathlib import Path, PurePosixPath
+from typing import Any
 
+from .imports import when_imported
 from .wire import Message
 
 _PIECE_BYTES = 1 << 20
@@ -16,6 +19,24 @@ _PIECE_BYTES = 1 << 20
 def is_event_file(name: str) -> bool:
     """By TensorBoard's own rule."""
     return "tfevents" in PurePosixPath(name).name
+
+
+def on_new_writer(tell: Callable[[str], None]) -> None:
+    """Have `tell` called with the folder of each `SummaryWriter`, before that writes there."""
+
+    def adjust(module: Any) -> None:
+        begin = module.EventFileWriter.__init__
+
+        @functools.wraps(begin)
+        def tell_and_begin(self: Any, logdir: Any, *arguments: Any, **options: Any) -> None:
+            if "://" not in str(logdir):
+                tell(os.path.abspath(logdir))
+            begin(self, logdir, *arguments, **options)
+
+        module.EventFileWriter.__init__ = tell_and_begin
+
+    for name in ("tensorboard.summary.writer.event_file_writer", "tensorboardX.event_file_writer"):
+        when_imported(name, adjust)
 
 
 def sizes(root: Path) -> dict[str, int]:

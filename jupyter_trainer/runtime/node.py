@@ -158,9 +158,8 @@ class Node:
         listener = socket.socket(socket.AF_UNIX)
         listener.bind(f"{self._sockets}/agent")
         listener.listen(128)
-        watcher = Watcher(
-            self._emit, self._logdir if self._sends_events else None, self._plan.has_gpus and self._role == "worker"
-        )
+        has_gpus = self._plan.has_gpus and self._role == "worker"
+        watcher = Watcher(self._emit, self._logdir, is_with_lead=not self._sends_events, has_gpus=has_gpus)
         if self._standbys and preloading.is_shadowed(self._plan.sys_path):
             while self._standbys:
                 self._standbys.pop().dismiss()
@@ -174,7 +173,7 @@ class Node:
             self._ranks[number] = _Rank(process)
         self._output.start()
         watcher.start()
-        threading.Thread(target=self._accept, args=(listener,), daemon=True).start()
+        threading.Thread(target=self._accept, args=(listener, watcher), daemon=True).start()
         threading.Thread(target=self._wait_for_all, args=(watcher,), daemon=True).start()
 
     def _launch(self, env: dict[str, str], stdout: int, stderr: int) -> subprocess.Popen[bytes] | Standby:
@@ -212,11 +211,11 @@ class Node:
             link.ROLE: self._role,
         }
 
-    def _accept(self, listener: socket.socket) -> None:
+    def _accept(self, listener: socket.socket, watcher: Watcher) -> None:
         while True:
-            threading.Thread(target=self._listen, args=(Channel(listener.accept()[0]),), daemon=True).start()
+            threading.Thread(target=self._listen, args=(Channel(listener.accept()[0]), watcher), daemon=True).start()
 
-    def _listen(self, channel: Channel) -> None:
+    def _listen(self, channel: Channel, watcher: Watcher) -> None:
         with channel, suppress(OSError):
             while True:
                 record, body = channel.receive()
@@ -230,6 +229,8 @@ class Node:
                     timer = threading.Timer(EXIT_GRACE_S, self._end_straggler, (record["rank"],))
                     timer.daemon = True
                     timer.start()
+                elif record["kind"] == "writer":
+                    watcher.include(Path(record["folder"]))
                 elif record["kind"] == "batch":
                     for each in record["records"]:
                         self._emit({**each, "rank": record["rank"]})

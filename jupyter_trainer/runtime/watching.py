@@ -4,7 +4,8 @@ import sys
 import threading
 import time
 from collections.abc import Callable
-from pathlib import Path
+from dataclasses import dataclass
+from pathlib import Path, PurePosixPath
 
 from . import event_files
 from .usage import Meter
@@ -14,14 +15,37 @@ _DUTY = 0.02
 """The share of the time that looking may take."""
 
 
-class Watcher:
-    """Make it before the ranks start. `logdir` is None if their event files are with the lead anyway."""
+@dataclass
+class _Source:
+    run: PurePosixPath
+    """Where its files go in the job's own folder of event files."""
+    sent: dict[str, int]
 
-    def __init__(self, emit: Callable[[Message, bytes], None], logdir: Path | None, has_gpus: bool) -> None:
+
+class Watcher:
+    """Make it before the ranks start. Their `logdir` `is_with_lead` if its files need no sending."""
+
+    def __init__(
+        self, emit: Callable[[Message, bytes], None], logdir: Path, *, is_with_lead: bool, has_gpus: bool
+    ) -> None:
         self._emit, self._logdir, self._meter = emit, logdir, Meter(has_gpus)
-        # Those of earlier runs are not this job's.
-        self._sent = dict.fromkeys(event_files.sizes(logdir) if logdir else (), sys.maxsize)
         self._sending, self._is_over = threading.Lock(), threading.Event()
+        self._sources: dict[Path, _Source] = {}
+        if not is_with_lead:
+            self._add(logdir, PurePosixPath())
+
+    def include(self, folder: Path) -> None:
+        """A rank is about to write event files there."""
+        with self._sending:
+            if not any(map(folder.is_relative_to, (self._logdir, *self._sources))):
+                is_near = folder.is_relative_to(Path.cwd())
+                self._add(
+                    folder, PurePosixPath(*folder.relative_to(Path.cwd()).parts if is_near else folder.parts[1:][-2:])
+                )
+
+    def _add(self, folder: Path, run: PurePosixPath) -> None:
+        # Those of earlier runs are not this job's.
+        self._sources[folder] = _Source(run, dict.fromkeys(event_files.sizes(folder), sys.maxsize))
 
     def start(self) -> None:
         for action, longest_s in ((self._send_usage, 15), (self._send_events, 1)):
@@ -46,5 +70,6 @@ class Watcher:
 
     def _send_events(self) -> None:
         with self._sending:
-            for piece, data in event_files.pieces(self._logdir, self._sent) if self._logdir else ():
-                self._emit(piece, data)
+            for folder, source in self._sources.items():
+                for piece, data in event_files.pieces(folder, source.sent):
+                    self._emit({**piece, "name": str(source.run / piece["name"])}, data)

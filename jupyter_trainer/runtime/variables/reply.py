@@ -5,6 +5,7 @@ from collections.abc import Iterable
 from dataclasses import replace
 from typing import Any
 
+from ..context import this_job
 from . import names
 from .definitions import is_definition, is_shells_own
 from .ledger import Ledger
@@ -54,6 +55,7 @@ class Reply:
         if value is not None and self._only is None and not packer.objection(value):
             packer.add(VALUE, value)
 
+        self._warn_of_shards(packer, variables)
         # Half of a change could leave an object broken, so one that cannot travel keeps its old insides too.
         lost = [obj for obj in stuck if packer.objection(obj)]
         inside_lost = self._reached_from(lost)
@@ -90,6 +92,17 @@ class Reply:
                     f"{path} is a new {type(obj).__name__}, as the old one cannot be changed in place. "
                     "References to it that the job did not receive keep the old value."
                 )
+
+    def _warn_of_shards(self, packer: Packer, variables: dict[str, Any]) -> None:
+        if this_job.world_size == 1 or "accelerate.state" not in packer.modules:
+            return
+        states = (obj for obj in packer.ledger.objects.values() if type(obj).__module__ == "accelerate.state")
+        shared = {id(state) for state in states if getattr(state, "__dict__", {}).get("num_processes", 1) > 1}
+        if holders := self._walker.reaching(variables.items(), shared):
+            self._warnings.append(
+                f"{', '.join(holders)} came back as rank 0 of {this_job.world_size}, and would evaluate or train on "
+                "only that rank's share of the data. The model is whole: make a new Trainer or Accelerator for it."
+            )
 
     def _is_wanted(self, name: str) -> bool:
         return name not in _PYTHONS_OWN if self._only is None else name in self._only

@@ -8,11 +8,11 @@ import { Button, Hint } from '../views/controls';
 export function WarmInstances({ warm, end }: { warm: Warm[]; end(): Promise<void> }) {
   const [trouble, setTrouble] = useState('');
   if (!warm.length) return null;
-  const action = { label: 'End', hint: 'End the warm instances now. The next job then starts cold.', run: end };
+  const action = { label: 'End all', hint: 'End the warm instances now. The next job then starts cold.', run: end };
   return (
     <section class="jt-warm" aria-label="Warm instances">
       <div class="jt-row">
-        <span class="jt-fill">Kept warm</span>
+        <span class="jt-fill">Warm instances</span>
         <Button action={action} onDone={(outcome) => setTrouble(outcome ? messageOf(outcome) : '')} />
       </div>
       {warm.map((each) => (

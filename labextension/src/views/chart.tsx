@@ -16,13 +16,19 @@ interface Props {
 }
 
 export function Charts({ charts, ...rest }: Props) {
+  const hasNames = new Set(charts.flatMap((chart) => chart.lines.map((line) => line.name))).size > 1;
   return (
     <div class="jt-charts">
-      {charts.map((chart) => (
-        <Figure key={chart.name} chart={chart} {...rest} />
+      {[...charts.filter(isCurve), ...charts.filter((chart) => !isCurve(chart))].map((chart) => (
+        <Figure key={chart.name} chart={chart} hasNames={hasNames} {...rest} />
       ))}
     </div>
   );
+}
+
+/** What has been reported only once, such as a total, is shown as a number. */
+function isCurve(chart: Chart) {
+  return chart.lines.some((line) => line.points.length > 1);
 }
 
 function range(values: number[]): Range {
@@ -35,7 +41,12 @@ function scale([low, high]: Range, from: number, to: number) {
   return (value: number) => from + ((value - low) / (high - low)) * (to - from);
 }
 
-function Figure({ chart, formatX, startsAtZero }: Omit<Props, 'charts'> & { chart: Chart }) {
+function Figure({
+  chart,
+  hasNames,
+  formatX,
+  startsAtZero,
+}: Omit<Props, 'charts'> & { chart: Chart; hasNames: boolean }) {
   const [pointer, setPointer] = useState<number | null>(null);
   const points = chart.lines.flatMap((line) => line.points);
   const xs = range(points.map(([x]) => x));
@@ -49,7 +60,7 @@ function Figure({ chart, formatX, startsAtZero }: Omit<Props, 'charts'> & { char
     setPointer(((event.clientX - box.left) / box.width) * WIDTH);
   };
   return (
-    <figure class="jt-chart">
+    <figure class="jt-chart" data-is-curve={isCurve(chart)}>
       <figcaption>
         <b title={chart.name}>{chart.name}</b>
         {pointer !== null && marked[0] && <span class="jt-dim">at {formatX(marked[0][0], 1)}</span>}
@@ -89,7 +100,7 @@ function Figure({ chart, formatX, startsAtZero }: Omit<Props, 'charts'> & { char
       <div class="jt-legend">
         {chart.lines.map((line, i) => (
           <span key={line.name} data-line={i}>
-            <span class="jt-dim">{line.name}</span> {pointer === null ? line.last : marked[i]?.[1]}
+            {hasNames && <span class="jt-dim">{line.name}</span>} {pointer === null ? line.last : marked[i]?.[1]}
           </span>
         ))}
       </div>

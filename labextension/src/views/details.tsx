@@ -35,8 +35,8 @@ export function Metrics({ job }: { job: Job }) {
       ))}
       {!job.charts.length && !job.chart_hints.length && (
         <Hint>
-          No metrics. Call <code>this_job.report(loss=…)</code>, or write TensorBoard scalars to{' '}
-          <code>this_job.logdir</code>.
+          No metrics. Use a TensorBoard <code>SummaryWriter</code>, or <code>from jupyter_trainer import this_job</code>{' '}
+          and call <code>this_job.report(loss=…)</code>.
         </Hint>
       )}
     </>
