@@ -1,7 +1,7 @@
 """Decodes what a job sent back, and only then changes anything."""
 
 from dataclasses import dataclass, field
-from types import ModuleType
+from types import BuiltinFunctionType, ModuleType
 from typing import Any
 
 from ..runtime.layout import Layout
@@ -42,7 +42,8 @@ class Results:
 
 
 def _is_import(value: Any) -> bool:
-    return isinstance(value, ModuleType) or (is_definition(value) and is_importable(value))
+    is_code = is_definition(value) or type(value) is BuiltinFunctionType
+    return isinstance(value, ModuleType) or (is_code and is_importable(value))
 
 
 def in_place(layout: Layout, namespace: dict[str, Any], ledger: Ledger) -> Results:
