@@ -30,19 +30,23 @@ ALL_REDUCE = (
 JOIN = "submitit.helpers.TorchDistributedEnvironment().export(set_cuda_visible_devices=False); "
 ANSWERED = "globals().pop('answer') == 42"
 TRAINING = """
-import torch
+import time, torch
 from jupyter_trainer import this_job
 torch.set_num_threads(1)
 model = torch.nn.Sequential(torch.nn.Linear(256, 512), torch.nn.ReLU(), torch.nn.Linear(512, 10))
 x, y = torch.randn(256, 256), torch.randint(10, (256,))
 optimizer = torch.optim.SGD(model.parameters(), lr=0.01)
 def train(steps):
+    own_s = 0
     for step in range(steps):
+        began = time.perf_counter()
         optimizer.zero_grad()
         loss = torch.nn.functional.cross_entropy(model(x), y)
         loss.backward()
         optimizer.step()
+        own_s += time.perf_counter() - began
         this_job.report(step, loss=loss)
+    return own_s
 """
 
 
@@ -170,13 +174,17 @@ def logs(bench):
 
 def training(bench):
     with bench.kernel(LOAD, TRAINING, "train(100)") as kernel:
-        steps = round(20 * 1000 / cell_s(kernel, "train(1000)"))
-        code = f"torch.set_num_threads(1); train({steps})"
+        steps = round(20 * 1000 / min(cell_s(kernel, "train(1000)") for _ in range(3)))
+        code = f"torch.set_num_threads(1); own_s = train({steps})"
         kernel.run("%%train\ntrain(1)")
         row = bench.row("A 20 s training loop that reports each step", "the plain cell", 1.02)
+        # A machine whose speed drifts cannot tell 2% between two runs, but can within one.
+        within = bench.row(row.work, "its steps alone, timed in the job", 1.02)
+        within.ours = row.ours
         for _ in range(bench.rounds):
             row.theirs.append(cell_s(kernel, code))
             row.ours.append(cell_s(kernel, f"%%train --as job\n{code}", f"len(job.metrics()) == {steps}"))
+            within.theirs.append(kernel.value("own_s"))
 
 
 def listing(bench):
