@@ -55,10 +55,12 @@ def pytest_terminal_summary(terminalreporter):
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
-    """Podman shares its backend with Docker, and is slow to start. CI keeps the tests in which the two may differ."""
+    """CI has half an hour. A test of several backends runs there on the local one and Docker, unless it is `core`."""
     for item in items:
-        is_its_own = item.path.name in ("test_containers.py", "test_parity.py") or item.get_closest_marker("core")
-        if item.get_closest_marker("podman") and not is_its_own:
+        mark = item.get_closest_marker("backends")
+        has_docker = mark and "docker" in (mark.args or REMOTE)
+        is_repeat = has_docker and (item.get_closest_marker("podman") or item.get_closest_marker("kubernetes"))
+        if is_repeat and not (item.path.name == "test_containers.py" or item.get_closest_marker("core")):
             item.add_marker(pytest.mark.thorough)
 
 

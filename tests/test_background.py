@@ -130,6 +130,7 @@ def test_this_job_in_a_job_and_in_a_plain_cell(kernel):
     assert "loss is a list" in kernel.attempt("job.report(loss=[1, 2])").error[1]
 
 
+@pytest.mark.slow
 def test_pull_warns_about_edits_in_place_and_an_optimizer_left_behind(kernel):
     kernel.run("import torch; cfg, net = {'lr': 1}, torch.nn.Linear(1, 1); opt = torch.optim.SGD(net.parameters())")
     kernel.run("%%train --background --as job\ncfg['done'] = True; net.bias.data += 1")

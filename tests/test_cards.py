@@ -58,6 +58,7 @@ def test_card_returns_after_the_job_has_cleared_the_cell(kernel):
     assert sum(WIDGET in bundle for bundle in cell.bundles.values()) == 2
 
 
+@pytest.mark.slow
 def test_headless_run_saves_only_a_small_summary(folder):
     job = "%%train --name saved\nfrom jupyter_trainer import this_job\nthis_job.report(**{'<i>loss': 0.25})"
     cells = list(map(nbformat.v4.new_code_cell, ["%load_ext jupyter_trainer", job, "%train top"]))

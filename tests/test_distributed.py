@@ -103,7 +103,7 @@ def test_spawned_pool_finds_notebook_functions(kernel):
 
 @pytest.mark.backends
 @pytest.mark.usefixtures("libraries")
-@pytest.mark.parametrize("options", ["--nproc 2", "--nodes 2"])
+@pytest.mark.parametrize("options", [pytest.param("--nproc 2", marks=pytest.mark.thorough), "--nodes 2"])
 def test_rank_that_raises_is_the_one_shown(kernel, options):
     cell = kernel.attempt(
         f"%%train {options}\n{JOINED}before = 1\ntry:\n    if rank == 1: raise ValueError('bad batch')\n"
@@ -138,6 +138,7 @@ def test_lost_node_fails_the_job(kernel):
     assert "Node 1 was lost" in kernel.refusal(f"%%train --nodes 2\n{code}")
 
 
+@pytest.mark.slow
 def test_ranks_wait_for_a_late_rank_0_and_say_so(kernel, folder):
     late = "import os, time\nwhile os.environ['RANK'] == '0' and not os.path.exists('go'): time.sleep(0.05)\n"
     kernel.start(f"%%train --nproc 2\n{late}{JOINED}dist.barrier()")

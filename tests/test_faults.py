@@ -35,8 +35,6 @@ IN_CI = {
     ("docker", "upload", "its disk full"),
     ("docker", "run", "our disk full"),
     ("docker", "download", "agent killed"),
-    ("docker", "download", "server killed"),
-    ("kubernetes", "upload", "silent"),
     ("kubernetes", "run", "token rotated"),
     ("kubernetes", "download", "dropped"),
     ("kubernetes", "download", "instance deleted"),

@@ -24,6 +24,7 @@ def test_too_many_files(new_kernel, folder):
     assert "at most 1,000 files, and images has 1,001" in kernel.refusal("%%train -b docker --include images\n1")
 
 
+@pytest.mark.slow
 def test_display_past_the_frame_size_is_left_out(kernel):
     cell = kernel.run("%%train\ndisplay({'text/plain': 'a film', 'text/html': 'x' * 2**28}, raw=True); print('on')")
     assert "The display of a film is left out, as a message may hold at most 256 MiB" in cell.said("note")

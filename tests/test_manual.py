@@ -71,6 +71,7 @@ def test_training_on_this_machine(kernel):
     assert kernel.value("[row['lr'] for row in sweep.table() if row['loss'] < 1e-4]") == [0.1, 0.1]
 
 
+@pytest.mark.thorough
 @pytest.mark.backends("kubernetes")
 @pytest.mark.skipif(not IMAGE, reason="needs TEST_IMAGE")
 def test_readme(kernel):
@@ -80,6 +81,7 @@ def test_readme(kernel):
 
 
 @pytest.mark.outside
+@pytest.mark.thorough
 @pytest.mark.skipif(not find_spec("tensorflow"), reason="tensorflow is not installed")
 def test_parameter_servers(kernel):
     kernel.run("from jupyter_trainer import this_job")

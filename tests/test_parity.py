@@ -22,6 +22,10 @@ def play(kernel, where, case, first_line):
     return kernel.attempt(first_line + case["cell"]), kernel.attempt(case["after"])
 
 
+def is_heavy(case):
+    return bool(re.search("torch|sklearn", str(case)))
+
+
 def shown(cells):
     return json.dumps([[cell.stdout, cell.stderr, cell.displays, cell.error] for cell in cells], indent=1)
 
@@ -50,7 +54,13 @@ def compare(new_kernel, folder, tmp_path, tmp_path_factory, worker_id, request):
 
 
 @pytest.mark.backends
-@pytest.mark.parametrize("name", PARITY)
+@pytest.mark.parametrize(
+    "name",
+    [
+        pytest.param(name, marks=() if re.search("numpy|pandas|torch|sklearn", str(case)) else pytest.mark.core)
+        for name, case in PARITY.items()
+    ],
+)
 def test_sample_of_the_promise(name, compare, backend, request):
     # Most run as a user's first cell would, in the default image.
     if "needs" in PARITY[name]:
@@ -58,14 +68,16 @@ def test_sample_of_the_promise(name, compare, backend, request):
     compare(name, PARITY[name], alone=backend == "local")
 
 
-@pytest.mark.parametrize("name", MORE)
+@pytest.mark.parametrize(
+    "name", [pytest.param(name, marks=pytest.mark.slow if is_heavy(case) else ()) for name, case in MORE.items()]
+)
 def test_harder_case(name, compare):
     compare(name, MORE[name], alone="alone" in MORE[name])
 
 
 @pytest.mark.backends("docker")
 @pytest.mark.usefixtures("libraries")
-@pytest.mark.parametrize("name", [name for name, case in MORE.items() if not re.search("torch|sklearn", str(case))])
+@pytest.mark.parametrize("name", [name for name, case in MORE.items() if not is_heavy(case)])
 @pytest.mark.thorough
 def test_harder_case_in_an_image(name, compare):
     """Values move alike on all remote backends, and the samples have those of the libraries that are slow to load."""

@@ -125,6 +125,7 @@ def test_retries_run_out_and_are_not_spent_on_an_exception(kernel, home):
     assert (cell.error[0], cell.stdout) == ("ZeroDivisionError", "[rank 1] once\n")
 
 
+@pytest.mark.slow
 def test_stop_during_the_grace_period_ends_the_job(kernel, home):
     kernel.run(
         "%%train --name long --retries 5 --background\nimport signal, time\n"

@@ -10,6 +10,7 @@ from test_notebooks import NOTEBOOKS, accuracy, needs
 IMAGE = os.environ.get("TEST_TENSORFLOW_IMAGE")
 pytestmark = [
     *needs("tensorflow"),
+    pytest.mark.thorough,
     pytest.mark.backends("kubernetes"),
     pytest.mark.skipif(not IMAGE, reason="TEST_TENSORFLOW_IMAGE is not set"),
 ]

@@ -7,6 +7,7 @@ from test_cards import last_values
 
 pytestmark = [
     pytest.mark.outside,
+    pytest.mark.thorough,
     pytest.mark.skipif(not find_spec("transformers"), reason="transformers is not installed"),
 ]
 EARLIER = """

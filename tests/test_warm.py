@@ -136,6 +136,7 @@ def instances(backend, pool):
 
 
 @pytest.mark.backends("docker", "podman", "kubernetes")
+@pytest.mark.core
 def test_remote_instances_are_used_again_with_an_empty_folder_and_the_data_that_they_have(kernel, backend, folder):
     cell = (
         "%%train --keep-warm 5m --nodes 2\nimport os, socket, mine\n"
