@@ -141,6 +141,7 @@ def test_pull_warns_about_edits_in_place_and_an_optimizer_left_behind(kernel):
     assert kernel.value("_before_pull") == {"cfg": {"lr": 2}}
 
 
+@pytest.mark.slow
 def test_job_of_a_waiting_cell_outlives_a_restart(new_kernel, cli):
     kernel = new_kernel()
     kernel.start("%%train\nimport time; print('up'); time.sleep(600)")

@@ -80,6 +80,7 @@ def test_all_ranks_start_from_the_notebooks_generators(kernel):
 
 @pytest.mark.backends("local", "docker")
 @pytest.mark.usefixtures("libraries")
+@pytest.mark.slow
 def test_loader_workers_find_notebook_classes_without_running_the_cell_again(kernel):
     kernel.run(
         "import torch\noffset = 100\nclass Numbers(torch.utils.data.Dataset):\n"

@@ -116,6 +116,7 @@ def test_fault(backend, phase, fault, new_kernel, new_server, home, tmp_path):
         eventually(lambda: not stage.leftovers())
 
 
+@pytest.mark.slow
 def test_local_job_on_a_full_disk_keeps_its_log_and_waits_with_its_results(new_kernel, home, folder):
     with ExitStack() as stack:
         faults.small_disk(home, stack)

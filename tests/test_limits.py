@@ -1,5 +1,7 @@
 """Past a limit, the refusal names the variable or the file."""
 
+import pytest
+
 HUGE = "import mmap, numpy as np; huge = np.frombuffer(mmap.mmap(-1, 201 * 10**9, mmap.MAP_PRIVATE, mmap.PROT_READ))"
 
 

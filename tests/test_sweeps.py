@@ -59,6 +59,7 @@ def test_interrupt_stops_the_trials_that_run_and_those_that_wait(kernel, home):
     assert not (home / "jobs/long-t2/journal.jsonl").exists()
 
 
+@pytest.mark.slow
 def test_trial_whose_kernel_has_died_says_so(new_kernel, cli):
     kernel = new_kernel()
     kernel.run(f"%%train --name left --background --sweep n=[1, 2] --max-parallel 1\n{SLEEP}")
