@@ -26,10 +26,10 @@ def accuracy(name):
     ("name", "least"),
     [
         ("quickstart", 95),
-        pytest.param("pytorch_nodes", 85, marks=[pytest.mark.slow, pytest.mark.thorough]),
+        pytest.param("pytorch_nodes", 85, marks=pytest.mark.slow),
         pytest.param("sweep", 95, marks=pytest.mark.slow),
         pytest.param("pipeline", 95, marks=needs("kfp")),
-        pytest.param("tensorflow_parameter_servers", 80, marks=[*needs("tensorflow"), pytest.mark.thorough]),
+        pytest.param("tensorflow_parameter_servers", 80, marks=needs("tensorflow")),
     ],
 )
 def test_notebook_trains_and_evaluates(name, least, folder):
