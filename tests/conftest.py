@@ -53,6 +53,17 @@ def pytest_terminal_summary(terminalreporter):
         terminalreporter.line(f"{count} skipped: {reason}")
 
 
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_makereport():
+    """A test that waited in vain says little. What became of its jobs says why."""
+    report = yield
+    if report.failed and report.when == "call":
+        for job in stored_jobs()[:5]:
+            paths = [path for path in (job.folder.status, job.folder.journal) if path.exists()]
+            report.sections.append((f"Job {job.name}", "\n".join(path.read_text()[-2000:] for path in paths)))
+    return report
+
+
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
     """CI has half an hour. A test of several backends runs there on the local one and Docker, unless it is `core`."""

@@ -27,6 +27,7 @@ class Editor:
             while header := stream.readline():
                 stream.readline()
                 self._inbox.put(json.loads(stream.read(int(header.split()[1]))))
+        self._inbox.put(None)
 
     def _send(self, command, arguments):
         number = next(self._numbers)
@@ -37,6 +38,7 @@ class Editor:
     def _await(self, is_wanted):
         while not (found := next(filter(is_wanted, self._passed_over), None)):
             self._passed_over.append(self._inbox.get(timeout=60))
+            assert self._passed_over[-1], "the debugger's connection has ended"
         self._passed_over.remove(found)
         return found
 

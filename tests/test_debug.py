@@ -5,6 +5,7 @@ import os
 import re
 import signal
 import subprocess
+import time
 from contextlib import contextmanager
 
 import pytest
@@ -12,6 +13,8 @@ from backends import ADMIN, kubectl
 from editor import Editor
 from kernel import eventually
 from server import served
+
+from jupyter_trainer.backends.base import SILENCE_S
 
 EVERYWHERE = pytest.mark.backends("local", "docker", "kubernetes")
 HELPERS = "def double(n):\n    twice = n * 2\n    return twice\n"
@@ -114,6 +117,18 @@ def test_chosen_rank_is_debugged_while_the_others_wait_past_their_timeout(kernel
     editor.go()
     assert not kernel.finish().error
     assert kernel.value("total.item()") == 42
+
+
+@EVERYWHERE
+@pytest.mark.slow
+def test_debugger_stays_attached_while_its_user_thinks(kernel):
+    kernel.start("%%train --nodes 2 --debug --debug-rank 1\nanswer = 42\nbreakpoint()")
+    editor = Editor(offered(kernel)[0])
+    editor.stopped()
+    time.sleep(SILENCE_S + 2)
+    assert editor.evaluate("answer") == "42"
+    editor.go()
+    assert not kernel.finish().error
 
 
 @pytest.mark.backends("docker")

@@ -26,7 +26,7 @@ _ONLY_NOTED = names_in("Where", "Placement") | {
 }
 MASK = "********"
 SILENCE_S = 20
-"""After this long without a byte, a stream counts as broken. A lead answers every second."""
+"""After this long without a byte, a stream counts as broken. A lead answers every second, a tunnel every five."""
 
 
 @dataclass(frozen=True)
@@ -112,7 +112,10 @@ class Backend(ABC):
 
     @abstractmethod
     def connect(self, folder: JobFolder) -> Stream:
-        """A new byte stream to the lead agent. Raises `OSError` if it cannot be reached now."""
+        """A new byte stream to the lead agent. Raises `OSError` if it cannot be reached now.
+
+        Its reads and writes give up after `SILENCE_S`, and no sooner.
+        """
 
     @abstractmethod
     def remove(self, folder: JobFolder) -> None:

@@ -24,7 +24,7 @@ from ..runtime.processes import is_locked, unseen_by_debugger
 from ..runtime.seat import Seat
 from ..runtime.wire import Stream
 from . import bundle, gpus, restarts
-from .base import MASK, Backend, Finding, Sighting
+from .base import MASK, SILENCE_S, Backend, Finding, Sighting
 from .capacity import Capacity
 
 _KERNEL_ONLY = ("JPY_", "KERNEL_", "PYDEVD_", "IPYKERNEL_", "MPLBACKEND")
@@ -143,7 +143,7 @@ class LocalBackend(Backend):
         agents = _agents(folder)
         if not agents or not _agent_lives(folder, 0):
             raise ConnectionError("the job's agent is not running")
-        return socket.create_connection((_LOOPBACK, agents.port), timeout=5)
+        return socket.create_connection((_LOOPBACK, agents.port), timeout=SILENCE_S)
 
     def remove(self, folder: JobFolder) -> None:
         agents = _agents(folder)
