@@ -66,7 +66,8 @@ class Editor:
         return self.ask("evaluate", expression=expression, frameId=self.frames[0]["id"], context="repl")["result"]
 
     def go(self, how="continue"):
-        self.ask(how, threadId=self.thread)
+        """Without waiting for the reply, as the job may end first."""
+        self._send(how, {"threadId": self.thread})
 
     def detach(self):
         self.ask("disconnect", terminateDebuggee=False)

@@ -147,6 +147,19 @@ def test_running_job_of_another_python_is_debugged(kernel, python):
     assert kernel.run("%train attach").stderr == ""
 
 
+@pytest.mark.backends("docker")
+@pytest.mark.slow
+@pytest.mark.parametrize("python", ["3.11", "3.12"])
+@pytest.mark.parametrize("line", ["breakpoint()", "pass"])
+def test_interrupt_ends_a_paused_job_and_keeps_its_variables(kernel, python, line):
+    kernel.start(f"%%train --debug --image python:{python}-slim\nkept = 1\n{line}\nkept = 2")
+    config, source = offered(kernel)
+    assert Editor(config, {source: [3] * (line == "pass")}).stopped() == [(source, 3)]
+    kernel.interrupt()
+    assert kernel.finish().error[0] == "KeyboardInterrupt"
+    assert kernel.value("kept") == 1
+
+
 def test_every_wait_for_a_debugger_ends(kernel):
     cell = kernel.attempt(
         "%%train --debug --debug-on-error --debug-timeout 0.3\nfor i in range(1000): breakpoint()\n{}['key']"

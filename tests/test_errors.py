@@ -1,5 +1,7 @@
 """Errors and interrupts, as the cell shows them."""
 
+import time
+
 import psutil
 import pytest
 from kernel import eventually
@@ -116,6 +118,19 @@ def test_cell_may_handle_the_interrupt(kernel):
     kernel.interrupt()
     assert not kernel.finish().error
     assert (kernel.value("saved"), kernel.command("get")["status"]) == (1, "Complete")
+
+
+@pytest.mark.slow
+def test_interrupt_waits_for_an_agent_that_does_not_answer_at_first(kernel, home):
+    kernel.start("%%train --name deaf\nimport time; kept = 1; print('in'); time.sleep(600)")
+    kernel.until(lambda cell: cell.stdout)
+    secret = home / "jobs/deaf/secret"
+    right = secret.read_bytes()
+    secret.write_bytes(b"wrong")
+    kernel.interrupt()
+    time.sleep(7)
+    secret.write_bytes(right)
+    assert (kernel.finish().error[0], kernel.value("kept")) == ("KeyboardInterrupt", 1)
 
 
 def test_second_interrupt_kills(kernel):

@@ -36,7 +36,8 @@ from .tunnels import Tunnel, check_port
 POLL_S = 0.01
 _STOP_WAIT_S = 60
 _KILL_WAIT_S = 15
-_TELL_WAIT_S = 5
+_TELL_WAIT_S = {"interrupt": 45, "stop": 45, "kill": 5}
+"""For a lead that is up but does not answer. Giving up on it costs the job's variables."""
 
 
 @dataclass(frozen=True)
@@ -310,19 +311,26 @@ class Job:
         folder = self.folder
         if self._backend.is_remote and not (folder.delivered.exists() or folder.record.is_adopted):
             return False  # It cannot have started, and its upload need not be waited for.
-        deadline = time.monotonic() + _TELL_WAIT_S
-        while self.inspect().is_up and time.monotonic() < deadline:
+        deadline = time.monotonic() + _TELL_WAIT_S[kind]
+        while self.inspect().is_up:
             with suppress(OSError, TrainerError), call(self.folder, self._backend) as channel:
                 channel.send({"kind": kind})
                 channel.receive()
                 return True
+            if time.monotonic() > deadline:
+                break
             time.sleep(0.1)
         return False
 
     def interrupt(self) -> None:
         """Raise `KeyboardInterrupt` in the job, without waiting. A job that has not started is stopped."""
-        if not self._tell("interrupt") and self.status is Status.CREATED:
+        if self._tell("interrupt"):
+            return
+        if (state := self.state()).status is Status.CREATED:
             self._abandon("Interrupted")
+        elif state.status is Status.RUNNING and not state.is_fetching and self.inspect().is_up:
+            stop = console.command(f"stop {self.name}")
+            raise TrainerError(f"The agent of job {self.name} does not answer. {stop} ends the job without it.")
 
     def stop(self) -> None:
         """Interrupt the job, kill it if it goes on, and wait. Its log and its variables so far are kept."""

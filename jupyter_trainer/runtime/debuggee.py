@@ -19,6 +19,7 @@ from .wire import Message
 
 _OURS = str(Path(__file__).parents[1])
 _DEBUGGERS_NAMES = ("__pydevd", "__exception__")
+_REPLY_S = 0.25
 
 
 class Debuggee:
@@ -38,6 +39,7 @@ class Debuggee:
         self._engine = self._pydevd.get_global_debugger()
         self._api = sys.modules["_pydevd_bundle.pydevd_api"].PyDevdAPI()
         self._hide_the_runtime()
+        self._let_interrupts_end_stops()
         _know_cells(sys.modules["pydevd_file_utils"], cell)
         self._engine.add_dap_messages_listener(self)
         self.heard_at = time.monotonic()
@@ -90,6 +92,8 @@ class Debuggee:
         self._forget_breakpoints()
         for name in [name for name in namespace if str(name).startswith(_DEBUGGERS_NAMES)]:
             del namespace[name]
+        # The reply to a last "continue" is still on its way, and the end of this process would cut it off.
+        time.sleep(max(0, self.heard_at + _REPLY_S - time.monotonic()))
 
     def before_send(self, message: Message) -> None:
         """For pydevd, which calls this and `after_receive` on its listeners."""
@@ -102,6 +106,19 @@ class Debuggee:
         self._engine.breakpoints.clear()
         self._engine.pydb_disposed = self._engine.pydb_disposed or os.getpid() != link.process
         self._engine.disable_tracing()
+
+    def _let_interrupts_end_stops(self) -> None:
+        """Otherwise the thread would still count as suspended, and stop again on its way out."""
+        usual = self._engine.do_wait_suspend
+
+        def wait(*details: Any, **options: Any) -> None:
+            try:
+                usual(*details, **options)
+            except KeyboardInterrupt:
+                self._api.request_resume_thread("*")
+                raise
+
+        self._engine.do_wait_suspend = wait
 
     def _hide_the_runtime(self) -> None:
         engine, usual = self._engine, self._engine.get_file_type
