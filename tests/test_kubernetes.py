@@ -4,6 +4,7 @@ import base64
 import json
 import os
 import re
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from urllib.parse import urlsplit
 
@@ -11,6 +12,10 @@ import pytest
 from backends import ADMIN, kubectl, leftovers, objects, selector
 from cluster import PATCH, Tenant, flat_config, on_test_bed
 from kernel import eventually
+
+from jupyter_trainer import TrainerClient
+from jupyter_trainer.backends import backend_for
+from jupyter_trainer.client.mirror import call
 
 pytestmark = pytest.mark.backends("kubernetes")
 SLEEP = "\nimport time; print('in'); time.sleep(600)"
@@ -25,6 +30,23 @@ def tenant(tmp_path, cli):
     made = Tenant(tmp_path / "kubeconfig")
     yield made
     made.remove()
+
+
+@pytest.mark.slow
+def test_no_port_forward_of_many_is_lost_in_its_handshake(kernel):
+    kernel.start(f"%%train --name busy{SLEEP}")
+    kernel.until(lambda cell: cell.stdout)
+    folder = TrainerClient().get_job("busy").folder
+
+    def fetch_cell(_):
+        with call(folder, backend_for(folder.spec)) as channel:
+            channel.send({"kind": "cell"})
+            return channel.receive()[1]
+
+    with ThreadPoolExecutor(4) as pool:
+        assert set(pool.map(fetch_cell, range(150))) == {folder.cell.read_bytes()}
+    kernel.interrupt()
+    kernel.finish()
 
 
 @on_test_bed

@@ -5,6 +5,7 @@ It uses websockets, as the kubernetes package's own client downloads a hundred t
 
 import logging
 import socket
+import ssl
 import threading
 from contextlib import ExitStack, suppress
 from typing import Any
@@ -17,6 +18,29 @@ _DATA, _MESSAGE_BYTES = 0, 1 << 19
 _SILENT = logging.Logger(__name__, logging.CRITICAL + 1)
 
 
+def _writing_first(context: ssl.SSLContext) -> ssl.SSLContext:
+    """For one connection, whose first read then waits for its first write.
+
+    The library reads in a thread from the start. If that takes in TLS 1.3's session tickets while the request is
+    being written, OpenSSL loses the request.
+    """
+    has_written = threading.Event()
+
+    class Socket(ssl.SSLSocket):
+        def sendall(self, data: Any, flags: int = 0) -> None:
+            try:
+                super().sendall(data, flags)
+            finally:
+                has_written.set()
+
+        def recv(self, buflen: int = 1024, flags: int = 0) -> bytes:
+            has_written.wait(SILENCE_S)
+            return super().recv(buflen, flags)
+
+    context.sslsocket_class = Socket
+    return context
+
+
 class ForwardStream:
     def __init__(self, api: Api, pod: str, port: int, silence_s: float | None = SILENCE_S) -> None:
         from websockets.exceptions import InvalidStatus, WebSocketException
@@ -25,7 +49,7 @@ class ForwardStream:
         url = f"{api.target.server}{api.path(f'pods/{pod}/portforward')}?ports={port}"
         options: dict[str, Any] = {"subprotocols": ["v4.channel.k8s.io"], "proxy": api.settings.proxy or None}
         if url.startswith("https"):
-            options |= {"ssl": api.tls(), "server_hostname": api.settings.tls_server_name}
+            options |= {"ssl": _writing_first(api.tls()), "server_hostname": api.settings.tls_server_name}
         self._open = ExitStack()
         try:
             self._socket = self._open.enter_context(
