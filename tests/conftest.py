@@ -66,12 +66,13 @@ def pytest_runtest_makereport():
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
-    """CI has half an hour. A test of several backends runs there on the local one and Docker, unless it is `core`."""
+    """Keep the plain run within five minutes, and CI within half an hour. CONTRIBUTING.md explains the markers."""
     for item in items:
-        mark = item.get_closest_marker("backends")
-        has_docker = mark and "docker" in (mark.args or REMOTE)
-        is_repeat = has_docker and (item.get_closest_marker("podman") or item.get_closest_marker("kubernetes"))
-        if is_repeat and not (item.path.name == "test_containers.py" or item.get_closest_marker("core")):
+        marks, backends = {mark.name for mark in item.iter_markers()}, item.get_closest_marker("backends")
+        if marks & set(REMOTE) and "smoke" not in marks:
+            item.add_marker(pytest.mark.slow)
+        is_repeat = backends and "docker" in (backends.args or REMOTE) and marks & {"podman", "kubernetes"}
+        if is_repeat and "core" not in marks and item.path.name != "test_containers.py":
             item.add_marker(pytest.mark.thorough)
 
 

@@ -237,6 +237,7 @@ def test_secrets_and_users_text(kernel, home):
 
 
 @pytest.mark.core
+@pytest.mark.smoke
 def test_job_outlives_its_kernel(new_kernel, backend, home):
     first = new_kernel()
     first.run("class Model: weight = 0\nmodel = Model()")
