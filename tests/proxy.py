@@ -35,6 +35,10 @@ class Proxy:
         with suppress(OSError):
             while data := source.recv(1 << 16):
                 size += len(data)
+                if size > 1 << 20 and not may_go_on():
+                    # A link does not wait for the end of a TLS record to fail.
+                    sink.sendall(data[:-1])
+                    data = data[-1:]
                 with self._changed:
                     self.holds += not may_go_on()
                     self._changed.wait_for(may_go_on)

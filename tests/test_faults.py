@@ -36,7 +36,7 @@ IN_CI = {
     ("docker", "run", "our disk full"),
     ("docker", "download", "agent killed"),
     ("kubernetes", "run", "token rotated"),
-    ("kubernetes", "download", "dropped"),
+    ("kubernetes", "download", "silent"),
     ("kubernetes", "download", "instance deleted"),
 }
 CASES = [

@@ -18,12 +18,14 @@ _DATA, _MESSAGE_BYTES = 0, 1 << 19
 _SILENT = logging.Logger(__name__, logging.CRITICAL + 1)
 
 
-def _writing_first(context: ssl.SSLContext) -> ssl.SSLContext:
-    """For one connection, whose first read then waits for its first write.
+def _break(connection: socket.socket) -> None:
+    """Below TLS, whose state belongs to the threads that are blocked in it."""
+    with suppress(OSError):
+        socket.socket.shutdown(connection, socket.SHUT_RDWR)
 
-    The library reads in a thread from the start. If that takes in TLS 1.3's session tickets while the request is
-    being written, OpenSSL loses the request.
-    """
+
+def _for_a_reading_thread(context: ssl.SSLContext) -> ssl.SSLContext:
+    """Fit it for one connection of the library, which reads in a thread from the start and joins it at the end."""
     has_written = threading.Event()
 
     class Socket(ssl.SSLSocket):
@@ -34,8 +36,14 @@ def _writing_first(context: ssl.SSLContext) -> ssl.SSLContext:
                 has_written.set()
 
         def recv(self, buflen: int = 1024, flags: int = 0) -> bytes:
+            """OpenSSL loses a request that is written while TLS 1.3's session tickets are being read."""
             has_written.wait(SILENCE_S)
             return super().recv(buflen, flags)
+
+        def close(self) -> None:
+            """Closing alone would not wake a read that waits for the rest of a record."""
+            _break(self)
+            super().close()
 
     context.sslsocket_class = Socket
     return context
@@ -49,7 +57,7 @@ class ForwardStream:
         url = f"{api.target.server}{api.path(f'pods/{pod}/portforward')}?ports={port}"
         options: dict[str, Any] = {"subprotocols": ["v4.channel.k8s.io"], "proxy": api.settings.proxy or None}
         if url.startswith("https"):
-            options |= {"ssl": _writing_first(api.tls()), "server_hostname": api.settings.tls_server_name}
+            options |= {"ssl": _for_a_reading_thread(api.tls()), "server_hostname": api.settings.tls_server_name}
         self._open = ExitStack()
         try:
             self._socket = self._open.enter_context(
@@ -86,17 +94,13 @@ class ForwardStream:
 
     def _send(self, message: bytes) -> None:
         """The library would wait for ever on a connection that takes no more."""
-        watchdog = threading.Timer(self._silence_s or threading.TIMEOUT_MAX, self._break)
+        watchdog = threading.Timer(self._silence_s or threading.TIMEOUT_MAX, _break, [self._socket.socket])
         watchdog.daemon = True
         watchdog.start()
         try:
             self._socket.send(message)
         finally:
             watchdog.cancel()
-
-    def _break(self) -> None:
-        with suppress(OSError):
-            socket.socket.shutdown(self._socket.socket, socket.SHUT_RDWR)
 
     def recv(self, size: int) -> bytes:
         from websockets.exceptions import WebSocketException
