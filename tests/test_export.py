@@ -133,6 +133,15 @@ def test_manifests_are_run_by_kubectl(export, kind, scale, answer):
         kubectl("delete", "-f", str(path), "--wait=false")
 
 
+@pytest.mark.backends("kubernetes")
+def test_text_that_looks_like_a_number_stays_text_for_kubectl(export):
+    texts = ["1e-3", "085465", "12e345", "0o17", "0x1F", "1_000", "+.5e3", "-1E5", "y", "N", "off", "~", "2026-01-01"]
+    notes = {f"note-{number}": text for number, text in enumerate(texts)}
+    path = export("fit.yaml", "--format yaml " + " ".join(f"--annotation {key}={text}" for key, text in notes.items()))
+    job = json.JSONDecoder().raw_decode(kubectl("create", "-f", str(path), "--dry-run=client", "--output", "json"))[0]
+    assert job["spec"]["template"]["metadata"]["annotations"].items() >= notes.items()
+
+
 KFP = """
 import json, sys
 from kfp import compiler, local

@@ -9,7 +9,7 @@ from .tables import table
 
 
 def describe(submission: Submission) -> str:
-    import yaml
+    from ..backends.kubernetes import yaml_text
 
     sections, payload, luggage = ["Dry run: nothing was started."], submission.payload, submission.luggage
     if payload:
@@ -26,9 +26,7 @@ def describe(submission: Submission) -> str:
         packages = [line for line in submission.plan.requirements.splitlines() if "://" not in line]
         sections.append(f"Packages: {', '.join(packages)}")
     manifests = submission.backend.render(submission.name)
-    return "\n\n".join(
-        [*sections, yaml.safe_dump_all(manifests, sort_keys=False, allow_unicode=True, explicit_start=True)]
-    )
+    return "\n\n".join([*sections, yaml_text.dump(manifests)])
 
 
 def _files(kind: str, paths: list[Path], root: Path, most: int = 30) -> str:

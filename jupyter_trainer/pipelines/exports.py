@@ -8,10 +8,8 @@ from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
-import yaml
-
 from ..backends import remote
-from ..backends.kubernetes import manifests
+from ..backends.kubernetes import manifests, yaml_text
 from ..backends.kubernetes.kinds import KINDS
 from ..backends.kubernetes.manifests import Launch, Manifest
 from ..errors import OptionError
@@ -51,23 +49,13 @@ def _objects(script: Script, launch: Launch) -> list[Manifest]:
     return [main, secret | {"stringData": {_FILE: script.text}}, *others]
 
 
-class _Dumper(yaml.SafeDumper):
-    """Shows the script as it is, and writes nothing by reference."""
-
-    def represent_scalar(self, tag: str, value: Any, style: str | None = None) -> Any:
-        return super().represent_scalar(tag, value, "|" if "\n" in value else style)
-
-    def ignore_aliases(self, data: Any) -> bool:
-        return True
-
-
 def as_yaml(script: Script, spec: JobSpec) -> str:
     # `kubectl apply` keeps a copy of each object in an annotation, which may have 256 KiB.
     script.check_size(240_000, "a manifest")
     name = script.name[:39].rstrip("-")
     objects = _objects(script, _launch(script, spec, name, os.urandom(3).hex(), flags_for(script.parameters)))
     head = f"# Job {script.name}, exported by jupyter-trainer. Its parameters are the flags in `command`.\n"
-    return head + yaml.dump_all(objects, Dumper=_Dumper, sort_keys=False, explicit_start=True, allow_unicode=True)
+    return head + yaml_text.dump(objects)
 
 
 def _signature(values: dict[str, Any]) -> str:
