@@ -1,5 +1,6 @@
 """A proxy to an engine or an API server, whose connections can be held up in mid-transfer, cut, or left silent."""
 
+import re
 import socket
 import threading
 from collections import Counter
@@ -8,13 +9,17 @@ from contextlib import suppress
 
 class Proxy:
     def __init__(self, target, path=None):
-        """`target` is a host and a port; or a Unix socket, and then the proxy listens at `path`."""
+        """`target` is a host and a port; or a Unix socket, and then the proxy listens at `path`.
+
+        Each pattern in `to_refuse` has one plain HTTP request without a body answered with an error.
+        """
         self._target, self._family = target, socket.AF_UNIX if path else socket.AF_INET
         self._listener = socket.create_server(str(path) if path else ("127.0.0.1", 0), family=self._family)
         self.port = None if path else self._listener.getsockname()[1]
         self._open, self._silenced, self._limits = [], set(), {}
         self._changed = threading.Condition()
         self.passed, self.holds = Counter(), 0
+        self.to_refuse = []
         threading.Thread(target=self._accept, daemon=True).start()
 
     def _accept(self):
@@ -34,6 +39,10 @@ class Proxy:
         size = 0
         with suppress(OSError):
             while data := source.recv(1 << 16):
+                if pattern := next((each for each in self.to_refuse if re.match(each, data)), None):
+                    self.to_refuse.remove(pattern)
+                    source.sendall(b"HTTP/1.1 500 Internal Server Error\r\nContent-Length: 4\r\n\r\nbusy")
+                    continue
                 size += len(data)
                 if size > 1 << 20 and not may_go_on():
                     # A link does not wait for the end of a TLS record to fail.

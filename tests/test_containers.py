@@ -12,6 +12,7 @@ from pathlib import Path
 
 import pytest
 from backends import engine, leftovers, selector
+from faults import Containers
 from kernel import eventually
 
 from jupyter_trainer import TrainerError
@@ -184,6 +185,17 @@ def test_container_that_is_taken_away(backend, kernel, home, node, action, messa
     api.kill(victim) if action == "kill" else api.remove_container(victim, force=True)
     assert re.search(message, kernel.finish().error[1])
     assert not leftovers(backend, label)
+
+
+@on_both
+def test_removal_that_is_refused_for_a_moment_leaves_nothing(backend, kernel, home, tmp_path):
+    with Containers(home, tmp_path) as stage:
+        stage.set_up(backend, is_cramped=False, has_tokens=False)
+        stage.proxy.to_refuse += [rb"DELETE /\S*containers/", rb"DELETE /\S*networks/"]
+        cell = kernel.run(f"%%train --name {stage.name} --nodes 2 {stage.options}\npass")
+        eventually(lambda: not stage.leftovers())
+        assert not stage.proxy.to_refuse
+        assert "may still be there" not in cell.said("note")
 
 
 @pytest.mark.backends("docker")

@@ -1,6 +1,7 @@
 """Runs each node as a container."""
 
 import re
+import time
 from collections.abc import Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager, suppress
@@ -240,16 +241,17 @@ class ContainerBackend(Backend):
         with _asking(engine) as api:
             containers = api.containers(all=True, filters=ours)
         for each in containers:
-            # Podman's forced removal would wait ten seconds first.
+            # All stop, even if one cannot be removed. And Podman's forced removal would wait ten seconds first.
             with suppress(EngineError), _asking(engine) as api:
                 api.kill(each["Id"])
-            _lookup(engine, "remove_container", each["Id"], v=True, force=True)
+        for each in containers:
+            _discard(engine, "remove_container", each["Id"], v=True, force=True)
         if self.spec.size > 1:
             network = requests.network_name(folder.record.id)
             for guest in (_lookup(engine, "inspect_network", network) or {}).get("Containers") or ():
                 with suppress(EngineError), _asking(engine) as api:
                     api.disconnect_container_from_network(guest, network, force=True)
-            _lookup(engine, "remove_network", network)
+            _discard(engine, "remove_network", network)
         _handle(folder).unlink(missing_ok=True)
 
     def volumes(self) -> list[dict[str, Any]]:
@@ -305,6 +307,19 @@ def _lookup(engine: Engine, method: str, name: str, **options: Any) -> Any:
         if error.is_missing or "already in progress" in str(error):
             return None
         raise
+
+
+def _discard(engine: Engine, method: str, name: str, **options: Any) -> None:
+    """An engine may refuse a removal for a moment, as Podman does while the container's process is exiting."""
+    patience = time.monotonic() + 3
+    while True:
+        try:
+            _lookup(engine, method, name, **options)
+            return
+        except EngineError:
+            if time.monotonic() > patience:
+                raise
+            time.sleep(0.2)
 
 
 def _host(engine: Engine) -> requests.Host:
