@@ -8,6 +8,7 @@ import subprocess
 import sys
 import urllib.error
 import urllib.request
+from http.client import HTTPException
 from pathlib import Path
 
 from kernel import eventually
@@ -30,7 +31,7 @@ def served(url):
     """The page, or None if there is none."""
     try:
         status, body = fetch(url)
-    except OSError:
+    except (OSError, HTTPException):  # A server that is ending may break off its reply.
         return None
     return body.decode(errors="replace") if status == 200 else None
 

@@ -117,7 +117,7 @@ def test_tensorboard(kernel):
     kernel.run("from torch.utils.tensorboard import SummaryWriter")
     cell = kernel.run(example("SummaryWriter(") + "writer.add_scalar('loss', 1, 1); writer.close()")
     url = cell.said("tensorboard").split()[-1]
-    eventually(lambda: "loss" in served(f"{url}data/plugin/scalars/tags"))
+    eventually(lambda: "loss" in (served(f"{url}data/plugin/scalars/tags") or ""))
 
 
 @pytest.mark.backends("docker")
