@@ -139,20 +139,26 @@ def data(bench):
 
 
 def scaling(bench):
-    time, memory = (
+    time, used, memory = (
         bench.row("5 GB in, 1 GB out", "a tenth of it", 10),
+        bench.row("The same, in memory that was just used", "a tenth of it", 10),
         bench.row("Peak memory for that", "a tenth of it", 10, "MB"),
     )
+    # A virtual machine may return free memory to its host, and is then slow to use it again. The small job fits into
+    # what was freed a moment ago, and the large one does not, unless there is that much for both.
+    use_memory = "assert np.ones(10**10, 'uint8')[-1]"
     with bench.kernel(LOAD) as kernel:
         for _ in range(min(bench.rounds, 3)):
-            for megabytes, times, peaks in ((500, time.theirs, memory.theirs), (5000, time.ours, memory.ours)):
+            for megabytes, side in ((500, "theirs"), (5000, "ours")):
                 make, work, check = _arrays(megabytes)
+                cell = f"%%train\n{work}"
+                for row, before in ((time, make), (used, f"{make}; {use_memory}")):
+                    _forget(kernel, bench)
+                    kernel.run(before)
+                    getattr(row, side).append(cell_s(kernel, cell, check))
                 _forget(kernel, bench)
                 kernel.run(make)
-                times.append(cell_s(kernel, f"%%train\n{work}", check))
-                _forget(kernel, bench)
-                kernel.run(make)
-                peaks.append(peak_mb(lambda work=work: kernel.run(f"%%train\n{work}"), _everyone(kernel)))
+                getattr(memory, side).append(peak_mb(lambda cell=cell: kernel.run(cell), _everyone(kernel)))
         _forget(kernel, bench)
 
 
