@@ -10,10 +10,13 @@ from filelock import FileLock
 from kernel import eventually
 from test_retries import MODEL, TRAINING
 
+from jupyter_trainer.backends import backend_of
+from jupyter_trainer.backends.kubernetes import backend as kubernetes
 from jupyter_trainer.backends.kubernetes import manifests, security
 from jupyter_trainer.backends.kubernetes.api import ApiError
 from jupyter_trainer.backends.kubernetes.diagnosis import diagnose
 from jupyter_trainer.backends.kubernetes.kinds import KINDS
+from jupyter_trainer.jobs.folder import JobFolder
 from jupyter_trainer.options.spec import JobSpec
 
 cluster = pytest.mark.backends("kubernetes")
@@ -138,6 +141,36 @@ def test_job_that_is_pre_empted_before_its_cell_is_queued_again(kernel, home, pr
     admit(home, "late")
     cell = kernel.finish()
     assert (cell.error, "ran" in cell.stdout, "retry" in cell.said()) == (None, True, False)
+
+
+@cluster
+@on_test_bed
+def test_pre_emption_between_reading_the_job_and_its_pods_is_no_loss(kernel, home, priority, monkeypatch):
+    kernel.start(f"%%train --queue team --name late --nodes 2 --priority {priority}\nprint('ran')")
+    admit(home, "late")
+    kernel.until(lambda cell: "quota" in cell.said("status") and (home / "jobs/late/source.json").exists())
+    (pod,) = objects("pods", selector(home, "late"))
+    list_pods = kubernetes._pods
+
+    def set_finalizers(finalizers):
+        patch = json.dumps({"metadata": {"finalizers": finalizers}})
+        kubectl("patch", "pod", pod["metadata"]["name"], "--type=merge", "-p", patch, "-n", NAMESPACE, config=ADMIN)
+
+    def pre_empt_first(*arguments):
+        admit(home, "late", False)
+        eventually(lambda: "deletionTimestamp" in objects("pods", selector(home, "late"))[0]["metadata"])
+        return list_pods(*arguments)
+
+    monkeypatch.setattr(kubernetes, "_pods", pre_empt_first)
+    job = JobFolder(home / "jobs/late")
+    set_finalizers([*pod["metadata"]["finalizers"], "example.com/slow-to-leave"])
+    try:
+        seen = backend_of(job).inspect(job)
+    finally:
+        monkeypatch.setattr(kubernetes, "_pods", list_pods)
+        set_finalizers(None)
+    assert (seen.failure, seen.is_over) == ("", False)
+    kernel.until(lambda cell: "Queued in team" in cell.said("status"))
 
 
 @cluster
@@ -274,3 +307,18 @@ def test_only_final_trouble_fails_a_pod(status, failure, wait):
     pod["status"] = status | {"conditions": [{"type": "PodScheduled", "status": "True"}]}
     seen = diagnose({"kind": "Job", "metadata": metadata, "spec": {}}, [pod], JobSpec(), lambda about: [], now=0)
     assert (failure in seen.failure, bool(seen.failure), wait in seen.waiting) == (True, bool(failure), True)
+
+
+@pytest.mark.parametrize(("is_suspended", "has_failed"), [("True", False), ("False", True)])
+def test_leaving_pod_is_no_loss_while_the_controller_has_yet_to_notice_an_admission(is_suspended, has_failed):
+    admitted, made = "2026-01-01T00:00:00Z", "2026-01-01T00:00:05Z"
+    condition = {"type": "Suspended", "status": is_suspended, "lastTransitionTime": admitted}
+    job = {"kind": "Job", "metadata": {"creationTimestamp": admitted}, "spec": {"suspend": False}}
+    metadata = {"name": "late-0", "creationTimestamp": made, "deletionTimestamp": made, "labels": {}, "annotations": {}}
+    pod = {
+        "metadata": metadata,
+        "spec": {"containers": [{"name": "node", "image": "python"}]},
+        "status": {"phase": "Running"},
+    }
+    seen = diagnose(job | {"status": {"conditions": [condition]}}, [pod], JobSpec(nodes=2), lambda about: [], now=0)
+    assert seen.failure == ("One of the job's pods was deleted or evicted. Run the job again." if has_failed else "")

@@ -152,6 +152,10 @@ class KubernetesBackend(Backend):
             return shared.events(about, "Pod")
 
         seen = diagnosis.diagnose(job, pods, self.spec, events, handle.api.now())
+        if seen.failure and _has_changed(handle, folder, job):
+            # The pods were listed later. If the job was suspended in between, they are leaving for that reason.
+            shared.note_change()
+            return self.inspect(folder)
         if seen.is_false_start:
             preflight.note_lacking_handler(handle.api)
         if seen.is_queued and handle.kueue and (why := kueue.why_held(handle.api, handle.kueue, job, folder.record.id)):
@@ -310,6 +314,12 @@ def _job(handle: _Handle, folder: JobFolder) -> Manifest | None:
     """Fetch the job's object. Returns None if it is gone, or another has since taken its name."""
     job = handle.api.find(f"{KINDS[folder.spec.kind].plural}/{handle.job}")
     return job if job and job["metadata"].get("labels", {}).get(remote.ID_LABEL) == folder.record.id else None
+
+
+def _has_changed(handle: _Handle, folder: JobFolder, job: Manifest) -> bool:
+    """Whether the job's spec is no longer the one in `job`."""
+    latest = _job(handle, folder)
+    return latest is not None and latest["metadata"]["generation"] != job["metadata"]["generation"]
 
 
 def _polled_job(handle: _Handle, folder: JobFolder) -> Manifest | None:

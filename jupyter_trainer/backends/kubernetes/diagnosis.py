@@ -63,8 +63,8 @@ def diagnose(job: Manifest, pods: list[Manifest], spec: JobSpec, events: Events,
     reader = lead if lead and is_reader(lead) else None
     if reader:
         pods = [reader]
-    elif job["spec"].get("runPolicy", job["spec"]).get("suspend"):
-        return _suspended(spec, is_up=bool(lead and "running" in _state(lead)))
+    elif _is_held(job):
+        return _suspended(spec, is_up=_is_running(lead))
     since = reader["metadata"]["creationTimestamp"] if reader else _admitted_at(job)
     seen = Observation(waited_s=now - _seconds(since or job["metadata"]["creationTimestamp"]))
     seen.hosts = {node_of(pod): pod["spec"]["nodeName"] for pod in pods if "nodeName" in pod["spec"]}
@@ -77,12 +77,12 @@ def diagnose(job: Manifest, pods: list[Manifest], spec: JobSpec, events: Events,
     seen.is_permanent = replaces_pods = bool(spec.retries) and not KINDS[spec.kind].operator
     if replaces_pods and not verdict and not reader and _is_regrouping(job, pods, spec, seen, events, now):
         return seen
-    seen.is_up = bool(lead and "running" in _state(lead))
+    seen.is_up = _is_running(lead)
     seen.is_over = _has_ended(lead) if lead else has_ended
 
     # The Job deletes the other pods when one fails, so a deleted pod is the cause only if nothing else is.
     failures = [failure for pod in pods if (failure := _failure(pod, spec))]
-    deleted = [pod for pod in pods if "deletionTimestamp" in pod["metadata"]]
+    deleted = [pod for pod in pods if _is_deleted(pod)]
     missing = set() if reader else set(range(spec.size)) - set(map(node_of, pods))
     if failures:
         seen.failure = failures[0]
@@ -121,11 +121,17 @@ def _suspended(spec: JobSpec, *, is_up: bool) -> Observation:
 
 def _was_pre_empted(pod: Manifest, job: Manifest) -> bool:
     """Whether it is still leaving from before the job was admitted again."""
-    resumed = _condition(job, "Suspended")
-    is_earlier = (
-        resumed.get("status") == "False" and pod["metadata"]["creationTimestamp"] < resumed["lastTransitionTime"]
-    )
-    return is_earlier and "deletionTimestamp" in pod["metadata"]
+    if not _is_deleted(pod):
+        return False
+    suspended = _condition(job, "Suspended")
+    if suspended.get("status") == "False":
+        return bool(pod["metadata"]["creationTimestamp"] < suspended["lastTransitionTime"])
+    # The condition stays true until the job's controller has noticed the admission.
+    return suspended.get("status") == "True" and not _is_held(job)
+
+
+def _is_held(job: Manifest) -> bool:
+    return bool(job["spec"].get("runPolicy", job["spec"]).get("suspend"))
 
 
 def _without_handler(spec: JobSpec, message: str) -> Observation:
@@ -155,14 +161,10 @@ def _is_regrouping(
     lead, sound = lead_of(pods), [pod for pod in pods if pod not in lost]
     if lead in sound and _has_ended(lead):
         return False
-    seen.is_up = bool(lead and "running" in _state(lead))
+    seen.is_up = _is_running(lead)
     seen.loss = next(filter(None, (_failure(pod, spec) for pod in reversed(lost))), "A pod of the job was deleted.")
     seen.failure = next(filter(None, (_failure(pod, spec) for pod in sound)), "")
-    if (
-        not spec.storage
-        and any(map(_has_ended, sound))
-        and not any(pod is lead and "running" in _state(pod) for pod in sound)
-    ):
+    if not spec.storage and any(map(_has_ended, sound)) and not any(pod is lead and _is_running(pod) for pod in sound):
         seen.failure = "Its first pod was lost with its results, after the others had left. Run the job again."
     pending = [pod for pod in sound if pod["status"]["phase"] == "Pending"]
     seen.waited_s = min((now - _seconds(pod["metadata"]["creationTimestamp"]) for pod in pending), default=0)
@@ -174,7 +176,7 @@ def _is_regrouping(
 def _is_lost(pod: Manifest) -> bool:
     """Whether the pod was taken away or killed, unlike one that has failed by itself and would again."""
     code = _state(pod).get("terminated", {}).get("exitCode")
-    is_taken = "deletionTimestamp" in pod["metadata"] or _condition(pod, "DisruptionTarget").get("status") == "True"
+    is_taken = _is_deleted(pod) or _condition(pod, "DisruptionTarget").get("status") == "True"
     return is_taken or code in _KILLED or (code is None and pod["status"]["phase"] == "Failed")
 
 
@@ -189,6 +191,14 @@ def _state(pod: Manifest) -> Manifest:
 def _admitted_at(job: Manifest) -> str | None:
     since: str | None = job.get("status", {}).get("startTime")
     return since or _condition(job, "Suspended").get("lastTransitionTime")
+
+
+def _is_running(pod: Manifest | None) -> bool:
+    return bool(pod and "running" in _state(pod))
+
+
+def _is_deleted(pod: Manifest) -> bool:
+    return "deletionTimestamp" in pod["metadata"]
 
 
 def _has_ended(pod: Manifest) -> bool:
@@ -213,7 +223,7 @@ def _failure(pod: Manifest, spec: JobSpec) -> str | None:
         return describe_out_of_memory(remote.size_text(spec.memory))
     if remote.NO_PYTHON.search(ended.get("message", "") + waiting.get("message", "")):
         return remote.no_python(image)
-    if ended and not remote.outcome(ended["exitCode"]) and "deletionTimestamp" not in pod["metadata"]:
+    if ended and not remote.outcome(ended["exitCode"]) and not _is_deleted(pod):
         return remote.ended_early(f"The pod {name}", ended["exitCode"], ended.get("message", ""))
     if failure := _init_failure(pod):
         return failure
@@ -242,7 +252,7 @@ def _cannot_pull(waiting: Manifest, image: str) -> bool:
 
 def _init_failure(pod: Manifest) -> str | None:
     """An operator, a runtime or a patch may add containers that run before the job's."""
-    if "deletionTimestamp" in pod["metadata"]:
+    if _is_deleted(pod):
         return None
     for each in pod["status"].get("initContainerStatuses", ()):
         what = f"The init container {each['name']} of the pod {pod['metadata']['name']}"
