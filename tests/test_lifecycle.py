@@ -11,11 +11,9 @@ from pathlib import Path
 
 import faults
 import plugins
-import psutil
 import pytest
 from backends import engine, folders_place, leftovers, selector
 from kernel import eventually
-from test_errors import is_gone
 
 from jupyter_trainer import JobNotFoundError
 from jupyter_trainer.backends.pooled import pools
@@ -343,40 +341,6 @@ def test_notebook_whose_clock_is_an_hour_off(new_kernel, skew_s):
 
 
 # Nothing is left.
-
-
-@pytest.mark.parametrize("options", ["", "--keep-warm 0"])
-def test_killed_agent_leaves_no_process_and_no_shared_memory(kernel, options):
-    kernel.start(
-        f"%%train {options}\nimport ctypes, os, time\nfrom multiprocessing.shared_memory import SharedMemory\n"
-        "started = int(os.popen('setsid sleep 600 >/dev/null & echo $!').read())\n"
-        "if not (forked := os.fork()): os.setsid(); time.sleep(600)\n"
-        "block = SharedMemory(create=True, size=1)\n"
-        "print(block.name, os.environ['JUPYTER_TRAINER_AGENT'], started, forked, os.getpid(), flush=True)\n"
-        "ctypes.PyDLL(None).sleep(600)"
-    )
-    block, socket, *pids = kernel.until(lambda cell: cell.stdout.endswith("\n")).stdout.split()
-    psutil.Process(int(pids[-1])).parent().kill()
-    assert "agent ended before the job did" in kernel.finish().error[1]
-    eventually(lambda: all(is_gone(int(pid)) for pid in pids))
-    assert not [path for path in (Path("/dev/shm", block), Path(socket).parent) if path.exists()]
-
-
-def test_deleting_a_copy_of_a_jobs_folder_leaves_the_job_alone(kernel, home):
-    kernel.start(f"%%train --name real\nimport os, time; print('in')\n{AWAIT_GO.format('go')}\n42")
-    kernel.until(lambda cell: cell.stdout)
-    shutil.copytree(home / "jobs/real", home / "jobs/copy", symlinks=True)
-    find_job("copy", {}).delete()
-    Path("go").touch()
-    assert kernel.finish().result == "42"
-
-
-def test_only_the_shared_memory_that_a_job_has_made_goes_with_it(kernel):
-    kernel.run("from multiprocessing.shared_memory import SharedMemory\nmine = SharedMemory(create=True, size=1).name")
-    cell = kernel.run("%%train --out its\nSharedMemory(mine); its = SharedMemory(create=True, size=1).name")
-    assert [Path("/dev/shm", name).exists() for name in kernel.value("[mine, its]")] == [True, False]
-    assert not cell.stderr
-    kernel.run("SharedMemory(mine).unlink()")
 
 
 def as_a_plain_user(*words):

@@ -9,27 +9,26 @@ from pathlib import Path
 
 from ..errors import TrainerError
 from ..runtime.folder.scratch import Scratch
-from ..runtime.processes import hold_lock, is_locked, unseen_by_debugger
+from ..runtime.processes import INSTANCE_MARK, hold_lock, is_locked, unseen_by_debugger
 from ..runtime.warm import spawning
 
 __all__ = ["end_agent", "end_instance", "end_strays", "is_locked", "start_agent"]
 
 _DEATH_S = 120
 """A warm agent cannot be killed before its server has imported the libraries."""
-_MARK = "JUPYTER_TRAINER_INSTANCE"
 
 
 def start_agent(command: list[str], env: dict[str, str], root: Path) -> None:
     """Run an agent in the folder `root`, with its `lock` and its `log` there. It outlives the caller."""
     with hold_lock(root / "lock") as lock, (root / "log").open("ab") as log, unseen_by_debugger():
-        pid = spawning.detach(command, env | {_MARK: str(root)}, str(root), log.fileno(), [lock.fileno()])
+        pid = spawning.detach(command, env | {INSTANCE_MARK: str(root)}, str(root), log.fileno(), [lock.fileno()])
         spawning.write_pid(lock.fileno(), pid)
 
 
 def end_instance(root: Path) -> None:
     """Kill the agent that `start_agent` has run there, and every process that it has led to."""
-    _kill_marked({str(root)})
-    for folder in (root / "run", *root.glob("run/jobs/*")):
+    _kill_marked(str(root))
+    for folder in (root / "run", *root.glob("run/jobs*/*")):
         end_strays(folder)
 
 
@@ -49,17 +48,17 @@ def end_agent(lock: Path) -> None:
 def end_strays(agents_folder: Path) -> None:
     """Remove the processes and shared memory of the killed agents that had this folder."""
     for scratch in Scratch.left_in(agents_folder):
-        _kill_marked({str(scratch.path), scratch.socket})
+        _kill_marked(scratch.socket, held=scratch.mark)
         scratch.remove()
 
 
-def _kill_marked(marks: set[str]) -> None:
-    """Kill the processes that have one of those paths in a variable of ours or open, and their descendants."""
+def _kill_marked(path: str, held: str | None = None) -> None:
+    """Kill the processes that have `path` in a variable of ours or `held` open, and their descendants."""
     import psutil
 
     def is_marked(process: psutil.Process) -> bool:
         ours = {value for name, value in process.environ().items() if name.startswith("JUPYTER_TRAINER_")}
-        return not marks.isdisjoint(ours) or not marks.isdisjoint(_open_paths(process.pid))
+        return path in ours or (held is not None and held in _open_paths(process.pid))
 
     killed: set[psutil.Process] = set()
     while True:  # One may fork while the others are being found.

@@ -11,7 +11,16 @@ from pathlib import Path
 
 SHARED_MEMORY = "shm-"
 """Begins the name of an empty file for each block of shared memory that the job has made."""
-_OWNER = "owner"
+_OWNER, _HELD = "owner", "held"
+
+
+def hold_mark(scratch: str) -> None:
+    """Keep a descriptor for good, by which this process and those that it forks are known as the job's.
+
+    Its file loses its name at once, so that no process that looks through the folder comes to have it open.
+    """
+    os.open(path := Path(scratch, _HELD), os.O_RDONLY | os.O_CREAT, 0o600)
+    path.unlink(missing_ok=True)
 
 
 class Scratch:
@@ -40,6 +49,11 @@ class Scratch:
     def socket(self) -> str:
         """Where ranks reach their agent. It is in the environment of every process that they start."""
         return f"{self.path}/agent"
+
+    @property
+    def mark(self) -> str:
+        """What /proc shows for the descriptor of `hold_mark`."""
+        return f"{self.path}/{_HELD} (deleted)"
 
     def remove(self) -> None:
         """Remove the folder, and the shared memory that it names. May be repeated."""

@@ -1,18 +1,17 @@
 """Marks what a rank may leave behind, so that it can be found when the rank is gone."""
 
 import functools
-import os
 from pathlib import Path
 from typing import Any
 
-from ..folder.scratch import SHARED_MEMORY
+from ..folder.scratch import SHARED_MEMORY, hold_mark
 from ..imports import when_imported
 from . import link
 
 
 def install() -> None:
-    # Never closed. A child that is forked keeps the descriptor, as one that is started keeps the environment.
-    os.open(link.scratch(), os.O_RDONLY)
+    # A child that is forked keeps the mark, as one that is started keeps the environment.
+    hold_mark(link.scratch())
     when_imported("multiprocessing.shared_memory", _mark_shared_memory)
 
 
