@@ -29,6 +29,7 @@ def test_packages_lie_over_the_kernels_own_and_are_cached(kernel, folder, home):
     assert not kernel.run(code).stdout
     assert kernel.value("found") == ["1.0", "99.0", 2, "agg"]
     assert "Successfully installed" in kernel.run("%train logs").stdout
+    assert list(home.glob("environments/*/lib/*/site-packages/**/cloudpickle*.pyc")), "what no job imports is compiled"
     kernel.run(code)
     assert not kernel.run("%train logs").stdout
     assert kernel.attempt("%%train\nimport extra").error[0] == "ModuleNotFoundError"

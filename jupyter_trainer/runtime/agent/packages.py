@@ -15,6 +15,7 @@ from ..folder.plan import Plan
 from ..processes import hold_lock
 from . import package_sources
 
+_MOST_COMPILERS = 6
 LASTING_ROOM_BYTES = 10 * 10**9
 """A volume with less free space is left to the user's data and the job's results."""
 
@@ -86,11 +87,12 @@ def _build(folder: Path, plan: Plan, log: Callable[[str], None]) -> None:
 
     venv.create(folder, clear=True, symlinks=True, with_pip=find_spec("pip") is None)
     layer = "".join(f"import site; site.addsitedir({path!a})\n" for path in _site_folders())
-    (next(folder.glob("lib/*/site-packages")) / "underneath.pth").write_text(layer)
+    site_packages = next(folder.glob("lib/*/site-packages"))
+    (site_packages / "underneath.pth").write_text(layer)
     listing = folder / "requirements.txt"
     listing.write_text(plan.requirements, encoding="utf-8-sig")
     command = [str(folder / "bin/python"), "-I", "-m", "pip", "install"]
-    command += ["--no-input", "--no-color", "--disable-pip-version-check"]
+    command += ["--no-input", "--no-color", "--disable-pip-version-check", "--no-compile"]
     secrets = [os.environ.get(name, "") for name in plan.secret_env]
     lines = []
     with subprocess.Popen(
@@ -103,3 +105,7 @@ def _build(folder: Path, plan: Plan, log: Callable[[str], None]) -> None:
         errors = [line for line in lines if line.lower().startswith("error")] or lines
         evidence = "".join(line[:300].rstrip() + "\n" for line in errors[-4:])
         raise TrainerError(f"pip could not install the job's packages:\n{evidence}Check --packages and -r.")
+    # pip would spend four fifths of its time on this, with one core. Like pip, it passes over files that are invalid.
+    workers = str(min(os.cpu_count() or 1, _MOST_COMPILERS))
+    compiling = [str(folder / "bin/python"), "-I", "-m", "compileall", "-qq", "-j", workers, str(site_packages)]
+    subprocess.run(compiling, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL, check=False)
