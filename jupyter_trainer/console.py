@@ -3,10 +3,11 @@
 import os
 import re
 import sys
+import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from contextvars import ContextVar
+from contextvars import ContextVar, copy_context
 from html import escape
 from typing import Any
 
@@ -26,6 +27,11 @@ def shell() -> Any:
     return ipython and ipython.get_ipython()
 
 
+def in_kernel() -> bool:
+    """Whether this is a Jupyter kernel, whose displays can change. IPython in a terminal is not."""
+    return hasattr(shell(), "kernel")
+
+
 def has_front_end() -> bool:
     """Whether a person is at a kernel's front end. Those that run a notebook headless take no input."""
     return bool(getattr(getattr(shell(), "kernel", None), "_allow_stdin", False))
@@ -33,12 +39,12 @@ def has_front_end() -> bool:
 
 def can_ask() -> bool:
     """Whether `input` reaches a person."""
-    return has_front_end() if hasattr(shell(), "kernel") else bool(sys.stdin and sys.stdin.isatty())
+    return has_front_end() if in_kernel() else bool(sys.stdin and sys.stdin.isatty())
 
 
 def is_shutting_down() -> bool:
     """For after an interrupt, which is also how Jupyter begins a kernel's restart. It waits a moment to tell."""
-    deadline = time.monotonic() + _SHUTDOWN_FOLLOWS_S * hasattr(shell(), "kernel")
+    deadline = time.monotonic() + _SHUTDOWN_FOLLOWS_S * in_kernel()
     while not (is_over := getattr(shell(), "exit_now", False)) and time.monotonic() < deadline:
         time.sleep(0.01)
     return is_over
@@ -52,6 +58,13 @@ def collected() -> Iterator[list[str]]:
         yield said
     finally:
         _collector.reset(token)
+
+
+def start_thread(work: Callable[..., object], *arguments: object, name: str | None = None) -> threading.Thread:
+    """Call `work` in a daemon thread whose displays stay with the cell that is running now."""
+    thread = threading.Thread(target=copy_context().run, args=(work, *arguments), name=name, daemon=True)
+    thread.start()
+    return thread
 
 
 def display(bundle: dict[str, Any], kind: str, **options: Any) -> None:
@@ -108,7 +121,7 @@ class LiveText:
         self._erase = ""
 
     def show(self, text: str, html: str = "", *, lasting: bool = False) -> None:
-        if hasattr(shell(), "kernel"):
+        if in_kernel():
             if text != (self._shown or ""):
                 bundle = {"text/plain": text} | ({"text/html": html} if html else {})
                 display(bundle, self._kind, transient={"display_id": self._id}, update=self._shown is not None)
@@ -120,7 +133,7 @@ class LiveText:
 
     def show_status(self, text: str, html: str = "") -> None:
         """A terminal prints each new text, but redraws one line for a progress bar."""
-        if hasattr(shell(), "kernel") or BAR not in text:
+        if in_kernel() or BAR not in text:
             self.show(text, html, lasting=True)
         elif sys.stderr.isatty() and text != self._shown:
             print(f"\r\x1b[K{text}\r", end="", file=sys.stderr, flush=True)

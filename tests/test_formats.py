@@ -56,6 +56,14 @@ def test_format_1_with_tensors_of_a_device_opens_whole(home, new_kernel, device)
     assert cell.stdout == "lazy:0 lazy:0\n"
 
 
+def test_format_1_with_bundles_of_plain_data_opens_whole(home, kernel):
+    """The job has changed each of 1000 dicts, and made a list of tuples that hold them."""
+    shutil.unpack_archive(FORMATS / "1-bundles.zip", home / "jobs")
+    assert not kernel.run("%train pull bundled").warnings
+    facts = "[rows[-1], picked[7][1], picked[7][0] is rows[7] is best is same]"
+    assert kernel.value(facts) == [{"id": 1000}, "/a/path", True]
+
+
 def test_newer_format_is_named_and_left_as_it_is(jobs, kernel):
     (jobs / "trained/job.json").write_text('{"format": 2, "title": "with other fields"}')
     (jobs / "trained/status.json").write_text('{"status": "Hibernating"}')

@@ -3,6 +3,7 @@
 import ast
 import os
 import re
+import subprocess
 import sys
 from pathlib import Path
 
@@ -54,6 +55,15 @@ def test_runtime_needs_only_the_standard_library_and_cloudpickle():
     paths = list((ROOT / "jupyter_trainer/runtime").rglob("*.py"))
     needed = {name[0] for path in paths for name, at_import in imports(path) if at_import}
     assert needed - set(sys.stdlib_module_names) == {"cloudpickle", "jupyter_trainer"}
+
+
+def test_files_on_bars_and_widgets_load_without_fork():
+    """A notebook loads them once it has imported tqdm or ipywidgets, and Windows has no `register_at_fork`."""
+    code = (
+        "import os, random, threading; del os.register_at_fork\n"
+        "from jupyter_trainer.runtime.libraries import ipywidgets, tqdm"
+    )
+    subprocess.run([sys.executable, "-c", code], cwd=ROOT, check=True)
 
 
 def test_nothing_above_the_backends_names_one():

@@ -221,3 +221,38 @@ def test_clean_counts_shared_data_once(kernel):
     for _ in range(3):
         kernel.run("%%train\nlen(data)")
     assert re.search(r"Removed 3 jobs and freed 2\d\.\d MB", kernel.run("%train clean --all").said())
+
+
+NOTE_REQUESTS = """
+import threading
+from jupyter_trainer.runtime.protocol.wire import Channel
+requests = []
+def noting(method):
+    def note(channel, message, *more, **options):
+        if threading.current_thread().name.startswith("job "):
+            requests.append(message.get("kind", "more") if type(message) is dict else "handshake")
+        return method(channel, message, *more, **options)
+    return note
+Channel.send, Channel.authenticate = noting(Channel.send), noting(Channel.authenticate)
+"""
+
+
+@pytest.mark.backends("folders", "docker", "kubernetes", on_hosts=False)
+@pytest.mark.parametrize("options", ["--keep-warm 1m", pytest.param("--session s", marks=pytest.mark.slow)])
+def test_warm_job_asks_only_for_its_news_and_its_release(new_kernel, backend, options):
+    kernel = new_kernel()
+    kernel.run(NOTE_REQUESTS + "count = 0")
+    kernel.run(f"%%train {options} --as first\ncount += 1")
+
+    def requests_of_a_job():
+        kernel.run("requests.clear(); before = count")
+        assert kernel.run(f"%%train {options} --as job\ncount += 1; print('counted')").stdout == "counted\n"
+        assert kernel.value("count - before") == 1
+        return set(kernel.value("requests"))
+
+    # On a busy machine, the channel that is opened ahead may be late for a job.
+    eventually(lambda: requests_of_a_job() == {"enter", "sync", "release"})
+    assert kernel.value("job.instances[0].node") == kernel.value("first.instances[0].node")
+    assert kernel.attempt(f"%%train {options}\ncount = -1; raise KeyError('back')").error == ("KeyError", "'back'")
+    kernel.run(f"%%train {options}\nimport os; open('made', 'w').write('file'); large = os.urandom(300_000)")
+    assert kernel.value("[count, open('made').read(), len(large)]") == [-1, "file", 300_000]

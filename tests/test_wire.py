@@ -4,6 +4,7 @@ import io
 import random
 import socket
 import threading
+import time
 from contextlib import suppress
 
 import pytest
@@ -153,3 +154,42 @@ def test_node_whose_parent_is_gone_gets_the_payload_from_the_lead(tmp_path):
     network.serve(listener := network.listen(0, is_shared=False), b"secret", answer)
     payload_tree.fetch(node, Cache(), network.LOOPBACK, call_lead)
     assert node.inputs.read_bytes() == b"the inputs"
+
+
+class Narrow:
+    """A socket that takes 10 MB a second at most."""
+
+    def __init__(self, connection):
+        self.recv, self.close, self._connection, self.sent = connection.recv, connection.close, connection, 0
+
+    def sendall(self, data):
+        time.sleep(len(data) / 10e6)
+        self._connection.sendall(data)
+        self.sent += len(data)
+
+
+@pytest.mark.parametrize(("distinct", "least", "most"), [(2, 0, 0.8), (256, 1, 1.01)])
+def test_slow_link_gets_compressed_what_shrinks(tmp_path, distinct, least, most):
+    data = random.Random(0).randbytes(6 << 20).translate(bytes(n % distinct for n in range(256)))
+    (tmp_path / "inputs").write_bytes(data)
+    (copy := tmp_path / "copy").mkdir()
+    ours, theirs = socket.socketpair()
+    with Channel(ours) as receiver, Channel(link := Narrow(theirs)) as sender:
+        (sending := threading.Thread(target=transfer.send, args=(sender, tmp_path))).start()
+        transfer.receive(receiver, copy, Cache())
+        sending.join()
+    assert (copy / "inputs").read_bytes() == data
+    assert least <= link.sent / len(data) <= most
+
+
+def test_receiver_of_an_earlier_release_gets_nothing_compressed(tmp_path):
+    (tmp_path / "inputs").write_bytes(data := bytes(3 << 20))
+    ours, theirs = socket.socketpair()
+    with Channel(ours) as receiver, Channel(Narrow(theirs)) as sender:
+        (sending := threading.Thread(target=transfer.send, args=(sender, tmp_path))).start()
+        receiver.receive()
+        receiver.send({"from": {"inputs": 0}})
+        arrived = b"".join(receiver.receive()[1] for _ in range(3))
+        receiver.send({})
+        sending.join()
+    assert arrived == data

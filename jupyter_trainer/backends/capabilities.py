@@ -31,7 +31,7 @@ class Releases(Protocol):
 @runtime_checkable
 class ExpectsCalls(Protocol):
     def expect_call(self, folder: JobFolder) -> None:
-        """Prepare for a `connect` that may soon come, and should then be quick."""
+        """Not needed, and not called: `connect` itself is called ahead of the next job in warm instances."""
 
 
 @runtime_checkable

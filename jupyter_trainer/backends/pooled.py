@@ -24,11 +24,11 @@ from ..jobs.folder import JobFolder, Record
 from ..options.spec import OPTIONS, JobSpec, names_in
 from ..runtime.folder.layout import load, save
 from ..runtime.folder.plan import Plan, Project
-from ..runtime.protocol import messages
-from ..runtime.protocol.wire import Channel, Stream
-from . import backend_of, bundle, remote
+from ..runtime.protocol.wire import Stream
+from . import backend_of, bundle, standby
 from .base import Backend, Observation
-from .capabilities import ExpectsCalls, Introduces, Revives, prepare
+from .capabilities import Introduces, Revives, prepare
+from .entering import entered
 from .hosted import HostedBackend
 
 _PER_JOB = names_in("Variables", "Watching", "Running") | {
@@ -73,6 +73,7 @@ class Pool(JobFolder):
         return True
 
     def remove(self) -> None:
+        standby.close(self)
         with catching_faults(self):
             self.backend.remove(self)
         shutil.rmtree(self.path, ignore_errors=True)
@@ -124,7 +125,7 @@ class PooledBackend(HostedBackend):
     def inspect(self, folder: JobFolder) -> Observation:
         if not (pool := _pool_of(folder)):
             return Observation(is_over=True, failure="The job's warm instances have been removed. Run it again.")
-        seen = pool.backend.inspect(pool)
+        seen = standby.inspect(pool, folder)
         # A pool may have ended, unseen, before the job got into it.
         seen.is_false_start |= not entered(folder).exists() and bool(pool.lease.is_second_hand or seen.outcome)
         return seen
@@ -132,7 +133,7 @@ class PooledBackend(HostedBackend):
     def connect(self, folder: JobFolder) -> Stream:
         if not (pool := _pool_of(folder)):
             raise ConnectionError("the job has no instances")
-        return enter(call_host(pool), folder)
+        return standby.connect(pool, folder)
 
     def revive(self, folder: JobFolder) -> bool:
         pool = _pool_of(folder)
@@ -147,45 +148,11 @@ class PooledBackend(HostedBackend):
     def release(self, folder: JobFolder) -> None:
         if pool := _pool_of(folder):
             pool.lease = Lease(pool.lease.shape, idle_until=time.time() + (self.spec.keep_warm or 0))
-            if isinstance(backend := pool.backend, ExpectsCalls):
-                backend.expect_call(pool)
+            standby.open_for(pool)
 
     def remove(self, folder: JobFolder) -> None:
         if pool := _pool_of(folder):
             pool.remove()
-
-
-def call_host(pool: JobFolder) -> Channel:
-    """Open a channel to the first host of a pool or a session. Raises `OSError` or `TrainerError`."""
-    with catching_faults(pool):
-        channel = Channel(backend_of(pool).connect(pool))
-    try:
-        channel.authenticate(pool.secret.read_bytes(), dialled=True)
-    except BaseException:
-        channel.close()
-        raise
-    return channel
-
-
-def enter(channel: Channel, folder: JobFolder) -> Stream:
-    """Turn a channel to a host into a stream to the job's lead. The host starts the job if it is new."""
-    try:
-        channel.send(messages.Enter(folder.record.id).encode())
-        reply = channel.receive()[0]
-        if reply.get("is_over"):
-            turned_away(folder).touch()
-            raise ConnectionError("the job's agent has ended")
-        if reply.get("is_new"):
-            archive, is_carried = remote.job_archive(folder, with_secret=True)
-            channel.send({}, archive)
-            channel.receive()
-            if is_carried:
-                folder.delivered.touch()
-        entered(folder).touch()
-    except BaseException:
-        channel.close()
-        raise
-    return channel.stream
 
 
 def _tidies_all_of(pool: Pool, folder: JobFolder) -> bool:
@@ -249,15 +216,6 @@ def make_room(spec: JobSpec) -> None:
 def _hashed(pool: Pool, shape: str) -> str:
     """Hash a shape with the pool's key, as it has the values of `--secret-env`."""
     return hmac.new(pool.secret.read_bytes(), shape.encode(), "sha256").hexdigest()
-
-
-def entered(folder: JobFolder) -> Path:
-    return folder.path / "entered"
-
-
-def turned_away(folder: JobFolder) -> Path:
-    """Exists once a session's host has said that the job's agent has ended."""
-    return folder.path / "turned-away"
 
 
 def _pool_of(folder: JobFolder) -> Pool | None:

@@ -19,7 +19,7 @@ from ..runtime.status import Status
 from . import backend_of
 from .base import Backend, Observation
 from .capabilities import Revives
-from .pooled import call_host
+from .entering import call_host
 
 _LEAVING_S = 12
 """For ranks on this machine to flush their files."""
@@ -124,5 +124,5 @@ def remove(session: SessionFolder) -> None:
     chunks = [path.name for path in session.data.glob("*")]
     with session.changing():
         (session.path / "job.json").unlink(missing_ok=True)
-        disk.remove_tree(session.path) if session.path.exists() else None
+        disk.remove_tree(session.path)
     home.cache().drop_unused(chunks)

@@ -13,7 +13,7 @@ from ..runtime.folder.plan import InSession, Plan
 from ..runtime.protocol import messages
 from ..runtime.protocol.wire import Stream
 from ..runtime.session.node import is_kept_in
-from . import backend_of, environment, pooled, session_hosts, standby
+from . import backend_of, entering, environment, session_hosts, standby
 from .base import Backend, Observation
 from .capabilities import prepare
 from .hosted import HostedBackend
@@ -93,13 +93,10 @@ class WithinSession(SessionBackend):
         if not session.exists or session.about.ending:
             failure = f"Session {self.spec.session} has ended: {session.about.ending}."
             return Observation(is_over=True, failure=failure, is_permanent=True)
-        if pooled.turned_away(folder).exists():
+        if entering.turned_away(folder).exists():
             return Observation(is_over=True, failure="Its agent has left its session.", is_permanent=True)
-        is_new = not pooled.entered(folder).exists()
-        if is_new and standby.is_live(session):
-            seen = Observation(is_up=True, gpus=self.spec.nodes * (self.spec.gpus or 0))
-        else:
-            seen = replace(backend_of(session).inspect(session), is_permanent=True)
+        is_new = not entering.entered(folder).exists()
+        seen = replace(standby.inspect(session, folder), is_permanent=True)
         if seen.is_over and not seen.is_false_start:
             return replace(seen, outcome=None, failure=seen.failure or f"Session {session.title} has ended.")
         first = next(iter(session.unfinished_jobs()), folder)
@@ -123,7 +120,7 @@ class WithinSession(SessionBackend):
         session = session_of(folder)
         if not session.exists:
             raise ConnectionError("the job's session has been removed")
-        return pooled.enter(standby.take(session) or pooled.call_host(session), folder)
+        return standby.connect(session, folder)
 
     def release(self, folder: JobFolder) -> None:
         self._leave(folder)
@@ -134,7 +131,7 @@ class WithinSession(SessionBackend):
         if folder.state().status.is_final:
             return
         self._leave(folder)
-        if (session := session_of(folder)).exists and pooled.entered(folder).exists():
-            with suppress(OSError, TrainerError), pooled.call_host(session) as host:  # The host has ended.
+        if (session := session_of(folder)).exists and entering.entered(folder).exists():
+            with suppress(OSError, TrainerError), entering.call_host(session) as host:  # The host has ended.
                 host.send(messages.Drop(folder.record.id).encode())
                 host.receive()

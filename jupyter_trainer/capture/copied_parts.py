@@ -17,7 +17,7 @@ class CopiedParts:
     """Made before the patches are applied, to tell afterwards which variables have come apart."""
 
     def __init__(self, namespace: dict[str, Any], reply: Unpacker, patches: list[Patch]) -> None:
-        self._namespace, self._walker = namespace, Walker(namespace)
+        self._walker = Walker(namespace)
         self._variables = {name: value for name, value in namespace.items() if not name.startswith("_")}
         objects = of_classes(reply.ledger.objects.values(), _may_copy_parts)
         wholes = [obj for obj in objects if not is_definition(obj)]

@@ -169,7 +169,7 @@ class FileSearch:
             return marked
         reach = self.mentions.upward | set(filter(project.leads_up, self._spec.include))
         if self._payload:
-            reach |= mentions.made_absolute(self._payload, self.mentions.texts)
+            reach |= mentions.made_absolute(self._payload, self.mentions.slashed)
         root = project.reached_root([*reach, *self._find_modules(self.here).folders_above], self.here)
         modules = self._find_modules(root)
         return project.reached_root([str(root), *filter(project.leads_up, modules.paths.whole)], self.here)
@@ -237,6 +237,12 @@ class FileSearch:
         )
 
 
+def _foreign_to(listing: str) -> re.Pattern[str]:
+    """Matches most patterns that need a character which no name has, and is quicker than taking them apart."""
+    known, ignoring_case = re.escape("".join(set(listing) - {"["})) + "*?", re.IGNORECASE if os.name == "nt" else 0
+    return re.compile(rf"(?:[{known}]|\[[^\]!][^\]]*\])*[^{known}\[]", ignoring_case)
+
+
 def _named(texts: Iterable[str], found: SentFiles) -> Iterator[Path]:
     """The files that these texts name: by path, by folder or by pattern."""
     levels = [each for each in (found.here, *found.here.parents) if each.is_relative_to(found.root)]
@@ -248,8 +254,10 @@ def _named(texts: Iterable[str], found: SentFiles) -> Iterator[Path]:
         """Compiling a pattern takes long, and a data set may have millions of texts that look like one."""
         return all(map(listings[level].__contains__, _WILDCARD.split(os.path.normcase(pattern))))
 
+    names, is_foreign = entries[here], _foreign_to(listings[here]).match
     for text in texts:
-        if "/" not in text and os.sep not in text and text not in entries[here] and not may_match(text, here):
+        is_path = "/" in text or os.sep in text or text in names
+        if not is_path and (is_foreign(text) or not may_match(text, here)):
             continue
         absolute = os.path.normpath(os.path.join(here, os.path.expanduser(text) if text[:2] == "~/" else text))
         if not (level := next(filter(absolute.startswith, entries), None)):

@@ -10,6 +10,7 @@ from functools import cached_property
 from itertools import pairwise
 from pathlib import Path, PurePath
 
+from ..runtime.variables.bulk import of_classes
 from ..runtime.variables.references import Walker
 from . import history, origins, project
 from .path_expressions import LONGEST_PATH, NamedPaths, named_in
@@ -34,9 +35,14 @@ class Mentions:
     """Those of `texts` that are written in the code."""
 
     @cached_property
+    def slashed(self) -> set[str]:
+        """Those of `texts` that have a separator of paths. A data set has millions of others."""
+        return {text for text in self.texts if "/" in text or os.sep in text}
+
+    @cached_property
     def upward(self) -> set[str]:
         """The relative paths that leave the notebook's folder. Bare dots in data, as in a vocabulary, are none."""
-        texts = {text for text in self.texts if os.pardir in text and _NAME_ABOVE.fullmatch(text)}
+        texts = {text for text in self.slashed if os.pardir in text and _NAME_ABOVE.fullmatch(text)}
         return set(filter(project.leads_up, texts | self.paths.whole | self.paths.import_folders | self.held_folders))
 
 
@@ -57,7 +63,7 @@ def of_job(payload: Payload | None, command: str | None) -> Mentions:
     here = Path.cwd()
     above = set(map(str, here.parents))
     texts, paths = _texts_in_inputs(payload)
-    found.texts |= texts | paths
+    found.texts.update(texts, paths)
     found.held_folders = (texts & above) | {text for text in paths if project.is_above(text, here)}
     return found
 
@@ -65,8 +71,7 @@ def of_job(payload: Payload | None, command: str | None) -> Mentions:
 def made_absolute(payload: Payload, texts: set[str]) -> set[str]:
     """Find the relative paths that earlier cells have made those texts from, as by `ROOT = Path.cwd().parent`."""
     here = os.path.join(os.getcwd(), "")
-    rooted = (text for text in texts if ("/" in text or os.sep in text) and os.path.isabs(text))
-    absolute = [text for text in rooted if not os.path.join(text, "").startswith(here)]
+    absolute = [text for text in texts if os.path.isabs(text) and not os.path.join(text, "").startswith(here)]
     cells = [cell for cell in history.cells_of(payload.namespace) if _ASKS_FOR_FOLDER.search(cell)] if absolute else []
     earlier: set[str] = set()
     for cell in cells:
@@ -91,9 +96,7 @@ def _helpers(payload: Payload) -> Iterator[ast.AST]:
 def _texts_in_inputs(payload: Payload) -> tuple[set[str], set[str]]:
     """Find the strings, and the paths."""
     walker, texts, paths = Walker(payload.namespace, into_classes=True), set[str](), set[str]()
-    for obj, _ in walker.walk(list(payload.values.values())):
-        if issubclass(type(obj), PurePath):
-            paths.add(str(obj))
-        else:
-            texts.update([each for each in walker.children(obj) if type(each) is str and len(each) < LONGEST_PATH])
+    for run in walker.in_runs(list(payload.values.values()), not_into=PurePath):
+        texts.update([each for each in run if type(each) is str and len(each) < LONGEST_PATH])
+        paths.update(map(str, of_classes(run, lambda cls: issubclass(cls, PurePath))))
     return texts, paths

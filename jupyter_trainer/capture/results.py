@@ -10,6 +10,7 @@ from typing import Any
 from ..runtime import libraries
 from ..runtime.folder.layout import Layout
 from ..runtime.variables import models, own_modules
+from ..runtime.variables.bulk import without_collecting
 from ..runtime.variables.definitions import is_definition, is_import
 from ..runtime.variables.ledger import Ledger
 from ..runtime.variables.memory import for_each
@@ -138,6 +139,7 @@ def differs(one: Any, other: Any, depth: int = 8) -> bool:
     return isinstance(one, (int, float, str)) and repr(one) != repr(other)
 
 
+@without_collecting()
 def _receive(layout: Layout, namespace: dict[str, Any], results: Results, spared: set[int], broken: Any = None) -> None:
     """Fill in `results` from the reply, and change its objects but for those whose id is in `spared`."""
     if not layout.results.exists():

@@ -10,6 +10,7 @@ from typing import Any
 
 from ..jobs.folder import JobFolder
 from ..runtime.folder import archives, databases
+from ..runtime.folder.disk import is_inside
 from ..runtime.folder.layout import Layout, from_fields, load_if_there
 from ..runtime.folder.plan import Plan, Project
 from . import lasting_files, project, rewriting, unreturned
@@ -124,7 +125,7 @@ class _Writer:
     def _to_jobs_folder(self, member: zipfile.ZipInfo, place: str, name: str) -> None:
         top = self._folder.path / place
         is_known = place in ("outside", self._folder.logdir.name, self._folder.checkpoints.name)
-        if not is_known or not _is_inside(top / name, top):
+        if not is_known or not is_inside(top / name, top):
             self._refuse(name)
             return
         if place == "outside":
@@ -138,13 +139,13 @@ class _Writer:
     def _to_project(self, member: zipfile.ZipInfo, name: str) -> Path | None:
         target = self._writable.get(name) or Path(os.path.normpath(self._work / name))
         is_new_entry = archives.is_link(member) or archives.is_replacement(member)
-        if name not in self._writable and not _is_inside(target.parent if is_new_entry else target, self._root):
+        if name not in self._writable and not is_inside(target.parent if is_new_entry else target, self._root):
             if not (member.is_dir() and target.is_dir()):
                 self._refuse(name)
             return None
         shown = str(target) if name.startswith(archives.APART) else name
         link = os.fsdecode(self._archive.read(member)) if archives.is_link(member) else None
-        if link is not None and not _is_inside(target.parent / link, self._root):
+        if link is not None and not is_inside(target.parent / link, self._root):
             text = f"{name} is a link to {link}, which is outside the project's folder, so it was not made."
             self._warnings.append((name, f"{text} Have the job copy the file, or make the link in a plain cell."))
             return None
@@ -226,10 +227,6 @@ def _writable_files(plan: Plan | None) -> dict[str, Path]:
     """Find the files that the job may have changed through its inputs, by their names in the archive."""
     facts = from_fields(plan.project or {}, Project) if plan else Project()
     return {facts.value_files[path]: Path(path) for path in facts.writable}
-
-
-def _is_inside(path: Path, root: Path) -> bool:
-    return Path(os.path.realpath(path)).is_relative_to(os.path.realpath(root))
 
 
 def _changed_at(path: Path) -> float:

@@ -60,7 +60,9 @@ class JobProject:
 
     def for_agents(self) -> Project:
         sent, said = self.sent, self._search.mentions
-        texts = {text for text in said.paths.whole | said.texts if text.startswith(("/", "~/")) and text.isprintable()}
+        texts = {
+            text for text in said.paths.whole | said.slashed if text.startswith(("/", "~/")) and text.isprintable()
+        }
         outside = [text for text in texts | sent.outside if not Path(os.path.abspath(text)).is_relative_to(sent.root)]
         is_moved = self.working_dir != str(self._here)
         # Variables that name a path in the root follow it, but a literal cannot.

@@ -17,8 +17,7 @@ class Orders:
 
     def __init__(self, folder: JobFolder) -> None:
         self._folder = folder
-        self._bookmark = folder.path / "relayed"
-        """How far into the journal they have been carried out."""
+        self._bookmark = folder.relayed
         self._is_stuck = False
         self._has_failed = False
 

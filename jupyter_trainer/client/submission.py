@@ -152,7 +152,7 @@ class Submission:
         source, plan = payload.source, self.plan
         plan.future_flags, plan.shows_value, plan.timed = source.future_flags, source.shows_value, source.timed
         plan.only = [] if self.spec.no_return else list(self.spec.outputs) or None
-        plan.is_of_kernel, plan.may_ask = hasattr(console.shell(), "kernel"), console.can_ask()
+        plan.is_of_kernel, plan.may_ask = console.in_kernel(), console.can_ask()
         plan.is_solitary = plan.world_size == 1 and not payload.mentions_ranks
         if plan.world_size > 1:
             library_checks.refuse_unfit_for_ranks(payload)

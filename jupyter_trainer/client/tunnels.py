@@ -10,8 +10,8 @@ from html import escape
 from typing import Self
 
 from ..errors import OptionError, TrainerError
+from ..runtime.protocol.network import LOOPBACK
 
-LOOPBACK = "127.0.0.1"
 _LOOK_S = 0.25
 
 

@@ -19,7 +19,7 @@ def idle(backend: str | None = None) -> list[dict[str, Any]]:
         with suppress(TrainerError, OSError):  # It is being removed.
             spec, until = pool.spec, pool.lease.idle_until
             if until and until > time.time() and backends.covers(backend, spec.backend):
-                has, gpus = spec.groups[0].image or "Python", spec.nodes * (spec.gpus or 0)
+                has, gpus = spec.groups[0].image or "Python", spec.total_gpus
                 rows.append(_row(spec.backend, IdleWorker(pool.name, has, until, nodes=spec.size, gpus=gpus)))
     return rows
 

@@ -3,7 +3,6 @@
 The widget hides that line while it lives. Otherwise the JupyterLab extension turns the line into a card.
 """
 
-import contextvars
 import threading
 import time
 from contextlib import suppress
@@ -36,9 +35,7 @@ def show(job: Job) -> None:
 
 def pull_for_button(name: str, job_id: str) -> None:
     """What JupyterLab's Pull has a kernel run. It prints what there is to say."""
-    folder = home.exactly(name)
-    if folder.record.id != job_id:
-        raise JobNotFoundError(f"Job {name} has been deleted, and another has its name.")
+    folder = home.exactly(name, job_id)
     with console.collected() as said:
         Job(folder).pull()
     print("\n".join(said))
@@ -73,11 +70,10 @@ class Card:
         state = self._job.state()
         if not self._is_awaited:
             self._describe(state)
-        elif hasattr(console.shell(), "kernel"):
+        elif console.in_kernel():
             self.report(state)  # So that the line comes straight after the widget.
         if self._widget:
-            run = contextvars.copy_context().run
-            threading.Thread(target=run, args=(self._push_until_over,), name="card", daemon=True).start()
+            console.start_thread(self._push_until_over, name="card")
 
     def report(self, state: State) -> None:
         """The state of a job that has not ended."""
@@ -137,7 +133,7 @@ class Card:
         return f"Job {self._job.name} ({self._job.backend}): {state.status}"
 
     def _last_metrics(self) -> str:
-        charts = self._view.facts()["charts"] if hasattr(console.shell(), "kernel") else []
+        charts = self._view.facts()["charts"] if console.in_kernel() else []
         return ", ".join(f"{chart['name'][:40]} {chart['lines'][0]['last']}" for chart in charts[:_SAVED_METRICS])
 
     def _html(self, text: str, metrics: str = "") -> str:

@@ -1,8 +1,6 @@
 """Runs side by side: a table with their curves laid over one another. A sweep is shown this way too."""
 
-import contextvars
 import json
-import threading
 import time
 from collections.abc import Sequence
 from functools import partial
@@ -86,7 +84,7 @@ class Board:
     def show(self) -> None:
         """It stays live in a thread."""
         if not self.refresh(lasting=True) and console.has_front_end():
-            threading.Thread(target=contextvars.copy_context().run, args=(self.keep_live,), daemon=True).start()
+            console.start_thread(self.keep_live)
 
     def keep_live(self) -> None:
         """Until all runs have ended."""

@@ -164,7 +164,7 @@ class _View:
         self._bars: set[str] = set()
         self._trailing: list[Message] = []
         self._orders = Orders(job.folder) if self._shell else None
-        self._can_update = hasattr(self._shell, "kernel")
+        self._can_update = console.in_kernel()
 
     def run(self) -> State:
         reader = JournalReader(self._job.folder.journal)
@@ -195,7 +195,7 @@ class _View:
             if self._forwarder.troubles:
                 raise self._forwarder.troubles[0]
             self._streams.refresh()
-            time.sleep(pause_s)
+            supervision.pause(self._job.folder, pause_s)
 
     def _unless_interrupted(self, reader: JournalReader) -> Iterator[Message]:
         """The new records. What is still to be replayed a moment after an interrupt is passed over."""

@@ -1,8 +1,6 @@
 """Tells the user where something is served."""
 
-import contextvars
 import sys
-import threading
 import time
 
 from .. import console
@@ -35,7 +33,8 @@ def announce_tensorboard(job: Job, *others: Job) -> None:
         except TrainerError as error:
             line.show(f"Warning: {error}", lasting=True)
 
-    if not hasattr(console.shell(), "kernel"):
-        return start()
-    line.show("TensorBoard is starting.")
-    return threading.Thread(target=contextvars.copy_context().run, args=(start,), daemon=True).start()
+    if console.in_kernel():
+        line.show("TensorBoard is starting.")
+        console.start_thread(start)
+    else:
+        start()

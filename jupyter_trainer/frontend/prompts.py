@@ -1,6 +1,5 @@
 """Puts a job's questions to the user, with the `input` and `getpass` of the cell that follows it."""
 
-import contextvars
 import getpass
 import signal
 import threading
@@ -60,7 +59,7 @@ class Prompter:
         except TrainerError:  # It has been deleted.
             return False
         is_open = state.question == question and not state.status.is_final and not state.is_stuck
-        if is_open and hasattr(console.shell(), "kernel"):  # In a terminal it would be written over the prompt.
+        if is_open and console.in_kernel():  # In a terminal it would be written over the prompt.
             self._report(state)
         return is_open
 
@@ -85,7 +84,7 @@ def _withdrawn_unless(is_wanted: Callable[[], bool]) -> Iterator[None]:
 
     previous = signal.signal(signal.SIGURG, withdraw)
     try:
-        threading.Thread(target=contextvars.copy_context().run, args=(watch,), name="prompt", daemon=True).start()
+        console.start_thread(watch, name="prompt")
         yield
     finally:
         is_over.set()

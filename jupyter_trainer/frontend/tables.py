@@ -63,7 +63,7 @@ def summary(job: Job) -> dict[str, Any]:
         "notebook": record.notebook,
         "nodes": spec.size,
         "nproc": spec.processes_per_node,
-        "gpus": spec.nodes * (spec.gpus or 0),
+        "gpus": spec.total_gpus,
         "created": job.creation_timestamp.isoformat(timespec="seconds"),
         "duration_s": round(_duration_s(job, state), 3),
     }

@@ -105,7 +105,7 @@ def _job_row(job: Job) -> dict[str, Any]:
         "status": job.status,
         "backend": job.backend,
         "age_s": round(time() - job.folder.record.created),
-        "gpus_requested": job.num_nodes * (job.folder.spec.gpus or 0),
+        "gpus_requested": job.folder.spec.total_gpus,
         "gpus_allocated": allocated,
         "nodes": sorted(set(filter(None, hosts))),
     }

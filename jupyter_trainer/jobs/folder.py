@@ -81,6 +81,8 @@ class JobFolder(Layout):
     """Names the job from which a trial's lead can have its inputs."""
     pool = Entry("pool")
     """Names the pool whose warm instances the job runs in."""
+    relayed = Entry("relayed")
+    """Says how far into the journal the job's orders to its notebook have been carried out."""
     sketch = Entry("sketch.json")
     """Its small inputs and its helpers, for `compare` and `diff`."""
     deleting = Entry("deleting")

@@ -121,10 +121,15 @@ def folders() -> list[JobFolder]:
     return sorted((folder for folder in found if folder.exists), key=_age)
 
 
-def exactly(name: str) -> JobFolder:
-    """The job whose folder has that name, for callers that have it from a listing."""
+def exactly(name: str, job_id: str | None = None) -> JobFolder:
+    """The job whose folder has that name, for callers that have it from a listing.
+
+    `job_id` tells a job from a later one that has taken its name.
+    """
     if not (_NAME.fullmatch(name) and (folder := JobFolder(home() / "jobs" / name)).exists):
         raise JobNotFoundError(f'There is no job "{name}". It may have been deleted.')
+    if job_id is not None and folder.record.id != job_id:
+        raise JobNotFoundError(f"Job {name} has been deleted, and another has its name.")
     return folder
 
 

@@ -42,6 +42,8 @@ class About:
     later_reads: list[str] = field(default_factory=list)
     imports: list[str] = field(default_factory=list)
     """These two are those of the ties so far."""
+    loads_bundles: bool = False
+    """Whether its runtime, which is that of the release that began it, knows `plain_data.py`."""
     is_launched: bool = False
     has_run: bool = False
     """Whether any cell has begun in it."""
@@ -105,8 +107,7 @@ class SessionFolder(JobFolder):
 
 def _job(name: str, job_id: str) -> JobFolder | None:
     with suppress(TrainerError):  # It has been deleted.
-        if (job := home.exactly(name)).record.id == job_id:
-            return job
+        return home.exactly(name, job_id)
     return None
 
 

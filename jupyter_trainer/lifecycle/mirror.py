@@ -1,6 +1,7 @@
 """One connection's worth of copying between a job's folder and its lead."""
 
 import logging
+import threading
 import time
 from collections.abc import Callable
 from contextlib import suppress
@@ -9,14 +10,15 @@ from dataclasses import dataclass, replace
 from ..backends import backend_of
 from ..backends.base import Backend
 from ..backends.capabilities import Introduces
-from ..errors import PermanentError, TrainerError
+from ..backends.entering import Vouched, authenticated
+from ..errors import TrainerError
 from ..jobs import home
 from ..jobs.folder import JobFolder
 from ..runtime.folder.journal import Journal
 from ..runtime.folder.layout import from_fields, load_if_there, save
 from ..runtime.folder.state import State
 from ..runtime.protocol import checkpoints, event_files, messages, transfer
-from ..runtime.protocol.wire import VERSION, Channel
+from ..runtime.protocol.wire import Channel, Message
 from ..runtime.status import Status
 
 _EVENTS_EVERY_S, _CHECKPOINTS_EVERY_S = 1, 2
@@ -39,15 +41,7 @@ class _Source:
 
 def call(folder: JobFolder, backend: Backend) -> Channel:
     """Open a channel to the job's lead. Raises `OSError` or `TrainerError`."""
-    channel = Channel(backend.connect(folder))
-    try:
-        channel.authenticate(folder.secret.read_bytes(), dialled=True)
-        if channel.peer_version > VERSION:
-            raise PermanentError(f"Job {folder.name} was started by a newer jupyter-trainer. Upgrade to follow it.")
-    except BaseException:
-        channel.close()
-        raise
-    return channel
+    return authenticated(backend.connect(folder), folder)
 
 
 class Mirror:
@@ -57,10 +51,19 @@ class Mirror:
         self._news = messages.News()
         self._skew_s: float | None = None
         self._events_at = self._checkpoints_at = time.monotonic()
+        self._small_results: tuple[Message, bytes] | None = None
+        self._is_released = False
         self._channel = call(folder, backend)
 
     def close(self) -> None:
-        self._channel.close()
+        if self._is_released:  # Closing may take a round trip, which the cell need not wait for.
+            threading.Thread(target=self._hang_up, daemon=True).start()
+        else:
+            self._hang_up()
+
+    def _hang_up(self) -> None:
+        with suppress(OSError):  # It is broken already.
+            self._channel.close()
 
     @property
     def has_payload(self) -> bool:
@@ -75,9 +78,13 @@ class Mirror:
         """Wait a moment for news, and copy the journal. Returns the lead's state once the copy is that far."""
         journal, source = self._folder.journal, self._source
         offset = (journal.stat().st_size if journal.exists() else 0) - source.base
-        self._ask(messages.Sync(lead=source.lead, offset=offset, state=self._news.state, collects=collects))
+        is_new_job = isinstance(self._channel.stream, Vouched) and not self._news.lead
+        self._ask(
+            messages.Sync(source.lead, offset, self._news.state, collects, lingers=is_new_job, takes_results=collects)
+        )
         news, records = self._channel.receive()
         self._news = from_fields(news, messages.News)
+        self._small_results = self._channel.receive() if self._news.brings_results else None
         if self.has_new_lead:
             if source.lead and before.started:
                 return None
@@ -153,7 +160,7 @@ class Mirror:
     def keep_up(self, state: State, *, with_checkpoints: bool) -> None:
         """Copy what grows beside the journal: now and then, and at the end of an attempt."""
         is_last, began = state.status.is_final or state.is_restarting, time.monotonic()
-        if is_last or (state.started and began - self._events_at > _EVENTS_EVERY_S):
+        if self._news.has_event_files and (is_last or (state.started and began - self._events_at > _EVENTS_EVERY_S)):
             self._copy_events()
             self._events_at = time.monotonic()
         may_have_some = state.status is Status.RUNNING or (state.status is Status.CREATED and state.attempt > 0)
@@ -176,6 +183,8 @@ class Mirror:
 
     def fetch_results(self) -> None:
         self._copy_checkpoints(self._reporting("Fetching checkpoints"))
+        if self._small_results and transfer.take_results(*self._small_results, self._folder.path):
+            return
         self._ask(messages.Get())
         transfer.receive(self._channel, self._folder.path, home.cache(), self._reporting("Fetching"))
         if self._folder.data.exists():
@@ -186,8 +195,8 @@ class Mirror:
         with suppress(OSError):  # Then it is removed.
             self._ask(messages.Release())
             self._channel.receive()
-            return True
-        return False
+            self._is_released = True
+        return self._is_released
 
     def _ask(self, request: messages.Typed) -> None:
         self._channel.send(request.encode())

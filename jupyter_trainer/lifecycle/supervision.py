@@ -2,9 +2,10 @@
 
 import contextvars
 import threading
+import time
 from collections.abc import Callable
 from concurrent.futures import Future
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 
 from filelock import BaseFileLock, Timeout
 
@@ -26,7 +27,7 @@ _PHASE_REASONS = {Phase.QUEUED: "Waiting for its turn in the sweep", Phase.RESTA
 @dataclass(frozen=True)
 class _Running:
     supervisor: Supervisor
-    thread: threading.Thread
+    is_over: threading.Event = field(default_factory=threading.Event)
 
 
 _running: dict[tuple[str, str], _Running] = {}
@@ -108,13 +109,23 @@ def _in_thread(folder: JobFolder, supervisor: Supervisor, work: Callable[[], Non
             if _running.get(key) is running:
                 del _running[key]
             supervisor.has_looked.set()
+            running.is_over.set()
 
     # The context has the cell that a launch's messages belong to.
     thread = threading.Thread(
         target=contextvars.copy_context().run, args=(run,), name=f"job {folder.name}", daemon=True
     )
-    running = _running[key] = _Running(supervisor, thread)
+    running = _running[key] = _Running(supervisor)
     thread.start()
+
+
+def pause(folder: JobFolder, seconds: float) -> None:
+    """Sleep, but only until the job has ended, if this process supervises it."""
+    deadline = time.monotonic() + seconds
+    if running := _running.get(_key(folder)):
+        running.is_over.wait(seconds)
+    if (left_s := deadline - time.monotonic()) > 0 and not folder.state().status.is_final:
+        time.sleep(left_s)
 
 
 def request_end(folder: JobFolder, request: EndRequest) -> None:
@@ -131,5 +142,5 @@ def claim(folder: JobFolder) -> None:
         folder.visiting.unlink()
         if visitor := _running.get(_key(folder)):
             visitor.supervisor.wake.set()
-            visitor.thread.join()
+            visitor.is_over.wait()
         folder.status.unlink(missing_ok=True)

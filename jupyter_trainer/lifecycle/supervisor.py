@@ -395,8 +395,7 @@ class Supervisor:
     def _disconnect(self) -> None:
         mirror, self._mirror = self._mirror, None
         if mirror:
-            with suppress(OSError):  # It is broken already.
-                mirror.close()
+            mirror.close()
 
     def _progress(self, verb: str, done: int, total: int) -> None:
         self._watches.note_contact()

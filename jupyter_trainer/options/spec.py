@@ -283,6 +283,11 @@ class JobSpec:
     def world_size(self) -> int:
         return self.size * self.processes_per_node
 
+    @property
+    def total_gpus(self) -> int:
+        """The number of GPUs that it asks for, on all its workers."""
+        return self.nodes * (self.gpus or 0)
+
     def group_of(self, node: int) -> Group:
         return next(group for group in reversed(self.groups) if group.first <= node)
 

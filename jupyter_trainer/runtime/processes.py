@@ -21,6 +21,8 @@ _PROGRAMS = {
     "forkserver": "warm.forkserver",
 }
 RUNTIME_ROOT = str(Path(__file__).parents[2])
+INSTANCE_MARK = "JUPYTER_TRAINER_INSTANCE"
+"""The environment variable that names an instance's folder, so that all of its processes can be found."""
 
 
 def python_command(python: str, root: str, program: str) -> list[str]:

@@ -78,18 +78,16 @@ class JobIndex:
         runs = []
         for key in references:
             with suppress(JobNotFoundError), self._lock:  # It has been deleted.
-                if (folder := home.exactly(key[0])).record.id == key[1]:
-                    self._runs[key] = self._runs.pop(key) if key in self._runs else Run(Job(folder))
-                    runs.append(self._runs[key])
+                folder = home.exactly(*key)
+                self._runs[key] = self._runs.pop(key) if key in self._runs else Run(Job(folder))
+                runs.append(self._runs[key])
                 if len(self._runs) > _RUNS:
                     del self._runs[next(iter(self._runs))]
         return runs
 
     def view(self, name: str, job_id: str | None = None) -> JobView:
         """`job_id` tells a job from a later one that has taken its name."""
-        folder = home.exactly(name)
-        if job_id not in (None, folder.record.id):
-            raise JobNotFoundError(f"Job {name} has been deleted, and another has its name.")
+        folder = home.exactly(name, job_id)
         key = (name, folder.record.id)
         with self._lock:
             view = self._views[key] = self._views.get(key) or JobView(Job(folder))

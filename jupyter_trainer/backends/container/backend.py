@@ -3,7 +3,6 @@
 import re
 import time
 from collections.abc import Iterable, Iterator
-from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 from functools import cached_property, partial
 from pathlib import Path, PurePosixPath
@@ -29,7 +28,6 @@ _NO_GPU = re.compile(r"device driver|nvidia|CDI", re.IGNORECASE)
 _GPU_ADVICE = (
     "Install the NVIDIA Container Toolkit on the engine's machine; Podman also needs `nvidia-ctk cdi generate`."
 )
-_spare_streams: dict[str, Future[Stream]] = {}
 
 
 class EngineError(TrainerError):
@@ -54,6 +52,10 @@ def _asking(engine: Engine, *, is_quick: bool = False) -> Iterator[Any]:
 
 class ContainerBackend(Backend):
     honours = remote.HONOURS | {"container_host"}
+
+    def _find_engine(self) -> Engine:
+        """Find the engine that the options lead to now. A job that has started keeps its own, in `_engine`."""
+        return engines.find(self.spec.backend, self.spec.container_host)
 
     def _image(self, node: int = 0) -> str:
         return self.spec.group_of(node).image or remote.DEFAULT_IMAGE
@@ -83,7 +85,7 @@ class ContainerBackend(Backend):
 
     def start(self, folder: JobFolder, secrets: dict[str, str]) -> None:
         spec, job_id = self.spec, folder.record.id
-        engine = engines.find(spec.backend, spec.container_host)
+        engine = self._find_engine()
         host = _host(engine, self.notebook_folder)
         self._check_volumes(engine)
         for image in dict.fromkeys(map(self._image, range(spec.size))):
@@ -240,49 +242,41 @@ class ContainerBackend(Backend):
     def connect(self, folder: JobFolder) -> Stream:
         if not (engine := _engine(folder)):
             raise ConnectionError("the job has no containers")
-        if spare := _spare_streams.pop(folder.record.id, None):
-            return spare.result()
         return _open_stream(engine, folder)
-
-    def expect_call(self, folder: JobFolder) -> None:
-        """An exec takes longer than a warm job. One that waits across a network might have died unnoticed."""
-        if (engine := _engine(folder)) and engine.is_here:
-            _spare_streams[folder.record.id] = ThreadPoolExecutor(1).submit(_open_stream, engine, folder)
 
     def remove(self, folder: JobFolder) -> None:
         if engine := _engine(folder):
-            _spare_streams.pop(folder.record.id, None)
             _remove_labelled(engine, folder.record.id, has_network=self.spec.size > 1)
             remote.drop_handle(folder, _handle(folder))
 
     def labelled_jobs(self, mark: str) -> set[str]:
         ours = {"label": f"{remote.HOME_LABEL}={mark}"}
-        with _asking(engines.find(self.spec.backend, self.spec.container_host)) as api:
+        with _asking(self._find_engine()) as api:
             found = [*api.containers(all=True, filters=ours), *api.networks(filters=ours)]
         return {each["Labels"][remote.ID_LABEL] for each in found}
 
     def remove_labelled(self, job_id: str) -> None:
-        _remove_labelled(engines.find(self.spec.backend, self.spec.container_host), job_id, has_network=True)
+        _remove_labelled(self._find_engine(), job_id, has_network=True)
 
     def tidy(self, older_than_s: float) -> bool:
         if package_volume.was_used_within(older_than_s):
             return True
         try:
-            _lookup(engines.find(self.spec.backend, self.spec.container_host), "remove_volume", package_volume.name())
+            _lookup(self._find_engine(), "remove_volume", package_volume.name())
         except EngineError:  # A container has it.
             return True
         return False
 
     def volumes(self) -> list[dict[str, Any]]:
-        with _asking(engines.find(self.spec.backend, self.spec.container_host)) as api:
+        with _asking(self._find_engine()) as api:
             found = [{"name": each["Name"], "driver": each["Driver"]} for each in api.volumes()["Volumes"] or ()]
         return [each for each in found if not each["name"].startswith(package_volume.PREFIX)]
 
     def place(self) -> str:
-        return engines.find(self.spec.backend, self.spec.container_host).address.url
+        return self._find_engine().address.url
 
     def capacity(self) -> Capacity:
-        engine = engines.find(self.spec.backend, self.spec.container_host)
+        engine = self._find_engine()
         if not engine.is_here:
             return Capacity(engine.title, None, ["An engine does not tell its GPUs. Run nvidia-smi on its machine."])
         with _asking(engine) as api:
@@ -291,7 +285,7 @@ class ContainerBackend(Backend):
         return gpus.capacity(claimed_gpus() | held)
 
     def check(self) -> list[Finding]:
-        engine = engines.find(self.spec.backend, self.spec.container_host)
+        engine = self._find_engine()
         presence = "is there" if _lookup(engine, "inspect_image", self._image()) else "will be pulled by the first job"
         return [Finding(f"{engine.title} ({engine.address.origin})"), Finding(f"{self._image()} {presence}")]
 

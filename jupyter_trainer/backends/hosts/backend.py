@@ -9,6 +9,8 @@ from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
 
+from humanize import naturalsize
+
 from ... import console
 from ...errors import OptionError, TrainerError
 from ...jobs.folder import JobFolder
@@ -139,6 +141,11 @@ class HostBackend(Backend):
         except TrainerError as error:
             return Finding(str(error), "Name a Python 3.10 or later with --python, or load one with --setup.")
         return Finding(f"{said.rpartition(chr(10))[2]} as {self.python} on {link.host.title}")
+
+    def check_room(self, link: Link) -> Finding:
+        free, base = link.facts["free"], link.facts["base"]
+        remedy = "" if free > 1 << 30 else "Make room there, as with `clean`."
+        return Finding(f"{naturalsize(free)} free for {base}", remedy)
 
     def labelled_jobs(self, mark: str) -> set[str]:
         return {job_id for host in self.hosts for job_id in self.link(host).ask("marked", mark=mark)}

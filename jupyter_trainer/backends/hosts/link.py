@@ -12,14 +12,14 @@ from functools import cached_property
 from typing import IO, Any
 
 from ...errors import PermanentError, TrainerError
-from ...runtime.hosts.streams import Stream, Streams
+from ...runtime.hosts.streams import READY, Stream, Streams
 from ...runtime.processes import unseen_by_debugger
 from ...runtime.protocol.wire import Channel, Message
 from .. import bundle
 from ..base import SILENCE_S
 from . import refusals
 
-_HEARD, _READY = b"<jupyter-trainer: listening>\n", b"<jupyter-trainer: ready>\n"
+_HEARD = b"<jupyter-trainer: listening>\n"
 _LOGIN_S, _IDLE_S = 60, 600
 _FIRST_PAUSE_S, _LONGEST_PAUSE_S = 1, 60
 """Between tries that nobody waits for. A site may lock out a user whose logins keep failing."""
@@ -99,7 +99,7 @@ class Link:
         _skip_to(_HEARD, source)
         sink.write(b"%d\n" % len(bundle.zipped(for_a_host=True)) + bundle.zipped(for_a_host=True))
         sink.flush()
-        _skip_to(_READY, source)
+        _skip_to(READY, source)
 
     def _close_when_over(self) -> None:
         streams = self.streams
@@ -147,7 +147,7 @@ class Link:
 
     @cached_property
     def facts(self) -> dict[str, Any]:
-        """Our `base` folder there, the helper's `python` and its `version`, the host's `name`, and the `free` bytes."""
+        """Our `base` folder there, the helper's `python`, the host's `name`, and the `free` bytes."""
         return dict(self.ask("describe"))
 
 

@@ -11,6 +11,7 @@ import time
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from email.utils import parsedate_to_datetime
+from functools import lru_cache
 from pathlib import Path
 from typing import Any
 from urllib.parse import urlencode
@@ -73,10 +74,8 @@ def choose(kubeconfig: str | None, context: str | None, namespace: str | None) -
                 "Name one with --kubeconfig, or use --backend local."
             )
         return Target(None, None, namespace or (SERVICE_ACCOUNT / "namespace").read_text().strip())
-    from kubernetes.config import kube_config
-
     try:
-        merged = kube_config.KubeConfigMerger(file).config
+        merged = _parsed(file, tuple(Path(path).read_bytes() for path in file.split(os.pathsep)))
         contexts = {each["name"]: each["context"].value for each in merged["contexts"]}
         name = context or merged["current-context"]
     except Exception as error:  # The package has no one error class for a bad file.
@@ -86,6 +85,14 @@ def choose(kubeconfig: str | None, context: str | None, namespace: str | None) -
             f'The kubeconfig {file} has no context "{name}". Give --context one of: {", ".join(contexts)}.'
         )
     return Target(file, name, namespace or contexts[name].get("namespace") or "default")
+
+
+@lru_cache(maxsize=4)
+def _parsed(file: str, contents: tuple[bytes, ...]) -> Any:
+    """Parsing takes a tenth of a warm job's time, so it is done again only when the `contents` have changed."""
+    from kubernetes.config import kube_config
+
+    return kube_config.KubeConfigMerger(file).config
 
 
 class Api:

@@ -7,6 +7,7 @@ import logging
 import socket
 import ssl
 import threading
+import time
 from contextlib import suppress
 from typing import Any
 
@@ -92,25 +93,28 @@ class ForwardStream:
             self._socket = _open(api, pod, port)
         self._silence_s, self._unnamed_channels = silence_s, {0, 1}
         self._received = memoryview(b"")
+        self._sending_since: float | None = None
+        self._is_closed = threading.Event()
+        if silence_s:
+            threading.Thread(target=self._watch, args=(silence_s,), daemon=True).start()
+
+    def _watch(self, silence_s: float) -> None:
+        """The library would wait for ever on a connection that takes no more."""
+        while not self._is_closed.wait(silence_s / 10):
+            if (since := self._sending_since) and time.monotonic() - since > silence_s:
+                _break(self._socket.socket)
 
     def sendall(self, data: bytes) -> None:
         from websockets.exceptions import WebSocketException
 
         try:
             for start in range(0, len(data), _MESSAGE_BYTES):
-                self._send(bytes([_DATA]) + memoryview(data)[start : start + _MESSAGE_BYTES])
+                self._sending_since = time.monotonic()
+                self._socket.send(bytes([_DATA]) + memoryview(data)[start : start + _MESSAGE_BYTES])
         except WebSocketException as error:
             raise ConnectionError(str(error)) from None
-
-    def _send(self, message: bytes) -> None:
-        """The library would wait for ever on a connection that takes no more."""
-        watchdog = threading.Timer(self._silence_s or threading.TIMEOUT_MAX, _break, [self._socket.socket])
-        watchdog.daemon = True
-        watchdog.start()
-        try:
-            self._socket.send(message)
         finally:
-            watchdog.cancel()
+            self._sending_since = None
 
     def recv(self, size: int) -> bytes:
         from websockets.exceptions import WebSocketException
@@ -133,4 +137,5 @@ class ForwardStream:
         return bytes(data)
 
     def close(self) -> None:
+        self._is_closed.set()
         self._socket.close()

@@ -8,8 +8,6 @@ from dataclasses import replace
 from functools import cached_property
 from typing import Any
 
-from humanize import naturalsize
-
 from ... import console
 from ...errors import OptionError, TrainerError
 from ...jobs.folder import JobFolder
@@ -168,7 +166,7 @@ class SlurmBackend(HostBackend):
 
     def inspect(self, folder: JobFolder) -> Observation:
         if facts := self._look(folder):
-            facts["is_last_try"] = facts["log"].count(script.BEGINS) > self.spec.retries
+            facts["is_last_try"] = int(facts["requeues"] or 0) >= self.spec.retries
         return diagnosis.observe(facts, self.spec)
 
     def connect(self, folder: JobFolder) -> Stream:
@@ -209,12 +207,9 @@ class SlurmBackend(HostBackend):
         link, partitions = self.link(), capacity.partitions(self._sinfo())
         version, wanted = link.ask("slurm", command=["sbatch", "--version"]).strip(), self.spec.extra.get("partition")
         is_known = set(wanted.split(",") if wanted else ()) <= partitions.keys()
-        free, base = link.facts["free"], link.facts["base"]
         return [
             Finding(f"{version} on {link.host.title}"),
             Finding(f"partitions: {', '.join(partitions)}", "" if is_known else f"There is no --partition {wanted}."),
             *([] if self.spec.image else [self.check_python(link)]),
-            Finding(
-                f"{naturalsize(free)} free for {base}", "" if free > 1 << 30 else "Make room there, as with `clean`."
-            ),
+            self.check_room(link),
         ]

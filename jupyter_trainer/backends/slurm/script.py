@@ -19,6 +19,7 @@ _BODY = """\
 job={base}/jobs/$id
 echo {begins}
 rm -f "$job/ended" "$job/lead-port" "$job/0/run/exit-code"
+echo "${{SLURM_RESTART_COUNT:-0}}" >"$job/requeues"
 hostname >"$job/host"
 touch {changed}
 outcome=1

@@ -4,8 +4,6 @@ from dataclasses import asdict
 from functools import cached_property
 from typing import Any
 
-from humanize import naturalsize
-
 from ...errors import OptionError, TrainerError
 from ...jobs.folder import JobFolder
 from ...runtime.protocol.network import LOOPBACK
@@ -160,12 +158,8 @@ class SshBackend(HostBackend):
     def check(self) -> list[Finding]:
         findings = []
         for host in self.hosts:
-            facts = (link := self.link(host)).facts
-            remedy = "" if facts["free"] > 1 << 30 else "Make room there, as with `clean`."
-            findings += [
-                self.check_python(link),
-                Finding(f"{naturalsize(facts['free'])} free for {facts['base']}", remedy),
-            ]
+            link = self.link(host)
+            findings += [self.check_python(link), self.check_room(link)]
             machine, notes = self._count(host)
             findings.append(Finding(notes[0] if notes else f"GPUs: {len(machine.devices)} {machine.gpu_model}"))
         return findings

@@ -18,6 +18,7 @@ from ...runtime.variables.inputs import Needs
 from ...runtime.variables.ledger import Ledger
 from ...runtime.variables.memory import Piece
 from ...runtime.variables.packing import Packer
+from ...runtime.variables.patches import in_brief
 from ...runtime.variables.references import Walker
 from ...runtime.variables.reply import PATCHES
 from ...runtime.variables.store import Store
@@ -86,7 +87,9 @@ class SessionPayload(Payload):
 
     def _new_packer(self, ledger: Ledger) -> Packer:
         kind = PackerForRanks if self._has_ranks else Packer
-        return kind(self.namespace, ledger, is_portable=self.packer.is_portable)
+        packer = kind(self.namespace, ledger, is_portable=self.packer.is_portable)
+        packer.may_bundle = self._tie.session.about.loads_bundles
+        return packer
 
     def _fill(self, packer: Packer, changes: Changes) -> None:
         bound = self._tie.agreed.shared.bound
@@ -102,7 +105,7 @@ class SessionPayload(Payload):
         }
         self._deleted = [name for name in outdated if name not in self._news]
         if changes.patches:
-            packer.add(PATCHES, changes.patches)
+            packer.add(PATCHES, in_brief(changes.patches) if packer.may_bundle else changes.patches)
         if self._has_ranks and (contents := _contents(changes.ledger, self._writes)):
             packer.add(CONTENTS, contents)
         if self._restoration:

@@ -12,7 +12,8 @@ from pathlib import Path
 from typing import Any
 
 from ...errors import TrainerError
-from ..tunnels import LOOPBACK, Tunnel
+from ...runtime.protocol.network import LOOPBACK
+from ..tunnels import Tunnel
 from . import launch_json
 
 

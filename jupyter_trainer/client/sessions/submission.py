@@ -172,7 +172,7 @@ class SessionSubmission(Submission):
         session, spec = self.session, self.spec
         session.path.mkdir(mode=0o700)
         session.secret.write_text(secrets.token_hex(32))
-        session.begin(About(used=time.time()))
+        session.begin(About(used=time.time(), loads_bundles=True))
         record = Record(
             name=session.name,
             family=spec.session or "",

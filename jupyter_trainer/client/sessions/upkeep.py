@@ -105,7 +105,7 @@ def _row(session: SessionFolder) -> dict[str, Any]:
         "status": status_of(session, is_busy=any(job.state().started for job in jobs)),
         "reason": about.ending,
         "nodes": spec.size,
-        "gpus": 0 if about.ending else spec.nodes * (spec.gpus or 0),
+        "gpus": 0 if about.ending else spec.total_gpus,
         "idle_s": round(idle_s, 1),
         "ends_in_s": None if about.ending or jobs else max(0, round(about.idle_s - idle_s)),
         "jobs": [job.name for job in jobs],

@@ -20,7 +20,7 @@ _RECENT = 10
 @command("compare", "runs", "json")
 def _compare(call: Call) -> None:
     """Show runs side by side: the inputs that differ, last metrics, small results and curves."""
-    names = [name for word in call.arguments.runs for name in call.expand(word).split(",") if name]
+    names = call.names(call.arguments.runs)
     jobs = find_jobs(names, call.options) if names else _recent()
     if console.shell() and not call.arguments.json:
         return Board("Comparison", jobs, "answer").show()

@@ -65,7 +65,7 @@ def _attach(call: Call) -> Any:
 @command("pull", "job", "names")
 def _pull(call: Call) -> None:
     """Bring the results of a job that has ended."""
-    call.job().pull(*(name for word in call.arguments.names for name in call.expand(word).split(",") if name))
+    call.job().pull(*call.names(call.arguments.names))
 
 
 @command("stop", "job")

@@ -41,7 +41,7 @@ def _fetch(call: Call) -> None:
     """Bring values that a session keeps into the notebook."""
     if not (shell := console.shell()):
         raise OptionError("Only a notebook can fetch variables. Run `%train fetch` in one.")
-    names = [name for word in call.arguments.names for name in call.expand(word).split(",") if name]
+    names = call.names(call.arguments.names)
     if not fetching.fetch(names, shell.user_ns):
         console.answer(f"The notebook has {', '.join(names)} already." if names else "No session keeps anything.")
 

@@ -63,6 +63,10 @@ class Call:
         name = self.arguments.job and self.expand(self.arguments.job)
         return find_job(name, self.options, of_anyone=of_anyone, is_strict=is_strict)
 
+    def names(self, words: Sequence[str]) -> list[str]:
+        """Expand the words, each of which may hold several names between commas."""
+        return [name for word in words for name in self.expand(word).split(",") if name]
+
     def value(self, flag: str, read: Callable[[Any], Any], label: str = "") -> Any:
         given = getattr(self.arguments, flag[2:].replace("-", "_"))
         try:

@@ -41,7 +41,7 @@ def _top(call: Call) -> None:
 @command("tensorboard", "jobs")
 def _tensorboard(call: Call) -> None:
     """Serve TensorBoard for one job, or to compare several."""
-    names = [name for word in call.arguments.jobs for name in call.expand(word).split(",") if name]
+    names = call.names(call.arguments.jobs)
     first, *others = find_jobs(names, call.options) or [find_job(None, call.options)]
     hand_over(first.tensorboard(*others))
 

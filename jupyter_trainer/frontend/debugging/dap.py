@@ -9,7 +9,7 @@ from concurrent.futures import Future
 from contextlib import suppress
 from typing import Any
 
-from ...client.tunnels import LOOPBACK
+from ...runtime.protocol.network import LOOPBACK
 from ...runtime.protocol.wire import Message
 
 

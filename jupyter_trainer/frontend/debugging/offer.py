@@ -1,6 +1,5 @@
 """Brings a debugger to the job of a waiting cell: JupyterLab's own if it is on, and else pdb and an editor's."""
 
-import contextvars
 import json
 import sys
 import threading
@@ -82,8 +81,7 @@ class Offer:
         self._text.show("")
 
     def _start(self, work: Any, rank: int | None) -> None:
-        self._worker = threading.Thread(target=contextvars.copy_context().run, args=(work, rank), daemon=True)
-        self._worker.start()
+        self._worker = console.start_thread(work, rank)
 
     def _attach(self, rank: int) -> None:
         assert self._bridge
@@ -115,7 +113,7 @@ class Offer:
                 self._job.offer_pdb(rank)
 
     def _about_lab(self) -> str:
-        if not hasattr(console.shell(), "kernel") or self._has_failed:
+        if not console.in_kernel() or self._has_failed:
             return ""
         if not self._bridge:
             return "JupyterLab's debugger cannot drive jobs from this kernel, whose internals are not as expected.\n"

@@ -11,12 +11,14 @@ from ..folder.cache import Cache
 from ..folder.layout import Layout
 from ..protocol import checkpoints, event_files, messages, network, transfer
 from ..protocol.wire import Channel, Message
+from ..status import Status
 from .lead import Lead
 from .payload_tree import Tree
 from .workdir import wait_for
 
 HEARTBEAT_S = 1
 _JOURNAL_BYTES = 4 << 20
+_LINGER_S = 0.1
 
 
 class SyncServer:
@@ -101,13 +103,15 @@ class SyncServer:
             self._collectors.add(channel)
         # An offset into the journal of a lost instance means nothing here.
         offset = request.offset if request.lead == self._lead.state.lead else 0
-        deadline = time.monotonic() + HEARTBEAT_S
+        lingers = request.lingers and layout.delivered.exists()
+        deadline = time.monotonic() + (_LINGER_S if lingers else HEARTBEAT_S)
         while True:
             # In this order, a final state never comes with less than the whole journal.
             state, size = self._state(), layout.journal.stat().st_size
-            if size > offset or state != request.state or time.monotonic() > deadline:
+            has_ended = Status(state.get("status", Status.CREATED)).is_final
+            if (has_ended if lingers else size > offset or state != request.state) or time.monotonic() > deadline:
                 break
-            time.sleep(0.004)
+            time.sleep(0.002 if lingers else 0.004)
         with layout.journal.open("rb") as journal:
             journal.seek(offset)
             data = journal.read(_JOURNAL_BYTES)
@@ -117,9 +121,13 @@ class SyncServer:
             is_behind=offset + len(data) < size,
             has_payload=layout.delivered.exists(),
             has_checkpoints=layout.checkpoints.exists(),
+            has_event_files=layout.logdir.exists(),
             now=time.time(),
         )
+        news.brings_results = request.takes_results and has_ended and not news.is_behind
         channel.send(news.encode(), data)
+        if news.brings_results:
+            transfer.send_results(channel, layout.path)
 
     def _state(self) -> Message:
         with suppress(FileNotFoundError):  # The lead has only just started.

@@ -1,4 +1,4 @@
-"""Going on when the disk is full, and removing folders whole."""
+"""Going on when the disk is full, removing folders whole, and staying inside them."""
 
 import errno
 import json
@@ -17,6 +17,11 @@ _LOOK_S = 1
 
 def is_full(error: BaseException) -> bool:
     return isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT)
+
+
+def is_inside(path: Path, folder: Path) -> bool:
+    """Whether it is there once all links are followed."""
+    return Path(os.path.realpath(path)).is_relative_to(os.path.realpath(folder))
 
 
 def remove_tree(folder: Path) -> None:

@@ -13,12 +13,11 @@ from typing import Any
 from ..folder import disk
 from ..folder.layout import Layout
 from ..folder.scratch import Scratch
-from ..processes import descendants, hold_lock, is_locked
+from ..processes import INSTANCE_MARK, descendants, hold_lock, is_locked
 from ..protocol import network
 from ..warm import spawning
 from . import folders, gpus
 
-MARK = "JUPYTER_TRAINER_INSTANCE"
 _DEATH_S = 10
 _listeners: dict[str, socket.socket] = {}
 
@@ -70,7 +69,7 @@ def spawn(
     usual = dict(os.environ) | ({"GLOO_SOCKET_IFNAME": interface} if interface and Path("/proc").exists() else {})
     try:
         with folders.changing(), hold_lock(root / "lock") as lock, (root / "log").open("wb") as log:
-            env = usual | gpus.claim(root, wish) | env | {MARK: str(root)}
+            env = usual | gpus.claim(root, wish) | env | {INSTANCE_MARK: str(root)}
             args = args | {"lock": lock.fileno(), "listener": listener and listener.fileno()}
             if listener:
                 (root / "port").write_text(str(listener.getsockname()[1]))
@@ -115,7 +114,7 @@ def port_of(job_id: str) -> int:
 def end(job_id: str) -> None:
     """Kill the job's agents on this host, and every process that they have led to."""
     roots = [path.parent for path in folders.job_folder(job_id).glob("*/lock")]
-    marks, deadline = {f"{MARK}={root}".encode() for root in roots}, time.monotonic() + _DEATH_S
+    marks, deadline = {f"{INSTANCE_MARK}={root}".encode() for root in roots}, time.monotonic() + _DEATH_S
     while roots and time.monotonic() < deadline:
         found = {pid for root in roots if (pid := spawning.pid_in(root / "lock"))} | _marked(marks)
         if not found:

@@ -15,9 +15,8 @@ from ...errors import TrainerError, last_line
 from ..folder import disk
 from ..protocol.wire import Channel
 from . import agents, folders, gpus, slurm
-from .streams import Stream, Streams
+from .streams import READY, Stream, Streams
 
-READY = b"<jupyter-trainer: ready>\n"
 _SILENCE_S = 120
 
 
@@ -90,8 +89,8 @@ def _relay(channel: Channel, stream: Stream, connection: socket.socket) -> None:
 
 def _describe() -> dict[str, Any]:
     facts = os.statvfs(folders.BASE.parent)
-    about = {"base": str(folders.BASE), "python": sys.executable, "version": sys.version.split()[0]}
-    return about | {"name": socket.gethostname(), "free": facts.f_bavail * facts.f_frsize}
+    about = {"base": str(folders.BASE), "python": sys.executable, "name": socket.gethostname()}
+    return about | {"free": facts.f_bavail * facts.f_frsize}
 
 
 def _run(command: list[str], env: dict[str, str], folder: str = "/") -> str:

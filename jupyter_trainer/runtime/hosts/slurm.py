@@ -160,7 +160,8 @@ def look(job_id: str) -> dict[str, Any]:
     if not (number := agents.text_of(folder / "slurm-id")):
         return {}
     os.listdir(folder)  # NFS would go on saying that a new file is absent.
-    facts: dict[str, Any] = {name: agents.text_of(folder / name) for name in ("host", "lead-port", "ended", "log")}
+    files = ("host", "lead-port", "ended", "log", "requeues")
+    facts: dict[str, Any] = {name: agents.text_of(folder / name) for name in files}
     answer, asked = _queue()
     is_current = asked > max(_time_of(folder / name) for name in ("slurm-id", "host", "lead-port", "ended"))
     row = answer.get("jobs", {}).get(number)

@@ -11,6 +11,8 @@ from contextlib import suppress
 from itertools import count
 from typing import IO
 
+READY = b"<jupyter-trainer: ready>\n"
+"""What the helper prints before its first frame."""
 _HEADER = struct.Struct(">IBI")
 """A frame's stream, kind and size."""
 _OPEN, _DATA, _TAKEN, _CLOSE, _PING = range(5)

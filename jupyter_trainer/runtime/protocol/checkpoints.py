@@ -13,6 +13,7 @@ from pathlib import Path, PurePosixPath
 from typing import BinaryIO
 
 from ..folder import archives
+from ..folder.disk import is_inside
 from ..processes import files_being_written
 from .transfer import PIECE_BYTES, Progress
 from .wire import Channel
@@ -28,18 +29,14 @@ def _contents(root: Path) -> tuple[dict[str, list[int]], dict[str, str]]:
     folders = [root, *(root / name for name, facts in files.items() if not facts)]
     for link in (path for folder in folders for path in folder.glob("*") if path.is_symlink()):
         name, target = link.relative_to(root).as_posix(), Path(os.path.realpath(link))
-        if _is_inside(target, root):
+        if is_inside(target, root):
             links[name] = os.path.relpath(target, link.parent.resolve())
         elif target.is_file():
             files[name] = [target.stat().st_size, target.stat().st_mtime_ns]
-        elif target.is_dir() and not _is_inside(root, target):
+        elif target.is_dir() and not is_inside(root, target):
             files[name] = []
             files |= {f"{name}/{inner}": list(facts[:2]) for inner, facts in archives.scan(target)}
     return files, links
-
-
-def _is_inside(path: Path, folder: Path) -> bool:
-    return Path(os.path.realpath(path)).is_relative_to(os.path.realpath(folder))
 
 
 def send(channel: Channel, root: Path, progress: Progress | None = None) -> None:
@@ -130,7 +127,7 @@ def receive(channel: Channel, root: Path, progress: Progress | None = None, *, d
 
 def _link(root: Path, name: str, target: str) -> None:
     path = root / name
-    if not (_is_inside(path.parent, root) and _is_inside(path.parent / target, root)):
+    if not (is_inside(path.parent, root) and is_inside(path.parent / target, root)):
         raise ConnectionError("the other side offered a link that leads out of its checkpoints")
     if not os.path.lexists(path):
         path.parent.mkdir(parents=True, exist_ok=True)

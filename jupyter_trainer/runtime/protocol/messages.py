@@ -73,6 +73,10 @@ class Sync(Typed, kind="sync"):
     state: dict[str, Any]
     collects: bool
     """Whether the caller will take the results, so that the lead should stay for it."""
+    lingers: bool = False
+    """Whether the lead is to give a job that has only just begun a moment to end, before it answers."""
+    takes_results: bool = False
+    """Whether small results may follow the news of the job's end, unasked."""
 
 
 @dataclass
@@ -84,6 +88,9 @@ class News(Typed, kind="news"):
     is_behind: bool = False
     has_payload: bool = False
     has_checkpoints: bool = False
+    has_event_files: bool = True
+    brings_results: bool = False
+    """Whether a message from `transfer.send_results` follows."""
     now: float | None = None
     """By the lead's clock, which the times in its state go by."""
 
@@ -169,6 +176,8 @@ class Enter(Typed, kind="enter"):
     """From now on, the channel leads to that job's lead. A host that lacks the job first asks for it: `is_new`."""
 
     job: str
+    secret: str = ""
+    """The job's, for the host to prove to the lead in the caller's place. The job then comes as the body, unasked."""
 
 
 @dataclass
@@ -183,7 +192,7 @@ class Save(Typed, kind="save"):
 
 @dataclass
 class Standby(Typed, kind="standby"):
-    """Have a session's host answer, and wait for another request."""
+    """Have the host wait for another request. It answers whether it `vouches`: takes a `secret` in `Enter`."""
 
 
 @dataclass

@@ -1,18 +1,22 @@
 """Copies a job's files over a channel, going on from what has already arrived."""
 
 import hashlib
+import io
 import re
 from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
 
 from ..folder.cache import Cache
-from .wire import Channel
+from ..folder.layout import write_atomically
+from .compression import PieceSender, receive_piece
+from .wire import Channel, Message
 
 Progress = Callable[[int, int], None]
 """Called with the bytes done and the total."""
 
 PIECE_BYTES = 1 << 20
+_RESULTS, _SMALL_BYTES = ("error", "returned.zip", "results"), 256 << 10
 _DIGEST = "[0-9a-f]{64}"
 _NAME = re.compile(rf"plan\.json|cell\.py|inputs|results|error|sent\.zip|returned\.zip|data/{_DIGEST}")
 
@@ -33,7 +37,8 @@ def send(channel: Channel, folder: Path, progress: Progress | None = None, *, is
     offered = listing(folder)
     digests = {"sent.zip": _digest_of(folder / "sent.zip")} if is_cached and "sent.zip" in offered else {}
     channel.send({"files": offered, "digests": digests})
-    wanted = channel.receive()[0]["from"]
+    answer = channel.receive()[0]
+    wanted, pieces = answer["from"], PieceSender(channel, may_compress=answer.get("decompresses", False))
     if not wanted.keys() <= offered.keys():
         raise ConnectionError("the other side asked for a file that was not offered")
     total = sum(offered.values())
@@ -43,12 +48,30 @@ def send(channel: Channel, folder: Path, progress: Progress | None = None, *, is
         with (folder / name).open("rb") as file:
             file.seek(start)
             while piece := file.read(PIECE_BYTES):
-                channel.send({}, piece)
+                pieces.send(piece)
                 done += len(piece)
                 if progress:
                     progress(done, total)
     channel.receive()
     return lacking
+
+
+def send_results(channel: Channel, folder: Path) -> None:
+    """Send the small files that a job has made without being asked, as asking takes two round trips."""
+    offered = listing(folder)
+    small = {name: offered[name] for name in _RESULTS if offered.get(name, _SMALL_BYTES) < _SMALL_BYTES}
+    channel.send({"files": list(offered), "sizes": small}, b"".join((folder / name).read_bytes() for name in small))
+
+
+def take_results(message: Message, body: bytes, folder: Path) -> bool:
+    """Store what `send_results` has sent, if that is all that the folder lacks. Otherwise a transfer must follow."""
+    sizes = {name: message["sizes"][name] for name in _RESULTS if name in message["sizes"]}
+    if not set(message["files"]) <= sizes.keys() | listing(folder).keys():
+        return False
+    contents = io.BytesIO(body)
+    for name, size in sizes.items():
+        write_atomically(folder / name, contents.read(size))
+    return True
 
 
 def _digest_of(path: Path) -> str:
@@ -74,7 +97,7 @@ def receive(channel: Channel, folder: Path, cache: Cache, progress: Progress | N
         if not (folder / name).exists() and not (name in digests and cache.lend(digests[name], size, folder / name))
     }
     starts = {name: path.stat().st_size if path.exists() else 0 for name, path in partials.items()}
-    channel.send({"from": starts})
+    channel.send({"from": starts, "decompresses": True})
     total, done = sum(offered[name] for name in partials), sum(starts.values())
     for name, partial in partials.items():
         # By position, so that a connection that has been given up can only write the same bytes again.
@@ -82,7 +105,7 @@ def receive(channel: Channel, folder: Path, cache: Cache, progress: Progress | N
         with partial.open("r+b") as file:
             file.seek(starts[name])
             while file.tell() < offered[name]:
-                done += file.write(channel.receive()[1])
+                done += file.write(receive_piece(channel))
                 if progress:
                     progress(done, total)
         partial.replace(folder / name)

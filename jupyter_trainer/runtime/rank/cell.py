@@ -22,7 +22,7 @@ from ..folder.plan import CHOICES, Plan
 from ..imports import search_path
 from ..libraries import state
 from ..libraries.pytorch import compiler_cache
-from ..protocol import event_files
+from ..protocol import event_files, messages
 from ..variables import names, own_modules, paths, placement, singletons, small_values
 from ..variables.bytecode import RELEASE, cannot_cross, remember_source
 from ..variables.ledger import Ledger
@@ -99,7 +99,7 @@ class Cell:
         displays.is_for_kernel = self._plan.is_of_kernel
         displays.install()
         children.install(self.namespace)
-        event_files.on_new_writer(lambda folder: link.tell({"kind": "writer", "folder": folder}))
+        event_files.on_new_writer(lambda folder: link.tell(messages.Writer(folder=folder)))
         own_modules.watch()
         libraries.once_imported(_adjust_to_job)
 
@@ -161,9 +161,7 @@ class Cell:
         if link.rank:
             return
         package = Package({"sizes": {}}, b"")
-        write = disk.patient_writer(
-            self._plan.disk_wait_s, lambda is_full: link.tell({"kind": "disk", "is_full": is_full})
-        )
+        write = disk.patient_writer(self._plan.disk_wait_s, lambda is_full: link.tell(messages.Disk(is_full=is_full)))
         if self._reply:
             store = Store(self._layout.data, self._cache, write=write)
             artifacts = None if self._plan.session else compiler_cache.save()

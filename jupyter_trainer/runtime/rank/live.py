@@ -54,4 +54,5 @@ def _forget_parents() -> None:
     _waiting.clear()
 
 
-os.register_at_fork(after_in_child=_forget_parents)
+if hasattr(os, "register_at_fork"):  # A notebook imports this too, and may be on Windows.
+    os.register_at_fork(after_in_child=_forget_parents)

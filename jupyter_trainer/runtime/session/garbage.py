@@ -8,9 +8,8 @@ from collections.abc import Iterator
 from types import FrameType, FunctionType, ModuleType
 from typing import Any
 
-from ..variables.ledger import Ledger
+from ..variables.ledger import SCALARS, Ledger
 
-_SCALARS = {int, float, bool, type(None)}
 _NEVER_ENTERED = (type, ModuleType, FrameType)
 
 
@@ -50,7 +49,7 @@ def _only_held(ledger: Ledger, held: Counter[int]) -> list[Any]:
 def _children(obj: Any, namespace: dict[str, Any]) -> list[Any]:
     if obj is namespace or issubclass(type(obj), _NEVER_ENTERED):
         return []
-    children = [child for child in gc.get_referents(obj) if type(child) not in _SCALARS]
+    children = [child for child in gc.get_referents(obj) if type(child) not in SCALARS]
     if type(obj) is FunctionType:
         return [child for child in children if child is not obj.__globals__ and child is not vars(builtins)]
     return children

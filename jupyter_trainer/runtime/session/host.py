@@ -129,7 +129,7 @@ class _SessionHost(FirstHost):
         with self._saving, self._changed:
             self._changed.wait_for(lambda: not (self._job or self._busy_members) or self._is_closing)
             layout.results.unlink(missing_ok=True)
-            disk.remove_tree(layout.data) if layout.data.exists() else None
+            disk.remove_tree(layout.data)
             if is_last:
                 self._keeper.takes_only = job
             if not self._is_closing:
@@ -138,12 +138,12 @@ class _SessionHost(FirstHost):
         self._wake()
         return layout.results.exists()
 
-    def _enter(self, job: str, channel: Channel) -> bool:
+    def _enter(self, job: str, archive: bytes, channel: Channel) -> bool:
         with self._changed:
             is_over = job in self._served and job != self._job
         if is_over:
             channel.send({"is_over": True})
-        return not is_over and super()._enter(job, channel)
+        return not is_over and super()._enter(job, archive, channel)
 
     def _serve_other(self, request: messages.Typed | None, channel: Channel) -> None:
         match request:

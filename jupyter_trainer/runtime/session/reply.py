@@ -11,8 +11,9 @@ from ..folder.plan import InSession, Plan
 from ..libraries.pytorch import lasting
 from ..variables import names
 from ..variables.definitions import is_import
-from ..variables.ledger import Ledger
+from ..variables.ledger import SCALARS, Ledger
 from ..variables.packing import Package, Packer, UnsendableError
+from ..variables.patches import in_brief
 from ..variables.references import Walker, with_graphs
 from ..variables.reply import PATCHES, VALUE, Reply
 from ..variables.store import Store
@@ -74,7 +75,7 @@ class SessionReply(Reply):
     ) -> None:
         self._sent, self._staying, self._refused, self._warnings = {}, {}, {}, []
         if changes.patches:
-            packer.add(PATCHES, changes.patches)
+            packer.add(PATCHES, in_brief(changes.patches))
         for name, obj in variables.items():
             is_outdated = id(obj) in changes.replaced or id(obj) in changes.parted
             if name in skipped:
@@ -108,7 +109,8 @@ class SessionReply(Reply):
             return
         facts, only = self._measure(packer, name, value), self._plan.only
         is_shared = id(value) in packer.ledger.numbers or (must_go and not packer.objection(value))
-        is_small = self._goes(facts) or (type(value) in _TRIVIAL or is_import(value))
+        # Numbers and imports come back whatever the limit.
+        is_small = self._goes(facts) or (type(value) in SCALARS or is_import(value))
         if (is_shared or is_small) and (only is None or name in only) and not facts.obstacle:
             packer.add(name, value)
             self._sent[name] = value
@@ -170,10 +172,6 @@ class SessionReply(Reply):
                 job, kept[name] = kept[name].job, self._measure(self._new_packer(shared.ledger), name, variables[name])
                 kept[name].job = job
         kept.update(self._staying)
-
-
-_TRIVIAL = (int, float, bool, type(None))
-"""These come back whatever the limit, as do imports."""
 
 
 def _bytes_in(value: Any, namespace: dict[str, Any]) -> int:

@@ -91,7 +91,8 @@ class SavedValues(Unpacker):
         if type(number) is int and number >= 0:
             if self._known.get(number) in self._shared.objects:
                 return self._shared.objects[self._known[number]]
-            self._part(number >> 32)
+            if number not in self.ledger.objects:
+                self._part(number >> 32)
         return super().resolve(number)
 
     def place(self, claim: int) -> tuple[Block, Place]:

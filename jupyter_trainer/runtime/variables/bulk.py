@@ -6,6 +6,10 @@ from contextlib import contextmanager
 from itertools import compress
 from typing import Any
 
+CONTAINERS = {list, dict, set, tuple, frozenset}
+RUN = 500
+"""So many of them are looked at in one go, as they then stay in the processor's cache."""
+
 
 @contextmanager
 def without_collecting() -> Iterator[None]:

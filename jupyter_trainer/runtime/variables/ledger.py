@@ -2,6 +2,7 @@
 
 import sys
 from collections.abc import Iterable
+from itertools import takewhile
 from typing import Any
 
 from .memory import Block
@@ -9,9 +10,9 @@ from .memory import Block
 NAMESPACE, UNPACKER, STDOUT, STDERR, ENVIRON = -1, -2, -3, -4, -5
 """Numbers for what each side has its own of."""
 
-_SCALARS = {int, float, bool, type(None)}
-_TEXTS = {str, bytes}
-_LONG_TEXT = 1024
+SCALARS = {int, float, bool, type(None)}
+TEXTS = {str, bytes}
+LONG_TEXT = 1024
 
 
 class Ledger:
@@ -29,7 +30,7 @@ class Ledger:
 
     def copy(self) -> "Ledger":
         twin = Ledger()
-        twin.objects, twin.numbers, twin.blocks = dict(self.objects), dict(self.numbers), dict(self.blocks)
+        twin.objects, twin.numbers, twin.blocks = self.objects.copy(), self.numbers.copy(), self.blocks.copy()
         twin.next_part, twin.next_block = self.next_part, self.next_block
         return twin
 
@@ -41,13 +42,23 @@ class Ledger:
         new = {
             base + index: obj
             for index, obj in memo
-            if (len(obj) >= _LONG_TEXT if type(obj) in _TEXTS else type(obj) not in _SCALARS)
+            if (len(obj) >= LONG_TEXT if type(obj) in TEXTS else type(obj) not in SCALARS)
         }
         self.objects.update(new)
         keep_first = self.numbers.setdefault
         for number, obj in new.items():
             keep_first(id(obj), number)
         return list(new.values())
+
+    def enter_run(self, first: int, objects: list[Any]) -> None:
+        """Record objects that have no number yet, under those from `first` on."""
+        numbers = list(range(first, first + len(objects)))
+        self.objects.update(zip(numbers, objects, strict=True))
+        self.numbers.update(zip(map(id, objects), numbers, strict=True))
+
+    def since(self, earlier: "Ledger") -> list[int]:
+        """The numbers that this copy of `earlier` has gained."""
+        return list(takewhile(lambda number: number not in earlier.objects, reversed(self.objects)))
 
     def forget(self, numbers: Iterable[int]) -> None:
         for number in numbers:

@@ -17,6 +17,7 @@ from .bulk import of_classes, without_collecting
 from .bytecode import RELEASE
 from .ledger import Ledger
 from .memory import Atlas, Place, Span, block_of, for_each, overlapping, size_of
+from .plain_data import Bundler
 from .reducers import PROTOCOL, Pickler
 from .reducing import Outbound
 from .references import Walker
@@ -86,6 +87,7 @@ class Packer(Outbound):
     ) -> None:
         super().__init__(namespace, is_reply=is_reply, is_portable=is_portable)
         self.ledger = ledger.copy() if ledger else Ledger()
+        self.may_bundle = True
         self.modules: set[str] = set()
         self.files_by_part: dict[str, dict[str, bool]] = {}
         self._first_part = self.ledger.next_part
@@ -101,7 +103,7 @@ class Packer(Outbound):
     def add(self, name: str, value: Any) -> None:
         """Raises `UnsendableError` and leaves no trace if the value cannot be pickled."""
         first_claim = len(self._spans)
-        data, memo = self._dump(value)
+        data, memo = self._dump(value, Bundler(self.ledger))
         self._parts.append(_Part(name, data, range(first_claim, len(self._spans)), list(dict.fromkeys(self.notes))))
         new = self.ledger.enter(memo)
         self.files_by_part.setdefault(name, {}).update(self.files)
@@ -125,29 +127,33 @@ class Packer(Outbound):
     def measure(self, value: Any) -> int:
         """The bytes that `add` would add at most. Raises what that would."""
         claims = len(self._spans)
-        data, _ = self._dump(value)
-        spans = [span for span in self._spans[claims:] if not self._atlas.find(span)]
+        data, _ = self._dump(value, bundler := Bundler(self.ledger))
+        bundler.take_back()
+        spans = self._new_spans(claims)
         del self._spans[claims:]
         return len(data) + sum(map(size_of, overlapping(spans)))
 
     def _pickler(self, file: io.BytesIO) -> Pickler:
         return Pickler(file, self, self.ledger.numbers)
 
-    def _dump(self, value: Any) -> tuple[bytes, list[tuple[int, Any]]]:
+    def _dump(self, value: Any, bundler: Bundler) -> tuple[bytes, list[tuple[int, Any]]]:
         claims, functions, classes = len(self._spans), len(self.functions), len(self.classes)
         self.notes.clear()
         self.files.clear()
         file = io.BytesIO()
         pickler = self._pickler(file)
+        pickler.bundler = bundler if self.may_bundle else None
         try:
             pickler.dump(value)
         except Exception as error:
+            bundler.take_back()
             del self._spans[claims:], self.functions[functions:], self.classes[classes:]
             if isinstance(error.__cause__, RecursionError):
                 raise UnsendableError(None, "is nested too deeply to be pickled") from None
             raise UnsendableError(pickler.latest, _describe(pickler.latest, error)) from None
-        if problem := self._problem_with([span for span in self._spans[claims:] if not self._atlas.find(span)], file):
-            del self._spans[claims:]
+        if problem := self._problem_with(self._new_spans(claims), file):
+            bundler.take_back()
+            del self._spans[claims:], self.functions[functions:], self.classes[classes:]
             raise UnsendableError(None, problem)
         return file.getvalue(), list(pickler.memo.copy().values())
 
@@ -185,7 +191,7 @@ class Packer(Outbound):
 
     def overlapped_blocks(self) -> list[int]:
         """The blocks that both sides have, and that share bytes with memory that is about to be sent."""
-        new = [span for span in self._spans if not span.sparse and not self._atlas.find(span)]
+        new = [span for span in self._new_spans() if not span.sparse]
         found = []
         for number, block in self.ledger.blocks.items() if new else ():
             old = block.copy_of[0] if block.copy_of else block
@@ -195,8 +201,12 @@ class Packer(Outbound):
                 found.append(number)
         return found
 
+    def _new_spans(self, first_claim: int = 0) -> list[Span]:
+        """Those that lie in no block that the other side has."""
+        return [span for span in self._spans[first_claim:] if not self._atlas.find(span)]
+
     def _new_groups(self) -> list[list[Span]]:
-        return overlapping([span for span in self._spans if not self._atlas.find(span)])
+        return overlapping(self._new_spans())
 
     def finish(self, store: Store, **extras: Any) -> Package:
         """Write the data out. `extras`, of built-in types, reach the other side as they are."""

@@ -3,12 +3,14 @@
 import array
 from collections import deque
 from dataclasses import dataclass, field, replace
+from itertools import chain, islice
 from types import BuiltinFunctionType
 from typing import Any
 
 from .. import libraries
 from ..imports import loaded
 from . import tensors
+from .plain_data import MANY
 from .reducers import HEAP_TYPE, set_attribute
 from .references import attributes
 
@@ -47,7 +49,8 @@ class Patch:
     def apply(self) -> None:
         """If this fails, the target has its earlier class and attributes."""
         target = self.target
-        cls, before = type(target), None if isinstance(target, type) else attributes(target)
+        has_attributes = not isinstance(target, type) and type(target) not in (list, set, dict)
+        cls, before = type(target), attributes(target) if has_attributes else None
         try:
             self._change(target)
         except Exception:
@@ -81,6 +84,42 @@ class Patch:
             set_attribute(target, name, value)
         if self.state is not None:
             (self.setter or type(target).__setstate__)(target, self.state)
+
+
+def in_brief(patches: list[Patch]) -> Any:
+    """What arrives as that list. Many patches of built-in containers are far quicker to pickle as plain data."""
+    return _Brief(patches) if len(patches) >= MANY else patches
+
+
+@dataclass
+class _Brief:
+    patches: list[Patch]
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        targets, lengths, contents, others = [], [], [], {}
+        for index, patch in enumerate(self.patches):
+            if type(patch.target) in (list, set, dict):
+                members = patch.items if patch.pairs is None else [*chain.from_iterable(patch.pairs)]
+                assert members is not None
+                targets.append(patch.target)
+                lengths.append(len(members))
+                contents += members
+            else:
+                others[index] = patch
+        return rebuild_patches, (targets, lengths, contents, others)
+
+
+def rebuild_patches(targets: list[Any], lengths: list[int], contents: list[Any], others: dict[int, Patch]) -> Any:
+    plain, members = zip(targets, lengths, strict=True), iter(contents)
+
+    def next_plain() -> Patch:
+        target, length = next(plain)
+        own = list(islice(members, length))
+        if type(target) is dict:
+            return Patch(target, pairs=list(zip(own[::2], own[1::2], strict=True)))
+        return Patch(target, items=own)
+
+    return [others.get(index) or next_plain() for index in range(len(targets) + len(others))]
 
 
 def in_order(patches: list[Patch]) -> list[Patch]:
@@ -144,7 +183,7 @@ def _set_items(target: Any, items: list[Any]) -> None:
 
 
 def _set_pairs(target: Any, pairs: list[tuple[Any, Any]]) -> None:
-    methods = _dict_methods(target)
+    methods = dict if type(target) is dict else _dict_methods(target)
     methods.clear(target)
     for key, value in pairs:
         methods.__setitem__(target, key, value)

@@ -18,9 +18,11 @@ from .. import libraries
 from ..imports import loaded
 from ..libraries import Library
 from . import bytecode, classes, exceptions, functions, passwords, paths, singletons
+from .bulk import CONTAINERS
 from .definitions import is_importable
 from .ledger import ENVIRON, NAMESPACE, STDERR, STDOUT, UNPACKER
 from .memory import Span
+from .plain_data import MANY, Bundler
 from .reducing import THE_UNPACKER, Outbound, Reducer, Reduction, rebuild_same
 from .references import attributes
 
@@ -172,6 +174,7 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         if out.is_reply:
             self.own |= {id(password): number for number, password in passwords.typed.items()}
         self.latest: Any = None
+        self.bundler: Bundler | None = None
         super().__init__(file, protocol=PROTOCOL)
 
     def dump(self, obj: Any) -> None:
@@ -190,7 +193,18 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         if type(obj) is str and (obj[:1] == "/" or obj in self.out.files) and len(obj) < paths.LONGEST:
             return self.own.get(id(obj)) or (paths.in_notebook(obj) if self.out.is_reply else obj)
         key = id(obj)
-        return self.numbers.get(key, self.own.get(key))
+        number = self.numbers.get(key, self.own.get(key))
+        if number is not None or not self.bundler or type(obj) not in CONTAINERS or key in self.bundler.met:
+            return number
+        self.bundler.met.add(key)
+        is_large = type(obj) in (list, dict) and len(obj) >= MANY
+        return self.bundler.bundle(obj, set(self.own), self._special_texts) if is_large else None
+
+    def _special_texts(self, texts: list[str]) -> list[str]:
+        """Those that `persistent_id` may have a say on: paths and passwords."""
+        if self.out.files or passwords.typed or "\0/" in "\0".join(["", *texts]):
+            return [text for text in texts if text[:1] == "/" or text in self.out.files or id(text) in self.own]
+        return []
 
     def reducer_override(self, obj: Any) -> Any:
         if Span in type(obj).__mro__:

@@ -8,11 +8,12 @@ from typing import Any
 
 from ..context import this_job
 from . import models, names, own_modules
+from .bulk import without_collecting
 from .definitions import is_definition, is_shells_own
 from .ledger import Ledger
 from .memory import Block, Piece, for_each
 from .packing import Package, Packer, UnsendableError
-from .patches import Patch, Unsent
+from .patches import Patch, Unsent, in_brief
 from .references import Walker, with_graphs
 from .store import Store
 from .tracking import Tracker
@@ -48,6 +49,7 @@ class Reply:
         self._unread = ""
         """Which inputs' changes are lost with a device that has failed."""
 
+    @without_collecting()
     def pack(self, store: Store, value: Any, words: set[str], **extras: Any) -> Package:
         """`value` is the last expression or None; `words` are those of the cell's code."""
         helpers = (each.__code__ for each in self._definitions if isinstance(each, FunctionType))
@@ -126,7 +128,7 @@ class Reply:
 
     def _new_weights(self, packer: Packer) -> list[int]:
         """The numbers of the weights that the cell has made, by which the notebook can tell that it lacks a model."""
-        new = packer.ledger.objects.keys() - self._ledger.objects.keys()
+        new = packer.ledger.since(self._ledger)
         return sorted(number for number in new if models.has_weights(packer.ledger.objects[number]))
 
     def _lost_models(self, packer: Packer) -> list[str]:
@@ -217,7 +219,7 @@ class Reply:
         if not patches:
             return
         try:
-            packer.add(PATCHES, patches)
+            packer.add(PATCHES, in_brief(patches))
         except UnsendableError as error:
             if len(patches) > 1:
                 self._add_patches(packer, patches[: len(patches) // 2], variables)

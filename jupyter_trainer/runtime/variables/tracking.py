@@ -7,6 +7,7 @@ import io
 import os
 import weakref
 from abc import ABC, abstractmethod
+from collections import OrderedDict
 from collections.abc import Container, Iterator, Sequence
 from copy import copy
 from enum import Enum
@@ -17,7 +18,7 @@ from types import BuiltinFunctionType, CellType, CodeType, FunctionType, ModuleT
 from typing import Any
 
 from ..imports import loaded
-from .bulk import of_classes, without_collecting
+from .bulk import CONTAINERS, RUN, of_classes, without_collecting
 from .functions import FUNCTION_FIELDS
 from .ledger import Ledger
 from .memory import Atlas, Span, block_of
@@ -30,8 +31,6 @@ from .store import digest
 
 _CONSTANT = (str, bytes, int, float, Enum, CodeType, ModuleType, BuiltinFunctionType, weakref.ref)
 _CACHES = {"__slotnames__", "_abc_impl", "__annotations__", "__annotations_cache__"}
-_CONTAINERS = (list, dict, set, tuple, frozenset)
-_BATCH = 500
 _ABSENT = object()
 _UNPICKLABLE = "unpicklable"
 
@@ -101,8 +100,7 @@ class _Members(_Snapshot):
 
     def patch(self, prints: _Fingerprints, replaced: set[int]) -> Patch | None:
         now = self.read(prints)
-        is_same = len(now) == len(self.before) and all(map(is_, now, self.before))
-        if is_same and (not replaced or replaced.isdisjoint(map(id, now))):
+        if _are_same(now, self.before, replaced):
             return None
         if type(self.target) in (tuple, frozenset):
             raise _CannotPatchError
@@ -111,14 +109,41 @@ class _Members(_Snapshot):
         return Patch(self.target, items=now)
 
 
+class _Ordered(_Snapshot):
+    """An `OrderedDict`, of which each of torch's modules has a dozen."""
+
+    __slots__ = ()
+
+    def read(self, prints: _Fingerprints) -> tuple[list[Any], list[str] | None]:
+        named = vars(self.target)
+        try:
+            return [*chain.from_iterable(self.target.items()), *named.values()], list(named)
+        except Exception:  # Iterating hashes its keys, and one has changed.
+            return [], None
+
+    def patch(self, prints: _Fingerprints, replaced: set[int]) -> Patch | None:
+        (old, old_names), (now, names) = self.before, self.read(prints)
+        if names is None:
+            raise _CannotPatchError
+        if names == old_names and _are_same(now, old, replaced):
+            return None
+        target, removed = self.target, [name for name in old_names or () if name not in names]
+        return Patch(target, pairs=list(target.items()), attributes=dict(vars(target)), removed=removed)
+
+
+def _are_same(now: list[Any], before: list[Any], replaced: set[int]) -> bool:
+    is_same = len(now) == len(before) and all(map(is_, now, before))
+    return is_same and (not replaced or replaced.isdisjoint(map(id, now)))
+
+
 class _Batch:
-    """Many such containers, read and compared in one go. Only if any has changed does each get a snapshot."""
+    """Many built-in containers, read and compared in one go. Only if any has changed does each get a snapshot."""
 
     def __init__(self, targets: list[Any]) -> None:
         self.targets = targets
         self._dicts = of_classes(targets, lambda cls: cls is dict)
         self._lengths = list(map(len, targets))
-        self._members, self._values = map(list, self._read())
+        self._members, self._values = map(tuple, self._read())
 
     def _read(self) -> tuple[Iterator[Any], Iterator[Any]]:
         return chain.from_iterable(self.targets), chain.from_iterable(map(dict.values, self._dicts))
@@ -232,8 +257,10 @@ def _plain_data_of(obj: Any, tracked: Container[int]) -> dict[str, Any]:
 
 @lru_cache(maxsize=1024)
 def _snapshot_type(cls: type) -> type[_Snapshot] | None:
-    if cls in _CONTAINERS:
+    if cls in CONTAINERS:
         return _Members
+    if cls is OrderedDict:
+        return _Ordered
     if cls is CellType or (is_only_attributes(cls) and is_written_in_python(cls)):
         return _Attributes
     return None if issubclass(cls, (*_CONSTANT, type, FunctionType)) else _Pickled
@@ -250,10 +277,10 @@ class Tracker:
         prints = _Fingerprints(namespace, ledger, is_reply)
         self._snapshots: list[_Snapshot | _Batch] = [_Attributes(definition, prints) for definition in definitions]
         objects = list(map(ledger.objects.__getitem__, ledger.numbers.values()))
-        for start in range(0, len(objects), _BATCH):
-            run = objects[start : start + _BATCH]
+        for start in range(0, len(objects), RUN):
+            run = objects[start : start + RUN]
             classes: list[type] = list(map(type, run))
-            if set(classes).issubset(_CONTAINERS):
+            if set(classes).issubset(CONTAINERS):
                 self._snapshots.append(_Batch(run))
             else:
                 kinds = map(_snapshot_type, classes)

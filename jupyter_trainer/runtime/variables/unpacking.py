@@ -19,6 +19,7 @@ from .devices import DeviceBlock
 from .ledger import ENVIRON, NAMESPACE, STDERR, STDOUT, UNPACKER, Ledger
 from .memory import Block, Place
 from .packing import Package
+from .plain_data import unbundle
 from .references import Walker
 from .store import Store
 
@@ -118,6 +119,8 @@ class Unpacker:
     def resolve(self, number: Any) -> Any:
         if isinstance(number, str):  # A path.
             return self.moved_files.get(number) or paths.here(number)
+        if isinstance(number, list):
+            return unbundle(number, self.ledger)
         if number == UNPACKER:  # Not kept in `_own`, as that cycle would keep large results alive.
             return self
         if passwords.is_its_number(number):

@@ -166,23 +166,27 @@ class FirstHost:
                 self._changed.notify_all()
 
     def _answer(self, connection: socket.socket, channel: Channel) -> None:
-        while isinstance(request := messages.decode(channel.receive()[0]), messages.Standby):
-            channel.send({})
+        message, archive = channel.receive()
+        while isinstance(request := messages.decode(message), messages.Standby):
+            channel.send({"vouches": True})
+            message, archive = channel.receive()
         if isinstance(request, messages.Member):
             connection.settimeout(None)
             return self._keep_member(channel)
         if not isinstance(request, messages.Enter):
             return self._serve_other(request, channel)
-        if not self._enter(request.job, channel):
+        if not self._enter(request.job, archive, channel):
             return None
         with socket.create_connection(("127.0.0.1", self._port)) as lead:
             channel.send({})
+            if request.secret:
+                Channel(lead).authenticate(request.secret.encode(), dialled=True)
             return network.join(connection, lead)
 
     def _serve_other(self, request: messages.Typed | None, channel: Channel) -> None:
         channel.refuse("A pool's host takes no other request than to enter a job.")
 
-    def _enter(self, job: str, channel: Channel) -> bool:
+    def _enter(self, job: str, archive: bytes, channel: Channel) -> bool:
         def is_ready() -> bool:
             return self._job == job or self._is_closing or not (self._job or self._busy_members)
 
@@ -192,15 +196,14 @@ class FirstHost:
             is_new = not (self._instance.jobs / job).exists()
             if job in self._served or not re.fullmatch("[0-9a-f]+", job) or (self._is_revisit and is_new):
                 return False
-        archive = b""
-        if is_new:
+        if is_new and not archive:
             channel.send({"is_new": True})
             archive = channel.receive()[1]
         with self._changed:
             if not self._changed.wait_for(is_ready, _TURN_S) or self._is_closing:
                 return False
             if self._job != job:
-                self._start(job, archive)
+                self._start(job, archive if is_new else b"")
             return True
 
     def _start(self, job: str, archive: bytes) -> None:

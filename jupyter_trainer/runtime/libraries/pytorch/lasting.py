@@ -13,7 +13,6 @@ from ...variables.references import Walker, living
 from . import fsdp, sharding
 
 _C10D = "torch.distributed.distributed_c10d"
-_DTENSOR = "torch.distributed.tensor.DTensor"
 _connections: dict[int, int] = {}
 """The inode of each socket that was opened for a process group, by its descriptor."""
 
@@ -61,7 +60,7 @@ def break_groups() -> bool:
 
 
 def has_shards(value: Any, namespace: dict[str, Any]) -> bool:
-    kinds = tuple(kind for name in (_DTENSOR, fsdp.HANDLE, fsdp.MODULE) if (kind := loaded(name)))
+    kinds = tuple(kind for name in (sharding.DTENSOR, fsdp.HANDLE, fsdp.MODULE) if (kind := loaded(name)))
     return bool(kinds) and any(issubclass(type(obj), kinds) for obj, _ in Walker(namespace).walk(value))
 
 

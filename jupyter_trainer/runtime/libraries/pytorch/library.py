@@ -8,7 +8,7 @@ from .settings import SETTINGS
 LIBRARY = Library(
     settings=SETTINGS,
     reducers={
-        "torch.distributed.tensor.DTensor": sharding.reduce_tensor,
+        sharding.DTENSOR: sharding.reduce_tensor,
         "torch.nn.Parameter": fsdp.refuse_flattened,
         "torch.Tensor": tensors.reduce_tensor,
         "torch.UntypedStorage": tensors.reduce_storage,

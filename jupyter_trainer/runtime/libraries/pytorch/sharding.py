@@ -20,7 +20,7 @@ from ...variables.reducing import Outbound, Reduction, rebuild_same
 from ...variables.references import Walker, living
 from . import displaced, fsdp
 
-_DTENSOR = "torch.distributed.tensor.DTensor"
+DTENSOR = "torch.distributed.tensor.DTensor"
 _PATIENCE_S = 10
 """For the other ranks, after an error. They may have been killed."""
 
@@ -73,7 +73,7 @@ class _Shard:
 
 def gather(namespace: dict[str, Any], has_succeeded: bool) -> None:
     """In every rank, at the end of the cell. Rank 0's sharded models are ordinary ones afterwards."""
-    kinds = (loaded(_DTENSOR), loaded(fsdp.HANDLE), loaded(fsdp.MODULE))
+    kinds = (loaded(DTENSOR), loaded(fsdp.HANDLE), loaded(fsdp.MODULE))
     if not any(kinds) or not living(kinds):
         return
     fsdp.undo_fully_shard(living(loaded(fsdp.MODULE)))
@@ -92,7 +92,7 @@ def gather(namespace: dict[str, Any], has_succeeded: bool) -> None:
         with path.open("rb") as file:
             _take_in(file, found)
     for shard in (shard for shard in own if shard.is_complete):
-        if isinstance(shard.source, loaded(_DTENSOR)):
+        if isinstance(shard.source, loaded(DTENSOR)):
             _wholes[id(shard.source)] = (shard.source, shard.whole)
         else:
             fsdp.unflatten(shard.source, shard.whole)
@@ -118,7 +118,7 @@ def _find(namespace: dict[str, Any], handles: list[Any]) -> dict[str, list[_Shar
     found: dict[str, list[_Shard]] = {}
     for name, value in list(namespace.items()):
         for obj, _ in _OrderedWalker(namespace).walk(value):
-            if id(obj) not in known and issubclass(type(obj), loaded(_DTENSOR)):
+            if id(obj) not in known and issubclass(type(obj), loaded(DTENSOR)):
                 known[id(obj)] = _shard_of(obj)
             if shard := known.get(id(obj)):
                 found.setdefault(name, []).append(shard)

@@ -1,0 +1,167 @@
+"""Large lists and dicts of built-in data travel in bundles, and behave as small ones do."""
+
+import io
+import pickle
+import random
+import tracemalloc
+from collections import Counter
+from fnmatch import fnmatch
+
+import pytest
+
+from jupyter_trainer.capture.files import _foreign_to
+from jupyter_trainer.runtime.variables.packing import Packer, UnsendableError
+from jupyter_trainer.runtime.variables.reducers import Pickler
+from jupyter_trainer.runtime.variables.store import Store
+from jupyter_trainer.runtime.variables.unpacking import Unpacker
+
+ROWS = """
+class Holder:
+    def __init__(self, **parts): vars(self).update(parts)
+    def __repr__(self): return repr(vars(self))
+rows = [{"id": n, "tags": [n, "a"], "pair": (n, ()), "text": "long " * 300 + str(n)} for n in range(1200)]
+"""
+CASES = {
+    "an item before its list": (
+        "best = rows[3]",
+        "best['id'] = -1; same = best is rows[3]",
+        "same, rows[3] is best, best['id']",
+    ),
+    "an item after its list": ("best = rows[3]", "same = rows[3] is best; rows[3]['id'] = -1", "same, best['id']"),
+    "both in one object": (
+        "one, other = Holder(best=rows[3], rows=rows), Holder(rows=[[n] for n in range(1200)])\n"
+        "other.last = other.rows[-1]",
+        "same = one.best is one.rows[3], other.last is other.rows[-1]; one.best['id'] = -1; other.last.append(0)",
+        "same, rows[3]['id'], other.rows[-1]",
+    ),
+    "two lists of the same items": (
+        "backwards = rows[::-1]",
+        "rows[0]['id'] = -1; backwards[0]['tags'].clear(); same = rows[0] is backwards[-1]",
+        "same, backwards[-1]['id'], rows[-1]['tags']",
+    ),
+    "cycles and repeats": (
+        "rows[5]['all'] = rows; rows[6] = rows[7]; both = (rows, []); rows[8]['both'] = both",
+        "both[0][6]['id'] = -1; same = rows[5]['all'] is rows, rows[8]['both'] is both",
+        "same, rows[7]['id'], rows[5]['all'] is rows",
+    ),
+    "an object deep inside": (
+        "rows[1100]['tags'].append(held := Holder(n=0))",
+        "rows[1100]['tags'][2].n += 1; rows[2]['id'] = -1",
+        "held, rows[2]['id']",
+    ),
+    "an object as a key": (
+        "table = dict.fromkeys(range(1200)) | {(key := Holder(n=0)): 1}",
+        "list(table)[-1].n += 1",
+        "key, table[key]",
+    ),
+    "the namespace inside": ("rows[9]['space'] = globals()", "same = rows[9]['space'] is globals()", "same"),
+    "nested deeply": (
+        "inner = deep = []\nfor _ in range(80): inner.append(inner := [])\nrows.append(deep)",
+        "at = rows[-1]\nwhile at: at = at[0]\nat.append(1)",
+        "inner, at is inner",
+    ),
+    "a result that holds inputs": (
+        "",
+        "picked = [(n, row) for n, row in enumerate(rows)]; first = picked[0]",
+        "picked[4][1] is rows[4], first is picked[0]",
+    ),
+    "every item changed": (
+        "seen = [{n} for n in range(1200)]; held = rows[50]['held'] = Holder(n=0); tags = rows[4]['tags']",
+        "for row, each in zip(rows, seen): row['id'] += 1; row['tags'].append(row.pop('pair')); each.add(0)\n"
+        "held.n = 1",
+        "hash(repr(rows)), seen[5], tags, held",
+    ),
+    "a copy that pickling makes": (
+        "class Copying(Holder):\n    def __getstate__(self): return {'rows': [dict(row) for row in self.rows]}\n"
+        "copying = Copying(rows=[{'id': n} for n in range(1200)])",
+        "copying.rows[3]['id'] = -1",
+        "copying.rows[2:5]",
+    ),
+}
+
+
+@pytest.mark.parametrize("options", ["", pytest.param("--session s", marks=pytest.mark.slow)])
+@pytest.mark.parametrize("name", CASES)
+def test_they_behave_as_in_a_plain_cell(kernel, name, options):
+    before, cell, after = CASES[name]
+    outcomes = []
+    for line in ("", f"%%train {options}\n"):
+        kernel.run(ROWS + before)
+        assert not kernel.run(line + cell).warnings
+        outcomes.append(kernel.value(f"repr(({after}))"))
+    assert outcomes[0] == outcomes[1]
+
+
+def test_a_part_that_cannot_be_loaded_whole_keeps_its_bundle_for_others(kernel):
+    cell = kernel.run(
+        "%%train\nclass Broken:\n    def __reduce__(self): return int, ('no number',)\n"
+        "both = [[[n] for n in range(1200)], Broken()]; whole = both[0]; last = whole[-1]"
+    )
+    assert '"both" cannot be loaded here' in cell.warnings
+    assert kernel.value("[len(whole), last is whole[-1]]") == [1200, True]
+
+
+@pytest.mark.backends("docker")
+def test_paths_in_them_follow_the_project(kernel, folder):
+    (folder / "0.txt").write_text("read")
+    kernel.run("import os; paths = [os.path.abspath(f'{n}.txt') for n in range(1200)]; labels = dict.fromkeys(paths)")
+    kernel.run(
+        "%%train --working-dir /elsewhere/project\n"
+        "texts = open(paths[0]).read(), open(next(iter(labels))).read(); made = [{'at': os.getcwd()} for _ in paths]"
+    )
+    assert kernel.value("[*texts, made[-1]['at']]") == ["read", "read", str(folder)]
+
+
+def test_the_pickler_runs_no_code_for_each_object(monkeypatch):
+    calls, ask = [], Pickler.persistent_id
+    monkeypatch.setattr(Pickler, "persistent_id", lambda self, obj: calls.append(obj) or ask(self, obj))
+    Packer({}).add("data", {"rows": [{"id": n, "text": str(n)} for n in range(5000)]})
+    assert len(calls) < 20
+
+
+def test_what_is_not_sent_leaves_no_number():
+    packer, rows = Packer({}), [[n] for n in range(1200)]
+    assert packer.measure(rows) > len(pickle.dumps(rows))
+    with pytest.raises(UnsendableError):
+        packer.add("both", [rows, io.TextIOWrapper(io.BytesIO())])
+    assert not packer.ledger.objects
+    assert not packer.ledger.numbers
+
+
+def test_ordered_dict_takes_its_order_and_its_attributes_along(kernel):
+    kernel.run(
+        "import collections; table = collections.OrderedDict(a=1, b=2); table.old = table.kept = 0; same = table"
+    )
+    kernel.run("%%train\ntable.move_to_end('a')")
+    assert kernel.value("list(same)") == ["b", "a"]
+    kernel.run("%%train\ntable.new = table.old; del table.old")
+    assert kernel.value("[vars(same), list(same)]") == [{"kept": 0, "new": 0}, ["b", "a"]]
+
+
+def test_no_pattern_that_matches_a_name_is_passed_over():
+    rng, verdicts = random.Random(0), Counter()
+    for _ in range(20_000):
+        name, pattern = ("".join(rng.choices(each, k=rng.randint(1, 5))) for each in ("ab[]!^", "abc []!^*?"))
+        verdicts[fnmatch(name, pattern), bool(_foreign_to(name).match(pattern))] += 1
+    assert set(verdicts) == {(True, False), (False, True), (False, False)}
+
+
+def test_a_long_text_that_many_rows_share_is_never_copied():
+    text = "long " * 20_000
+    packer, data = Packer({}), {"text": text, "rows": [{"in": text} for _ in range(2000)]}
+    tracemalloc.start()
+    packer.add("data", data)
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert peak < 20 * len(text)
+    ((_, loaded),) = Unpacker(packer.finish(Store()), Store(), {}).load()
+    assert loaded["text"] is loaded["rows"][-1]["in"]
+
+
+def test_ordered_dict_whose_key_has_changed_costs_no_other_result(kernel):
+    kernel.run(
+        "import collections, dataclasses\n@dataclasses.dataclass(unsafe_hash=True)\nclass Key: n: int\n"
+        "key = Key(1); table = collections.OrderedDict({key: 1, Key(5): 2})"
+    )
+    assert '"table" did not come back' in kernel.run("%%train\nkey.n = 2; size = len(table)").warnings
+    assert kernel.value("size") == 2
