@@ -15,12 +15,12 @@ from jupyter_trainer.backends.kubernetes import api
 from jupyter_trainer.backends.remote import DEFAULT_IMAGE
 
 SIZE, ROUND_TRIP_S = 200_000_000, 0.05
-ECHO = f"""
+ECHO = """
 import socket
 server = socket.create_server(("127.0.0.1", 9000))
 while True:
     with server.accept()[0] as caller, caller.makefile("rb") as stream:
-        caller.sendall(stream.read({SIZE}))
+        caller.sendall(stream.read({}))
 """
 
 
@@ -68,9 +68,9 @@ def kubernetes(bench):
 
 
 @contextmanager
-def _echoing_port(cluster):
+def _echoing_port(cluster, size):
     name = f"echo-{os.urandom(3).hex()}"
-    cluster.call("POST", "pods", {"metadata": {"name": name}, "spec": _pod(ECHO)})
+    cluster.call("POST", "pods", {"metadata": {"name": name}, "spec": _pod(ECHO.format(size))})
     try:
         _wait(lambda: cluster.call("GET", f"pods/{name}")["status"]["phase"] == "Running")
         with subprocess.Popen(["kubectl", "port-forward", name, ":9000"], stdout=subprocess.PIPE, text=True) as kubectl:
@@ -94,24 +94,33 @@ def far_cluster(bench):
         row = bench.row("A warm trivial cell over that link", "a round trip", 4)
         with bench.kernel(LOAD) as kernel:
             cell = "%%train -b kubernetes --keep-warm 5m\nanswer = 42"
-            bench.in_turn(row, lambda: time.sleep(1) or cell_s(kernel, cell, ANSWERED), lambda: ROUND_TRIP_S)
+            bench.in_turn(
+                row, lambda: time.sleep(1) or cell_s(kernel, cell, ANSWERED), lambda: ROUND_TRIP_S, 3 * bench.rounds
+            )
             kernel.run("%train clean --all")
 
 
-def _there_and_back(bench, work):
+def narrow_link(bench):
+    copy = bench.folder.with_name("kubeconfig")
+    with slow_link.delayed(os.environ["KUBECONFIG"], copy, ROUND_TRIP_S, 12.5e6), pytest.MonkeyPatch.context() as patch:
+        patch.setenv("KUBECONFIG", str(copy))
+        token_ids = "zipf(1.2, {}) % 50_000"
+        _there_and_back(bench, "80 MB of token ids and back, at 100 Mbit/s and 50 ms", token_ids, 80_000_000, None)
+
+
+def _there_and_back(bench, work, numbers="random({})", size=SIZE, target=1.1):
     """New bytes each time, so that nothing is known on either side."""
-    make = f"import numpy as np; x = np.random.default_rng().random({SIZE // 8})"
 
     def ours():
-        kernel.run(make)
+        kernel.run(f"import numpy as np; x = np.random.default_rng().{numbers.format(size // 8)}")
         return cell_s(kernel, "%%train -b kubernetes --keep-warm 5m\ny = x + 1", "(y == x + 1).all()")
 
     def echo(data):
         with socket.create_connection(("127.0.0.1", port)) as connection, connection.makefile("rb") as stream:
             connection.sendall(data)
-            assert len(stream.read(SIZE)) == SIZE
+            assert len(stream.read(size)) == size
 
     cluster = api.connect(api.choose(None, None, None))
-    with bench.kernel(LOAD) as kernel, _echoing_port(cluster) as port:
-        row = bench.row(work, "`kubectl port-forward`", 1.1)
-        bench.in_turn(row, ours, lambda: seconds(echo, os.urandom(SIZE)))
+    with bench.kernel(LOAD) as kernel, _echoing_port(cluster, size) as port:
+        row = bench.row(work, "`kubectl port-forward`", target)
+        bench.in_turn(row, ours, lambda: seconds(echo, os.urandom(size)))

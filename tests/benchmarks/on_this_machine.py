@@ -88,7 +88,8 @@ def again(bench):
             def theirs(job=job, ranks=ranks):
                 return cell_s(peer, f"{job}answer = submit(work, tasks={ranks})", ANSWERED)
 
-            bench.in_turn(bench.row(name, "submitit", target), back_to_back, theirs)
+            # A rank that is at torch's rendezvous before rank 0 waits about half a second, in one run of four.
+            bench.in_turn(bench.row(name, "submitit", target), back_to_back, theirs, 3 * bench.rounds)
         peer.run(IPYPARALLEL)
         for name, code, _, _ in works[:2]:
             row, cell = bench.row(name, "ipyparallel"), f"{function(code)}answer = client[0].apply_sync(work)"

@@ -1,6 +1,6 @@
 """The workloads of real data, real models and real packages."""
 
-from backends import IMAGE
+from backends import IMAGE, KUBECONFIG
 from bench import cell_s, peak_mb
 from on_this_machine import ANSWERED, LOAD, everyone
 
@@ -85,6 +85,7 @@ def _packages(bench, place, options):
             bench.row(f"A second job that needs NumPy, {place}", "an image that has it", 1.5),
             lambda: cell_s(kernel, f"%%train {options}{cell}", ANSWERED),
             lambda: cell_s(kernel, f"%%train {options} --image {IMAGE}{cell}", ANSWERED),
+            rounds=3 * bench.rounds,  # A pod starts on one tick of the kubelet or on the next.
         )
 
 
@@ -93,7 +94,7 @@ def container_packages(bench):
 
 
 def cluster_packages(bench):
-    _packages(bench, "on Kubernetes", f"-b kubernetes --storage {CLAIM}")
+    _packages(bench, "on Kubernetes", f"-b kubernetes --kubeconfig {KUBECONFIG} --storage {CLAIM}")
 
 
 def eight_nodes(bench):

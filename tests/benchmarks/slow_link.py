@@ -1,5 +1,6 @@
-"""A way to the cluster whose round trips take longer."""
+"""A way to the cluster whose round trips take longer, and that may be narrow."""
 
+import math
 import queue
 import socket
 import threading
@@ -11,7 +12,7 @@ from urllib.parse import urlparse
 import yaml
 
 
-def _delay(source, sink, seconds):
+def _delay(source, sink, seconds, bytes_per_s):
     """What is on its way does not hold up what follows, as on a long line."""
     on_the_way = queue.SimpleQueue()
 
@@ -25,13 +26,16 @@ def _delay(source, sink, seconds):
     sink.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
     threading.Thread(target=deliver, daemon=True).start()
     with suppress(OSError):
-        while data := source.recv(1 << 20):
+        free_at = 0
+        while data := source.recv(1 << 20 if bytes_per_s == math.inf else 1 << 16):
+            free_at = max(free_at + len(data) / bytes_per_s, time.monotonic() - 0.01)
+            time.sleep(max(0, free_at - time.monotonic()))
             on_the_way.put((time.monotonic() + seconds, data))
     on_the_way.put((0, b""))
 
 
 @contextmanager
-def delayed(kubeconfig, copy, round_trip_s):
+def delayed(kubeconfig, copy, round_trip_s, bytes_per_s=math.inf):
     """Writes a `copy` of the kubeconfig that leads through a proxy."""
 
     def accept():
@@ -39,7 +43,7 @@ def delayed(kubeconfig, copy, round_trip_s):
             while True:
                 near, far = listener.accept()[0], socket.create_connection((server.hostname, server.port or 443))
                 for ends in ((near, far), (far, near)):
-                    threading.Thread(target=_delay, args=(*ends, round_trip_s / 2), daemon=True).start()
+                    threading.Thread(target=_delay, args=(*ends, round_trip_s / 2, bytes_per_s), daemon=True).start()
 
     config = yaml.safe_load(Path(kubeconfig).read_text())
     (cluster,) = (each["cluster"] for each in config["clusters"])

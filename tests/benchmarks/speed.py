@@ -26,7 +26,7 @@ WORKLOADS = {
     each.__name__: each
     for each in (
         *(here.first, here.again, here.data, here.scaling, here.logs, here.training, here.listing),
-        *(elsewhere.docker, elsewhere.kubernetes, elsewhere.transfer, elsewhere.far_cluster),
+        *(elsewhere.docker, elsewhere.kubernetes, elsewhere.transfer, elsewhere.far_cluster, elsewhere.narrow_link),
         *(on_hosts.ssh_host, on_hosts.slurm),
         *(in_a_session.session, in_a_session.cluster_session, on_a_gpu.gpu, on_a_gpu.gpu_session),
         *(real_work.small_objects, real_work.texts, real_work.model, real_work.eight_nodes),
@@ -35,7 +35,8 @@ WORKLOADS = {
 }
 BACKENDS = {
     **dict.fromkeys(("docker", "texts", "eight_nodes", "container_packages"), "docker"),
-    **dict.fromkeys(("kubernetes", "transfer", "far_cluster", "cluster_session", "cluster_packages"), "kubernetes"),
+    **dict.fromkeys(("kubernetes", "transfer", "far_cluster", "narrow_link"), "kubernetes"),
+    **dict.fromkeys(("cluster_session", "cluster_packages"), "kubernetes"),
     "ssh_host": "ssh",
     "slurm": "slurm",
 }
