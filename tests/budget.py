@@ -8,13 +8,21 @@ from backends import HOSTS, REMOTE
 _SLOW = (
     r"test_harder_case\[|promise\[local-loader|test_random_notebook\[[^0]|on_a_second_device\[tensor",
     r"(outlives_the_kernel|without_a_place_to_save|leave_it_alive|idle_session_saves|cell_is_a_job_with).*\[folders",
-    r"killed_at_any_moment.*\[folders|interrupt_at_any_moment.*\[local|crosses_the_link_once\[folders-2",
+    r"killed_at_any_moment.*\[folders|interrupt_at_any_moment|crosses_the_link_once\[folders-2",
     r"permanent_error_fails|gone_or_broken|inherits_what_a_cold|flood_is_whole|written_for_it_works|headless_run",
     r"ddp_trains_the_notebooks_model\[--nodes|first_cell_cannot_start|ends_with_its_kernel_and_its_absence",
     r"resumes_from_its_checkpoint\[folders---keep|lie_over_the_kernels_own|first_was_killed\[False",
-    r"template_and_runtimes|too_new_for_the_driver",
+    r"template_and_runtimes|too_new_for_the_driver|warm_job_asks_only",
     r"(asked_once|pdb_reads).*(folders|session)|continue_lets.*folders|editor_takes_over|wide_sweep|many_updates",
     r"(live_widget|of_earlier_cells|compared_by_what_differs).*session|saved_job_has_no.*folders|leads_out.*(tmp|data)",
+    r"promise\[local-(optimizer|imports_and|shell_escape|submodule|dataclass|names_in|standard_pickle|environment)",
+    r"on_a_second_device\[views|large_payload_shows|large_arrays.*-200000000|old_jobs_lose|attempt_has_the_jobs",
+    r"work_on_another_machine\[folders---session|checkpoint\[folders--2-1",
+    r"graph_in_place\[(80|120|160)|outlives_the_kernel_and_cells_take_turns|stop_delete_and_clean|get_torchruns",
+    r"as_in_a_plain_cell\[(nested deeply|an item after|both in one|an object as a key|a copy that)",
+    r"promise\[local-(array_view|class_stays|function_defined|helper_reads|unused_lock|last_expression)",
+    r"fault_in_a_backend|shared_data_crosses|what_cannot_be_debugged|rank_that_is_killed|clock_is_an_hour_off",
+    r"thousands_of_containers|does_not_look_at_what_earlier|taken_name_gets|pdb_stops_in_each|damaged_job_does_not",
 )
 _THOROUGH = (
     r"simulated_gpu\[(model_is|matmul|default_dev|mixed|compiled|view_of|memory_f)",

@@ -203,7 +203,9 @@ def kernel(_spare, folder, tmp_path_factory):
     env = {name: os.environ[name] for name in ("JUPYTER_TRAINER_HOME", "JUPYTER_CONFIG_DIR")}
     users = f"[name for name, module in sys.modules.items() if {str(tmp_path_factory.getbasetemp())!r} in repr(module)]"
     _spare[0].run(f"import sys; [sys.modules.pop(name) for name in {users}];")
-    _spare[0].run(f"import os; os.chdir({str(folder)!r}); os.environ.update({env})\n%train config --reset\n%reset -f")
+    _spare[0].run(f"import os; os.chdir({str(folder)!r}); os.environ.update({env})\n%train config --reset")
+    # `%reset` collects garbage twice, which is slow once torch is imported. Once is enough.
+    _spare[0].run("import gc; gc.freeze()\n%reset -f\nimport gc; gc.unfreeze(); gc.collect(); del gc")
     return _spare[0]
 
 
