@@ -248,3 +248,13 @@ def test_patterns_are_found_among_texts_that_only_look_like_ones(kernel, folder)
     patterns = ["[x.tx?", "[]]1.txt", "part-[0-9].csv", "sh*d[!a].bin", "take[2].wav", "?es.dat"]
     kernel.run(f"texts = [f'[CLS] is {{n}} other? [SEP]' for n in range(1000)] + {patterns}")
     assert kernel.run("%%train\nimport os; len(texts); print(sorted(os.listdir()))").stdout == f"{sent}\n"
+
+
+@pytest.mark.backends("folders")
+def test_files_that_only_the_keys_of_a_dict_name_are_sent(kernel, folder):
+    for name in ("cat.txt", "images/dog", "label"):
+        (folder / name).parent.mkdir(exist_ok=True)
+        (folder / name).write_text(name)
+    kernel.run("import os; labels = {'cat.txt': 0, 'images/dog': 1, 'label': 2}")
+    kernel.run("%%train\nfound = [name for name in labels if os.path.exists(name)]")
+    assert kernel.value("found") == ["cat.txt", "images/dog"]

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import cached_property
-from itertools import pairwise
+from itertools import chain, pairwise
 from pathlib import Path, PurePath
 
 from ..runtime.variables.bulk import of_classes
@@ -98,5 +98,12 @@ def _texts_in_inputs(payload: Payload) -> tuple[set[str], set[str]]:
     walker, texts, paths = Walker(payload.namespace, into_classes=True), set[str](), set[str]()
     for run in walker.in_runs(list(payload.values.values()), not_into=PurePath):
         texts.update([each for each in run if type(each) is str and len(each) < LONGEST_PATH])
+        # Other keys are field names, and an attribute called `data` does not ask for that folder.
+        keys = chain.from_iterable(map(dict.keys, of_classes(run, lambda cls: issubclass(cls, dict))))
+        texts.update([key for key in keys if type(key) is str and _is_like_a_path(key)])
         paths.update(map(str, of_classes(run, lambda cls: issubclass(cls, PurePath))))
     return texts, paths
+
+
+def _is_like_a_path(text: str) -> bool:
+    return ("." in text or "/" in text or os.sep in text) and len(text) < LONGEST_PATH
