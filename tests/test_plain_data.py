@@ -10,6 +10,7 @@ from fnmatch import fnmatch
 import pytest
 
 from jupyter_trainer.capture.files import _foreign_to
+from jupyter_trainer.runtime.variables.ledger import Ledger
 from jupyter_trainer.runtime.variables.packing import Packer, UnsendableError
 from jupyter_trainer.runtime.variables.reducers import Pickler
 from jupyter_trainer.runtime.variables.store import Store
@@ -77,6 +78,32 @@ CASES = {
         "copying.rows[3]['id'] = -1",
         "copying.rows[2:5]",
     ),
+    "an item that a result is": (
+        "",
+        "for row in rows: pass\ntags = [rows[3]['tags']]; taken = rows[9].pop('tags')",
+        "row is rows[-1], tags[0] is rows[3]['tags'], taken, list(rows[9])",
+    ),
+    "many lists, and an item of each": (
+        "tables = [[[n] for n in range(1000 + size)] for size in (5, 1, 7, 0, 3, 9)]; ends = [t[-1] for t in tables]",
+        "firsts = [table[0] for table in tables]\nfor end in ends: end.append(0)",
+        "[(first is table[0], table[-1]) for first, table in zip(firsts, tables)]",
+    ),
+    "an item in the state of an object": (
+        "class Stateful(Holder):\n    def __getstate__(self): return dict(vars(self))\n"
+        "one, other = Stateful(row=rows[1]), Stateful(row=rows[2]); rows[3] = dict(rows[2])",
+        "len(rows); one.row['id'] = -1; other.row = rows[3]",
+        "one.row is rows[1], rows[1]['id'], other.row is rows[3]",
+    ),
+    "a key that only equals a text": (
+        "class Name(str): pass\nrecords = [{'id': n} for n in range(1200)]; records[700] = {(name := Name('id')): 0}",
+        "[*records[700]][0].seen = True",
+        "vars(name), [*records[700]][0] is name",
+    ),
+    "the attributes of objects": (
+        "holders = [Holder(n=n) for n in range(1200)]; records = list(map(vars, holders))",
+        "records[3]['n'] = -1; holders[4].n = -2; seen = holders[3].n, records[4]['n']",
+        "seen, holders[3:5], records[3:5]",
+    ),
 }
 
 
@@ -90,6 +117,24 @@ def test_they_behave_as_in_a_plain_cell(kernel, name, options):
         assert not kernel.run(line + cell).warnings
         outcomes.append(kernel.value(f"repr(({after}))"))
     assert outcomes[0] == outcomes[1]
+
+
+def test_an_inner_tuple_is_replaced_with_the_array_that_it_holds(kernel):
+    kernel.run("import numpy; array = numpy.zeros(1); rows = [[(n,)] for n in range(1200)]; rows[5][0] = (array,)")
+    kernel.run("%%train\narray.resize(3, refcheck=False); size = len(rows)")
+    assert kernel.value("[rows[5][0][0] is array, len(array)]") == [True, 3]
+
+
+def test_an_item_that_a_module_or_an_exception_holds_stays_that_item(kernel, folder):
+    (folder / "chosen.py").write_text("BEST = {'id': 0}")
+    kernel.run("import chosen; rows = [{'id': n} for n in range(1200)]; rows[7] = chosen.BEST")
+    kernel.run("%%train\nrows[7]['id'] = -1; import chosen; seen = chosen.BEST['id']")
+    assert kernel.value("[seen, chosen.BEST is rows[7], chosen.BEST['id']]") == [-1, True, -1]
+    kernel.run(
+        "try: get_ipython().run_cell_magic('train', '', 'raise ValueError(rows[8])')\n"
+        "except ValueError as error: same = error.args[0] is rows[8]"
+    )
+    assert kernel.value("same")
 
 
 def test_a_part_that_cannot_be_loaded_whole_keeps_its_bundle_for_others(kernel):
@@ -110,6 +155,9 @@ def test_paths_in_them_follow_the_project(kernel, folder):
         "texts = open(paths[0]).read(), open(next(iter(labels))).read(); made = [{'at': os.getcwd()} for _ in paths]"
     )
     assert kernel.value("[*texts, made[-1]['at']]") == ["read", "read", str(folder)]
+    kernel.run("records = [{os.path.abspath('0.txt'): n} for n in range(1200)]")
+    kernel.run("%%train --working-dir /elsewhere/project\ntext = open(*records[-1]).read()")
+    assert kernel.value("text") == "read"
 
 
 def test_the_pickler_runs_no_code_for_each_object(monkeypatch):
@@ -119,13 +167,24 @@ def test_the_pickler_runs_no_code_for_each_object(monkeypatch):
     assert len(calls) < 20
 
 
-def test_what_is_not_sent_leaves_no_number():
-    packer, rows = Packer({}), [[n] for n in range(1200)]
+@pytest.mark.parametrize("keeps_batches", [False, True])
+def test_what_is_not_sent_leaves_no_number(keeps_batches):
+    packer, rows = Packer({}, Ledger(keeps_batches=keeps_batches)), [[n] for n in range(1200)]
     assert packer.measure(rows) > len(pickle.dumps(rows))
     with pytest.raises(UnsendableError):
         packer.add("both", [rows, io.TextIOWrapper(io.BytesIO())])
     assert not packer.ledger.objects
     assert not packer.ledger.numbers
+    assert not packer.ledger.batches
+
+
+def test_an_item_that_stands_twice_has_one_number():
+    packer, rows = Packer({}, Ledger(keeps_batches=True)), [[n] for n in range(5000)]
+    rows[4999] = rows[0]
+    packer.add("rows", rows)
+    (batch,) = packer.ledger.batches
+    assert list(map(packer.ledger.number_of, rows)) == [*batch.numbers, batch.numbers[0]]
+    assert packer.ledger.number_of([0]) is None
 
 
 def test_ordered_dict_takes_its_order_and_its_attributes_along(kernel):

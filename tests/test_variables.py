@@ -195,3 +195,14 @@ def test_environ_is_the_jobs_own_and_is_not_stored(kernel, home):
     assert kernel.run("%%train --name own -e MODE=fast\nprint(environ['MODE'])").stdout == "fast\n"
     kernel.run("del environ['ONLY_HERE']")
     assert b"hunter2" not in (home / "jobs/own/inputs").read_bytes()
+
+
+def test_attributes_of_texts_numbers_and_enum_members_come_back(kernel):
+    kernel.run(
+        "import enum\nclass Token(str): __slots__ = ('tag',)\nclass Step(int): pass\nclass Score(float): pass\n"
+        "Split = enum.Enum('Split', 'TRAIN TEST'); Mode = enum.Flag('Mode', 'READ WRITE'); mode = Mode.READ\n"
+        "values = [Token('a'), Step(1), Score(0.5), Split.TRAIN]; values[1].old = 0"
+    )
+    kernel.run("%%train\nfor n, value in enumerate(values): value.tag = n\ndel values[1].old; other = ~mode")
+    assert kernel.value("[value.tag for value in values]") == [0, 1, 2, 3]
+    assert kernel.value("[vars(values[1]), Split.TRAIN.tag, other is Mode.WRITE]") == [{"tag": 1}, 3, True]

@@ -23,6 +23,7 @@ from ..runtime.libraries import state
 from ..runtime.variables import inputs, names, own_modules, singletons, small_values, tensors
 from ..runtime.variables.definitions import is_importable
 from ..runtime.variables.inputs import Needs
+from ..runtime.variables.ledger import Ledger
 from ..runtime.variables.packing import Package, Packer
 from ..runtime.variables.references import with_graphs
 from ..runtime.variables.store import Store
@@ -56,7 +57,7 @@ class Payload:
                 raise OptionError(f'--in names "{name}", but the notebook has no such variable.{advice}')
             self.needs.certain.append(name)
         self._widen(self.needs)
-        self.packer = Packer(namespace, is_portable=is_portable)
+        self.packer = Packer(namespace, Ledger(keeps_batches=True), is_portable=is_portable)
         self.sent, self.left_behind = inputs.pack(self.packer, self.needs, extra=extra, done=self._there_already())
         self._surroundings = Surroundings(self.packer, self.needs)
         self._sizes = self.packer.sizes()

@@ -65,7 +65,7 @@ class Cell:
         self._set_up_process()
         package = self._read_inputs()
         placement.begin_job(package.about.get("devices", ()), this_job.local_rank if plan.world_size > 1 else None)
-        inputs = Unpacker(package, Store(self._layout.data, maps=True), namespace)
+        inputs = Unpacker(package, Store(self._layout.data, maps=True), namespace, Ledger(keeps_batches=True))
         state.restore_early(inputs.extras["ambient"])
         own_modules.import_all(inputs.extras["imports"])
         self._load(inputs)

@@ -103,7 +103,7 @@ class PackerForRanks(Packer):
         self._named |= self._named_by_latest
 
     def _pickler(self, file: io.BytesIO) -> Pickler:
-        pickler = _NotingPickler(file, self, self.ledger.numbers)
+        pickler = _NotingPickler(file, self, self.ledger)
         self._named_by_latest = pickler.named
         return pickler
 
@@ -131,8 +131,8 @@ class PackerForRanks(Packer):
 
 
 class _NotingPickler(Pickler):
-    def __init__(self, file: io.BytesIO, out: Outbound, numbers: dict[int, int]) -> None:
-        super().__init__(file, out, numbers)
+    def __init__(self, file: io.BytesIO, out: Outbound, ledger: Ledger) -> None:
+        super().__init__(file, out, ledger)
         self.named: set[int] = set()
 
     def persistent_id(self, obj: Any) -> Any:
@@ -144,14 +144,14 @@ class _NotingPickler(Pickler):
 
 class _SparesPacker(PackerForRanks):
     def _pickler(self, file: io.BytesIO) -> Pickler:
-        return _SparesPickler(file, self, self.ledger.numbers)
+        return _SparesPickler(file, self, self.ledger)
 
 
 class _SparesPickler(Pickler):
     """Writes the value along with the number of each object that the session has made."""
 
-    def __init__(self, file: io.BytesIO, out: Outbound, numbers: dict[int, int]) -> None:
-        super().__init__(file, out, numbers)
+    def __init__(self, file: io.BytesIO, out: Outbound, ledger: Ledger) -> None:
+        super().__init__(file, out, ledger)
         self._spelt_out: Any = _MISSING
 
     def persistent_id(self, obj: Any) -> Any:

@@ -1,10 +1,13 @@
 """The numbers under which both sides know the objects and memory that have travelled."""
 
 import sys
+from bisect import bisect_left
 from collections.abc import Iterable
+from functools import cached_property
 from itertools import takewhile
 from typing import Any
 
+from .bulk import CONTAINERS
 from .memory import Block
 
 NAMESPACE, UNPACKER, STDOUT, STDERR, ENVIRON = -1, -2, -3, -4, -5
@@ -13,15 +16,45 @@ NAMESPACE, UNPACKER, STDOUT, STDERR, ENVIRON = -1, -2, -3, -4, -5
 SCALARS = {int, float, bool, type(None)}
 TEXTS = {str, bytes}
 LONG_TEXT = 1024
+_EMPTY = ()
+_MOST_BATCHES = 4
+"""Each is searched for every container that is pickled."""
+
+
+class Batch:
+    """Built-in containers under consecutive numbers. Entering each in two dicts would cost more than its pickle."""
+
+    def __init__(self, first: int, objects: list[Any]) -> None:
+        self.objects = objects
+        self.numbers = range(first, first + len(objects))
+
+    def number_of(self, obj: Any) -> int | None:
+        order, objects = self._by_address, self.objects
+        at = bisect_left(order, id(obj), key=lambda index: id(objects[index]))
+        return self.numbers[order[at]] if at < len(order) and objects[order[at]] is obj else None
+
+    @cached_property
+    def _by_address(self) -> list[int]:
+        return sorted(range(len(self.objects)), key=list(map(id, self.objects)).__getitem__)
+
+    @property
+    def has_temporaries(self) -> bool:
+        """Whether it alone holds any of them."""
+        return min(map(sys.getrefcount, self.objects)) <= min(map(sys.getrefcount, [object()]))
 
 
 class Ledger:
     """Pickle's memo numbers objects alike when it dumps and when it loads; this keeps those numbers.
 
     An object's number is that of the part it travelled in, followed by its index in that part's memo.
+
+    One that `keeps_batches` leaves the inner containers of large data out of `objects` and `numbers`. Ask it for
+    what may be a container with `number_of` and `object_of`.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, *, keeps_batches: bool = False) -> None:
+        self._keeps_batches = keeps_batches
+        self.batches: list[Batch] = []
         self.objects: dict[int, Any] = {}
         self.numbers: dict[int, int] = {}
         self.blocks: dict[int, Block] = {}
@@ -29,10 +62,25 @@ class Ledger:
         self.next_block = 0
 
     def copy(self) -> "Ledger":
-        twin = Ledger()
+        twin = Ledger(keeps_batches=self._keeps_batches)
+        twin.batches = self.batches.copy()
         twin.objects, twin.numbers, twin.blocks = self.objects.copy(), self.numbers.copy(), self.blocks.copy()
         twin.next_part, twin.next_block = self.next_part, self.next_block
         return twin
+
+    def number_of(self, obj: Any) -> int | None:
+        number = self.numbers.get(id(obj))
+        if number is None and type(obj) in CONTAINERS and obj is not _EMPTY:
+            for batch in self.batches:
+                if (number := batch.number_of(obj)) is not None:
+                    break
+        return number
+
+    def object_of(self, number: int) -> Any:
+        for batch in self.batches:
+            if number in batch.numbers:
+                return batch.objects[number - batch.numbers.start]
+        return self.objects[number]
 
     def enter(self, memo: Iterable[tuple[int, Any]]) -> list[Any]:
         """Record the next part. Returns its objects."""
@@ -50,11 +98,21 @@ class Ledger:
             keep_first(id(obj), number)
         return list(new.values())
 
-    def enter_run(self, first: int, objects: list[Any]) -> None:
-        """Record objects that have no number yet, under those from `first` on."""
-        numbers = list(range(first, first + len(objects)))
-        self.objects.update(zip(numbers, objects, strict=True))
-        self.numbers.update(zip(map(id, objects), numbers, strict=True))
+    def enter_bundle(self, first: int, containers: list[Any]) -> None:
+        """Record containers that have no number yet, under those from `first` on. The first holds the others."""
+        self.objects[first], self.numbers[id(containers[0])] = containers[0], first
+        if len(containers) > 1:
+            self.batches.append(Batch(first + 1, containers[1:]))
+        if len(self.batches) > (_MOST_BATCHES if self._keeps_batches else 0):
+            self.spell_out([min(self.batches, key=lambda batch: len(batch.objects))])
+
+    def spell_out(self, batches: list[Batch]) -> None:
+        """Move their containers into `objects` and `numbers`."""
+        self.batches = [batch for batch in self.batches if batch not in batches]
+        for batch in batches:
+            numbers = list(batch.numbers)
+            self.objects.update(zip(numbers, batch.objects, strict=True))
+            self.numbers.update(zip(map(id, batch.objects), numbers, strict=True))
 
     def since(self, earlier: "Ledger") -> list[int]:
         """The numbers that this copy of `earlier` has gained."""
@@ -62,6 +120,8 @@ class Ledger:
 
     def forget(self, numbers: Iterable[int]) -> None:
         for number in numbers:
+            if self.batches and number not in self.objects:
+                self.spell_out([batch for batch in self.batches if number in batch.numbers])
             # An object has a second number if something else has arrived as it, as a model's wrapper does.
             if number in self.objects and self.numbers.get(key := id(self.objects.pop(number))) == number:
                 del self.numbers[key]
@@ -72,6 +132,13 @@ class Ledger:
         They were made for the pickle, say by a `__getstate__` that copies a list. A change to one
         must count as a change to the object that it was copied from.
         """
+        dropped = self._drop_unreferenced()
+        while any(batch.has_temporaries for batch in self.batches):
+            self.spell_out([batch for batch in self.batches if batch.has_temporaries])
+            dropped += self._drop_unreferenced()
+        return dropped
+
+    def _drop_unreferenced(self) -> list[int]:
         probe = {0: object()}
         unreferenced = sys.getrefcount(probe[0])
         objects, dropped = self.objects, []

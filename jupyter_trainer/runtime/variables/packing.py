@@ -134,7 +134,7 @@ class Packer(Outbound):
         return len(data) + sum(map(size_of, overlapping(spans)))
 
     def _pickler(self, file: io.BytesIO) -> Pickler:
-        return Pickler(file, self, self.ledger.numbers)
+        return Pickler(file, self, self.ledger)
 
     def _dump(self, value: Any, bundler: Bundler) -> tuple[bytes, list[tuple[int, Any]]]:
         claims, functions, classes = len(self._spans), len(self.functions), len(self.classes)

@@ -3,8 +3,10 @@
 Its containers are numbered in the ledger like any others, so they keep their identity, and changes to them are found.
 """
 
+import gc
 import io
 import pickle
+import sys
 from collections.abc import Callable, Iterable, Iterator
 from itertools import chain, islice
 from typing import Any
@@ -15,10 +17,13 @@ from .ledger import LONG_TEXT, SCALARS, TEXTS, Ledger
 MANY = 1000
 """The length from which a list or dict is looked at."""
 _DEEPEST = 50
+_RECORD_LENGTH = 50
 _FIRST_INDEX = 1 << 31
 """Within a part, the indexes of pickle's own memo stay below this."""
 _PROTOCOL = 5
 _LEAVES = SCALARS | TEXTS
+_HELD_ONCE = max(map(sys.getrefcount, [object()])) + 2
+"""The reference count of an item of a list, if only its container and the survey's `members` have it besides."""
 
 Bundle = list[Any]
 """The number of its first object; the objects that it only refers to; and a pickle of its own objects."""
@@ -47,13 +52,12 @@ class Bundler:
 
         Those objects are left to the part's own pickler, as are those whose id is in `own`, and the `special_texts`.
         """
-        first = self._next
         try:
             inside, outside = self._survey(root, own, special_texts)
         except _NotPlainError:
-            self._ledger.forget(range(first, self._next))
-            self._next = first
             return None
+        first, self._next = self._next, self._next + len(inside)
+        self._ledger.enter_bundle(first, inside)
         file = io.BytesIO()
         pickler = pickle.Pickler(file, _PROTOCOL)
         pickler.memo = {id(obj): (index, obj) for index, obj in enumerate(outside)}
@@ -61,45 +65,59 @@ class Bundler:
         return [first, outside, file.getvalue()]
 
     def _survey(self, root: Any, own: set[int], special_texts: PickTexts) -> tuple[list[Any], tuple[Any, ...]]:
-        """Number what `root` holds, level by level. Returns those objects in order, and the ones that stay outside."""
-        first, numbers = self._next, self._ledger.numbers
-        inside, outside, done = self._enter([root]), dict[int, Any](), 0
+        """Walk what `root` holds, level by level. Returns its containers in order, and what stays outside."""
+        inside, outside, seen, done = [root], dict[int, Any](), {id(root), id(())}, 0
         for _ in range(_DEEPEST):
             level, done = inside[done:], len(inside)
-            for members in _members(level):
+            for members in _members(level, special_texts):
                 objects, texts = _sort_out(members, special_texts)
                 outside |= _by_id(texts)
-                found = _by_id(objects)
-                found.pop(id(()), None)
-                for key in (found.keys() & numbers.keys()) | (found.keys() & own):
-                    obj = found.pop(key)
-                    if not first <= numbers.get(key, -1) < self._next:
-                        outside[key] = obj
-                if not set(map(type, found.values())) <= CONTAINERS or not self.met.isdisjoint(found):
+                # What has a single holder cannot have been met before, here or in an earlier part.
+                if max(map(sys.getrefcount, objects), default=0) > _HELD_ONCE:
+                    found = {key: obj for key, obj in _by_id(objects).items() if key not in seen}
+                    seen.update(found)
+                    outside |= self._take_known(found, own)
+                    objects = list(found.values())
+                if not set(map(type, objects)) <= CONTAINERS:
                     raise _NotPlainError
-                inside += self._enter(list(found.values()))
+                inside += objects
             if done == len(inside):
                 return inside, tuple(outside.values())
         raise _NotPlainError
 
-    def _enter(self, objects: list[Any]) -> list[Any]:
-        self._ledger.enter_run(self._next, objects)
-        self._next += len(objects)
-        return objects
+    def _take_known(self, found: dict[int, Any], own: set[int]) -> dict[int, Any]:
+        """Take the objects that both sides have out of `found`."""
+        if found:
+            self._ledger.spell_out(self._ledger.batches)
+        known = {key: found.pop(key) for key in (found.keys() & self._ledger.numbers.keys()) | (found.keys() & own)}
+        if not self.met.isdisjoint(found):
+            raise _NotPlainError
+        return known
 
 
 def _by_id(objects: list[Any]) -> dict[int, Any]:
     return dict(zip(map(id, objects), objects, strict=True))
 
 
-def _members(holders: list[Any]) -> Iterator[list[Any]]:
-    """What they hold, in runs."""
+def _members(holders: list[Any], special_texts: PickTexts) -> Iterator[list[Any]]:
+    """What they hold, in runs. Keys that are ordinary texts may be left out."""
     for start in range(0, len(holders), RUN):
         containers = holders[start : start + RUN]
         dicts = [each for each in containers if type(each) is dict]
-        for members in (chain.from_iterable(containers), chain.from_iterable(map(dict.values, dicts))):
+        are_records = len(dicts) == len(containers) and _have_ordinary_keys(dicts, special_texts)
+        for parts in ([] if are_records else containers, map(dict.values, dicts)):
+            members = chain.from_iterable(parts)
             while run := list(islice(members, 4 * RUN)):
                 yield run
+
+
+def _have_ordinary_keys(dicts: list[Any], special_texts: PickTexts) -> bool:
+    """Whether they are small, and each key is a short text with no meaning to us. Equal keys are looked at once."""
+    size = sum(map(len, dicts))
+    # The collector reports a dict's values, and its keys too unless each is a plain `str`.
+    if size > _RECORD_LENGTH * RUN or len(gc.get_referents(*dicts)) != size:
+        return False
+    return not any(_sort_out(list(set().union(*dicts)), special_texts))
 
 
 def _sort_out(members: list[Any], special_texts: PickTexts) -> tuple[list[Any], list[Any]]:
@@ -120,7 +138,7 @@ def unbundle(bundle: Bundle, ledger: Ledger) -> Any:
     inside = _Unpickler(into_memo * len(outside) + data, outside).load()
     if first in ledger.objects:  # From an attempt to load the part that has failed.
         ledger.forget(range(first, first + len(inside)))
-    ledger.enter_run(first, inside)
+    ledger.enter_bundle(first, inside)
     return inside[0]
 
 

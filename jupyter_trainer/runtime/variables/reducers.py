@@ -20,7 +20,7 @@ from ..libraries import Library
 from . import bytecode, classes, exceptions, functions, passwords, paths, singletons
 from .bulk import CONTAINERS
 from .definitions import is_importable
-from .ledger import ENVIRON, NAMESPACE, STDERR, STDOUT, UNPACKER
+from .ledger import ENVIRON, NAMESPACE, STDERR, STDOUT, UNPACKER, Ledger
 from .memory import Span
 from .plain_data import MANY, Bundler
 from .reducing import THE_UNPACKER, Outbound, Reducer, Reduction, rebuild_same
@@ -166,9 +166,9 @@ def is_only_attributes(cls: type) -> bool:
 class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
     """Refers by number to the objects that the other side already has."""
 
-    def __init__(self, file: IO[bytes], out: Outbound, numbers: dict[int, int]) -> None:
+    def __init__(self, file: IO[bytes], out: Outbound, ledger: Ledger) -> None:
         self.out = out
-        self.numbers = numbers
+        self.ledger = ledger
         self.own = {id(out.namespace): NAMESPACE, id(THE_UNPACKER): UNPACKER}
         self.own |= {id(sys.stdout): STDOUT, id(sys.stderr): STDERR, id(os.environ): ENVIRON}
         if out.is_reply:
@@ -193,8 +193,11 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         if type(obj) is str and (obj[:1] == "/" or obj in self.out.files) and len(obj) < paths.LONGEST:
             return self.own.get(id(obj)) or (paths.in_notebook(obj) if self.out.is_reply else obj)
         key = id(obj)
-        number = self.numbers.get(key, self.own.get(key))
-        if number is not None or not self.bundler or type(obj) not in CONTAINERS or key in self.bundler.met:
+        number = self.ledger.numbers.get(key, self.own.get(key))
+        if number is not None or type(obj) not in CONTAINERS:
+            return number
+        number = self.ledger.number_of(obj) if self.ledger.batches else None
+        if number is not None or not self.bundler or key in self.bundler.met:
             return number
         self.bundler.met.add(key)
         is_large = type(obj) in (list, dict) and len(obj) >= MANY

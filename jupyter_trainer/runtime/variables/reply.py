@@ -194,7 +194,7 @@ class Reply:
         state = own_modules.changes(own_modules.imported())
         refilled = [name for name, value in state.items() if own_modules.is_changed_in_place(name, value)]
         for name in refilled:
-            if id(state[name]) in self._ledger.numbers:
+            if self._ledger.number_of(state[name]) is not None:
                 del state[name]
         sendable, objections = own_modules.sendable(state, packer.objection)
         for name, value in sendable.items():

@@ -60,13 +60,9 @@ def anchors(ledger: Ledger, root: str) -> list[Anchor]:
         for cls in [each for each in members.values() if isinstance(each, type) and each.__module__ == name]:
             members |= {f"{cls.__name__}.{key}": value for key, value in vars(cls).items()} if type(cls) is type else {}
         for path, value in members.items():
-            if (
-                id(value) in ledger.numbers
-                and "__" not in path
-                and not is_definition(value)
-                and type(value) is not tuple
-            ):
-                found.append((name, path, ledger.numbers[id(value)]))
+            number = None if "__" in path or type(value) is tuple else ledger.number_of(value)
+            if number is not None and not is_definition(value):
+                found.append((name, path, number))
     return found
 
 
@@ -80,4 +76,4 @@ def fasten(found: list[Anchor], ledger: Ledger) -> None:
             setattr(owner, name, value)
 
     for module, path, number in found:
-        when_imported(module, partial(put, path, ledger.objects[number]))
+        when_imported(module, partial(put, path, ledger.object_of(number)))

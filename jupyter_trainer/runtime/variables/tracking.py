@@ -8,7 +8,7 @@ import os
 import weakref
 from abc import ABC, abstractmethod
 from collections import OrderedDict
-from collections.abc import Container, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from copy import copy
 from enum import Enum
 from functools import lru_cache
@@ -29,8 +29,9 @@ from .reducing import Outbound, rebuild_same
 from .references import attributes
 from .store import digest
 
-_CONSTANT = (str, bytes, int, float, Enum, CodeType, ModuleType, BuiltinFunctionType, weakref.ref)
-_CACHES = {"__slotnames__", "_abc_impl", "__annotations__", "__annotations_cache__"}
+_VALUES = (str, bytes, int, float, Enum)
+_CONSTANT = (CodeType, ModuleType, BuiltinFunctionType, weakref.ref)
+_CACHES = {"__slotnames__", "_abc_impl", "__annotations__", "__annotations_cache__", "_inverted_"}
 _ABSENT = object()
 _UNPICKLABLE = "unpicklable"
 
@@ -46,8 +47,8 @@ class _Fingerprints(Outbound):
         super().__init__(namespace, is_reply=is_reply)
         self._atlas = Atlas(ledger.blocks)
         self._copied = {id(each.copy_of[0].holder): n for n, each in ledger.blocks.items() if each.copy_of}
-        self.numbers = ledger.numbers
-        self.reduction = _TextHashingPickler(io.BytesIO(), self, ledger.numbers).reduction
+        self.ledger = ledger
+        self.reduction = _TextHashingPickler(io.BytesIO(), self, ledger).reduction
 
     def claim(self, span: Span) -> Any:
         if place := self._atlas.find(span):
@@ -59,7 +60,7 @@ class _Fingerprints(Outbound):
     def of(self, value: Any) -> str:
         file = io.BytesIO()
         try:
-            _TextHashingPickler(file, self, self.numbers).dump(value)
+            _TextHashingPickler(file, self, self.ledger).dump(value)
         except Exception:
             # Differs from every other hash; the attempt to send it will name the cause.
             return os.urandom(16).hex()
@@ -136,7 +137,7 @@ def _are_same(now: list[Any], before: list[Any], replaced: set[int]) -> bool:
     return is_same and (not replaced or replaced.isdisjoint(map(id, now)))
 
 
-class _Batch:
+class _Many:
     """Many built-in containers, read and compared in one go. Only if any has changed does each get a snapshot."""
 
     def __init__(self, targets: list[Any]) -> None:
@@ -176,7 +177,7 @@ class _Attributes(_Snapshot):
                 return cls, {}
         if cls is FunctionType:
             return cls, {name: getattr(target, name) for name in FUNCTION_FIELDS} | vars(target)
-        if issubclass(cls, type):
+        if issubclass(cls, (type, Enum)):
             return cls, {name: value for name, value in vars(target).items() if name not in _CACHES}
         return cls, attributes(target)
 
@@ -195,14 +196,14 @@ class _Pickled(_Snapshot):
     __slots__ = ("_data",)
 
     def read(self, prints: _Fingerprints) -> Any:
-        self._data = _plain_data_of(self.target, prints.numbers)
+        self._data = _plain_data_of(self.target, prints.ledger)
         return self._examine(prints)[1:]
 
     def unseen(self, prints: _Fingerprints) -> str | None:
         """If it pickles as it did, why it may have changed all the same."""
         if self.before[0] == _UNPICKLABLE:
             return "it cannot be pickled there"
-        now = _plain_data_of(self.target, prints.numbers)
+        now = _plain_data_of(self.target, prints.ledger)
         changed = [name for name, look in now.items() if self._data.get(name, look) != look]
         if changed and self._examine(prints)[1:3] == self.before[:2]:
             return f"its class leaves out .{changed[0]} when it is pickled"
@@ -245,14 +246,14 @@ class _Pickled(_Snapshot):
         return patch
 
 
-def _plain_data_of(obj: Any, tracked: Container[int]) -> dict[str, Any]:
+def _plain_data_of(obj: Any, ledger: Ledger) -> dict[str, Any]:
     """The public numbers and texts of an object of the user's own class, and the lengths of untracked containers."""
     if not is_users_class(type(obj)) or not pickles_itself(type(obj)):
         return {}
     public = {name: value for name, value in attributes(obj).items() if not name.startswith("_")}
     numbers = {name: repr(value) for name, value in public.items() if type(value) in (bool, int, float, str)}
     containers = {name: value for name, value in public.items() if type(value) in (list, dict, set)}
-    return numbers | {name: len(value) for name, value in containers.items() if id(value) not in tracked}
+    return numbers | {name: len(value) for name, value in containers.items() if ledger.number_of(value) is None}
 
 
 @lru_cache(maxsize=1024)
@@ -263,6 +264,8 @@ def _snapshot_type(cls: type) -> type[_Snapshot] | None:
         return _Ordered
     if cls is CellType or (is_only_attributes(cls) and is_written_in_python(cls)):
         return _Attributes
+    if issubclass(cls, _VALUES):  # The value cannot change, but the attributes that a subclass allows can.
+        return _Attributes if cls.__dictoffset__ or hasattr(cls, "__slots__") else None
     return None if issubclass(cls, (*_CONSTANT, type, FunctionType)) else _Pickled
 
 
@@ -275,20 +278,22 @@ class Tracker:
     ) -> None:
         self._namespace, self._ledger, self._is_reply = namespace, ledger, is_reply
         prints = _Fingerprints(namespace, ledger, is_reply)
-        self._snapshots: list[_Snapshot | _Batch] = [_Attributes(definition, prints) for definition in definitions]
+        self._snapshots: list[_Snapshot | _Many] = [_Attributes(definition, prints) for definition in definitions]
+        for batch in ledger.batches:
+            self._snapshots += [_Many(batch.objects[at : at + RUN]) for at in range(0, len(batch.objects), RUN)]
         objects = list(map(ledger.objects.__getitem__, ledger.numbers.values()))
         for start in range(0, len(objects), RUN):
             run = objects[start : start + RUN]
             classes: list[type] = list(map(type, run))
             if set(classes).issubset(CONTAINERS):
-                self._snapshots.append(_Batch(run))
+                self._snapshots.append(_Many(run))
             else:
                 kinds = map(_snapshot_type, classes)
                 self._snapshots += [kind(obj, prints) for obj, kind in zip(run, kinds, strict=True) if kind]
 
     def _each(self, *, may_skip_unchanged: bool = False) -> Iterator[_Snapshot]:
         for entry in self._snapshots:
-            if not isinstance(entry, _Batch):
+            if not isinstance(entry, _Many):
                 yield entry
             elif not (may_skip_unchanged and entry.is_unchanged()):
                 yield from entry.snapshots()
@@ -351,4 +356,4 @@ class Tracker:
                 return patches, causes, replaced
             causes = causes or stuck
             replaced.update(map(id, stuck))
-            ledger.forget([ledger.numbers[id(obj)] for obj in stuck])
+            ledger.forget([number for obj in stuck if (number := ledger.number_of(obj)) is not None])

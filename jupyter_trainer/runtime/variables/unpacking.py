@@ -127,7 +127,7 @@ class Unpacker:
             if number not in passwords.typed:
                 self.notes.append("a password that was typed for the job is stored nowhere, so it is empty here")
             return passwords.typed.get(number, "")
-        return self._own[number] if number < 0 else self.ledger.objects[number]
+        return self._own[number] if number < 0 else self.ledger.object_of(number)
 
     def place(self, claim: int) -> tuple[Block, Place]:
         place = Place(*self._index["places"][claim])
