@@ -206,3 +206,25 @@ def test_attributes_of_texts_numbers_and_enum_members_come_back(kernel):
     kernel.run("%%train\nfor n, value in enumerate(values): value.tag = n\ndel values[1].old; other = ~mode")
     assert kernel.value("[value.tag for value in values]") == [0, 1, 2, 3]
     assert kernel.value("[vars(values[1]), Split.TRAIN.tag, other is Mode.WRITE]") == [{"tag": 1}, 3, True]
+
+
+def test_attributes_that_a_standard_class_does_not_pickle_travel_both_ways(kernel):
+    kernel.run(
+        "import collections as c, datetime as d, decimal, fractions\n"
+        "bases = {c.Counter: ['aab'], c.defaultdict: [list, {1: [2]}], decimal.Decimal: [3], fractions.Fraction: [3],"
+        " d.date: [2020, 1, 2], d.datetime: [2020, 1, 2], d.time: [4], d.timedelta: [5]}\n"
+        "values = [c.Counter('ab'), *(type('Own', (base,), {})(*given) for base, given in bases.items())]\n"
+        "for value in values: value.sent = 1; value.gone = 2\n"
+        "before, same = list(map(repr, values[1:])), list(values)"
+    )
+    cell = kernel.run("%%train\nfor value in values: value.back = value.sent + 1; del value.gone\nvalues[0]['a'] += 1")
+    assert not cell.warnings
+    assert kernel.value("list(map(vars, same))") == [{"sent": 1, "back": 2}] * 9
+    assert kernel.value("[same[0]['a'], list(map(repr, same[1:])) == before]") == [2, True]
+
+
+def test_attributes_of_a_data_frame_travel_both_ways(kernel):
+    kernel.run("import pandas; same = frame = pandas.DataFrame({'word': ['a']}); frame.split = 'train'; frame.old = 0")
+    kernel.run("words = frame['word']; words.str.upper()")
+    kernel.run("%%train\nframe.title = frame.split + words.str.upper()[0]; del frame.old")
+    assert kernel.value("[same.title, hasattr(same, 'old'), list(same)]") == ["trainA", False, ["word"]]

@@ -12,8 +12,10 @@ from . import Library, Setting
 
 def _reduce_frame(frame: Any, out: Outbound) -> Reduction:
     """Frames share memory until one is written to, so theirs is never written into in place."""
-    reduction: Reduction = frame.copy(deep=True).__reduce_ex__(PROTOCOL)
-    return reduction
+    make, arguments, state, *rest = frame.copy(deep=True).__reduce_ex__(PROTOCOL)
+    # pandas loads attributes such as `df.name = "train"`, but does not save them.
+    own = {name: value for name, value in vars(frame).items() if name[:1] != "_" and not hasattr(type(frame), name)}
+    return make, arguments, own | state if type(state) is dict and "_typ" in state else state, *rest
 
 
 def _write_progress_apply(pandas: Any, is_registered: bool) -> None:

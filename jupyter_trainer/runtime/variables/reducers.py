@@ -103,6 +103,20 @@ def _reduce_plain(obj: Any, out: Outbound) -> Reduction | None:
     return make, arguments, state, items, pairs, restore_attributes
 
 
+def _forgets_attributes(cls: type) -> bool:
+    """Whether it has, from a base in the standard library, a way of pickling that leaves out its attributes."""
+    hooks = {"__reduce_ex__", "__reduce__", "__getstate__", "__setstate__"}
+    owner = next(base for base in cls.__mro__ if not hooks.isdisjoint(vars(base)))
+    return any(owner is loaded(name) for name in _FORGETFUL) and (cls is not owner or bool(cls.__dictoffset__))
+
+
+def _reduce_with_attributes(obj: Any, out: Outbound) -> Reduction | None:
+    if not (named := attributes(obj)):
+        return None
+    make, arguments, state, items, pairs = (*obj.__reduce_ex__(PROTOCOL), None, None, None)[:5]
+    return None if state else (make, arguments, named, items, pairs, restore_attributes)
+
+
 def _reduce_file(file: Any, out: Outbound) -> None:
     """cloudpickle would turn a readable file into a `StringIO`, and the two would drift apart."""
     raise pickle.PicklingError("files cannot travel")
@@ -138,6 +152,10 @@ _BY_TYPE: dict[type, Reducer] = {
     io.TextIOWrapper: _reduce_file,
     weakref.ref: _reduce_weak,
 }
+_FORGETFUL = (
+    *("collections.Counter", "collections.defaultdict", "decimal.Decimal", "fractions.Fraction"),
+    *("datetime.date", "datetime.datetime", "datetime.time", "datetime.timedelta"),
+)
 _BY_BASE: dict[str, Reducer] = {
     "builtins.BaseException": exceptions.reduce_exception,
     "pathlib.PurePath": paths.reduce_path,
@@ -156,6 +174,8 @@ def _reducers_for(cls: type, known: tuple[Library, ...]) -> tuple[Reducer, ...]:
         found += [reducer for base, reducer in _BY_BASE.items() if issubclass(cls, loaded(base))]
         if not found and has_plain_state(cls) and cls.__flags__ & HEAP_TYPE:
             found.append(_reduce_plain)
+        elif not found and _forgets_attributes(cls):
+            found.append(_reduce_with_attributes)
     return tuple(found)
 
 
