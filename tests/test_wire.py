@@ -189,7 +189,11 @@ def test_receiver_of_an_earlier_release_gets_nothing_compressed(tmp_path):
         (sending := threading.Thread(target=transfer.send, args=(sender, tmp_path))).start()
         receiver.receive()
         receiver.send({"from": {"inputs": 0}})
-        arrived = b"".join(receiver.receive()[1] for _ in range(3))
+        arrived = b""
+        while len(arrived) < len(data):
+            header, body = receiver.receive()
+            assert not header
+            arrived += body
         receiver.send({})
         sending.join()
     assert arrived == data

@@ -16,6 +16,8 @@ Progress = Callable[[int, int], None]
 """Called with the bytes done and the total."""
 
 PIECE_BYTES = 1 << 20
+_STREAMED_BYTES = 1 << 18
+"""A piece is copied several times on its way, and for larger copies the allocator asks the system each time."""
 _RESULTS, _SMALL_BYTES = ("error", "returned.zip", "results"), 256 << 10
 _DIGEST = "[0-9a-f]{64}"
 _NAME = re.compile(rf"plan\.json|cell\.py|inputs|results|error|sent\.zip|returned\.zip|data/{_DIGEST}")
@@ -47,7 +49,7 @@ def send(channel: Channel, folder: Path, progress: Progress | None = None, *, is
     for name, start in wanted.items():
         with (folder / name).open("rb") as file:
             file.seek(start)
-            while piece := file.read(PIECE_BYTES):
+            while piece := file.read(_STREAMED_BYTES):
                 pieces.send(piece)
                 done += len(piece)
                 if progress:
