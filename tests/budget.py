@@ -21,6 +21,7 @@ _SLOW = (
     r"graph_in_place\[(80|120|160)|outlives_the_kernel_and_cells_take_turns|stop_delete_and_clean|get_torchruns",
     r"as_in_a_plain_cell\[(nested deeply|an item after|both in one|an object as a key|a copy that)",
     r"promise\[local-(array_view|class_stays|function_defined|helper_reads|unused_lock|last_expression)",
+    r"as_in_a_plain_cell\[(many lists|the attributes of|a key that only)|module_or_an_exception_holds",
     r"fault_in_a_backend|shared_data_crosses|what_cannot_be_debugged|rank_that_is_killed|clock_is_an_hour_off",
     r"thousands_of_containers|does_not_look_at_what_earlier|taken_name_gets|pdb_stops_in_each|damaged_job_does_not",
 )

@@ -25,7 +25,7 @@ from .memory import Atlas, Span, block_of
 from .own_modules import is_users_class
 from .patches import Patch, can_refill, can_set_state, is_written_in_python
 from .reducers import Pickler, flatten_state, is_only_attributes, pickles_itself, restore_attributes
-from .reducing import Outbound, rebuild_same
+from .reducing import Outbound, Reduction, rebuild_same
 from .references import attributes
 from .store import digest
 
@@ -48,7 +48,10 @@ class _Fingerprints(Outbound):
         self._atlas = Atlas(ledger.blocks)
         self._copied = {id(each.copy_of[0].holder): n for n, each in ledger.blocks.items() if each.copy_of}
         self.ledger = ledger
-        self.reduction = _TextHashingPickler(io.BytesIO(), self, ledger).reduction
+
+    def reduction(self, obj: Any) -> Reduction | None:
+        """A pickler that was kept here would close a cycle, in which the ledger would keep deleted arrays alive."""
+        return _TextHashingPickler(io.BytesIO(), self, self.ledger).reduction(obj)
 
     def claim(self, span: Span) -> Any:
         if place := self._atlas.find(span):
