@@ -54,6 +54,7 @@ TABLE = [
     row("queued", Step.LEAVE, STARTING, phase=Phase.QUEUED, has_sweep=True),
     row("queued by a dead kernel", stopped("before its turn"), STARTING, phase=Phase.QUEUED),
     row("launch was cut off", failed("was starting it ended first"), STARTING, phase=Phase.LAUNCHING, **RETRIES),
+    row("storing was cut off", failed("was starting it ended first"), STARTING, UP, lacks_inputs=True, **RETRIES),
     row("restart was cut off", Step.RESTART, RESTARTING),
     # Before the lead is up.
     row("pending", Wait("No room"), STARTING, PENDING, waited={"for_lead": 99}),

@@ -61,6 +61,9 @@ def test_fault(backend, phase, fault, new_kernel, new_server, home, tmp_path):
         kernel.run(f"{INPUTS}; waits = {phase == 'run'}")
         kernel.start(f"%%train --name {stage.name} {stage.options}{CELL}")
         kernel.until(lambda cell: proxy.holds if way else "100\n" in cell.stdout)
+        if phase == "download":  # What is held up may be chunks that were sent ahead, with the news of the end behind.
+            stage.run("sh", "-c", f"until grep -q '^ .status.: .Complete' {SCRATCH}/status.json; do sleep 0.05; done")
+        knows_of_end = stored_jobs()[0].folder.state().is_fetching
 
         if fault in ("kernel killed", "server killed"):
             kernel.kill()
@@ -102,7 +105,7 @@ def test_fault(backend, phase, fault, new_kernel, new_server, home, tmp_path):
         else:
             assert (cell.error[0], facts["status"]) == ("TrainerError", "Failed")
             assert re.search(LOSSES[fault], cell.error[1]), cell.error
-            assert phase != "download" or "its results were lost on their way" in cell.error[1]
+            assert not knows_of_end or "its results were lost on their way" in cell.error[1]
             numbers = [line for line in log if line.isdigit()]
             assert numbers == list(map(str, range(len(numbers))))
             # A cell that was warned of its end comes back as far as it got, as after an interrupt.

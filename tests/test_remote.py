@@ -150,8 +150,22 @@ def test_large_payload_shows_progress_and_crosses_the_link_once(kernel):
     assert cell.stdout.count(f"] {kernel.value('zlib.crc32(sent)')}\n") == 2
     assert kernel.value("back[::-1] == sent")
     assert 200e6 < kernel.value("sum(sizes)") < 201e6
-    for verb in ("Sending", "Fetching"):
-        assert any(re.search(f"{verb} ▕█+░+▏ [0-9.]+ MB of 200.0 MB", text) for text in cell.statuses)
+    # Some of the results may have come ahead, while the rest was stored.
+    for verb, total in (("Sending", "200.0"), ("Fetching", "[0-9.]+")):
+        assert any(re.search(f"{verb} ▕█+░+▏ [0-9.]+ MB of {total} MB", text) for text in cell.statuses)
+
+
+@on_all
+@pytest.mark.core
+def test_quiet_job_is_asked_for_news_only_now_and_then(new_kernel):
+    kernel = new_kernel()
+    kernel.run(
+        "import time; from jupyter_trainer.lifecycle.mirror import Mirror; asked, sync = [], Mirror.sync\n"
+        "Mirror.sync = lambda *given, **named: asked.append(time.monotonic()) or sync(*given, **named)"
+    )
+    kernel.run("%%train\ntime.sleep(2)")
+    count, seconds = kernel.value("[len(asked), asked[-1] - asked[0]]")
+    assert count < 15 + 3 * seconds
 
 
 def test_default_image_installs_what_the_cell_needs(kernel, folder):

@@ -52,6 +52,8 @@ class InstanceLayout:
     """Whether jobs wait for room by themselves, so that a sweep may start all its trials at once."""
     picks_free_gpus: bool = False
     """Whether `start` takes GPUs that no other job has, and raises if there are too few."""
+    starts_early: bool = False
+    """Whether `start` may be called while large inputs are still being stored, so that the two overlap."""
     gpu_advice: str = ""
     """What to try when an instance starts without its GPUs."""
 

@@ -82,6 +82,7 @@ def review_working_dir(spec: JobSpec) -> None:
 
 def job_archive(folder: JobFolder, *, with_secret: bool = False, may_carry: bool = True) -> tuple[bytes, bool]:
     """The plan, and whether the payload is with it. A small one is, so that the job can start without the notebook."""
+    may_carry = may_carry and not folder.storing.exists()
     sizes = transfer.listing(folder.path)
     # An instance in place of a lost one must wait to be given its checkpoints.
     is_carried = (

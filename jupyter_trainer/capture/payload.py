@@ -61,7 +61,8 @@ class Payload:
         self.sent, self.left_behind = inputs.pack(self.packer, self.needs, extra=extra, done=self._there_already())
         self._surroundings = Surroundings(self.packer, self.needs)
         self._sizes = self.packer.sizes()
-        if sum(self._sizes.values()) > limits.VARIABLES_BYTES:
+        self.size = sum(self._sizes.values())
+        if self.size > limits.VARIABLES_BYTES:
             raise TrainerError(
                 f"A job's inputs may have at most {naturalsize(limits.VARIABLES_BYTES)}, and these have more: "
                 f"{self.largest()}. Load them inside the cell, from --data."
@@ -70,6 +71,7 @@ class Payload:
         self.values = {name: (extra or {}).get(name, namespace.get(name)) for name in self.sent}
         self.values |= self._surroundings.sent
         self.submodules = names.submodules(self.values.values(), self.needs.words)
+        self._ambient: state.States = {}
 
     def _widen(self, needs: Needs) -> None:
         """Add what the job may need that its code does not show."""
@@ -131,9 +133,13 @@ class Payload:
         classes = origins.class_sources(self.packer.definitions, self.namespace.get("In"))
         return function_sources(self.packer.definitions, self.packer.sources) | classes | module_sources(self.libraries)
 
+    def note_settings(self) -> None:
+        """Read the libraries' settings ahead of `write`, as a launch imports libraries in another thread."""
+        self._ambient = state.capture(history.cells_of(self.namespace))
+
     def write(self, layout: Layout, store: Store) -> int:
         """Put the cell and its inputs in a job's folder. Returns their size in bytes."""
-        ambient = state.capture(history.cells_of(self.namespace))
+        ambient = self._ambient or state.capture(history.cells_of(self.namespace))
         return self._store(self._finish(self.packer, store, ambient=ambient), layout)
 
     def _finish(self, packer: Packer, store: Store, **extras: Any) -> Package:

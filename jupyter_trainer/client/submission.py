@@ -4,8 +4,7 @@ import os
 import secrets
 import shutil
 import time
-from collections.abc import Callable, Sequence
-from contextlib import suppress
+from collections.abc import Sequence
 from dataclasses import asdict, replace
 from functools import cached_property
 from pathlib import Path
@@ -26,7 +25,6 @@ from ..jobs.diagnostics import catching_faults
 from ..jobs.folder import JobFolder, Record
 from ..jobs.summaries import Sketch
 from ..lifecycle import supervision
-from ..lifecycle.phase import EndRequest
 from ..options.requirements import requirements_text
 from ..options.spec import JobSpec, names_in
 from ..runtime.folder import disk
@@ -35,13 +33,14 @@ from ..runtime.folder.layout import save
 from ..runtime.folder.plan import Plan, Remote
 from ..runtime.folder.state import State
 from ..runtime.protocol import transfer
-from ..runtime.status import Status
 from ..runtime.variables.store import Store
-from . import gpu_checks, library_checks, tensorboards
+from . import gpu_checks, launching, library_checks, tensorboards
 from .job import Job
 from .job_project import JobProject
 
 _KEEP_WARM_HERE_S = 300
+_EARLY_START_BYTES = 32 << 20
+"""Inputs that take long enough to store for the launch to begin first."""
 
 
 class Submission:
@@ -240,7 +239,7 @@ class Submission:
                 lock.release()
             job = Job(folder)
             if self.waits_for_upload and self.backend.is_remote and not console.shell():
-                _ending_if_interrupted(folder, lambda: _wait_for_upload(job))
+                launching.ending_if_interrupted(folder, lambda: launching.wait_for_upload(job))
         return job
 
     def _launch_or_discard(self, folder: JobFolder, lock: BaseFileLock) -> None:
@@ -277,8 +276,14 @@ class Submission:
         if self.backend.is_remote and not self.spec.keep_warm:
             pooled.make_room(self.spec)
         orphans.note_place(self.spec)
+        is_early = folder.storing.exists()
         launched = supervision.launch(folder, self.backend, lock, self._variables)
-        _ending_if_interrupted(folder, launched.result)
+        if is_early:
+            with launching.discarding_on_error(folder, launched):
+                interrupts.allowed(lambda: self._write_payload(folder.pinned()))
+                folder.storing.unlink()
+            home_size.enforce(self.spec.home_size)
+        launching.ending_if_interrupted(folder, launched.result)
 
     def start_as_one(self, folders: list[JobFolder]) -> bool:
         """Have the backend start a sweep's stored trials together, if it can. They must still be launched."""
@@ -322,16 +327,12 @@ class Submission:
         folder.secret.write_text(secrets.token_hex(32))
         if twin:
             size = _share(twin, folder)
+        elif self.payload and self._starts_early and not folder.queued.exists():
+            folder.storing.touch()
+            self.payload.note_settings()
+            size = self.payload.size + self._write_files(folder)
         else:
-            store = Store(folder.data, home.cache(), name_of=name_of)
-            size = self.payload.write(folder, store) if self.payload else 0
-            if self.sends_files:
-                size += self.sent_files.write(folder.sent_files)
-                home_size.count(folder.sent_files)
-            elif not is_remote:  # What the store had already was not even written.
-                size = max(0, size - sum(store.borrowed.values()))
-            if folder.data.exists():
-                home.cache().trim(self.spec.store_size)
+            size = self._write_payload(folder) + self._write_files(folder)
         save(folder.plan, self.plan)
         command = {"the command": self.plan.command or ""}
         save(folder.sketch, self.payload.sketch(self.plan.trial) if self.payload else Sketch(helpers=command))
@@ -355,6 +356,28 @@ class Submission:
         folder.write_record(record)
         home_size.enforce(self.spec.home_size)
 
+    @property
+    def _starts_early(self) -> bool:
+        """How much a session's cell has to send is known only once that has been stored."""
+        is_large = bool(self.payload and self.payload.size >= _EARLY_START_BYTES)
+        return is_large and self.backend.layout.starts_early and not self.spec.session
+
+    def _write_payload(self, folder: JobFolder) -> int:
+        """Store the cell and its variables. Returns the bytes that they count for."""
+        store = Store(folder.data, home.cache(), name_of=name_of)
+        size = self.payload.write(folder, store) if self.payload else 0
+        if folder.data.exists():
+            home.cache().trim(self.spec.store_size)
+        # For a local job, what the data store had already was not even written.
+        return size if self.backend.is_remote else max(0, size - sum(store.borrowed.values()))
+
+    def _write_files(self, folder: JobFolder) -> int:
+        if not self.sends_files:
+            return 0
+        size = self.sent_files.write(folder.sent_files)
+        home_size.count(folder.sent_files)
+        return size
+
 
 def _share(twin: JobFolder, folder: JobFolder) -> int:
     """Link the twin's payload, which is never written again, into the folder. Returns its size."""
@@ -365,23 +388,3 @@ def _share(twin: JobFolder, folder: JobFolder) -> int:
         except OSError:
             shutil.copyfile(twin.path / name, folder.path / name)
     return twin.record.bytes_sent
-
-
-def _ending_if_interrupted(folder: JobFolder, wait: Callable[[], None]) -> None:
-    """After an interrupt, wait for the job to have ended. A second one leaves that to its supervisor."""
-    try:
-        interrupts.allowed(wait)
-    except KeyboardInterrupt:
-        with suppress(TrainerError):  # Its launch has failed anyway. The interrupt is the news.
-            supervision.request_end(folder, EndRequest(Status.STOPPED, "Interrupted"))
-            interrupts.allowed(wait)
-            interrupts.allowed(Job(folder).wait)
-        raise
-
-
-def _wait_for_upload(job: Job) -> None:
-    """A script or a shell may end at once, so there, wait until the job has its payload."""
-    shown, began = console.LiveText("status"), time.monotonic()
-    while not (state := job.awaited_state(began)).status.is_final and not job.folder.delivered.exists():
-        shown.show_status(state.reason)
-        time.sleep(0.05)

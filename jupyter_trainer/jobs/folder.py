@@ -65,6 +65,8 @@ class JobFolder(Layout):
     """Exists once `--home-size`, which it names, has taken its data."""
     launching = Entry("launching")
     """Exists while the first instances are being made. It stays if that was cut off."""
+    storing = Entry("storing")
+    """Exists while large inputs are being stored, after the job's launch has begun. It stays if that was cut off."""
     restarting = Entry("restarting")
     """Exists while lost instances are being replaced. It stays if that was cut off."""
     restarts = Entry("restarts")

@@ -43,6 +43,8 @@ class Facts:
     is_past_hold: bool = False
     has_sweep: bool = False
     """Whether the kernel that is to start it still lives."""
+    lacks_inputs: bool = False
+    """Whether the process that launched it has ended before it had stored them all."""
     end_request: EndRequest | None = None
     restarts: int = 0
     has_been_reached: bool = False
@@ -143,7 +145,7 @@ def decide(job: Facts, seen: Observation | None, lead: State, waited: Waited, tr
         return (
             Step.LEAVE if job.has_sweep else End(Status.STOPPED, "The kernel that ran its sweep ended before its turn")
         )
-    if job.phase is Phase.LAUNCHING:
+    if job.phase is Phase.LAUNCHING or job.lacks_inputs:
         return End(Status.FAILED, "The process that was starting it ended first. Run the job again.")
     if job.phase is Phase.RESTARTING:
         return Step.RESTART

@@ -5,6 +5,7 @@ import threading
 import time
 from collections.abc import Callable
 from contextlib import suppress
+from copy import deepcopy
 from dataclasses import dataclass, replace
 
 from ..backends import backend_of
@@ -17,7 +18,7 @@ from ..jobs.folder import JobFolder
 from ..runtime.folder.journal import Journal
 from ..runtime.folder.layout import from_fields, load_if_there, save
 from ..runtime.folder.state import State
-from ..runtime.protocol import checkpoints, event_files, messages, transfer
+from ..runtime.protocol import ahead, checkpoints, event_files, messages, transfer
 from ..runtime.protocol.wire import Channel, Message
 from ..runtime.status import Status
 
@@ -79,10 +80,11 @@ class Mirror:
         journal, source = self._folder.journal, self._source
         offset = (journal.stat().st_size if journal.exists() else 0) - source.base
         is_new_job = isinstance(self._channel.stream, Vouched) and not self._news.lead
-        self._ask(
-            messages.Sync(source.lead, offset, self._news.state, collects, lingers=is_new_job, takes_results=collects)
+        request = messages.Sync(source.lead, offset, self._news.state, collects, lingers=is_new_job)
+        self._ask(replace(request, takes_results=collects, takes_chunks=collects))
+        news, records = transfer.receive_past_chunks(
+            self._channel, self._folder.path, home.cache(), self._reporting("")
         )
-        news, records = self._channel.receive()
         self._news = from_fields(news, messages.News)
         self._small_results = self._channel.receive() if self._news.brings_results else None
         if self.has_new_lead:
@@ -98,7 +100,8 @@ class Mirror:
         if self._skew_s is None:
             skew_s = (self._news.now or time.time()) - time.time()
             self._skew_s = skew_s if abs(skew_s) > _SKEW_S else 0
-        state = from_fields(self._news.state, State)
+        # A copy, as the lead waits for news only if it is told its state exactly as it has sent it.
+        state = from_fields(deepcopy(self._news.state), State)
         return replace(
             state,
             attempt=max(state.attempt, self._source.attempt),
@@ -128,7 +131,8 @@ class Mirror:
         if self._source.attempt:
             checkpoints.send(channel, folder.checkpoints, self._reporting("Sending checkpoints"))
         is_cached = bool(folder.spec.keep_warm or folder.spec.session) or self._backend.has_storage
-        size = transfer.send(channel, folder.path, self._reporting("Sending"), is_cached=is_cached)
+        size = ahead.send_while(folder.storing, channel, self._reporting(""))
+        size += transfer.send(channel, folder.path, self._reporting("Sending"), is_cached=is_cached)
         if is_cached or folder.lender.exists():
             folder.write_record(replace(folder.record, bytes_sent=size))
         return True
@@ -183,10 +187,9 @@ class Mirror:
 
     def fetch_results(self) -> None:
         self._copy_checkpoints(self._reporting("Fetching checkpoints"))
-        if self._small_results and transfer.take_results(*self._small_results, self._folder.path):
-            return
-        self._ask(messages.Get())
-        transfer.receive(self._channel, self._folder.path, home.cache(), self._reporting("Fetching"))
+        if not (self._small_results and transfer.take_results(*self._small_results, self._folder.path)):
+            self._ask(messages.Get())
+            transfer.receive(self._channel, self._folder.path, home.cache(), self._reporting("Fetching"))
         if self._folder.data.exists():
             home.cache().trim(self._folder.spec.store_size)
 

@@ -62,7 +62,7 @@ class Supervisor:
         self._watches = Stopwatches()
         self._can_revive, self._has_revived, self._cause_of_death = isinstance(backend, Revives), False, ""
         self._last_trouble: Trouble | None = None
-        self._saw_it_start, self._shown_at = False, 0.0
+        self._has_launched, self._saw_it_start, self._shown_at = False, False, 0.0
         self.has_looked = threading.Event()
         """Set once the folder has news from this supervisor."""
         self.wake = threading.Event()
@@ -94,7 +94,7 @@ class Supervisor:
         _log.info("Launched on %s.", folder.spec.backend)
         folder.queued.unlink(missing_ok=True)
         folder.launching.unlink()
-        self._saw_it_start = True
+        self._has_launched = self._saw_it_start = True
         self._watches.note_contact()
 
     def run(self) -> None:
@@ -177,6 +177,7 @@ class Supervisor:
             # An adopted job's time is another machine's.
             is_past_hold=not folder.record.is_adopted and time.time() - folder.record.created > spec.hold,
             has_sweep=phase is Phase.QUEUED and awaits_its_turn(folder),
+            lacks_inputs=not self._has_launched and folder.storing.exists(),
             end_request=EndRequest.read(folder),
             restarts=folder.restarts.stat().st_size if folder.restarts.exists() else 0,
             has_been_reached=folder.source.exists(),

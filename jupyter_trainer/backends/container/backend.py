@@ -64,7 +64,11 @@ class ContainerBackend(Backend):
     def layout(self) -> InstanceLayout:
         working_dir = remote.working_dir(self.spec, self.notebook_folder)
         return InstanceLayout(
-            working_dir=working_dir, disposable_mounts=("/",), keeps_files=True, gpu_advice=_GPU_ADVICE
+            working_dir=working_dir,
+            disposable_mounts=("/",),
+            keeps_files=True,
+            starts_early=True,
+            gpu_advice=_GPU_ADVICE,
         )
 
     def review(self, also_noted: frozenset[str] = frozenset()) -> list[str]:

@@ -18,7 +18,7 @@ from ...runtime.agent.agent_args import AgentArgs
 from ...runtime.agent.workdir import BOOT_ENV
 from ...runtime.hosts.folders import NAME
 from ...runtime.processes import python_command
-from ...runtime.protocol import transfer
+from ...runtime.protocol import ahead, transfer
 from ...runtime.protocol.network import LOOPBACK
 from .. import bundle, orphans, remote
 from ..base import Backend, Finding
@@ -113,7 +113,8 @@ class HostBackend(Backend):
             link.reply(channel)
             if payload:
                 try:
-                    size = transfer.send(channel, folder.path, progress, is_cached=True)
+                    size = ahead.send_while(folder.storing, channel, progress)
+                    size += transfer.send(channel, folder.path, progress, is_cached=True)
                 except (ConnectionError, KeyError):
                     link.reply(channel)  # It says why it has stopped taking them, if it still can.
                     raise

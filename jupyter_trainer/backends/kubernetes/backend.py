@@ -71,6 +71,7 @@ class KubernetesBackend(Backend):
             # A TFJob's operator writes a TF_CONFIG of its own.
             own_variables=("TF_CONFIG",) if self.spec.kind == "tfjob" else (),
             has_queue=True,
+            starts_early=True,
             gpu_advice="If the cluster's GPU pods need a runtime class, name it with --runtime-class.",
         )
 

@@ -73,6 +73,7 @@ class SlurmBackend(HostBackend):
             has_project=self._is_in_place,
             keeps_files=True,
             has_queue=True,
+            starts_early=True,
             has_time_limit=True,
             gpu_advice="Check --partition and --gpu-type.",
         )

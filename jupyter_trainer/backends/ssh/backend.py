@@ -29,6 +29,7 @@ class SshBackend(HostBackend):
             is_on_users_disk=True,
             keeps_files=True,
             picks_free_gpus=True,
+            starts_early=True,
         )
 
     @property

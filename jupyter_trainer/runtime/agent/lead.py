@@ -78,10 +78,15 @@ class Lead:
         self._is_interrupted = self._is_terminating = self._is_told_to_end = False
         self._preparing = "Installing packages" if plan.requirements else "Starting"
         self._debugging = DebugCoordinator(plan, self._direct, self._note)
-        self._is_retrying = False
+        self._is_retrying = self._is_delivered = False
         self._latecomers: list[Send] = []
         self._pickling = ""
         self.state = State(lead=os.urandom(8).hex())
+
+    @property
+    def is_saving(self) -> bool:
+        """Whether the code has ended on the first node, where the results are then stored."""
+        return 0 not in self._unended
 
     def admit(self, node: int, send: Send) -> None:
         """Take in a node that has joined."""
@@ -259,6 +264,8 @@ class Lead:
         match event:
             case messages.Ready():
                 self._on_ready(event)
+            case messages.Delivered():
+                self._on_delivered()
             case messages.Unfit():
                 self._on_unfit(event)
             case messages.Lost():
@@ -305,10 +312,19 @@ class Lead:
         self.state.nodes[str(event.node)] = {"status": Status.RUNNING, "host": event.host}
         if len(self.state.nodes) < self._plan.nodes:
             return
-        self.state.started = time.time()
-        self._set(Status.RUNNING, "")
+        if self._is_delivered or not event.is_early:
+            self._begin()
         addresses = [address for _, address in sorted(self._addresses.items())]
         self._order(messages.Start(master_port=free_port(), addresses=addresses, attempt=self.state.attempt))
+
+    def _on_delivered(self) -> None:
+        self._is_delivered = True
+        if not self.state.started and len(self.state.nodes) == self._plan.nodes:
+            self._begin()
+
+    def _begin(self) -> None:
+        self.state.started = time.time()
+        self._set(Status.RUNNING, "")
         if self._plan.timeout_s:
             self._after(self._plan.timeout_s, self._time_out)
 

@@ -101,7 +101,9 @@ def _begin_again(args: AgentArgs) -> NoReturn:
 
 
 def _lead(args: AgentArgs, layout: Layout, plan: Plan, forked_ranks: list[ForkedRank]) -> int:
-    workdir = Workdir(layout, plan, args, partial(wait_for, layout.delivered)) if plan.remote else None
+    # A command waits for no chunk, and a session's ranks would be lost with an upload that is interrupted.
+    marks = [layout.delivered] if plan.command or plan.session else [layout.delivered, layout.loadable]
+    workdir = Workdir(layout, plan, args, partial(wait_for, *marks)) if plan.remote else None
     lead, cache = Lead(layout, plan), Cache(args.cache)
     sync_server = SyncServer(layout, cache, lead, has_other_machines=args.has_other_machines)
 

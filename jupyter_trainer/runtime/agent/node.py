@@ -99,7 +99,8 @@ class Node:
                 traceback.print_exc()
             self._give_up(str(error))
         else:
-            self._tell(messages.Ready(self._args.node, host=socket.gethostname(), address=self._free_address()))
+            host, is_early = socket.gethostname(), self._layout.is_arriving
+            self._tell(messages.Ready(self._args.node, host, self._free_address(), is_early))
 
     def _enter(self) -> None:
         os.chdir(self._workdir.enter() if self._workdir else self._plan.working_dir)

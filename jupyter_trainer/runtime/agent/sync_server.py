@@ -4,12 +4,13 @@ import json
 import math
 import socket
 import time
+from collections.abc import Callable
 from contextlib import suppress
 
 from ..folder import disk
 from ..folder.cache import Cache
 from ..folder.layout import Layout
-from ..protocol import checkpoints, event_files, messages, network, transfer
+from ..protocol import ahead, checkpoints, event_files, messages, network, transfer
 from ..protocol.wire import Channel, Message
 from ..status import Status
 from .lead import Lead
@@ -29,6 +30,7 @@ class SyncServer:
         self._layout, self._cache, self._lead = layout, cache, lead
         self._collectors: set[Channel] = set()
         self._tree = Tree(layout.path)
+        self._new_chunks: ahead.NewChunks | None = None
         self.is_released = False
         self.is_leaving = False
 
@@ -65,7 +67,8 @@ class SyncServer:
                 if request.attempt:
                     self._lead.notify(request)
                     checkpoints.receive(channel, layout.checkpoints)
-                transfer.receive(channel, layout.path, self._cache)
+                transfer.receive(channel, layout.path, self._cache, on_lacking_only_chunks=layout.loadable.touch)
+                self._lead.notify(messages.Delivered(node=0))  # Before a rank can go on, and have news of its own.
                 layout.delivered.touch()
             case messages.Get():
                 if request.payload:
@@ -105,13 +108,17 @@ class SyncServer:
         offset = request.offset if request.lead == self._lead.state.lead else 0
         lingers = request.lingers and layout.delivered.exists()
         deadline = time.monotonic() + (_LINGER_S if lingers else HEARTBEAT_S)
-        while True:
-            # In this order, a final state never comes with less than the whole journal.
+
+        def is_quiet() -> bool:
             state, size = self._state(), layout.journal.stat().st_size
-            has_ended = Status(state.get("status", Status.CREATED)).is_final
-            if (has_ended if lingers else size > offset or state != request.state) or time.monotonic() > deadline:
-                break
-            time.sleep(0.002 if lingers else 0.004)
+            has_news = _has_ended(state) if lingers else size > offset or state != request.state
+            return not has_news and time.monotonic() < deadline
+
+        while is_quiet():
+            if not (request.takes_chunks and self._send_new_chunks(channel, is_quiet)):
+                time.sleep(0.002 if lingers else 0.004)
+        # In this order, a final state never comes with less than the whole journal.
+        state, size = self._state(), layout.journal.stat().st_size
         with layout.journal.open("rb") as journal:
             journal.seek(offset)
             data = journal.read(_JOURNAL_BYTES)
@@ -124,10 +131,17 @@ class SyncServer:
             has_event_files=layout.logdir.exists(),
             now=time.time(),
         )
-        news.brings_results = request.takes_results and has_ended and not news.is_behind
+        news.brings_results = request.takes_results and _has_ended(state) and not news.is_behind
         channel.send(news.encode(), data)
         if news.brings_results:
             transfer.send_results(channel, layout.path)
+
+    def _send_new_chunks(self, channel: Channel, goes_on: Callable[[], bool]) -> bool:
+        """Send some of those that rank 0 has stored so far. Returns whether there were any."""
+        if not self._lead.is_saving:
+            return False
+        self._new_chunks = self._new_chunks or ahead.NewChunks(self._layout.path, skips_present=True)
+        return self._new_chunks.send(channel, goes_on)
 
     def _state(self) -> Message:
         with suppress(FileNotFoundError):  # The lead has only just started.
@@ -142,3 +156,7 @@ class SyncServer:
             if (time.monotonic() > deadline or self.is_leaving) and not self._collectors:
                 return
             time.sleep(0.005)
+
+
+def _has_ended(state: Message) -> bool:
+    return Status(state.get("status", Status.CREATED)).is_final

@@ -52,7 +52,7 @@ def settle_in(boot: Path, layout: Layout, scratch: Path) -> None:
 
 
 class Workdir:
-    """`fetch` returns once the payload is in the agent's folder."""
+    """`fetch` returns once the agent's folder has as much of the payload as the ranks need to start."""
 
     def __init__(self, layout: Layout, plan: Plan, args: AgentArgs, fetch: Callable[[], None]) -> None:
         self._layout, self._plan, self._args, self._fetch = layout, plan, args, fetch
@@ -142,6 +142,7 @@ def _oom_kills() -> int:
     return 0
 
 
-def wait_for(path: Path) -> None:
-    while not path.exists():
+def wait_for(*paths: Path) -> None:
+    """Wait until one of them exists."""
+    while not any(path.exists() for path in paths):
         time.sleep(0.005)

@@ -34,6 +34,8 @@ class Layout:
     returned_files = Entry("returned.zip")
     value_files = Entry("value-files")
     kept_files = Entry("kept")
+    loadable = Entry("loadable")
+    """Exists once an instance lacks only chunks of its payload."""
     delivered = Entry("delivered")
     released = Entry("released")
     exit_code = Entry("exit-code")
@@ -43,6 +45,11 @@ class Layout:
 
     def __init__(self, path: Path) -> None:
         self.path = path
+
+    @property
+    def is_arriving(self) -> bool:
+        """Whether the inputs may be loaded, but some of their chunks are still to come."""
+        return self.loadable.exists() and not self.delivered.exists()
 
 
 def write_atomically(path: Path, data: bytes | memoryview) -> None:

@@ -77,6 +77,8 @@ class Sync(Typed, kind="sync"):
     """Whether the lead is to give a job that has only just begun a moment to end, before it answers."""
     takes_results: bool = False
     """Whether small results may follow the news of the job's end, unasked."""
+    takes_chunks: bool = False
+    """Whether chunks of the results may be offered ahead of the news."""
 
 
 @dataclass
@@ -253,6 +255,12 @@ class Joined(NodeEvent, kind="joined"):
 class Ready(NodeEvent, kind="ready"):
     host: str
     address: str
+    is_early: bool = False
+    """Whether chunks of its payload are still to come. Its ranks may then begin to load, but the job does not begin."""
+
+
+class Delivered(NodeEvent, kind="delivered"):
+    """The lead's own node has all of its payload."""
 
 
 @dataclass

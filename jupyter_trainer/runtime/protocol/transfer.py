@@ -5,6 +5,7 @@ import io
 import re
 from collections.abc import Callable
 from contextlib import suppress
+from itertools import takewhile
 from pathlib import Path
 
 from ..folder.cache import Cache
@@ -23,6 +24,10 @@ _DIGEST = "[0-9a-f]{64}"
 _NAME = re.compile(rf"plan\.json|cell\.py|inputs|results|error|sent\.zip|returned\.zip|data/{_DIGEST}")
 
 
+def is_chunk(name: str) -> bool:
+    return name.startswith("data/") and bool(_NAME.fullmatch(name))
+
+
 def listing(folder: Path) -> dict[str, int]:
     """The size of each file that may travel. All of them are written once, whole."""
     paths = {path.relative_to(folder).as_posix(): path for path in (*folder.glob("*"), *folder.glob("data/*"))}
@@ -36,26 +41,50 @@ def send(channel: Channel, folder: Path, progress: Progress | None = None, *, is
 
     If that side `is_cached`, it may know the files of the working folder from an earlier job, as it does chunks.
     """
-    offered = listing(folder)
+    offered = _in_order_of_loading(folder, listing(folder))
     digests = {"sent.zip": _digest_of(folder / "sent.zip")} if is_cached and "sent.zip" in offered else {}
-    channel.send({"files": offered, "digests": digests})
+    size = make_offer(channel, folder, {"files": offered, "digests": digests}, progress)
+    channel.receive()
+    return size
+
+
+def _in_order_of_loading(folder: Path, sizes: dict[str, int]) -> dict[str, int]:
+    """The chunks follow the inputs, in the order in which those name them, so that a rank can load each as it comes."""
+    if "results" in sizes or "inputs" not in sizes:
+        return sizes
+    named = (f"data/{name}" for name in re.findall(_DIGEST, (folder / "inputs").read_text("latin-1")))
+    others = (name for name in sizes if not is_chunk(name))
+    return {name: sizes[name] for name in (*others, *named, *sizes) if name in sizes}
+
+
+def make_offer(
+    channel: Channel,
+    folder: Path,
+    offer: Message,
+    progress: Progress | None = None,
+    goes_on: Callable[[], bool] = lambda: True,
+) -> int:
+    """Send what the other side wants of an offer, for as long as it `goes_on`. Returns the bytes sent."""
+    channel.send(offer)
+    offered: dict[str, int] = offer["files"]
     answer = channel.receive()[0]
     wanted, pieces = answer["from"], PieceSender(channel, may_compress=answer.get("decompresses", False))
     if not wanted.keys() <= offered.keys():
         raise ConnectionError("the other side asked for a file that was not offered")
-    total = sum(offered.values())
-    lacking = sum(offered[name] - start for name, start in wanted.items())
-    done = total - lacking
+    total, sent = sum(offered.values()), 0
+    there = total - sum(offered[name] - start for name, start in wanted.items())
     for name, start in wanted.items():
         with (folder / name).open("rb") as file:
             file.seek(start)
             while piece := file.read(_STREAMED_BYTES):
+                if not goes_on():
+                    channel.send({})  # An empty piece ends the offer.
+                    return sent
                 pieces.send(piece)
-                done += len(piece)
+                sent += len(piece)
                 if progress:
-                    progress(done, total)
-    channel.receive()
-    return lacking
+                    progress(there + sent, total)
+    return sent
 
 
 def send_results(channel: Channel, folder: Path) -> None:
@@ -84,11 +113,41 @@ def _digest_of(path: Path) -> str:
     return checksum.hexdigest()
 
 
-def receive(channel: Channel, folder: Path, cache: Cache, progress: Progress | None = None) -> None:
+def receive(
+    channel: Channel,
+    folder: Path,
+    cache: Cache,
+    progress: Progress | None = None,
+    on_lacking_only_chunks: Callable[[], None] = lambda: None,
+) -> None:
     """Take those of the offered files that neither the folder nor the cache has."""
-    offer = channel.receive()[0]
+    offer, _ = receive_past_chunks(channel, folder, cache, progress)
+    if not _take_offer(channel, folder, offer, cache, progress, on_lacking_only_chunks):
+        raise ConnectionError("the other side broke off its transfer")
+    with suppress(OSError):  # All is here, whether or not the other side lives to hear it.
+        channel.send({})
+
+
+def receive_past_chunks(
+    channel: Channel, folder: Path, cache: Cache, progress: Progress | None = None
+) -> tuple[Message, bytes]:
+    """The next message, after any chunks that are sent ahead of it."""
+    while (received := channel.receive())[0].get("is_ahead"):
+        _take_offer(channel, folder, received[0], cache, progress)
+    return received
+
+
+def _take_offer(
+    channel: Channel,
+    folder: Path,
+    offer: Message,
+    cache: Cache,
+    progress: Progress | None,
+    on_lacking_only_chunks: Callable[[], None] = lambda: None,
+) -> bool:
+    """Returns False if the other side has ended the offer early."""
     offered: dict[str, int] = offer["files"]
-    digests = {name: name[5:] for name in offered if name.startswith("data/")} | offer["digests"]
+    digests = {name: name[5:] for name in offered if is_chunk(name)} | offer["digests"]
     if not all(map(_NAME.fullmatch, offered)) or not all(re.fullmatch(_DIGEST, each) for each in digests.values()):
         raise ConnectionError("the other side offered a file that is no part of a job")
     if digests:
@@ -101,17 +160,21 @@ def receive(channel: Channel, folder: Path, cache: Cache, progress: Progress | N
     starts = {name: path.stat().st_size if path.exists() else 0 for name, path in partials.items()}
     channel.send({"from": starts, "decompresses": True})
     total, done = sum(offered[name] for name in partials), sum(starts.values())
+    first_of_last_chunks = [None, *takewhile(is_chunk, reversed(partials))][-1]
     for name, partial in partials.items():
+        if name == first_of_last_chunks:
+            on_lacking_only_chunks()
         # By position, so that a connection that has been given up can only write the same bytes again.
         partial.touch()
         with partial.open("r+b") as file:
             file.seek(starts[name])
             while file.tell() < offered[name]:
-                done += file.write(receive_piece(channel))
+                if not (piece := receive_piece(channel)):
+                    return False
+                done += file.write(piece)
                 if progress:
                     progress(done, total)
         partial.replace(folder / name)
         if name in digests:
             cache.keep(digests[name], folder / name)
-    with suppress(OSError):  # All is here, whether or not the other side lives to hear it.
-        channel.send({})
+    return True

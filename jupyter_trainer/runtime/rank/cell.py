@@ -31,6 +31,7 @@ from ..variables.reply import VALUE, Reply
 from ..variables.store import Blob, Store
 from ..variables.unpacking import Unpacker
 from . import children, displays, link, live, lone_ranks
+from .arrival import store_of_inputs
 from .idle_gpus import IdleGpuWatch
 from .process_state import ProcessState
 from .shell import Shell
@@ -60,12 +61,16 @@ class Cell:
 
     def prepare(self) -> None:
         """Load the inputs. Raises `TrainerError` if one cannot be loaded."""
+        with store_of_inputs(self._layout) as store:
+            self._prepare_from(store)
+
+    def _prepare_from(self, store: Store) -> None:
         plan, namespace = self._plan, self.namespace
         self._enter_job()
         self._set_up_process()
         package = self._read_inputs()
         placement.begin_job(package.about.get("devices", ()), this_job.local_rank if plan.world_size > 1 else None)
-        inputs = Unpacker(package, Store(self._layout.data, maps=True), namespace, Ledger(keeps_batches=True))
+        inputs = Unpacker(package, store, namespace, Ledger(keeps_batches=True))
         state.restore_early(inputs.extras["ambient"])
         own_modules.import_all(inputs.extras["imports"])
         self._load(inputs)

@@ -219,7 +219,9 @@ class Packer(Outbound):
             "files": dict(sorted(file for files in self.files_by_part.values() for file in files.items())),
         }
         places = {span: self._atlas.find(span) for span in self._spans}
-        groups = dict(enumerate(self._new_groups(), self.ledger.next_block))
+        claims = {span: claim for claim, span in enumerate(self._spans)}
+        in_order_of_loading = sorted(self._new_groups(), key=lambda group: min(claims[span] for span in group))
+        groups = dict(enumerate(in_order_of_loading, self.ledger.next_block))
         blocks: dict[int, tuple[int, bool, bool, Blob]] = {}
         new = {number: block_of(group) for number, group in groups.items()}
         self.ledger.blocks |= new

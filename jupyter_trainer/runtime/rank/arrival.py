@@ -1,0 +1,33 @@
+"""Lets a rank load its inputs while their chunks are still on their way."""
+
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from ..folder.layout import Layout
+from ..variables.store import Store
+
+_LOOK_S = 0.005
+
+
+class _ArrivingStore(Store):
+    def __init__(self, layout: Layout) -> None:
+        super().__init__(layout.data, maps=True)
+        self._layout = layout
+
+    def path_of(self, name: str) -> Path:
+        path = super().path_of(name)
+        while self._layout.is_arriving and not path.exists():
+            time.sleep(_LOOK_S)
+        return path
+
+
+@contextmanager
+def store_of_inputs(layout: Layout) -> Iterator[Store]:
+    """The block is left only when all have arrived, as the job neither runs nor fails before it has begun."""
+    try:
+        yield _ArrivingStore(layout) if layout.is_arriving else Store(layout.data, maps=True)
+    finally:
+        while layout.is_arriving:
+            time.sleep(_LOOK_S)
