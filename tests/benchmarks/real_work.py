@@ -1,8 +1,11 @@
 """The workloads of real data, real models and real packages."""
 
+import psutil
 from backends import IMAGE, KUBECONFIG
 from bench import cell_s, peak_mb
 from on_this_machine import ANSWERED, LOAD, everyone
+
+from jupyter_trainer.backends.remote import IN_CONTAINER
 
 CLAIM = "training-data"
 ROWS = "rows = [{{'id': n, 'text': f'row {{n}}', 'score': n / 7}} for n in range({})]"
@@ -28,15 +31,23 @@ def _pickle_s(kernel, name):
     return cell_s(kernel, f"import pickle; pickle.loads(pickle.dumps({name}));")
 
 
-def _tenfold(bench, kernel, work, make, size, cell, check):
+def _with_warm_containers(kernel):
+    """The kernel's processes, and those of the containers that it has on this machine."""
+    hosts = [each for each in psutil.process_iter(["cmdline"]) if IN_CONTAINER.boot in str(each.info["cmdline"])]
+    return lambda: {*everyone(kernel)(), *hosts, *(each for host in hosts for each in host.children(recursive=True))}
+
+
+def _tenfold(bench, kernel, work, make, size, cell, check, *, load=LOAD, rounds=None):
     """Time and memory for ten times the size, each with an input that no job has had."""
     time, memory = bench.row(f"Ten times the {work}", "those", 10), bench.row("Peak memory for that", work, 10, "MB")
-    for count, side in ((size, "theirs"), (10 * size, "ours")) * min(bench.rounds, 2):
+    sizes = ((size, "theirs"), (10 * size, "ours"))
+    for count, side in sizes * (rounds or bench.rounds):
         kernel.run(f"%train clean --all\n{make.format(count)}")
         kernel.run("%%train\npass")
         getattr(time, side).append(cell_s(kernel, cell, check))
-        with bench.kernel(LOAD, "%train clean --all", make.format(count), "%%train\npass") as fresh:
-            getattr(memory, side).append(peak_mb(lambda: fresh.run(cell), everyone(fresh)))
+    for count, side in sizes * min(bench.rounds, 2):
+        with bench.kernel(load, "%train clean --all", make.format(count), "%%train\npass") as fresh:
+            getattr(memory, side).append(peak_mb(lambda: fresh.run(cell), _with_warm_containers(fresh)))
 
 
 def small_objects(bench):
@@ -52,16 +63,15 @@ def small_objects(bench):
 
 def texts(bench):
     check = "total == sum(map(len, texts))"
-    with bench.kernel(LOAD, "%train config -b docker --keep-warm 5m", TEXTS.format(100_000)) as kernel:
+    load = f"{LOAD}\n%train config -b docker --keep-warm 5m"
+    with bench.kernel(load, TEXTS.format(100_000)) as kernel:
         row = bench.row("100,000 strings with `?` and `[`, to a warm container", "an empty job and a pickle", 3)
         bench.in_turn(
             row,
             lambda: cell_s(kernel, READ_TEXTS, check),
             lambda: cell_s(kernel, "%%train\nanswer = 42", ANSWERED) + _pickle_s(kernel, "texts"),
         )
-        kernel.run(TEXTS.format(1_000_000))
-        tenfold = bench.row("Ten times the strings", "those", 10)
-        tenfold.ours, tenfold.theirs = [cell_s(kernel, READ_TEXTS, check) for _ in row.ours], row.ours
+        _tenfold(bench, kernel, "strings", TEXTS, 100_000, READ_TEXTS, check, load=load)
 
 
 def model(bench):
@@ -75,7 +85,7 @@ def model(bench):
             lambda: timed(f"%%train\n{CHANGE}"),
             lambda: timed(SAVE_AND_LOAD),
         )
-        _tenfold(bench, kernel, "tensors", MODEL, 800, f"%%train\n{CHANGE}", IS_CHANGED)
+        _tenfold(bench, kernel, "tensors", MODEL, 800, f"%%train\n{CHANGE}", IS_CHANGED, rounds=min(bench.rounds, 2))
 
 
 def _packages(bench, place, options):
