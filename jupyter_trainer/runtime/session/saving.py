@@ -84,7 +84,7 @@ class SavedValues(Unpacker):
 
     def _part(self, part: int) -> Any:
         if part not in self._values:
-            self._values[part] = self._load(self.store.get(self._index["parts"][part][1]), part)
+            self._values[part] = self._load(self._index["parts"][part][1], part)
         return self._values[part]
 
     def resolve(self, number: Any) -> Any:

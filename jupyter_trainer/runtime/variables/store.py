@@ -1,12 +1,13 @@
 """Bytes on disk, in chunks named by their hash."""
 
 import hashlib
+import io
 import mmap
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any, BinaryIO, TypeVar
 
 from ..folder.cache import Cache
 from ..folder.layout import write_atomically
@@ -94,6 +95,13 @@ class Store:
     def get(self, blob: Blob) -> bytes:
         return blob if isinstance(blob, bytes) else b"".join(self.path_of(name).read_bytes() for name in blob)
 
+    def open(self, blob: Blob) -> BinaryIO:
+        """The data as a file, so that a large pickle is never in memory beside what is made of it."""
+        if isinstance(blob, bytes):
+            return io.BytesIO(blob)
+        self.check(blob)
+        return io.BufferedReader(_Joined(map(self.path_of, blob)))
+
     def read_into(self, blob: Blob, target: memoryview) -> None:
         if isinstance(blob, bytes):
             target[:] = blob
@@ -135,6 +143,21 @@ class Store:
     def path_of(self, name: str) -> Path:
         assert self.folder is not None, "only a store with a folder makes chunks"
         return self.folder / name
+
+
+class _Joined(io.RawIOBase):
+    """Reads files one after the other."""
+
+    def __init__(self, paths: Iterator[Path]) -> None:
+        self._paths, self._current = paths, io.BytesIO()
+
+    def readable(self) -> bool:
+        return True
+
+    def readinto(self, buffer: Any) -> int:
+        while not (count := self._current.readinto(buffer)) and (path := next(self._paths, None)):
+            self._current = io.BytesIO(path.read_bytes())
+        return count
 
 
 def _is_equal(stored: mmap.mmap, chunk: memoryview) -> bool:

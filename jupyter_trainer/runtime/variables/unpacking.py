@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import io
 import os
 import pickle
 import sys
@@ -10,7 +9,7 @@ from collections.abc import Callable, Iterator
 from contextlib import suppress
 from importlib import import_module
 from types import FunctionType
-from typing import Any, ClassVar
+from typing import Any, BinaryIO, ClassVar
 
 from . import passwords, paths, placement
 from .bulk import without_collecting
@@ -21,7 +20,7 @@ from .memory import Block, Place
 from .packing import Package
 from .plain_data import unbundle
 from .references import Walker
-from .store import Store
+from .store import Blob, Store
 
 
 class Unpacker:
@@ -72,7 +71,7 @@ class Unpacker:
         self._begin()
         for part, (name, blob, notes) in enumerate(index["parts"], self._first_part):
             self.notes = list(notes)
-            value = self._load(self.store.get(blob), part)
+            value = self._load(blob, part)
             self.keep_notes(name)
             yield name, value
         ledger.forget(index["temporaries"])
@@ -101,12 +100,12 @@ class Unpacker:
         self.notes = []
 
     @without_collecting()
-    def _load(self, data: bytes, part: int) -> Any:
-        unpickler: Any = _Unpickler(data, self)
+    def _load(self, blob: Blob, part: int) -> Any:
+        unpickler: Any = _Unpickler(self.store.open(blob), self)
         try:
             value = unpickler.load()
         except Exception:
-            unpickler = _Salvager(data, self)
+            unpickler = _Salvager(self.store.open(blob), self)
             try:
                 value = unpickler.load()
             except Exception as error:
@@ -168,8 +167,8 @@ class Unpacker:
 
 
 class _Unpickler(pickle.Unpickler):
-    def __init__(self, data: bytes, unpacker: Unpacker) -> None:
-        super().__init__(io.BytesIO(data))
+    def __init__(self, file: BinaryIO, unpacker: Unpacker) -> None:
+        super().__init__(file)
         self._unpacker = unpacker
 
     def persistent_load(self, pid: int) -> Any:
@@ -225,8 +224,8 @@ class _Salvager(pickle._Unpickler):
         )
     }
 
-    def __init__(self, data: bytes, unpacker: Unpacker) -> None:
-        super().__init__(io.BytesIO(data))
+    def __init__(self, file: BinaryIO, unpacker: Unpacker) -> None:
+        super().__init__(file)
         self.unpacker = unpacker
 
     def persistent_load(self, pid: int) -> Any:
