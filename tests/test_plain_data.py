@@ -10,6 +10,7 @@ from fnmatch import fnmatch
 import pytest
 
 from jupyter_trainer.capture.files import _foreign_to
+from jupyter_trainer.runtime.variables import plain_data
 from jupyter_trainer.runtime.variables.ledger import Ledger
 from jupyter_trainer.runtime.variables.packing import Packer, UnsendableError
 from jupyter_trainer.runtime.variables.reducers import Pickler
@@ -185,6 +186,34 @@ def test_an_item_that_stands_twice_has_one_number():
     (batch,) = packer.ledger.batches
     assert list(map(packer.ledger.number_of, rows)) == [*batch.numbers, batch.numbers[0]]
     assert packer.ledger.number_of([0]) is None
+
+
+def _rows_that_share(rng):
+    """Several runs of rows, of which a few, some or many have a text, a container or the whole in common."""
+    texts = [rng.choice([str, str.encode])(f"text {n}") for n in range(rng.choice([3, 400, 900]))]
+    rows = [rng.choice([{"in": [rng.choice(texts)], "own": f"{n}."}, (n, [], ()), f"row {n}", n]) for n in range(7000)]
+    root = rows if rng.random() < 0.5 else {(n, rng.choice(texts)): row for n, row in enumerate(rows)}
+    records = [row for row in rows if type(row) is dict]
+    for _ in range(rng.choice([0, 0, 1, 20])):
+        rng.choice(records)["other"] = rng.choice([root, rng.choice(records), rng.choice(records)["in"]])
+    return root, records[:: rng.choice([1, 500])]
+
+
+def test_rows_arrive_with_all_that_they_share_whether_in_pieces_or_whole(monkeypatch):
+    joined, join = [], plain_data._join
+    monkeypatch.setattr(plain_data, "_join", lambda *given: joined.append(1) or join(*given))
+    for seed in range(30):
+        (root, chosen), packer = _rows_that_share(random.Random(seed)), Packer({}, Ledger(keeps_batches=True))
+        packer.add("root", root)
+        packer.add("chosen", chosen)
+        unpacker = Unpacker(packer.finish(Store()), Store(), {})
+        loaded = dict(unpacker.load())
+        # A pickle shows which containers and texts are one object.
+        assert pickle.dumps([loaded["root"], loaded["chosen"]]) == pickle.dumps([root, chosen]), seed
+        numbers = [packer.ledger.number_of(row["in"]) for row in chosen]
+        assert [unpacker.ledger.number_of(row["in"]) for row in loaded["chosen"]] == numbers, seed
+        assert None not in numbers
+    assert 5 < len(joined) < 25
 
 
 def test_ordered_dict_takes_its_order_and_its_attributes_along(kernel):

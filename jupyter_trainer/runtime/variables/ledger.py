@@ -1,8 +1,9 @@
 """The numbers under which both sides know the objects and memory that have travelled."""
 
 import sys
+from array import array
 from bisect import bisect_left
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from functools import cached_property
 from itertools import takewhile
 from typing import Any
@@ -34,8 +35,8 @@ class Batch:
         return self.numbers[order[at]] if at < len(order) and objects[order[at]] is obj else None
 
     @cached_property
-    def _by_address(self) -> list[int]:
-        return sorted(range(len(self.objects)), key=list(map(id, self.objects)).__getitem__)
+    def _by_address(self) -> Sequence[int]:
+        return array("q", sorted(range(len(self.objects)), key=list(map(id, self.objects)).__getitem__))
 
     @property
     def has_temporaries(self) -> bool:
@@ -53,7 +54,7 @@ class Ledger:
     """
 
     def __init__(self, *, keeps_batches: bool = False) -> None:
-        self._keeps_batches = keeps_batches
+        self.keeps_batches = keeps_batches
         self.batches: list[Batch] = []
         self.objects: dict[int, Any] = {}
         self.numbers: dict[int, int] = {}
@@ -62,7 +63,7 @@ class Ledger:
         self.next_block = 0
 
     def copy(self) -> "Ledger":
-        twin = Ledger(keeps_batches=self._keeps_batches)
+        twin = Ledger(keeps_batches=self.keeps_batches)
         twin.batches = self.batches.copy()
         twin.objects, twin.numbers, twin.blocks = self.objects.copy(), self.numbers.copy(), self.blocks.copy()
         twin.next_part, twin.next_block = self.next_part, self.next_block
@@ -103,7 +104,7 @@ class Ledger:
         self.objects[first], self.numbers[id(containers[0])] = containers[0], first
         if len(containers) > 1:
             self.batches.append(Batch(first + 1, containers[1:]))
-        if len(self.batches) > (_MOST_BATCHES if self._keeps_batches else 0):
+        if len(self.batches) > (_MOST_BATCHES if self.keeps_batches else 0):
             self.spell_out([min(self.batches, key=lambda batch: len(batch.objects))])
 
     def spell_out(self, batches: list[Batch]) -> None:

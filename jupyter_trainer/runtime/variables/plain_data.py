@@ -8,7 +8,7 @@ import io
 import pickle
 import sys
 from collections.abc import Callable, Iterable, Iterator
-from itertools import chain, islice
+from itertools import chain, compress, islice, pairwise
 from typing import Any
 
 from .bulk import CONTAINERS, RUN
@@ -18,6 +18,9 @@ MANY = 1000
 """The length from which a list or dict is looked at."""
 _DEEPEST = 50
 _RECORD_LENGTH = 50
+_MOST_SHARED = 500
+"""Each piece begins by referring to all of them."""
+_EMPTY = ()
 _FIRST_INDEX = 1 << 31
 """Within a part, the indexes of pickle's own memo stay below this."""
 _PROTOCOL = 5
@@ -26,7 +29,11 @@ _HELD_ONCE = max(map(sys.getrefcount, [object()])) + 2
 """The reference count of an item of a list, if only its container and the survey's `members` have it besides."""
 
 Bundle = list[Any]
-"""The number of its first object; the objects that it only refers to; and a pickle of its own objects."""
+"""The number of its first object; the objects that it only refers to; and a pickle of its own objects.
+
+In place of that pickle there may be whether it is a dict, its *pieces* and their offsets. A piece is a pickle of one
+run of its members. Pieces are several times as fast to make, as pickle's memo of each stays in the processor's cache.
+"""
 PickTexts = Callable[[list[str]], list[str]]
 
 
@@ -53,93 +60,177 @@ class Bundler:
         Those objects are left to the part's own pickler, as are those whose id is in `own`, and the `special_texts`.
         """
         try:
-            inside, outside = self._survey(root, own, special_texts)
+            survey = _Survey(root, self._ledger, own, self.met, special_texts)
         except _NotPlainError:
             return None
+        inside = survey.inside
         first, self._next = self._next, self._next + len(inside)
         self._ledger.enter_bundle(first, inside)
-        file = io.BytesIO()
+        data: bytes | tuple[Any, ...]
+        # A session keeps no batches, and may run on an earlier release, which cannot load pieces.
+        if survey.is_divisible and self._ledger.keeps_batches:
+            outside = tuple((survey.outside | survey.shared_texts).values())
+            runs = zip(_runs(_all_members(root)), pairwise(survey.ends), strict=True)
+            pieces, offsets = _dumps(((run, inside[start:end]) for run, (start, end) in runs), outside)
+            data = (type(root) is dict, pieces, *offsets)
+        else:
+            outside = tuple(survey.outside.values())
+            data, _ = _dumps([inside], outside)
+        self.met |= {id(outside), id(data)}  # So that the batches are not sorted, only to be searched for these.
+        return [first, outside, data]
+
+
+def _dumps(values: Iterable[Any], outside: tuple[Any, ...]) -> tuple[bytes, list[int]]:
+    """A pickle of each, end to end, and the offsets between which they lie."""
+    file, offsets = io.BytesIO(), [0]
+    for value in values:
         pickler = pickle.Pickler(file, _PROTOCOL)
         pickler.memo = {id(obj): (index, obj) for index, obj in enumerate(outside)}
-        pickler.dump(inside)
-        return [first, outside, file.getvalue()]
+        pickler.dump(value)
+        offsets.append(file.tell())
+    return file.getvalue(), offsets
 
-    def _survey(self, root: Any, own: set[int], special_texts: PickTexts) -> tuple[list[Any], tuple[Any, ...]]:
-        """Walk what `root` holds, level by level. Returns its containers in order, and what stays outside."""
-        inside, outside, seen, done = [root], dict[int, Any](), {id(root), id(())}, 0
+
+class _Survey:
+    """Walks what `root` holds: one run of its members after the other, and each level by level."""
+
+    def __init__(self, root: Any, ledger: Ledger, own: set[int], met: set[int], special_texts: PickTexts) -> None:
+        self._ledger, self._own, self._met, self._special_texts = ledger, own, met, special_texts
+        self._seen, self._is_tree = {id(root)}, True
+        self.inside = [root]
+        """Its containers, in order."""
+        self.ends = [1]
+        """Where in `inside` the root ends, and then the containers of each run."""
+        self.outside: dict[int, Any] = {}
+        self.shared_texts: dict[int, Any] = {}
+        """The short ones that have several holders, for as long as it `is_divisible`."""
+        for run in _runs(_all_members(root)):
+            self._walk(run)
+            self.ends.append(len(self.inside))
+
+    @property
+    def is_divisible(self) -> bool:
+        """Whether the runs have only a few objects in common, and none of its own containers."""
+        return self._is_tree and len(self.outside) + len(self.shared_texts) <= _MOST_SHARED
+
+    def _walk(self, run: list[Any]) -> None:
+        level: Iterable[list[Any]] = [run]
         for _ in range(_DEEPEST):
-            level, done = inside[done:], len(inside)
-            for members in _members(level, special_texts):
-                objects, texts = _sort_out(members, special_texts)
-                outside |= _by_id(texts)
-                # What has a single holder cannot have been met before, here or in an earlier part.
-                if max(map(sys.getrefcount, objects), default=0) > _HELD_ONCE:
-                    found = {key: obj for key, obj in _by_id(objects).items() if key not in seen}
-                    seen.update(found)
-                    outside |= self._take_known(found, own)
-                    objects = list(found.values())
-                if not set(map(type, objects)) <= CONTAINERS:
-                    raise _NotPlainError
-                inside += objects
-            if done == len(inside):
-                return inside, tuple(outside.values())
+            containers = [*chain.from_iterable(map(self._new_containers, level))]
+            if not containers:
+                return
+            self.inside += containers
+            level = _members(containers, self._special_texts)
         raise _NotPlainError
 
-    def _take_known(self, found: dict[int, Any], own: set[int]) -> dict[int, Any]:
-        """Take the objects that both sides have out of `found`."""
-        if found:
-            self._ledger.spell_out(self._ledger.batches)
-        known = {key: found.pop(key) for key in (found.keys() & self._ledger.numbers.keys()) | (found.keys() & own)}
-        if not self.met.isdisjoint(found):
+    def _new_containers(self, members: list[Any]) -> list[Any]:
+        objects, texts = _sort_out(members)
+        self.outside |= _by_id(_staying_outside(texts, self._special_texts))
+        if self.is_divisible:
+            self.shared_texts |= _by_id(_with_other_holders(texts))
+        # What has a single holder cannot have been met before, here or in an earlier part.
+        if _with_other_holders(objects):
+            objects = self._not_met_before([each for each in objects if each is not _EMPTY])
+        if not set(map(type, objects)) <= CONTAINERS:
             raise _NotPlainError
-        return known
+        return objects
+
+    def _not_met_before(self, objects: list[Any]) -> list[Any]:
+        """Leave out repeats, and the objects that both sides have, which stay outside."""
+        ledger, found = self._ledger, _by_id(objects)
+        if found:
+            ledger.spell_out(ledger.batches)
+        known = (found.keys() & ledger.numbers.keys()) | (found.keys() & self._own)
+        self.outside |= {key: found.pop(key) for key in known}
+        new = {key: obj for key, obj in found.items() if key not in self._seen}
+        if not self._met.isdisjoint(new):
+            raise _NotPlainError
+        self._is_tree &= len(new) == len(found)
+        self._seen.update(new)
+        return list(new.values())
+
+
+def _with_other_holders(objects: list[Any]) -> list[Any]:
+    """Those that anything holds besides their container, a run and this list."""
+    if max(map(sys.getrefcount, objects), default=0) <= _HELD_ONCE:
+        return []
+    return list(compress(objects, [*map(_HELD_ONCE.__lt__, map(sys.getrefcount, objects))]))
 
 
 def _by_id(objects: list[Any]) -> dict[int, Any]:
     return dict(zip(map(id, objects), objects, strict=True))
 
 
+def _all_members(root: Any) -> Iterable[Any]:
+    return chain(root, root.values()) if type(root) is dict else root
+
+
+def _runs(members: Iterable[Any]) -> Iterator[list[Any]]:
+    members = iter(members)
+    while run := list(islice(members, 4 * RUN)):
+        yield run
+
+
 def _members(holders: list[Any], special_texts: PickTexts) -> Iterator[list[Any]]:
-    """What they hold, in runs. Keys that are ordinary texts may be left out."""
+    """What they hold, in runs. Of equal keys that are ordinary texts, one may stand for all."""
     for start in range(0, len(holders), RUN):
         containers = holders[start : start + RUN]
         dicts = [each for each in containers if type(each) is dict]
-        are_records = len(dicts) == len(containers) and _have_ordinary_keys(dicts, special_texts)
-        for parts in ([] if are_records else containers, map(dict.values, dicts)):
-            members = chain.from_iterable(parts)
-            while run := list(islice(members, 4 * RUN)):
-                yield run
+        keys = _ordinary_keys(dicts, special_texts) if len(dicts) == len(containers) else None
+        yield from [keys] if keys else _runs(chain.from_iterable(containers))
+        yield from _runs(chain.from_iterable(map(dict.values, dicts)))
 
 
-def _have_ordinary_keys(dicts: list[Any], special_texts: PickTexts) -> bool:
-    """Whether they are small, and each key is a short text with no meaning to us. Equal keys are looked at once."""
+def _ordinary_keys(dicts: list[Any], special_texts: PickTexts) -> list[Any] | None:
+    """The distinct ones, if the dicts are small, and each key is a short text with no meaning to us."""
     size = sum(map(len, dicts))
     # The collector reports a dict's values, and its keys too unless each is a plain `str`.
     if size > _RECORD_LENGTH * RUN or len(gc.get_referents(*dicts)) != size:
-        return False
-    return not any(_sort_out(list(set().union(*dicts)), special_texts))
+        return None
+    objects, texts = _sort_out(keys := list(set().union(*dicts)))
+    return None if objects or _staying_outside(texts, special_texts) else keys
 
 
-def _sort_out(members: list[Any], special_texts: PickTexts) -> tuple[list[Any], list[Any]]:
-    """What is neither a number nor a text; and the texts that stay outside. A long one would only be copied twice."""
+def _sort_out(members: list[Any]) -> tuple[list[Any], list[Any]]:
+    """What is neither a number nor a text; and the texts. Both lists are new."""
     classes = set(map(type, members))
     objects = [each for each in members if type(each) not in _LEAVES] if classes - _LEAVES else []
-    strings = members if classes == {str} else [each for each in members if type(each) is str]
-    if bytes not in classes and max(map(len, strings), default=0) < LONG_TEXT:
-        return objects, special_texts(strings)
-    long_texts = [each for each in members if type(each) in TEXTS and len(each) >= LONG_TEXT]
-    return objects, long_texts + special_texts([each for each in strings if len(each) < LONG_TEXT])
+    if classes <= TEXTS:
+        return objects, members.copy()
+    return objects, [each for each in members if type(each) in TEXTS] if classes & TEXTS else []
+
+
+def _staying_outside(texts: list[Any], special_texts: PickTexts) -> list[Any]:
+    """The special ones, and the long ones, which would only be copied twice."""
+    if bytes not in set(map(type, texts)) and max(map(len, texts), default=0) < LONG_TEXT:
+        return special_texts(texts)
+    strings = [each for each in texts if type(each) is str and len(each) < LONG_TEXT]
+    return [each for each in texts if len(each) >= LONG_TEXT] + special_texts(strings)
 
 
 def unbundle(bundle: Bundle, ledger: Ledger) -> Any:
     first, outside, data = bundle
-    # An unpickler's memo cannot be set, so a few opcodes ahead of the data fill it.
-    into_memo = pickle.NONE + pickle.BINPERSID + pickle.MEMOIZE + pickle.POP
-    inside = _Unpickler(into_memo * len(outside) + data, outside).load()
+    inside = _loads(data, outside) if isinstance(data, bytes) else _join(outside, *data)
     if first in ledger.objects:  # From an attempt to load the part that has failed.
         ledger.forget(range(first, first + len(inside)))
     ledger.enter_bundle(first, inside)
     return inside[0]
+
+
+def _join(outside: tuple[Any, ...], is_dict: bool, pieces: bytes, *offsets: int) -> list[Any]:
+    members, containers = [], []
+    for start, end in pairwise(offsets):
+        run, inside = _loads(pieces[start:end], outside)
+        members += run
+        containers += inside
+    half = len(members) // 2
+    return [dict(zip(members[:half], members[half:], strict=True)) if is_dict else members, *containers]
+
+
+def _loads(data: bytes, outside: tuple[Any, ...]) -> Any:
+    # An unpickler's memo cannot be set, so a few opcodes ahead of the data fill it.
+    into_memo = pickle.NONE + pickle.BINPERSID + pickle.MEMOIZE + pickle.POP
+    return _Unpickler(into_memo * len(outside) + data, outside).load()
 
 
 class _Unpickler(pickle.Unpickler):

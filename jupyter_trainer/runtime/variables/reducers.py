@@ -214,10 +214,10 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
             return self.own.get(id(obj)) or (paths.in_notebook(obj) if self.out.is_reply else obj)
         key = id(obj)
         number = self.ledger.numbers.get(key, self.own.get(key))
-        if number is not None or type(obj) not in CONTAINERS:
+        if number is not None or type(obj) not in CONTAINERS or (self.bundler and key in self.bundler.met):
             return number
         number = self.ledger.number_of(obj) if self.ledger.batches else None
-        if number is not None or not self.bundler or key in self.bundler.met:
+        if number is not None or not self.bundler:
             return number
         self.bundler.met.add(key)
         is_large = type(obj) in (list, dict) and len(obj) >= MANY
