@@ -79,12 +79,30 @@ def test_job_whose_inputs_are_never_all_stored_leaves_nothing(half_stored, backe
 
 
 @everywhere
-def test_job_fails_if_its_kernel_dies_before_all_is_stored(half_stored, backend, home):
+def test_job_fails_if_its_kernel_dies_before_all_is_stored(half_stored, new_kernel, backend, home):
     half_stored().kill()
     (job,) = stored_jobs()
     assert job.wait(60) == "Failed"
     assert "The process that was starting it ended first" in job.state().reason
+    assert "zlib.crc32(data)" in job.folder.cell.read_text()
+    assert "have not all been stored" in new_kernel().refusal("%train export early --format kfp -o early.py")
     eventually(lambda: not leftovers(backend, selector(home, "early")))
+
+
+@pytest.mark.backends("docker")
+def test_job_whose_instances_cannot_be_removed_then_stays_for_clean(half_stored, home, tmp_path, cli):
+    with faults.Containers(home, tmp_path) as stage:
+        stage.set_up("docker", is_cramped=False, has_tokens=False)
+        kernel = half_stored(stage.options)
+        label = selector(home, "early")
+        stage.proxy.to_refuse += [b"DELETE "] * 100
+        let_go(tmp_path, "full")
+        assert "`clean` tries again to remove them" in kernel.finish().warnings
+        assert leftovers("docker", label)
+        assert not (home / "jobs/early/data").exists()
+        stage.proxy.to_refuse.clear()
+        cli("clean", "--all")
+        assert not leftovers("docker", label)
 
 
 # The marks lie between 20 arrays of 2 MB, and say in the job that all before them has been loaded.
@@ -135,10 +153,13 @@ def test_inputs_are_loaded_while_others_are_on_their_way(half_loaded, is_cut):
 
 
 @pytest.mark.backends("docker")
-def test_input_that_cannot_be_loaded_is_named_although_others_were_on_their_way(half_loaded):
-    kernel, stage, job = half_loaded(ending="1 / 0")
+@pytest.mark.parametrize(
+    ("ending", "words"), [("1 / 0", 'cannot load "layers": ZeroDivisionError'), ("__import__('os').abort()", "SIGABRT")]
+)
+def test_job_that_cannot_load_an_input_fails_as_it_does_after_the_upload(half_loaded, ending, words):
+    kernel, stage, job = half_loaded(ending)
     stage.proxy.resume()
-    assert 'cannot load "layers": ZeroDivisionError' in kernel.finish().error[1]
+    assert words in kernel.finish().error[1]
     assert job.state().started
 
 

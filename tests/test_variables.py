@@ -223,6 +223,25 @@ def test_attributes_that_a_standard_class_does_not_pickle_travel_both_ways(kerne
     assert kernel.value("[same[0]['a'], list(map(repr, same[1:])) == before]") == [2, True]
 
 
+def test_attributes_of_paths_and_random_generators_travel_both_ways(kernel):
+    kernel.run(
+        "import pathlib, random\nclass Place(type(pathlib.Path())): pass\nclass Dice(random.Random): pass\n"
+        "values = [Place('a/b'), Place('/a/b'), Dice(1), random.Random(1)]\n"
+        "same, twin = list(values), random.Random(1)\n"
+        "for value in values: value.sent = 1; value.gone = 2\n"
+        "bare = Dice(1); bare.only = 0"
+    )
+    cell = kernel.run(
+        "%%train\nfor value in values: value.back = value.sent + 1; del value.gone\n"
+        "drawn = [each.random() for each in (*values[2:], bare)]; del bare.only; made = Place('c'); made.tag = 3"
+    )
+    assert not cell.warnings
+    assert kernel.value("[[value.sent, value.back, hasattr(value, 'gone')] for value in same]") == [[1, 2, False]] * 4
+    assert kernel.value("[*map(str, same[:2]), made.tag, hasattr(bare, 'only')]") == ["a/b", "/a/b", 3, False]
+    assert kernel.value("drawn == [twin.random()] * 3")
+    assert kernel.value("[each.random() for each in (*same[2:], bare)] == [twin.random()] * 3")
+
+
 def test_attributes_of_a_data_frame_travel_both_ways(kernel):
     kernel.run("import pandas; same = frame = pandas.DataFrame({'word': ['a']}); frame.split = 'train'; frame.old = 0")
     kernel.run("words = frame['word']; words.str.upper()")

@@ -133,8 +133,9 @@ class Payload:
         classes = origins.class_sources(self.packer.definitions, self.namespace.get("In"))
         return function_sources(self.packer.definitions, self.packer.sources) | classes | module_sources(self.libraries)
 
-    def note_settings(self) -> None:
-        """Read the libraries' settings ahead of `write`, as a launch imports libraries in another thread."""
+    def begin_writing(self, layout: Layout) -> None:
+        """Do the quick part of `write` ahead of a launch, whose imports in another thread could change the settings."""
+        self._write_cell(layout)
         self._ambient = state.capture(history.cells_of(self.namespace))
 
     def write(self, layout: Layout, store: Store) -> int:
@@ -161,8 +162,11 @@ class Payload:
         package.about.update(classes=classes, imports=origins.import_lines(self.namespace))
         return package
 
+    def _write_cell(self, layout: Layout) -> None:
+        write_atomically(layout.cell, self.source.text.encode())
+
     def _store(self, package: Package, layout: Layout) -> int:
-        layout.cell.write_text(self.source.text, encoding="utf-8", newline="\n")
+        self._write_cell(layout)
         write_atomically(layout.inputs, package.to_bytes())
         return int(sum(package.about["sizes"].values()))
 

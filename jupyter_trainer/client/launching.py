@@ -10,7 +10,9 @@ from ..errors import TrainerError
 from ..jobs.folder import JobFolder
 from ..lifecycle import supervision
 from ..lifecycle.phase import EndRequest
+from ..lifecycle.supervisor import NOT_REMOVED
 from ..runtime.folder import disk
+from ..runtime.folder.journal import JournalReader
 from ..runtime.status import Status
 from .job import Job
 
@@ -24,7 +26,11 @@ def discarding_on_error(folder: JobFolder, launched: Future[None]) -> Iterator[N
         supervision.request_end(folder, EndRequest(Status.STOPPED, "Its inputs could not all be stored"))
         if not interrupts.allowed(launched.exception):
             interrupts.allowed(Job(folder).wait)
-        disk.remove_tree(folder.path)
+        notes = (record["text"] for record in JournalReader(folder.journal).read() if record["kind"] == "note")
+        if warning := next((text for text in notes if text.startswith(NOT_REMOVED)), None):
+            console.warn(warning)
+        # The folder says where any instances are that remain.
+        disk.remove_tree(folder.data if warning else folder.path)
         raise
 
 

@@ -329,7 +329,7 @@ class Submission:
             size = _share(twin, folder)
         elif self.payload and self._starts_early and not folder.queued.exists():
             folder.storing.touch()
-            self.payload.note_settings()
+            self.payload.begin_writing(folder)
             size = self.payload.size + self._write_files(folder)
         else:
             size = self._write_payload(folder) + self._write_files(folder)

@@ -33,6 +33,7 @@ from .mirror import Mirror
 from .phase import EndRequest, Phase, awaits_its_turn, phase_of
 from .stopwatches import Stopwatches
 
+NOT_REMOVED = "The job's instances may still be there, and `clean` tries again to remove them."
 _LOOK_AGAIN_S = 1
 """While a lead is connected but its job has not started, the backend may know why."""
 _CAUSE_WAIT_S = 8
@@ -386,7 +387,7 @@ class Supervisor:
         except JobNotFoundError:
             raise
         except (OSError, TrainerError) as error:
-            text = f"The job's instances may still be there, and `clean` tries again to remove them. {error}"
+            text = f"{NOT_REMOVED} {error}"
             _log.warning("%s", text)
             with suppress(OSError), Journal(self._folder.journal) as journal:  # The disk is full.
                 journal.append({"kind": "note", "text": text})

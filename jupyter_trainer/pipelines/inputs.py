@@ -34,6 +34,8 @@ class Inputs:
         """`is_lazy` is whether annotations are left unevaluated."""
         self._is_lazy = is_lazy
         home_size.require_data(folder)
+        if folder.storing.exists():
+            raise TrainerError(f"The inputs of job {folder.name} have not all been stored. Run its cell again.")
         package = Package.from_bytes(folder.inputs.read_bytes())
         self.values: dict[str, Any] = {"__name__": "__main__"}
         unpacker = Unpacker(package, Store(folder.data), self.values)

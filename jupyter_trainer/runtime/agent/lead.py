@@ -84,8 +84,8 @@ class Lead:
         self.state = State(lead=os.urandom(8).hex())
 
     @property
-    def is_saving(self) -> bool:
-        """Whether the code has ended on the first node, where the results are then stored."""
+    def has_code_ended(self) -> bool:
+        """Whether it has on the first node, where the results are then stored."""
         return 0 not in self._unended
 
     def admit(self, node: int, send: Send) -> None:
@@ -413,6 +413,8 @@ class Lead:
     def _on_exited(self, event: messages.Exited) -> None:
         self.state.has_lost_rank |= event.is_loss
         if event.is_crash:
+            if not self.state.started:  # It was loading ahead, and fails as it would have after a quicker upload.
+                self._begin()
             hint = _CRASH_HINTS.get(event.code, " Its log may say why.")
             if event.code == -9 and event.out_of_memory:
                 hint = f" {event.out_of_memory}"

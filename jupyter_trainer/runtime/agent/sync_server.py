@@ -138,7 +138,7 @@ class SyncServer:
 
     def _send_new_chunks(self, channel: Channel, goes_on: Callable[[], bool]) -> bool:
         """Send some of those that rank 0 has stored so far. Returns whether there were any."""
-        if not self._lead.is_saving:
+        if not self._lead.has_code_ended:
             return False
         self._new_chunks = self._new_chunks or ahead.NewChunks(self._layout.path, skips_present=True)
         return self._new_chunks.send(channel, goes_on)

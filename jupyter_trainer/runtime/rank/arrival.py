@@ -25,7 +25,7 @@ class _ArrivingStore(Store):
 
 @contextmanager
 def store_of_inputs(layout: Layout) -> Iterator[Store]:
-    """The block is left only when all have arrived, as the job neither runs nor fails before it has begun."""
+    """The block is left only when all have arrived, so that neither the cell nor an error precedes the job's start."""
     try:
         yield _ArrivingStore(layout) if layout.is_arriving else Store(layout.data, maps=True)
     finally:

@@ -76,7 +76,7 @@ def settle() -> None:
 
 
 def _current() -> list[_Import]:
-    return [each for name, each in _imports.items() if sys.modules.get(name) is each.module]
+    return [each for name, each in list(_imports.items()) if sys.modules.get(name) is each.module]
 
 
 def _globals_of(module: ModuleType) -> Iterator[tuple[str, Any]]:

@@ -9,6 +9,7 @@ import pickle
 import sys
 import traceback
 import weakref
+from pathlib import PurePath
 from types import CellType, CodeType, FunctionType, MemberDescriptorType, MethodType
 from typing import IO, TYPE_CHECKING, Any
 
@@ -117,6 +118,31 @@ def _reduce_with_attributes(obj: Any, out: Outbound) -> Reduction | None:
     return None if state else (make, arguments, named, items, pairs, restore_attributes)
 
 
+def _reduce_path(path: PurePath, out: Outbound) -> Reduction | None:
+    """The attributes of a subclass would be left out."""
+    reduction = paths.reduce_path(path, out)
+    if type(path).__reduce__ is not PurePath.__reduce__ or not (named := getattr(path, "__dict__", None)):
+        return reduction
+    return *(reduction or path.__reduce__()), dict(named), None, None, restore_attributes
+
+
+def _reduce_generator(generator: Any, out: Outbound) -> Reduction | None:
+    """Its attributes would be left out, unless its class has a state of its own making."""
+    if reduction := singletons.reduce_generator(generator, out):
+        return reduction
+    hooks = ("__reduce_ex__", "__reduce__", "__getstate__", "__setstate__", "getstate", "setstate")
+    is_plain = all(getattr(type(generator), hook) is getattr(loaded("random.Random"), hook) for hook in hooks)
+    named = {name: value for name, value in attributes(generator).items() if name != "gauss_next"}
+    if not (is_plain and named):
+        return None
+    return type(generator), (), (generator.getstate(), named), None, None, restore_generator
+
+
+def restore_generator(generator: Any, state: tuple[Any, dict[str, Any]]) -> None:
+    generator.setstate(state[0])
+    restore_attributes(generator, state[1])
+
+
 def _reduce_file(file: Any, out: Outbound) -> None:
     """cloudpickle would turn a readable file into a `StringIO`, and the two would drift apart."""
     raise pickle.PicklingError("files cannot travel")
@@ -158,8 +184,8 @@ _FORGETFUL = (
 )
 _BY_BASE: dict[str, Reducer] = {
     "builtins.BaseException": exceptions.reduce_exception,
-    "pathlib.PurePath": paths.reduce_path,
-    "random.Random": singletons.reduce_generator,
+    "pathlib.PurePath": _reduce_path,
+    "random.Random": _reduce_generator,
     "tempfile.TemporaryDirectory": _reduce_temporary_folder,
 }
 
