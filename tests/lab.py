@@ -46,6 +46,8 @@ class Lab:
 
     def start(self, number):
         """In one step: unlike a click, this moves no focus, so a card that takes it would make its own cell active."""
+        # A notebook is shown a moment before it becomes the current tab.
+        self.page.wait_for_function("jupyterapp.shell.currentWidget?.content?.activeCell")
         self.page.evaluate(
             """number => {
                 jupyterapp.shell.currentWidget.content.activeCellIndex = number;
