@@ -10,6 +10,7 @@ import pytest
 import slow_link
 from bench import cell_s, seconds
 from on_this_machine import ANSWERED, LOAD
+from tenfold import ARRAY, tenfold
 
 from jupyter_trainer.backends.kubernetes import api
 from jupyter_trainer.backends.remote import DEFAULT_IMAGE
@@ -84,6 +85,7 @@ def _echoing_port(cluster, size):
 
 def transfer(bench):
     _there_and_back(bench, "200 MB to a warm pod, and back")
+    _tenfold_there_and_back(bench, "data for a pod")
 
 
 def far_cluster(bench):
@@ -98,6 +100,7 @@ def far_cluster(bench):
                 row, lambda: time.sleep(1) or cell_s(kernel, cell, ANSWERED), lambda: ROUND_TRIP_S, 3 * bench.rounds
             )
             kernel.run("%train clean --all")
+        _tenfold_there_and_back(bench, "data over that link")
 
 
 def narrow_link(bench):
@@ -124,3 +127,10 @@ def _there_and_back(bench, work, numbers="random({})", size=SIZE, target=1.1):
     with bench.kernel(LOAD) as kernel, _echoing_port(cluster, size) as port:
         row = bench.row(work, "`kubectl port-forward`", target)
         bench.in_turn(row, ours, lambda: seconds(echo, os.urandom(size)))
+
+
+def _tenfold_there_and_back(bench, work):
+    load = f"{LOAD}\n%train config -b kubernetes --keep-warm 5m"
+    with bench.kernel(load) as kernel:
+        cell, check = "%%train\ny = x + 1", "(y == x + 1).all()"
+        tenfold(bench, kernel, work, ARRAY, SIZE // 8, cell, check, load=load, imports="numpy", rounds=3)

@@ -1,11 +1,9 @@
 """The workloads of real data, real models and real packages."""
 
-import psutil
 from backends import IMAGE, KUBECONFIG
-from bench import cell_s, peak_mb
-from on_this_machine import ANSWERED, LOAD, everyone
-
-from jupyter_trainer.backends.remote import IN_CONTAINER
+from bench import cell_s
+from on_this_machine import ANSWERED, LOAD
+from tenfold import ARRAY, tenfold
 
 CLAIM = "training-data"
 ROWS = "rows = [{{'id': n, 'text': f'row {{n}}', 'score': n / 7}} for n in range({})]"
@@ -31,25 +29,6 @@ def _pickle_s(kernel, name):
     return cell_s(kernel, f"import pickle; pickle.loads(pickle.dumps({name}));")
 
 
-def _with_warm_containers(kernel):
-    """The kernel's processes, and those of the containers that it has on this machine."""
-    hosts = [each for each in psutil.process_iter(["cmdline"]) if IN_CONTAINER.boot in str(each.info["cmdline"])]
-    return lambda: {*everyone(kernel)(), *hosts, *(each for host in hosts for each in host.children(recursive=True))}
-
-
-def _tenfold(bench, kernel, work, make, size, cell, check, *, load=LOAD, rounds=None):
-    """Time and memory for ten times the size, each with an input that no job has had."""
-    time, memory = bench.row(f"Ten times the {work}", "those", 10), bench.row("Peak memory for that", work, 10, "MB")
-    sizes = ((size, "theirs"), (10 * size, "ours"))
-    for count, side in sizes * (rounds or bench.rounds):
-        kernel.run(f"%train clean --all\n{make.format(count)}")
-        kernel.run("%%train\npass")
-        getattr(time, side).append(cell_s(kernel, cell, check))
-    for count, side in sizes * min(bench.rounds, 2):
-        with bench.kernel(load, "%train clean --all", make.format(count), "%%train\npass") as fresh:
-            getattr(memory, side).append(peak_mb(lambda: fresh.run(cell), _with_warm_containers(fresh)))
-
-
 def small_objects(bench):
     check = "total == len(rows) * (len(rows) - 1) // 2"
     with bench.kernel(LOAD, ROWS.format(500_000)) as kernel:
@@ -58,7 +37,7 @@ def small_objects(bench):
             lambda: cell_s(kernel, READ_ROWS, check),
             lambda: _pickle_s(kernel, "rows"),
         )
-        _tenfold(bench, kernel, "dicts", ROWS, 500_000, READ_ROWS, check)
+        tenfold(bench, kernel, "dicts", ROWS, 500_000, READ_ROWS, check)
 
 
 def texts(bench):
@@ -71,7 +50,7 @@ def texts(bench):
             lambda: cell_s(kernel, READ_TEXTS, check),
             lambda: cell_s(kernel, "%%train\nanswer = 42", ANSWERED) + _pickle_s(kernel, "texts"),
         )
-        _tenfold(bench, kernel, "strings", TEXTS, 100_000, READ_TEXTS, check, load=load)
+        tenfold(bench, kernel, "strings", TEXTS, 100_000, READ_TEXTS, check, load=load)
 
 
 def model(bench):
@@ -85,7 +64,7 @@ def model(bench):
             lambda: timed(f"%%train\n{CHANGE}"),
             lambda: timed(SAVE_AND_LOAD),
         )
-        _tenfold(bench, kernel, "tensors", MODEL, 800, f"%%train\n{CHANGE}", IS_CHANGED, rounds=min(bench.rounds, 2))
+        tenfold(bench, kernel, "tensors", MODEL, 800, f"%%train\n{CHANGE}", IS_CHANGED, rounds=min(bench.rounds, 2))
 
 
 def _packages(bench, place, options):
@@ -114,3 +93,7 @@ def eight_nodes(bench):
         sent = [int(line.split()[-2]) for line in kernel.value("job.logs(instance='all')") if "sent" in line]
     assert len(sent) == 8
     row.ours, row.theirs = [max(sent) / 1e6], [200]
+    load = f"{LOAD}\n%train config -b docker --nodes 8 --keep-warm 5m"
+    with bench.kernel(load) as kernel:
+        cell, check = "%%train\ntotal = x.sum()", "total == x.sum()"
+        tenfold(bench, kernel, "data for 8 nodes", ARRAY, 25_000_000, cell, check, load=load, imports="numpy", rounds=3)
