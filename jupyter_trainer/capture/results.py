@@ -202,7 +202,9 @@ def _decode(reply: Unpacker, results: Results, weights: list[int]) -> list[Patch
     patches: list[Patch] = []
     unloaded: list[str] = []
     for name, value in list(reply.load()):
-        if name == PATCHES and isinstance(value, list):
+        if name == PATCHES and not reply.broken:
+            patches += value
+        elif name == PATCHES and isinstance(value, list):
             for patch in value:
                 content = [part for key, part in vars(patch).items() if key != "target"]
                 if not (problem := reply.problem(content)):

@@ -100,10 +100,14 @@ class Ledger:
         return list(new.values())
 
     def enter_bundle(self, first: int, containers: list[Any]) -> None:
-        """Record containers that have no number yet, under those from `first` on. The first holds the others."""
-        self.objects[first], self.numbers[id(containers[0])] = containers[0], first
-        if len(containers) > 1:
-            self.batches.append(Batch(first + 1, containers[1:]))
+        """Record containers that have no number yet, under those from `first` on. The first holds the others.
+
+        The ledger takes over that list, which may have millions of items.
+        """
+        root = containers.pop(0)
+        self.objects[first], self.numbers[id(root)] = root, first
+        if containers:
+            self.batches.append(Batch(first + 1, containers))
         if len(self.batches) > (_MOST_BATCHES if self.keeps_batches else 0):
             self.spell_out([min(self.batches, key=lambda batch: len(batch.objects))])
 

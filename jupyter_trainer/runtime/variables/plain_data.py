@@ -65,7 +65,6 @@ class Bundler:
             return None
         inside = survey.inside
         first, self._next = self._next, self._next + len(inside)
-        self._ledger.enter_bundle(first, inside)
         data: bytes | tuple[Any, ...]
         # A session keeps no batches, and may run on an earlier release, which cannot load pieces.
         if survey.is_divisible and self._ledger.keeps_batches:
@@ -76,6 +75,7 @@ class Bundler:
         else:
             outside = tuple(survey.outside.values())
             data, _ = _dumps([inside], outside)
+        self._ledger.enter_bundle(first, inside)
         self.met |= {id(outside), id(data)}  # So that the batches are not sorted, only to be searched for these.
         return [first, outside, data]
 
@@ -214,17 +214,20 @@ def unbundle(bundle: Bundle, ledger: Ledger) -> Any:
     if first in ledger.objects:  # From an attempt to load the part that has failed.
         ledger.forget(range(first, first + len(inside)))
     ledger.enter_bundle(first, inside)
-    return inside[0]
+    return ledger.objects[first]
 
 
 def _join(outside: tuple[Any, ...], is_dict: bool, pieces: bytes, *offsets: int) -> list[Any]:
-    members, containers = [], []
+    members: list[Any] = []
+    containers: list[Any] = [members]
     for start, end in pairwise(offsets):
         run, inside = _loads(pieces[start:end], outside)
         members += run
         containers += inside
-    half = len(members) // 2
-    return [dict(zip(members[:half], members[half:], strict=True)) if is_dict else members, *containers]
+    if is_dict:
+        half = len(members) // 2
+        containers[0] = dict(zip(members[:half], members[half:], strict=True))
+    return containers
 
 
 def _loads(data: bytes, outside: tuple[Any, ...]) -> Any:

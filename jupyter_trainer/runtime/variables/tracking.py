@@ -18,7 +18,7 @@ from types import BuiltinFunctionType, CellType, CodeType, FunctionType, ModuleT
 from typing import Any
 
 from ..imports import loaded
-from .bulk import CONTAINERS, RUN, of_classes, without_collecting
+from .bulk import CONTAINERS, RUN, without_collecting
 from .functions import FUNCTION_FIELDS
 from .ledger import Ledger
 from .memory import Atlas, Span, block_of
@@ -145,7 +145,7 @@ class _Many:
 
     def __init__(self, targets: list[Any]) -> None:
         self.targets = targets
-        self._dicts = of_classes(targets, lambda cls: cls is dict)
+        self._dicts = targets if set(map(type, targets)) == {dict} else [t for t in targets if type(t) is dict]
         self._lengths = list(map(len, targets))
         self._members, self._values = map(tuple, self._read())
 
