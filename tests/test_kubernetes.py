@@ -6,6 +6,7 @@ import os
 import re
 import time
 from concurrent.futures import ThreadPoolExecutor
+from datetime import datetime
 from pathlib import Path
 from urllib.parse import urlsplit
 
@@ -229,6 +230,18 @@ def test_results_on_storage_are_fetched_after_all_pods_have_ended(new_kernel, ho
     assert second.value(f"[items, os.path.exists('out'), {folder!r} in during]") == [[1, 2], True, True]
     assert folder not in second.run("%%train --data training-data:/mnt\nprint(os.listdir('/mnt'))").stdout
     eventually(lambda: not leftovers("kubernetes", label))
+
+
+@on_test_bed
+@pytest.mark.slow
+def test_short_job_on_storage_stays_long_enough_to_be_reached_and_then_ends(cli, home):
+    cli("submit", "--name", "brief", "--storage", "training-data", "echo done")
+    eventually(lambda: ended(home, "brief"))
+    (pod,) = pods(home, "brief")
+    times = pod["status"]["containerStatuses"][0]["state"]["terminated"]
+    began, finished = (datetime.strptime(times[key], "%Y-%m-%dT%H:%M:%S%z") for key in ("startedAt", "finishedAt"))
+    assert (finished - began).total_seconds() >= 4
+    assert "done" in cli("attach", "brief")
 
 
 @on_test_bed

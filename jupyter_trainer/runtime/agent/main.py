@@ -36,6 +36,8 @@ from .sync_server import SyncServer
 from .workdir import Workdir, settle_in, wait_for
 
 _REVISIT_S = 300
+_SHORTEST_LIFE_S = 5
+"""Of a lead with storage. A short job may end before its notebook has reached it, and would then need a second pod."""
 _BATCH_PATIENCE_S = 3
 """For results that are being fetched. After that the allocation ends, and the login node hands over the rest."""
 
@@ -101,6 +103,7 @@ def _begin_again(args: AgentArgs) -> NoReturn:
 
 
 def _lead(args: AgentArgs, layout: Layout, plan: Plan, forked_ranks: list[ForkedRank]) -> int:
+    began = time.monotonic()
     # A command waits for no chunk, and a session's ranks would be lost with an upload that is interrupted.
     marks = [layout.delivered] if plan.command or plan.session else [layout.delivered, layout.loadable]
     workdir = Workdir(layout, plan, args, partial(wait_for, *marks)) if plan.remote else None
@@ -128,7 +131,10 @@ def _lead(args: AgentArgs, layout: Layout, plan: Plan, forked_ranks: list[Forked
         return 0
     is_sent_for = is_revisit and not args.is_restarted and (args.revisit or not args.storage)
     patience_s = _BATCH_PATIENCE_S if args.is_batch else math.inf
-    sync_server.hold(_REVISIT_S if is_sent_for else workdir.remote.hold_s, patience_s)
+    hold_s = _REVISIT_S if is_sent_for else workdir.remote.hold_s
+    if args.storage and not args.is_batch:
+        hold_s = max(hold_s, began + _SHORTEST_LIFE_S - time.monotonic())
+    sync_server.hold(hold_s, patience_s)
     if sync_server.is_released and args.storage:
         shutil.rmtree(args.storage, ignore_errors=True)
     elif sync_server.is_released:
