@@ -194,6 +194,7 @@ def test_removal_that_is_refused_for_a_moment_leaves_nothing(backend, kernel, ho
     with Containers(home, tmp_path) as stage:
         stage.set_up(backend, is_cramped=False, has_tokens=False)
         stage.proxy.to_refuse += [rb"DELETE /\S*containers/", rb"DELETE /\S*networks/"]
+        stage.proxy.to_refuse += [rb"GET /\S*containers/json", rb"GET /\S*networks/"]
         cell = kernel.run(f"%%train --name {stage.name} --nodes 2 {stage.options}\npass")
         eventually(lambda: not stage.leftovers())
         assert not stage.proxy.to_refuse

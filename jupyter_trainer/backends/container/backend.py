@@ -255,8 +255,8 @@ class ContainerBackend(Backend):
 
     def labelled_jobs(self, mark: str) -> set[str]:
         ours = {"label": f"{remote.HOME_LABEL}={mark}"}
-        with _asking(self._find_engine()) as api:
-            found = [*api.containers(all=True, filters=ours), *api.networks(filters=ours)]
+        engine = self._find_engine()
+        found = [*_insist(engine, "containers", all=True, filters=ours), *_insist(engine, "networks", filters=ours)]
         return {each["Labels"][remote.ID_LABEL] for each in found}
 
     def remove_labelled(self, job_id: str) -> None:
@@ -283,8 +283,7 @@ class ContainerBackend(Backend):
         engine = self._find_engine()
         if not engine.is_here:
             return Capacity(engine.title, None, ["An engine does not tell its GPUs. Run nvidia-smi on its machine."])
-        with _asking(engine) as api:
-            running = api.containers(filters={"label": requests.GPUS_LABEL})
+        running = _insist(engine, "containers", filters={"label": requests.GPUS_LABEL})
         held = {index: f"job {each['Names'][0].lstrip('/')}" for each in running for index in _gpus_of(each["Labels"])}
         return gpus.capacity(claimed_gpus() | held)
 
@@ -295,20 +294,19 @@ class ContainerBackend(Backend):
 
 
 def _remove_labelled(engine: Engine, job_id: str, *, has_network: bool) -> None:
-    with _asking(engine) as api:
-        containers = api.containers(all=True, filters={"label": f"{remote.ID_LABEL}={job_id}"})
+    containers = _insist(engine, "containers", all=True, filters={"label": f"{remote.ID_LABEL}={job_id}"})
     for each in containers:
         # All stop, even if one cannot be removed. And Podman's forced removal would wait ten seconds first.
         with suppress(EngineError), _asking(engine) as api:
             api.kill(each["Id"])
     for each in containers:
-        _discard(engine, "remove_container", each["Id"], v=True, force=True)
+        _insist(engine, "remove_container", each["Id"], v=True, force=True)
     if has_network:
         network = requests.network_name(job_id)
-        for guest in (_lookup(engine, "inspect_network", network) or {}).get("Containers") or ():
+        for guest in (_insist(engine, "inspect_network", network) or {}).get("Containers") or ():
             with suppress(EngineError), _asking(engine) as api:  # It has left by itself.
                 api.disconnect_container_from_network(guest, network, force=True)
-        _discard(engine, "remove_network", network)
+        _insist(engine, "remove_network", network)
 
 
 def _open_stream(engine: Engine, folder: JobFolder) -> Stream:
@@ -333,24 +331,23 @@ def _copy_in(api: Any, container: str, archive: bytes) -> None:
                 raise
 
 
-def _lookup(engine: Engine, method: str, name: str, **options: Any) -> Any:
-    """Call the engine about one object. None if there is no such object."""
+def _lookup(engine: Engine, method: str, *names: str, **options: Any) -> Any:
+    """Call the engine. None if it is about one object, and there is no such object."""
     try:
         with _asking(engine, is_quick=method.startswith("inspect")) as api:
-            return getattr(api, method)(name, **options)
+            return getattr(api, method)(*names, **options)
     except EngineError as error:
-        if error.is_missing or "already in progress" in str(error):
+        if names and (error.is_missing or "already in progress" in str(error)):
             return None
         raise
 
 
-def _discard(engine: Engine, method: str, name: str, **options: Any) -> None:
-    """An engine may refuse a removal for a moment, as Podman does while the container's process is exiting."""
+def _insist(engine: Engine, method: str, *names: str, **options: Any) -> Any:
+    """Like `_lookup`. While any container's process is exiting, Podman may fail to list, inspect or remove."""
     patience = time.monotonic() + 3
     while True:
         try:
-            _lookup(engine, method, name, **options)
-            return
+            return _lookup(engine, method, *names, **options)
         except EngineError:
             if time.monotonic() > patience:
                 raise
