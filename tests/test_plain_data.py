@@ -100,6 +100,12 @@ CASES = {
         "[*records[700]][0].seen = True",
         "vars(name), [*records[700]][0] is name",
     ),
+    "keys that differ from one run of records to the next": (
+        "records = [{key: 0} for key in ('id', 'id', 'no', 1, 1.0, True) for _ in range(500)]",
+        "for at in (700, 1200): records[at]['id'] = records[at].pop(*records[at])\n"
+        "records[800]['no'] = records[800].pop('id'); records[2200].clear(); records[2200][1] = 0",
+        "[(at, each) for at, each in enumerate(records) if repr(each) != repr(records[at - 1])]",
+    ),
     "the attributes of objects": (
         "holders = [Holder(n=n) for n in range(1200)]; records = list(map(vars, holders))",
         "records[3]['n'] = -1; holders[4].n = -2; seen = holders[3].n, records[4]['n']",
@@ -237,13 +243,33 @@ def test_no_pattern_that_matches_a_name_is_passed_over():
 def test_a_long_text_that_many_rows_share_is_never_copied():
     text = "long " * 20_000
     packer, data = Packer({}), {"text": text, "rows": [{"in": text} for _ in range(2000)]}
-    tracemalloc.start()
-    packer.add("data", data)
-    peak = tracemalloc.get_traced_memory()[1]
-    tracemalloc.stop()
+    _, peak, _ = _peak(lambda: packer.add("data", data))
     assert peak < 20 * len(text)
     ((_, loaded),) = Unpacker(packer.finish(Store()), Store(), {}).load()
     assert loaded["text"] is loaded["rows"][-1]["in"]
+
+
+def _peak(action):
+    """Its result, the most bytes that it has at one time, and those that it keeps."""
+    tracemalloc.start()
+    try:
+        result = action()
+        kept, peak = tracemalloc.get_traced_memory()
+    finally:
+        tracemalloc.stop()
+    return result, peak, kept
+
+
+def test_neither_side_copies_all_the_pieces_of_a_bundle(tmp_path):
+    rows, size = [f"{n:500}" for n in range(80_000)], 80_000 * 500
+    packer, store = Packer({}, Ledger(keeps_batches=True)), Store(tmp_path)
+    _, peak, _ = _peak(lambda: packer.add("rows", rows))
+    assert peak < 1.3 * size
+    assert packer.sizes()["rows"] > size
+    unpacker = Unpacker(packer.finish(store), store, {})
+    loaded, peak, kept = _peak(lambda: dict(unpacker.load()))
+    assert peak - kept < size / 2
+    assert loaded == {"rows": rows}
 
 
 def test_ordered_dict_whose_key_has_changed_costs_no_other_result(kernel):

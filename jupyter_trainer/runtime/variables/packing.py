@@ -7,7 +7,7 @@ import json
 import pickle
 import sys
 from collections import Counter
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from types import FunctionType, ModuleType
 from typing import Any
 
@@ -70,8 +70,13 @@ class Package:
 class _Part:
     name: str
     data: bytes
+    pieces: dict[int, bytes]
     claims: range
-    notes: list[str] = field(default_factory=list)
+    notes: list[str]
+
+    @property
+    def size(self) -> int:
+        return len(self.data) + sum(map(len, self.pieces.values()))
 
 
 class Packer(Outbound):
@@ -102,9 +107,8 @@ class Packer(Outbound):
     @without_collecting()
     def add(self, name: str, value: Any) -> None:
         """Raises `UnsendableError` and leaves no trace if the value cannot be pickled."""
-        first_claim = len(self._spans)
-        data, memo = self._dump(value, Bundler(self.ledger))
-        self._parts.append(_Part(name, data, range(first_claim, len(self._spans)), list(dict.fromkeys(self.notes))))
+        part, memo = self._dump(name, value, Bundler(self.ledger))
+        self._parts.append(part)
         new = self.ledger.enter(memo)
         self.files_by_part.setdefault(name, {}).update(self.files)
         for obj in of_classes(new, lambda cls: cls in (ModuleType, FunctionType) or issubclass(cls, type)):
@@ -127,16 +131,16 @@ class Packer(Outbound):
     def measure(self, value: Any) -> int:
         """The bytes that `add` would add at most. Raises what that would."""
         claims = len(self._spans)
-        data, _ = self._dump(value, bundler := Bundler(self.ledger))
+        part, _ = self._dump("", value, bundler := Bundler(self.ledger))
         bundler.take_back()
         spans = self._new_spans(claims)
         del self._spans[claims:]
-        return len(data) + sum(map(size_of, overlapping(spans)))
+        return part.size + sum(map(size_of, overlapping(spans)))
 
     def _pickler(self, file: io.BytesIO) -> Pickler:
         return Pickler(file, self, self.ledger)
 
-    def _dump(self, value: Any, bundler: Bundler) -> tuple[bytes, list[tuple[int, Any]]]:
+    def _dump(self, name: str, value: Any, bundler: Bundler) -> tuple[_Part, list[tuple[int, Any]]]:
         claims, functions, classes = len(self._spans), len(self.functions), len(self.classes)
         self.notes.clear()
         self.files.clear()
@@ -151,15 +155,17 @@ class Packer(Outbound):
             if isinstance(error.__cause__, RecursionError):
                 raise UnsendableError(None, "is nested too deeply to be pickled") from None
             raise UnsendableError(pickler.latest, _describe(pickler.latest, error)) from None
-        if problem := self._problem_with(self._new_spans(claims), file):
+        notes = list(dict.fromkeys(self.notes))
+        part = _Part(name, file.getvalue(), bundler.pieces, range(claims, len(self._spans)), notes)
+        if problem := self._problem_with(self._new_spans(claims), part.size):
             bundler.take_back()
             del self._spans[claims:], self.functions[functions:], self.classes[classes:]
             raise UnsendableError(None, problem)
-        return file.getvalue(), list(pickler.memo.copy().values())
+        return part, list(pickler.memo.copy().values())
 
-    def _problem_with(self, spans: list[Span], pickled: io.BytesIO) -> str | None:
+    def _problem_with(self, spans: list[Span], pickled_bytes: int) -> str | None:
         """Why a value with that memory cannot be sent, although it can be pickled."""
-        if self.is_reply and pickled.tell() + sum(span.used for span in spans) > limits.VARIABLES_BYTES:
+        if self.is_reply and pickled_bytes + sum(span.used for span in spans) > limits.VARIABLES_BYTES:
             return f"has more than the {limits.VARIABLES_BYTES // 10**9} GB that a result may have"
         for device, span in {span.device: span for span in spans}.items():
             try:
@@ -174,7 +180,7 @@ class Packer(Outbound):
 
     def sizes(self) -> dict[str, int]:
         """The bytes of each part. Memory that parts share counts for the first."""
-        sizes = {part.name: len(part.data) for part in self._parts}
+        sizes = {part.name: part.size for part in self._parts}
         part_of = {self._spans[claim]: part for part in self._parts for claim in part.claims}
         for group in self._new_groups():
             first = min((part_of[span] for span in group), key=lambda part: part.claims.start)
@@ -235,6 +241,7 @@ class Packer(Outbound):
         index = {
             "first_part": self._first_part,
             "parts": [(part.name, store.put(part.data), part.notes) for part in self._parts],
+            "pieces": {first: store.put(data) for part in self._parts for first, data in part.pieces.items()},
             "places": [tuple(places[span] or ()) for span in self._spans],
             "blocks": blocks,
             "devices": {n: placement.in_notebook(group[0].device) for n, group in groups.items() if group[0].device},

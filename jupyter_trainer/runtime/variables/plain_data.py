@@ -9,7 +9,7 @@ import pickle
 import sys
 from collections.abc import Callable, Iterable, Iterator
 from itertools import chain, compress, islice, pairwise
-from typing import Any
+from typing import Any, BinaryIO
 
 from .bulk import CONTAINERS, RUN
 from .ledger import LONG_TEXT, SCALARS, TEXTS, Ledger
@@ -33,6 +33,7 @@ Bundle = list[Any]
 
 In place of that pickle there may be whether it is a dict, its *pieces* and their offsets. A piece is a pickle of one
 run of its members. Pieces are several times as fast to make, as pickle's memo of each stays in the processor's cache.
+None in their place means that they are stored beside the part, which saves each side a copy of them all.
 """
 PickTexts = Callable[[list[str]], list[str]]
 
@@ -49,6 +50,8 @@ class Bundler:
         self._first = self._next = (ledger.next_part << 32) + _FIRST_INDEX
         self.met: set[int] = set()
         """The ids of the containers that the part's own pickle has, and that a bundle must not have again."""
+        self.pieces: dict[int, bytes] = {}
+        """Those of each bundle that has any, by the number of its first object."""
 
     def take_back(self) -> None:
         """For a part that is not sent after all."""
@@ -70,8 +73,8 @@ class Bundler:
         if survey.is_divisible and self._ledger.keeps_batches:
             outside = tuple((survey.outside | survey.shared_texts).values())
             runs = zip(_runs(_all_members(root)), pairwise(survey.ends), strict=True)
-            pieces, offsets = _dumps(((run, inside[start:end]) for run, (start, end) in runs), outside)
-            data = (type(root) is dict, pieces, *offsets)
+            self.pieces[first], offsets = _dumps(((run, inside[start:end]) for run, (start, end) in runs), outside)
+            data = (type(root) is dict, None, *offsets)
         else:
             outside = tuple(survey.outside.values())
             data, _ = _dumps([inside], outside)
@@ -208,20 +211,24 @@ def _staying_outside(texts: list[Any], special_texts: PickTexts) -> list[Any]:
     return [each for each in texts if len(each) >= LONG_TEXT] + special_texts(strings)
 
 
-def unbundle(bundle: Bundle, ledger: Ledger) -> Any:
+def unbundle(bundle: Bundle, ledger: Ledger, open_pieces: Callable[[int], BinaryIO]) -> Any:
     first, outside, data = bundle
-    inside = _loads(data, outside) if isinstance(data, bytes) else _join(outside, *data)
+    if isinstance(data, bytes):
+        inside = _loads(data, outside)
+    else:
+        is_dict, pieces, *offsets = data
+        inside = _join(outside, is_dict, open_pieces(first) if pieces is None else io.BytesIO(pieces), offsets)
     if first in ledger.objects:  # From an attempt to load the part that has failed.
         ledger.forget(range(first, first + len(inside)))
     ledger.enter_bundle(first, inside)
     return ledger.objects[first]
 
 
-def _join(outside: tuple[Any, ...], is_dict: bool, pieces: bytes, *offsets: int) -> list[Any]:
+def _join(outside: tuple[Any, ...], is_dict: bool, pieces: BinaryIO, offsets: list[int]) -> list[Any]:
     members: list[Any] = []
     containers: list[Any] = [members]
     for start, end in pairwise(offsets):
-        run, inside = _loads(pieces[start:end], outside)
+        run, inside = _loads(pieces.read(end - start), outside)
         members += run
         containers += inside
     if is_dict:

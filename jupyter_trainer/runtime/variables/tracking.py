@@ -143,11 +143,16 @@ def _are_same(now: list[Any], before: list[Any], replaced: set[int]) -> bool:
 class _Many:
     """Many built-in containers, read and compared in one go. Only if any has changed does each get a snapshot."""
 
-    def __init__(self, targets: list[Any]) -> None:
+    def __init__(self, targets: list[Any], previous: _Many | None = None) -> None:
         self.targets = targets
         self._dicts = targets if set(map(type, targets)) == {dict} else [t for t in targets if type(t) is dict]
-        self._lengths = list(map(len, targets))
-        self._members, self._values = map(tuple, self._read())
+        self._lengths: list[int] = list(map(len, targets))
+        members, values = self._read()
+        self._members: tuple[Any, ...] = tuple(members)
+        self._values = tuple(values)
+        # Records mostly have the same keys, and one copy of those then serves all their runs.
+        if previous and previous._lengths == self._lengths and all(map(is_, previous._members, self._members)):
+            self._lengths, self._members = previous._lengths, previous._members
 
     def _read(self) -> tuple[Iterator[Any], Iterator[Any]]:
         return chain.from_iterable(self.targets), chain.from_iterable(map(dict.values, self._dicts))
@@ -282,8 +287,11 @@ class Tracker:
         self._namespace, self._ledger, self._is_reply = namespace, ledger, is_reply
         prints = _Fingerprints(namespace, ledger, is_reply)
         self._snapshots: list[_Snapshot | _Many] = [_Attributes(definition, prints) for definition in definitions]
+        many = None
         for batch in ledger.batches:
-            self._snapshots += [_Many(batch.objects[at : at + RUN]) for at in range(0, len(batch.objects), RUN)]
+            for start in range(0, len(batch.objects), RUN):
+                many = _Many(batch.objects[start : start + RUN], many)
+                self._snapshots.append(many)
         objects = list(map(ledger.objects.__getitem__, ledger.numbers.values()))
         for start in range(0, len(objects), RUN):
             run = objects[start : start + RUN]

@@ -119,7 +119,7 @@ class Unpacker:
         if isinstance(number, str):  # A path.
             return self.moved_files.get(number) or paths.here(number)
         if isinstance(number, list):
-            return unbundle(number, self.ledger)
+            return unbundle(number, self.ledger, lambda first: self.store.open(self._index["pieces"][first]))
         if number == UNPACKER:  # Not kept in `_own`, as that cycle would keep large results alive.
             return self
         if passwords.is_its_number(number):
