@@ -64,12 +64,13 @@ def test_format_1_with_bundles_of_plain_data_opens_whole(home, kernel):
     assert kernel.value(facts) == [{"id": 1000}, "/a/path", True]
 
 
-def test_format_1_with_bundles_in_pieces_opens_whole(home, kernel):
-    """The job has changed the last of 2100 lists, and made a dict of 1100 tuples."""
-    shutil.unpack_archive(FORMATS / "1-pieces.zip", home / "jobs")
+@pytest.mark.parametrize(("archive", "count"), [("1-pieces.zip", 2100), ("1-pieces-beside.zip", 9000)])
+def test_format_1_with_bundles_in_pieces_opens_whole(home, kernel, archive, count):
+    """The job has changed the last of that many lists, and made a dict of 1100 tuples."""
+    shutil.unpack_archive(FORMATS / archive, home / "jobs")
     assert not kernel.run("%train pull pieces").warnings
     facts = "[len(rows), rows[-1], last is rows[-1], len(table), table[1099]]"
-    assert kernel.value(facts) == [2100, [2099, "tag", 0], True, 1100, [1099, ["tag"]]]
+    assert kernel.value(facts) == [count, [count - 1, "tag", 0], True, 1100, [1099, ["tag"]]]
 
 
 def test_newer_format_is_named_and_left_as_it_is(jobs, kernel):
