@@ -5,7 +5,20 @@ from collections import Counter
 
 from backends import HOSTS, REMOTE
 
+_SLOW_BUT_FIRST = (
+    r"trains_and_evaluates\[quickstart|simulated_gpu\[notebook_without_a_gpu_trains|submit_and_read_back",
+    r"job_outlives_its_kernel\[(podman|folders)|killed_at_any_moment.*\[local|job_of_a_dead_kernel",
+    r"(values_stay_and_changes|command_from_a_shell|quiet_job_is_asked|retries_run_out).*\[folders",
+    r"(supervisor_of_a_deleted_job|interrupts_while_the_backend).*\[folders|deleting_a_name_twice",
+    r"(cell_is_a_job_with|idle_session_saves|job_that_runs_is_attached|continue_lets).*\[local\]",
+    r"work_on_another_machine\[folders-\]|rank_that_raises.*\[local---nodes|compared_by_what_differs.*\[\]",
+    r"kept_value_is_fetched|new_kernel_gets_the_small|tasks_last_and|command_is_exported|environment_is_set_before",
+    r"kernel_with_other_internals|every_wait_for_a_debugger|forked_worker_runs_past|breakpoint_as_last",
+    r"kernels_own_gpu_is_known|card_has_the_use|background_job_says_that_it_asks|cannot_be_installed_stops",
+)
+"""A run that may be cut short begins with these, so CI always has them."""
 _SLOW = (
+    *_SLOW_BUT_FIRST,
     r"test_harder_case\[|promise\[local-loader|test_random_notebook\[[^0]|on_a_second_device\[tensor",
     r"(outlives_the_kernel|without_a_place_to_save|leave_it_alive|idle_session_saves|cell_is_a_job_with).*\[folders",
     r"killed_at_any_moment.*\[folders|interrupt_at_any_moment|crosses_the_link_once\[folders-2",
@@ -58,7 +71,7 @@ def most_telling_first(items):
         backend = next((mark.name for mark in item.iter_markers() if mark.name in (*REMOTE, *HOSTS)), "")
         places[item] = (seen[item.path, backend], not backend)
         seen[item.path, backend] += 1
-    return sorted(items, key=places.get)
+    return sorted(items, key=lambda item: (not _is_among(_SLOW_BUT_FIRST, item.name), places[item]))
 
 
 def is_core_of_hosts(test_id):
@@ -66,8 +79,12 @@ def is_core_of_hosts(test_id):
 
 
 def is_beyond_the_plain_run(test_id):
-    return is_beyond_ci(test_id) or any(re.search(pattern, test_id) for pattern in _SLOW)
+    return is_beyond_ci(test_id) or _is_among(_SLOW, test_id)
 
 
 def is_beyond_ci(test_id):
-    return any(re.search(pattern, test_id) for pattern in _THOROUGH)
+    return _is_among(_THOROUGH, test_id)
+
+
+def _is_among(patterns, test_id):
+    return any(re.search(pattern, test_id) for pattern in patterns)
