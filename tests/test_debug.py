@@ -160,6 +160,18 @@ def test_interrupt_ends_a_paused_job_and_keeps_its_variables(kernel, python, lin
     assert kernel.value("kept") == 1
 
 
+def test_breakpoint_keeps_its_meaning_while_debugpy_is_being_loaded(kernel, folder):
+    kernel.run(
+        "%%train --background --as job\nimport os, sys, time\nsys.breakpointhook = lambda: 'own'; print('looping')\n"
+        "while not os.path.exists('loaded'): assert breakpoint() == 'own'; time.sleep(0.001)"
+    )
+    eventually(lambda: kernel.value("job.logs()") == ["looping"])
+    kernel.run("job.debug()")
+    (folder / "loaded").touch()
+    eventually(lambda: kernel.value("job.status") != "Running")
+    assert kernel.value("job.status") == "Complete"
+
+
 def test_every_wait_for_a_debugger_ends(kernel):
     cell = kernel.attempt(
         "%%train --debug --debug-on-error --debug-timeout 0.3\nfor i in range(1000): breakpoint()\n{}['key']"

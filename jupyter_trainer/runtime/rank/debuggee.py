@@ -1,6 +1,7 @@
 """debugpy, in a rank's process. It is loaded only when the notebook sends it."""
 
 import base64
+import builtins
 import importlib.util
 import io
 import linecache
@@ -9,7 +10,8 @@ import sys
 import threading
 import time
 import zipfile
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from types import FrameType
 from typing import Any
@@ -31,11 +33,10 @@ class Debuggee:
         os.environ.setdefault("PYDEVD_DISABLE_FILE_VALIDATION", "1")
         if "archive" in order:
             os.environ["PYDEVD_LOAD_NATIVE_LIB"] = "0"
-        hook = sys.breakpointhook
-        self._debugpy = sys.modules.get("debugpy") or _load(order.get("path") or _unpack(order["archive"]))
-        self._debugpy.configure(subProcess=False)
-        self.port: int = self._debugpy.listen(("127.0.0.1", 0))[1]
-        sys.breakpointhook = hook
+        with _keeping_breakpoint():
+            self._debugpy = sys.modules.get("debugpy") or _load(order.get("path") or _unpack(order["archive"]))
+            self._debugpy.configure(subProcess=False)
+            self.port: int = self._debugpy.listen(("127.0.0.1", 0))[1]
         self._pydevd = sys.modules["pydevd"]
         self._engine = self._pydevd.get_global_debugger()
         self._api = sys.modules["_pydevd_bundle.pydevd_api"].PyDevdAPI()
@@ -141,6 +142,18 @@ class Debuggee:
             return engine.PYDEV_FILE if is_command_line else usual(frame, *details)
 
         engine.get_file_type = file_type
+
+
+@contextmanager
+def _keeping_breakpoint() -> Iterator[None]:
+    """pydevd takes over the hook halfway through its import, while the cell goes on in another thread."""
+    usual, hook = builtins.breakpoint, sys.breakpointhook
+    builtins.breakpoint = hook
+    try:
+        yield
+    finally:
+        sys.breakpointhook = hook
+        builtins.breakpoint = usual
 
 
 def _know_cells(files: Any, current_cell: Callable[[], str]) -> None:
