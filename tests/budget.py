@@ -1,4 +1,4 @@
-"""Which tests would take the plain run past its 5 minutes, and CI past its 50. Each has one of its kind there."""
+"""Which tests would take the plain run past its 5 minutes, and CI past its 50."""
 
 import re
 from collections import Counter
