@@ -80,6 +80,20 @@ def test_plain_cells_assign_redefine_and_delete(kernel):
     assert (kernel.run(IN + "big").result, kept(kernel)) == ("3", set())
 
 
+def test_magic_fetches_only_what_its_own_code_reaches(new_kernel):
+    """The shell, which every magic goes through, holds all results that were shown and all other magics."""
+    kernel = new_kernel()
+    kernel.run("class Report:\n    def size(self): return len(model)\nReport()")
+    kernel.run("get_ipython().register_magic_function(lambda line: print(len(table)), magic_name='rows')")
+    kernel.run(SMALL + "model, table = list(range(900)), list(range(800))")
+    for code in (IN + "pass", "%pwd", "!true"):
+        kernel.run(code)
+        assert kept(kernel) == {"model", "table"}
+    assert kernel.run("%rows").stdout == "800\n"
+    assert kept(kernel) == {"model"}
+    assert kernel.run("Report().size()").result == "900"
+
+
 def test_kept_value_is_fetched_for_magics_jobs_and_other_sessions_and_never_acts_as_itself(kernel):
     kernel.run(SMALL + "a, b, c, d, e, f = (list(range(n, 900)) for n in range(6))")
     assert kernel.run("%%train\nprint(len(a))").stdout == "900\n"

@@ -3,9 +3,11 @@
 import ast
 import copy
 import gc
-from collections.abc import Iterable
+from collections.abc import Container, Iterable
 from types import FunctionType
 from typing import Any
+
+from IPython.core.getipython import get_ipython
 
 from ...runtime.variables import names
 from ...runtime.variables.inputs import Needs
@@ -58,20 +60,36 @@ class _WithoutBodies(ast.NodeTransformer):
         return node
 
 
-def kept_within_reach(wanted: Iterable[str], namespace: dict[str, Any]) -> list[str]:
-    """The names of the placeholders among those variables, and among the globals of the functions that they hold."""
-    walker, pending = Walker(namespace, into_classes=True), list(dict.fromkeys(wanted))
-    seen, has_asked = set[int](), False
-    for name in pending:
-        for obj, _ in walker.walk(namespace.get(name), skip=seen):
+def kept_within_reach(wanted: Iterable[str], namespace: dict[str, Any], literals: Iterable[str] = ()) -> list[str]:
+    """The names of the placeholders among those variables, and among the globals of the functions that they hold.
+
+    The shell holds every result that was shown, so of it only the magics count that the code's `literals` name.
+    """
+    walker, shell = Walker(namespace, into_classes=True), get_ipython()
+    reached = dict.fromkeys(wanted)
+    pending = [*map(namespace.get, reached), *_magics(shell, reached, literals)]
+    seen, has_asked = {id(shell), id(shell and shell.magics_manager)}, False
+    for root in pending:
+        for obj, _ in walker.walk(root, skip=seen):
             seen.add(id(obj))
             if type(obj) is FunctionType and obj.__globals__ is namespace:
-                pending += [each for each in names.reads(obj.__code__) if each not in pending]
+                reads = dict.fromkeys(names.reads(obj.__code__))
+                pending += [namespace.get(name) for name in reads if name not in reached]
+                pending += [
+                    each for each in _magics(shell, reads, names.literals(obj.__code__)) if id(each) not in seen
+                ]
+                reached |= reads
             if len(seen) > _MOST_WALKED and not has_asked:
                 has_asked = True
                 if not _is_any_read_by_a_function(namespace):
-                    return [each for each in pending if type(namespace.get(each)) is Kept]
-    return [each for each in pending if type(namespace.get(each)) is Kept]
+                    return [name for name in reached if type(namespace.get(name)) is Kept]
+    return [name for name in reached if type(namespace.get(name)) is Kept]
+
+
+def _magics(shell: Any, reads: Container[str], literals: Iterable[str]) -> list[Any]:
+    """The functions of the magics that code with those names and texts may run."""
+    tables = shell.magics_manager.magics.values() if shell and "get_ipython" in reads else ()
+    return [table[text] for text in literals for table in tables if text in table]
 
 
 def _is_any_read_by_a_function(namespace: dict[str, Any]) -> bool:

@@ -38,14 +38,14 @@ def fetch_for(needs: Needs, namespace: dict[str, Any], but_of: str | None = None
     """Fetch what the code can reach, except from the session `but_of`. Raises if it surely needs what cannot come."""
     tried: set[str] = set()
     while kept := placeholders(namespace):
-        reached = reach.kept_within_reach([*needs.certain, *needs.possible], namespace)
+        reached = reach.kept_within_reach([*needs.certain, *needs.possible], namespace, needs.literals)
         wanted = {name: kept[name] for name in reached if name in kept and name not in tried}
         wanted = {name: where for name, where in wanted.items() if where.session != but_of or where.loss}
         if not wanted:
             return
         tried |= wanted.keys()
         problems = _fetch(wanted, namespace)
-        _raise_first(problems, reach.kept_within_reach(needs.certain, namespace))
+        _raise_first(problems, reach.kept_within_reach(needs.certain, namespace, needs.literals))
 
 
 def fetch(names: Sequence[str], namespace: dict[str, Any]) -> list[str]:
