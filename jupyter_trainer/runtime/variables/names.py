@@ -4,6 +4,7 @@ import dis
 import re
 import sys
 from collections.abc import Iterable, Iterator
+from functools import lru_cache
 from types import CodeType, ModuleType
 from typing import Any
 
@@ -22,7 +23,13 @@ def nested(code: CodeType) -> Iterator[CodeType]:
 
 def operands(code: CodeType, *operations: str) -> list[str]:
     """The names that these instructions take in `code` itself, in order."""
-    return [op.argval for op in dis.get_instructions(code) if op.opname in operations]
+    return [name for operation, name in _named_instructions(code) if operation in operations]
+
+
+@lru_cache(maxsize=1024)
+def _named_instructions(code: CodeType) -> list[tuple[str, str]]:
+    """Disassembling is slow, and each piece of code is asked about several times."""
+    return [(op.opname, op.argval) for op in dis.get_instructions(code) if op.opcode in dis.hasname]
 
 
 def reads(code: CodeType) -> list[str]:
