@@ -157,8 +157,11 @@ def test_large_array_is_stored_once_and_its_changes_come_back(kernel, home):
     assert not list((home / "data").iterdir())
 
 
+@pytest.mark.backends("local", "folders", "docker")
+@pytest.mark.usefixtures("libraries")
 def test_inputs_and_results_are_freed_without_a_collection(kernel):
     kernel.run("import gc, weakref, numpy as np; gc.disable(); x = np.ones(100_000)")
+    kernel.run("%%train --dry-run\ny = x + 1")
     kernel.run("%%train\ny = x + 1")
     kernel.run("both = weakref.ref(x), weakref.ref(y); del x, y")
     assert kernel.value("[[each() is None for each in both], gc.enable()]") == [[True, True], None]

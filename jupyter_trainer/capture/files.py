@@ -155,11 +155,13 @@ class FileSearch:
         self._scripts = [
             path for word in self.mentions.scripts if (path := Path(os.path.abspath(word))) and os.path.isfile(path)
         ]
-        self._find_modules = cache(self._modules_in)
+        self._modules: dict[Path, Modules] = {}
 
-    def _modules_in(self, root: Path) -> Modules:
-        scripts = [path for path in self._scripts if path.is_relative_to(root)]
-        return find_modules(root, self.mentions.imports, scripts, also_in=self.mentions.paths.import_folders)
+    def _find_modules(self, root: Path) -> Modules:
+        if root not in self._modules:
+            said, scripts = self.mentions, [path for path in self._scripts if path.is_relative_to(root)]
+            self._modules[root] = find_modules(root, said.imports, scripts, also_in=said.paths.import_folders)
+        return self._modules[root]
 
     def root(self) -> Path:
         """Take `--root`, else the nearest marked folder, else the one that the job's relative paths reach."""
