@@ -101,6 +101,18 @@ def test_result_too_large_for_the_notebooks_gpu_waits_on_the_cpu(with_gpus):
 
 
 @pytest.mark.slow
+def test_old_gradients_that_fill_the_jobs_gpu_are_named_and_the_advice_works(with_gpus):
+    kernel = with_gpus(CUDA_VISIBLE_DEVICES="", SIMULATED_GPU_BYTES=str(100 * MB))
+    kernel.run("import torch\n%train config --env CUDA_VISIBLE_DEVICES=0")
+    kernel.run("%%train\nmodel = torch.nn.Linear(3000, 3000, bias=False).cuda(); model.weight.sum().backward()")
+    again = "%%train\nmodel.zero_grad(); model.weight.sum().backward()"
+    assert "inputs take 72.0 MB of GPU memory until it ends" in kernel.attempt(again).traceback
+    kernel.run("model.zero_grad()")
+    kernel.run(again)
+    assert kernel.value("model.weight.grad.mean().item()") == 1
+
+
+@pytest.mark.slow
 def test_tensors_of_the_second_gpu_go_to_a_job_with_one_and_back(with_gpus):
     kernel = with_gpus()
     kernel.run("import torch; device = torch.device('cuda:1'); weights = torch.ones(2, device=device)")

@@ -8,6 +8,8 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+from humanize import naturalsize
+
 from ..runtime import libraries
 from ..runtime.folder.layout import Layout, load
 from ..runtime.folder.plan import Plan
@@ -72,6 +74,8 @@ def hint(error: BaseException, layout: Layout, notebook: dict[str, Any], *, is_r
         return "Add `from jupyter_trainer import this_job`."
     if isinstance(error, RuntimeError) and re.search(r"on the same device|should be the same", str(error)):
         return _device_hint(layout)
+    if type(error).__name__ == "OutOfMemoryError":
+        return _memory_hint(layout)
     if cut_graphs.is_failure(error):
         return cut_graphs.hint_for_job(Package.from_bytes(layout.inputs.read_bytes()).about.get("without_graphs", []))
     if is_remote and (secret := _missing_secret(error)):
@@ -113,6 +117,17 @@ def _device_hint(layout: Layout) -> str | None:
     return (
         f"{', '.join(names)} went to the job on the CPU. What this notebook computes from a GPU's tensors stays there, "
         "as it has no such GPU. Move it inside the cell."
+    )
+
+
+def _memory_hint(layout: Layout) -> str | None:
+    held = sum(Package.from_bytes(layout.inputs.read_bytes()).about.get("devices", {}).values())
+    if not held:
+        return None
+    return (
+        f"The job's inputs take {naturalsize(held)} of GPU memory until it ends, even those that the cell lets go of, "
+        "such as old gradients. Drop those in an earlier cell, as with `optimizer.zero_grad()`, or make the model in "
+        "a --session."
     )
 
 
