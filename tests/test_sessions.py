@@ -94,6 +94,12 @@ def test_magic_fetches_only_what_its_own_code_reaches(new_kernel):
     assert kernel.run("Report().size()").result == "900"
 
 
+def test_kept_value_is_fetched_for_a_function_that_looks_it_up_by_text(kernel):
+    kernel.run("def sizes(): return len(globals()['a']), eval('len(b)')")
+    kernel.run(SMALL + "a, b, c = (list(range(size)) for size in (900, 800, 700))")
+    assert (kernel.run("sizes()").result, kept(kernel)) == ("(900, 800)", {"c"})
+
+
 def test_kept_value_is_fetched_for_magics_jobs_and_other_sessions_and_never_acts_as_itself(kernel):
     kernel.run(SMALL + "a, b, c, d, e, f = (list(range(n, 900)) for n in range(6))")
     assert kernel.run("%%train\nprint(len(a))").stdout == "900\n"

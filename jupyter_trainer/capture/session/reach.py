@@ -4,7 +4,7 @@ import ast
 import copy
 import gc
 from collections.abc import Container, Iterable
-from types import FunctionType
+from types import CodeType, FunctionType
 from typing import Any
 
 from IPython.core.getipython import get_ipython
@@ -34,8 +34,7 @@ def needs_of_plain_cell(tree: ast.Module) -> Needs:
             body[index] = tree.body[index]
             del waiting[index]
     needs = needs_of(ast.Module(body, []))
-    if "get_ipython" in needs.words and not needs.words & {"system", "getoutput"}:
-        # A magic that runs code has that looked at by itself.
+    if _only_runs_magics(needs.words):
         in_text = set(names.identifiers(needs.literals))
         needs.possible = [name for name in needs.possible if name not in in_text]
     return needs
@@ -73,7 +72,7 @@ def kept_within_reach(wanted: Iterable[str], namespace: dict[str, Any], literals
         for obj, _ in walker.walk(root, skip=seen):
             seen.add(id(obj))
             if type(obj) is FunctionType and obj.__globals__ is namespace:
-                reads = dict.fromkeys(names.reads(obj.__code__))
+                reads = dict.fromkeys(_reads(obj.__code__))
                 pending += [namespace.get(name) for name in reads if name not in reached]
                 pending += [
                     each for each in _magics(shell, reads, names.literals(obj.__code__)) if id(each) not in seen
@@ -86,6 +85,17 @@ def kept_within_reach(wanted: Iterable[str], namespace: dict[str, Any], literals
     return [name for name in reached if type(namespace.get(name)) is Kept]
 
 
+def _reads(code: CodeType) -> list[str]:
+    """The globals that a function reads, with those that it may look up by text, as in `globals()["model"]`."""
+    by_text = names.looks_up_text(code) and not _only_runs_magics(names.words(code))
+    return [*names.reads(code), *(names.identifiers(names.literals(code)) if by_text else ())]
+
+
+def _only_runs_magics(words: set[str]) -> bool:
+    """A magic that runs code has that looked at by itself, whereas a `!` line puts variables into its text."""
+    return "get_ipython" in words and not words & {"system", "getoutput"}
+
+
 def _magics(shell: Any, reads: Container[str], literals: Iterable[str]) -> list[Any]:
     """The functions of the magics that code with those names and texts may run."""
     tables = shell.magics_manager.magics.values() if shell and "get_ipython" in reads else ()
@@ -94,7 +104,7 @@ def _magics(shell: Any, reads: Container[str], literals: Iterable[str]) -> list[
 
 def _is_any_read_by_a_function(namespace: dict[str, Any]) -> bool:
     kept = placeholders(namespace).keys()
-    return any(kept & names.words(each.__code__) for each in gc.get_referrers(namespace) if type(each) is FunctionType)
+    return any(kept & _reads(each.__code__) for each in gc.get_referrers(namespace) if type(each) is FunctionType)
 
 
 def read_later(tree: ast.Module) -> set[str]:
