@@ -10,6 +10,7 @@ from contextlib import ExitStack
 import pytest
 from backends import engine, folders_place, kubectl, leftovers, objects, selector
 from cluster import on_test_bed
+from docker.errors import APIError
 from filelock import FileLock
 from kernel import eventually
 
@@ -64,7 +65,12 @@ def take_away(backend, label, home, node, how):
     else:
         api, found = engine(backend), leftovers(backend, label)
         (victim,) = (each["Id"] for each in found if each.get("Names", [""])[0].endswith(f"-{node}"))
-        api.stop(victim, timeout=30) if how == "evicted" else api.remove_container(victim, force=True)
+        try:
+            api.stop(victim, timeout=30) if how == "evicted" else api.remove_container(victim, force=True)
+        except APIError as error:
+            # Podman tidies up after a stop, by when the job may have started the lead again to fetch its checkpoint.
+            if "refusing to clean up" not in str(error):
+                raise
 
 
 @pytest.fixture
