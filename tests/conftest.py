@@ -56,8 +56,16 @@ def _own_jupyter(tmp_path_factory):
         yield
 
 
+@pytest.fixture
+def _tenants():
+    """They outlast the home, whose jobs are deleted with their accounts."""
+    yield (made := [])
+    for each in made:
+        each.remove()
+
+
 @pytest.fixture(autouse=True)
-def home(tmp_path, monkeypatch):
+def home(tmp_path, monkeypatch, _tenants):
     """Each test has its own jobs, config and working folder, and leaves no job running."""
     monkeypatch.setenv("JUPYTER_TRAINER_HOME", str(tmp_path / "home"))
     monkeypatch.setenv("JUPYTER_CONFIG_DIR", str(tmp_path / "config"))
@@ -217,10 +225,9 @@ def usual_runtime_class(tmp_path_factory):
 
 
 @pytest.fixture
-def tenant(tmp_path):
-    made = Tenant(tmp_path / "kubeconfig")
-    yield made
-    made.remove()
+def tenant(tmp_path, _tenants):
+    _tenants.append(Tenant(tmp_path / "kubeconfig"))
+    return _tenants[-1]
 
 
 @pytest.fixture

@@ -177,6 +177,7 @@ def test_missing_right_to_forward_ports_fails_at_once(kernel, tenant, home):
     assert not objects("jobs", selector(home, "barred"), config=tenant.path)
 
 
+@pytest.mark.timeout(400)
 @pytest.mark.parametrize("count", [20, pytest.param(100, marks=pytest.mark.thorough)])
 def test_many_pending_jobs_cost_the_api_little_more_than_one(new_kernel, tenant, count):
     """Requests are counted for as long as it takes the first job's supervisor to look five times."""
@@ -198,7 +199,9 @@ def test_many_pending_jobs_cost_the_api_little_more_than_one(new_kernel, tenant,
     kernel.run(f"for number in range(1, {count}): submit(f'other{{number}}')")
     assert 0 < kernel.value("cost()") <= 3 * alone
     assert kernel.value("len(set(looks))") == count
-    eventually(lambda: all("exceeded quota" in job["reason"] for job in kernel.command("list")))
+    # The list also has the jobs that other tests run on the cluster.
+    own = set(kernel.value("looks"))
+    eventually(lambda: own <= {job["name"] for job in kernel.command("list") if "exceeded quota" in job["reason"]})
 
 
 def ended(home, job):
