@@ -82,6 +82,8 @@ def reduce_tensor(tensor: Any, out: Outbound) -> Reduction | None:
     view = memory.layout_of(tensor)
     layout = (view.dtype, view.storage_offset(), tuple(view.shape), view.stride())
     traits = {"conj": view.is_conj(), "neg": view.is_neg(), "pinned": tensor.is_cpu and tensor.is_pinned()}
+    if traits["pinned"]:
+        devices.finish_copies()
     gradient = (
         (tensor.requires_grad, tensor.grad)
         if is_leaf(tensor)

@@ -2,7 +2,7 @@
 
 import math
 import sys
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import AbstractContextManager, nullcontext, suppress
 from importlib import import_module
 from typing import Any
 
@@ -26,6 +26,15 @@ def synchronize(device: str) -> None:
     elif device.startswith("lazy"):
         # Until then a tensor is only a formula, whose random numbers differ each time that it is looked at.
         import_module("torch._lazy").mark_step(device)
+
+
+def finish_copies() -> None:
+    """Wait for the GPUs that this process uses, as a `non_blocking` copy may still be on its way to pinned memory."""
+    torch = sys.modules["torch"]
+    for index in range(torch.cuda.device_count()) if torch.cuda.is_initialized() else ():
+        if torch._C._cuda_hasPrimaryContext(index):
+            with suppress(RuntimeError):  # It has failed, and writes no more.
+                torch.cuda.synchronize(index)
 
 
 def selected(device: str) -> AbstractContextManager[Any]:
