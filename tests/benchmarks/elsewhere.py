@@ -85,7 +85,7 @@ def _echoing_port(cluster, size):
 
 def transfer(bench):
     _there_and_back(bench, "200 MB to a warm pod, and back")
-    _tenfold_there_and_back(bench, "data for a pod")
+    _tenfold_there_and_back(bench, "data for a pod", rounds=9)
 
 
 def far_cluster(bench):
@@ -100,7 +100,7 @@ def far_cluster(bench):
                 row, lambda: time.sleep(1) or cell_s(kernel, cell, ANSWERED), lambda: ROUND_TRIP_S, 3 * bench.rounds
             )
             kernel.run("%train clean --all")
-        _tenfold_there_and_back(bench, "data over that link")
+        _tenfold_there_and_back(bench, "data over that link", rounds=3)
 
 
 def narrow_link(bench):
@@ -129,8 +129,8 @@ def _there_and_back(bench, work, numbers="random({})", size=SIZE, target=1.1):
         bench.in_turn(row, ours, lambda: seconds(echo, os.urandom(size)))
 
 
-def _tenfold_there_and_back(bench, work):
+def _tenfold_there_and_back(bench, work, rounds):
     load = f"{LOAD}\n%train config -b kubernetes --keep-warm 5m"
     with bench.kernel(load) as kernel:
         cell, check = "%%train\ny = x + 1", "(y == x + 1).all()"
-        tenfold(bench, kernel, work, ARRAY, SIZE // 8, cell, check, load=load, imports="numpy", rounds=3)
+        tenfold(bench, kernel, work, ARRAY, SIZE // 8, cell, check, load=load, imports="numpy", rounds=rounds)
