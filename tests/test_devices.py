@@ -10,9 +10,9 @@ import devices
 import pytest
 
 CASES = Path(__file__).with_name("cases")
-SECOND, GPU, MORE = (
+SECOND, GPU, MORE, REAL = (
     tomllib.loads((CASES / name).read_text(encoding="utf-8"))
-    for name in ("second_device.toml", "gpu.toml", "more_gpu.toml")
+    for name in ("second_device.toml", "gpu.toml", "more_gpu.toml", "real_gpu.toml")
 )
 GPU |= MORE
 REFUSED = {"timing_events_and_streams": 'Cannot send "start": start is a torch.cuda.streams.Event.'}
@@ -63,11 +63,9 @@ def test_case_on_a_second_device(name, compare):
 
 @pytest.mark.gpu
 @pytest.mark.timeout(600)
-@pytest.mark.parametrize("name", GPU)
+@pytest.mark.parametrize("name", GPU | REAL)
 def test_case_on_a_real_gpu(name, compare):
-    if not devices.has_real_gpu():
-        pytest.skip("torch finds no NVIDIA GPU")
-    compare(name, GPU[name], CUDA_VISIBLE_DEVICES="0")
+    compare(name, (GPU | REAL)[name], **devices.environment("real"))
 
 
 def simulated_marks_of(name):

@@ -26,13 +26,13 @@ def test_waiting_cell_changes_the_graph_in_place(kernel, first):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("device", ["lazy", "cuda"])
+@pytest.mark.parametrize("device", ["lazy", "cuda", devices.REAL])
 def test_graph_of_a_devices_tensors_is_changed_in_place_and_pulled(new_kernel, device):
-    kernel = new_kernel(PYTHONPATH=str(devices.path_of(device)))
-    kernel.run(f"{GRAPHS}\nimport torch; DEVICE = {device!r}")
+    kernel = new_kernel(**devices.environment(device))
+    kernel.run(f"{GRAPHS}\nimport torch; DEVICE = {devices.torch_name(device)!r}")
     for first in (3000, 3040):
         plain = outcome(kernel, first, [CELL, CELL], "graphs, aliases, made")
-        assert f"type='{device}'" in str(plain)
+        assert f"type='{devices.torch_name(device)}'" in str(plain)
         assert outcome(kernel, first, ["%%train\n" + CELL] * 2, "graphs, aliases, made") == plain
     plain = outcome(kernel, 4000, [CELL], "graphs, made")
     assert (

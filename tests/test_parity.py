@@ -94,13 +94,14 @@ ON_A_DEVICE = {name: case for name, case in (PARITY | MORE).items() if "import t
     ("name", "device"),
     # Also in a plain cell, the lazy device draws some layers' initial weights anew each time that it uses them.
     [(name, "cuda") for name in ON_A_DEVICE]
+    + [pytest.param(name, "real", marks=pytest.mark.gpu) for name in ON_A_DEVICE]
     + [(name, "lazy") for name in ON_A_DEVICE if not re.search("tied|hooks", name)],
 )
 def test_case_with_its_tensors_on_a_device(name, device, compare):
     # A loader's workers cannot hand over a device's tensors.
     case = {key: re.sub(r"num_workers=\d[^)]*", "num_workers=0", text) for key, text in ON_A_DEVICE[name].items()}
-    before = f"import torch; torch.set_default_device({device!r})\n{case['before']}"
-    compare(f"{name}-{device}", case | {"before": before}, alone=True, PYTHONPATH=str(devices.path_of(device)))
+    before = f"import torch; torch.set_default_device({devices.torch_name(device)!r})\n{case['before']}"
+    compare(f"{name}-{device}", case | {"before": before}, alone=True, **devices.environment(device))
 
 
 @pytest.mark.backends("docker")

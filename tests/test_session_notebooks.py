@@ -72,7 +72,8 @@ def test_random_notebook_with_arrays_of_several_chunks(kernel):
 
 
 @pytest.mark.slow
-def test_random_notebook_with_a_devices_tensors(new_kernel):
-    kernel = new_kernel(PYTHONPATH=str(devices.simulated()))
+@pytest.mark.parametrize("device", ["cuda", devices.REAL])
+def test_random_notebook_with_a_devices_tensors(new_kernel, device):
+    kernel = new_kernel(**devices.environment(device))
     for seed in range(2000, 2000 + 2 * ROUNDS):
         compare(kernel, seed, "import torch; DEVICE = 'cuda'")

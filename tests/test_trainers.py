@@ -86,9 +86,9 @@ def witnessed(folder):
     return [path.read_text().strip() for path in sorted(folder.glob("rank-*.txt"))]
 
 
-@pytest.fixture
-def laptop(new_kernel):
-    return new_kernel(PYTHONPATH=str(devices.simulated()), CUDA_VISIBLE_DEVICES="", **OFFLINE)
+@pytest.fixture(params=["cuda", devices.REAL])
+def laptop(new_kernel, request):
+    return new_kernel(**devices.environment(request.param) | {"CUDA_VISIBLE_DEVICES": ""}, **OFFLINE)
 
 
 ON_A_GPU = "--gpus 1 --no-gpu-check --env CUDA_VISIBLE_DEVICES=0"

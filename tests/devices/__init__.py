@@ -18,6 +18,7 @@ from filelock import FileLock
 
 HERE = Path(__file__).parent
 LAZY = HERE / "lazy"
+REAL = pytest.param("real", marks=pytest.mark.gpu)
 
 
 @cache
@@ -63,8 +64,17 @@ def stub_driver(folder, *, is_active=False):
     return folder / "libcuda.so.1"
 
 
-def path_of(device):
-    return {"lazy": lambda: LAZY, "cuda": simulated}[device]()
+def environment(device):
+    """The variables of a kernel that has that device: "lazy", the simulated "cuda", or a "real" GPU."""
+    if device != "real":
+        return {"PYTHONPATH": str(LAZY if device == "lazy" else simulated())}
+    if not has_real_gpu():
+        pytest.skip("torch finds no NVIDIA GPU")
+    return {"CUDA_VISIBLE_DEVICES": "0"}
+
+
+def torch_name(device):
+    return "cuda" if device == "real" else device
 
 
 @cache
