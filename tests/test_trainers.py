@@ -131,6 +131,8 @@ def test_accelerates_prepared_objects_are_refused_and_the_advice_works(new_kerne
     refusal = kernel.refusal("%%train --nproc 2\ntrain()")
     assert "accelerator" in refusal
     assert "each would train alone. Make the Accelerator, the optimizer and the loaders inside the cell" in refusal
+    for code in (f"train()\n{PREPARE}", f"if 'loader' not in dir(): {PREPARE}train()"):
+        assert "each would train alone" in kernel.refusal(f"%%train --nproc 2\n{code}")
     assert kernel.command("list") == []
     train(kernel, "--nproc 2", "in the cell", PREPARE, "train()")
     assert witnessed(folder) == [f"20 cpu {kernel.value('model.bias.tolist()')}"] * 2

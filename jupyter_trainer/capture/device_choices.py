@@ -4,6 +4,7 @@ import re
 from collections.abc import Iterator
 from typing import Any
 
+from ..runtime import libraries
 from ..runtime.imports import loaded
 from ..runtime.variables.definitions import is_definition
 from ..runtime.variables.references import attributes
@@ -34,12 +35,18 @@ def _choices_in(path: str, name: str, value: Any, depth: int) -> Iterator[str]:
     elif value is False:
         if _SWITCHES_GPUS_ON.fullmatch(name):
             yield f"{path} is False"
-    elif depth and not is_definition(value):
+    elif depth and not is_definition(value) and not _chooses_again(value):
         is_dict = type(value) is dict
         entries = value if is_dict else attributes(value)
         for key, inner in entries.items() if len(entries) <= _MOST_ENTRIES else ():
             if type(key) is str and not key.startswith("_"):
                 yield from _choices_in(f"{path}[{key!r}]" if is_dict else f"{path}.{key}", key, inner, depth - 1)
+
+
+def _chooses_again(value: Any) -> bool:
+    """Whether it belongs to a library whose objects are fitted to the job's devices when they arrive."""
+    top = type(value).__module__.partition(".")[0]
+    return top in libraries.FILES and bool(libraries.library(top).settle)
 
 
 def may_reach_a_gpu(payload: Payload) -> bool:

@@ -29,7 +29,7 @@ from ..runtime.variables.references import with_graphs
 from ..runtime.variables.store import Store
 from . import compiled, history, origins
 from .modules import name_in_job
-from .scope import needs_of
+from .scope import needs_of, surely_assigned
 from .sketch import function_sources, module_sources
 from .source import Source
 from .surroundings import Surroundings
@@ -97,6 +97,16 @@ class Payload:
                 for text in settings
             ),
         ]
+
+    def replaces_unread(self, name: str) -> bool:
+        """Whether the cell surely assigns that variable before it, or a function that it calls, can read it."""
+        body = self.source.tree.body
+        for index, statement in enumerate(body):
+            if name in surely_assigned(statement):
+                needs = needs_of(ast.Module(body[: index + 1], []))
+                sent, left_behind = inputs.pack(Packer(self.namespace), needs, strict=False)
+                return name not in (*sent, *left_behind)
+        return False
 
     def largest(self) -> str:
         sizes = sorted(self._sizes.items(), key=lambda item: -item[1])[:3]

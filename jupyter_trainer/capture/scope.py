@@ -22,6 +22,11 @@ def needs_of(tree: ast.Module) -> Needs:
     return needs
 
 
+def surely_assigned(statement: ast.stmt) -> set[str]:
+    """The names that are bound after it, whichever way it goes."""
+    return _Reader().block([statement], set())
+
+
 class _Reader:
     """Each method takes the names that are surely bound before some code, and gives those after it."""
 

@@ -12,8 +12,9 @@ from ..runtime.variables.references import Walker
 def refuse_unfit_for_ranks(payload: Payload) -> None:
     objects = list(payload.packer.ledger.objects.values())
     for library in libraries.imported():
-        if unfit := library.unfit_for_ranks and library.unfit_for_ranks(objects):
-            names = Walker(payload.namespace).reaching(payload.values.items(), set(map(id, unfit)))
+        unfit = library.unfit_for_ranks(objects) if library.unfit_for_ranks else []
+        holders = Walker(payload.namespace).reaching(payload.values.items(), set(map(id, unfit))) if unfit else []
+        if names := [name for name in holders if not payload.replaces_unread(name)]:
             raise TrainerError(
                 f"{', '.join(names)} cannot go to several ranks: prepared for one process, each would train alone. "
                 f"{library.advice_for_ranks}"
