@@ -7,8 +7,7 @@ from collections.abc import Container, Iterable
 from types import CodeType, FunctionType
 from typing import Any
 
-from IPython.core.getipython import get_ipython
-
+from ... import console
 from ...runtime.variables import names
 from ...runtime.variables.inputs import Needs
 from ...runtime.variables.references import Walker
@@ -64,7 +63,7 @@ def kept_within_reach(wanted: Iterable[str], namespace: dict[str, Any], literals
 
     The shell holds every result that was shown, so of it only the magics count that the code's `literals` name.
     """
-    walker, shell = Walker(namespace, into_classes=True), get_ipython()
+    walker, shell = Walker(namespace, into_classes=True), console.shell()
     reached = dict.fromkeys(wanted)
     pending = [*map(namespace.get, reached), *_magics(shell, reached, literals)]
     seen, has_asked = {id(shell), id(shell and shell.magics_manager)}, False
