@@ -108,20 +108,10 @@ def test_file_that_changed_here_is_never_overwritten(kernel, folder, cli):
 
 
 @on_one
-def test_too_many_named_files_ask_for_include(kernel, folder):
-    with (folder / "big.bin").open("wb") as file:
-        file.truncate(101_000_000)
-    assert "big.bin (101.0 MB). Send them with --include big.bin" in kernel.refusal("%%train\n'big.bin'")
-
-
-@on_one
-def test_large_output_folder_stays_here_and_gets_what_the_job_writes(kernel, folder):
+def test_output_folder_that_is_not_sent_stays_here_and_gets_what_the_job_writes(kernel, folder):
     (folder / "out").mkdir()
     (folder / "out/b").write_text("old")
-    with (folder / "out/big.bin").open("wb") as file:
-        file.truncate(101_000_000)
     body = "from os import listdir; seen = listdir('out')\nfor _name in 'ab': open('out/' + _name, 'w').write('new')"
-    assert "give --no-send out." in kernel.refusal(f"%%train\n{body}")
     cell = kernel.run(f"%%train --no-send out\n{body}")
     assert (kernel.value("seen"), (folder / "out/b").read_text(), cell.warnings) == ([], "new", "")
     assert cell.said("status").endswith("Brought back seen, out/ (2 files).")

@@ -17,13 +17,13 @@ from ..errors import OptionError
 from ..options.spec import JobSpec
 from ..runtime import limits
 from ..runtime.folder import archives
-from . import mentions, project
+from . import data_texts, mentions, project
 from .mentions import Mentions
 from .modules import Modules, entries_in, find_modules, is_visible, name_in_job
 from .payload import Payload
 
 MOST_BYTES = 100_000_000
-"""For the files that are found by name, or that values stand on. `--include` sends any size."""
+"""The most that is sent unasked of the files outside the project that values stand on. `--include` sends any size."""
 _MOST_LINKS = 40
 """On the way to one file, as in Linux."""
 _WILDCARD = re.compile(r"[*?]|\[!?\]?[^\]]*\]")
@@ -81,20 +81,17 @@ class SentFiles:
                 f"Mount it with --data, pack it into an archive, or give --exclude {entry}."
             )
         self._check_value_files()
-        by_entry: Counter[str] = Counter()
+
+    def largest(self) -> tuple[str, int]:
+        """Find the file or folder that holds the most of what was found by name, and its size."""
+        by_entry = Counter({"": 0})
         for path in set(self.files) - self.included - self.value_files.keys():
             by_entry[self._entry_of(path)] += path.stat().st_size if path.is_file() else 0
-        if by_entry.total() > MOST_BYTES:
-            listed = ", ".join(f"{entry} ({naturalsize(size)})" for entry, size in by_entry.most_common(3))
-            largest = by_entry.most_common(1)[0][0]
-            raise OptionError(
-                f"The job names more than {naturalsize(MOST_BYTES)} of the project's files: {listed}. "
-                f"Send them with --include {largest}, or mount them with --data. "
-                f"If the job only writes there, give --no-send {largest}."
-            )
+        return by_entry.most_common(1)[0]
 
     def _check_value_files(self) -> None:
-        sizes = {path: path.stat().st_size for path in self.value_files.keys() - self.included}
+        unasked = self.value_files.keys() - self.included
+        sizes = {path: path.stat().st_size for path in unasked if not path.is_relative_to(self.root)}
         if sum(sizes.values()) > MOST_BYTES:
             largest = max(sizes, key=sizes.__getitem__)
             variable = self.value_files[largest].variable
@@ -210,6 +207,8 @@ class FileSearch:
         said = self.mentions
         paths, endings = said.paths.whole | modules.paths.whole, said.paths.endings | modules.paths.endings
         texts = said.texts | modules.texts | {text for text in paths if os.path.isabs(text) or project.leads_up(text)}
+
+        texts.update(filter(data_texts.is_specific, said.data))
 
         def above(candidates: set[str]) -> list[str]:
             return [each for each in candidates if project.is_above(each, self.here)]

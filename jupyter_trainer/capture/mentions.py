@@ -7,13 +7,11 @@ from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import cached_property
-from itertools import chain, pairwise
-from pathlib import Path, PurePath
+from itertools import pairwise
+from pathlib import Path
 
-from ..runtime.variables.bulk import of_classes
-from ..runtime.variables.references import Walker
-from . import history, origins, project
-from .path_expressions import LONGEST_PATH, NamedPaths, named_in
+from . import data_texts, history, origins, project
+from .path_expressions import NamedPaths, named_in
 from .payload import Payload
 
 _SHELL_WORD = re.compile(r"""[^\s=;&|<>()'"]+""")
@@ -24,7 +22,9 @@ _NAME_ABOVE = re.compile(r"(\.[/\\])?(\.\.[/\\])+\.?\w[^\n]{0,200}")
 @dataclass
 class Mentions:
     texts: set[str] = field(default_factory=set)
-    """Every string, whatever it is for."""
+    """Every string that may be a path."""
+    data: set[str] = field(default_factory=set)
+    """The strings that are data. One of these counts only where it matches a file of the project closely."""
     paths: NamedPaths = field(default_factory=NamedPaths)
     """What the code uses as paths."""
     held_folders: set[str] = field(default_factory=set)
@@ -36,12 +36,12 @@ class Mentions:
 
     @cached_property
     def slashed(self) -> set[str]:
-        """Those of `texts` that have a separator of paths. A data set has millions of others."""
+        """Those of `texts` that have a separator of paths."""
         return {text for text in self.texts if "/" in text or os.sep in text}
 
     @cached_property
     def upward(self) -> set[str]:
-        """The relative paths that leave the notebook's folder. Bare dots in data, as in a vocabulary, are none."""
+        """The relative paths that leave the notebook's folder. Bare dots in a value are none."""
         texts = {text for text in self.slashed if os.pardir in text and _NAME_ABOVE.fullmatch(text)}
         return set(filter(project.leads_up, texts | self.paths.whole | self.paths.import_folders | self.held_folders))
 
@@ -55,16 +55,17 @@ def of_job(payload: Payload | None, command: str | None) -> Mentions:
     if payload is None:
         found.paths.whole.update(words)
         return found
-    found.literals |= payload.needs.literals
-    found.texts |= payload.needs.literals
+    in_code = data_texts.in_code([payload.source.tree, *(ast.parse(text) for _, text in _definitions(payload))])
+    held, here = data_texts.in_values(payload.values.values(), payload.namespace), Path.cwd()
+    found.literals = (found.literals | payload.needs.literals) - in_code
+    found.texts = found.literals | held.names | held.paths
+    found.data = held.data | in_code
     found.imports |= payload.packer.modules | payload.needs.imports
     for tree in (payload.source.tree, *_helpers(payload)):
         found.paths.update(named_in(tree, payload.values))
-    here = Path.cwd()
-    above = set(map(str, here.parents))
-    texts, paths = _texts_in_inputs(payload)
-    found.texts.update(texts, paths)
-    found.held_folders = (texts & above) | {text for text in paths if project.is_above(text, here)}
+    found.paths.whole -= in_code - held.names - held.paths
+    found.held_folders = held.names & set(map(str, here.parents))
+    found.held_folders |= {text for text in held.paths if project.is_above(text, here)}
     return found
 
 
@@ -89,21 +90,10 @@ def _shell_lines(payload: Payload) -> list[str]:
 def _helpers(payload: Payload) -> Iterator[ast.AST]:
     """Parse the notebook's functions and classes that travel, or the function that is the job."""
     names = {*payload.values, *(getattr(value, "__name__", "") for value in payload.values.values() if callable(value))}
+    return (ast.parse(text) for name, text in _definitions(payload) if name in names)
+
+
+def _definitions(payload: Payload) -> Iterator[tuple[str, str]]:
+    """List the name and the text of each definition in the cells that those come from."""
     for source in payload.packer.sources.values():
-        yield from (ast.parse(text) for name, _, text in origins.statements(source) if name in names)
-
-
-def _texts_in_inputs(payload: Payload) -> tuple[set[str], set[str]]:
-    """Find the strings, and the paths."""
-    walker, texts, paths = Walker(payload.namespace, into_classes=True), set[str](), set[str]()
-    for run in walker.in_runs(list(payload.values.values()), not_into=PurePath):
-        texts.update([each for each in run if type(each) is str and len(each) < LONGEST_PATH])
-        # Other keys are field names, and an attribute called `data` does not ask for that folder.
-        keys = chain.from_iterable(map(dict.keys, of_classes(run, lambda cls: issubclass(cls, dict))))
-        texts.update([key for key in keys if type(key) is str and _is_like_a_path(key)])
-        paths.update(map(str, of_classes(run, lambda cls: issubclass(cls, PurePath))))
-    return texts, paths
-
-
-def _is_like_a_path(text: str) -> bool:
-    return ("." in text or "/" in text or os.sep in text) and len(text) < LONGEST_PATH
+        yield from ((name, text) for name, _, text in origins.statements(source))

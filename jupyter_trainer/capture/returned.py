@@ -1,9 +1,11 @@
 """Puts the files that a remote job has written where the plain cell would have."""
 
+import filecmp
 import json
 import os
 import shutil
 import zipfile
+from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -74,8 +76,7 @@ class _Writer:
         if folder.sent_files.exists():
             with zipfile.ZipFile(folder.sent_files) as sent:
                 self._sent = {member.filename: member for member in sent.infolist()}
-        lines = folder.rewritten.read_text().splitlines() if folder.rewritten.exists() else []
-        self._rewritten: dict[str, float | None] = dict(map(json.loads, lines))
+        self._rewritten = _notes_in(folder.rewritten)
         """When each file was changed in place. None if that was begun and not finished."""
         self._outcome, self._strays = Returned(), list[str]()
         self._warnings: list[tuple[str, str]] = []
@@ -108,6 +109,10 @@ class _Writer:
                 self._to_jobs_folder(member, place, name)
         except OSError as error:
             self._leave(name, f"{name} cannot be written ({error.strerror}). Mend that and pull again.")
+        except (zipfile.BadZipFile, EOFError):
+            self._leave(name, f"{name} is damaged in {self._archive.filename}. Run the job again.")
+        except (ValueError, RuntimeError) as error:  # A name that this system cannot have, or a loop of links.
+            self._leave(name, f"{name} cannot be written ({error}). Take it from {self._archive.filename}.")
         return None
 
     def _leave(self, name: str, warning: str) -> None:
@@ -157,9 +162,12 @@ class _Writer:
             self._warnings.append((shown, text))
             if os.path.lexists(target):
                 return target if self._has(target, member, link) else None
-        elif target.is_file() and link is None and self._name_as_sent(target, name) not in self._sent:
-            self._back_up(target, name)
+        is_unsent = target.is_file() and link is None and self._name_as_sent(target, name) not in self._sent
+        backup = self._back_up(target) if is_unsent else None
         self._write(member, target, link)
+        if backup and not archives.is_excluded(name, self._folder.spec.no_send):
+            text = f"The job has replaced {name}, which it was not sent. The earlier one is {backup}"
+            self._warnings.append((name, f"{text}; use --include if the job should start from it."))
         if not member.is_dir():
             self._outcome.written.append(shown.removesuffix(Path(shown).name) + target.name)
         return target
@@ -185,20 +193,31 @@ class _Writer:
             return False
         # Writing to a mapped file does not always change its time.
         is_mapped_and_changed = name in self._writable and not archives.is_same(target, self._sent.get(name, member))
-        return is_mapped_and_changed or _changed_at(target) > self._folder.record.created
+        is_touched = _changed_at(target) > self._folder.record.created
+        return is_mapped_and_changed or (is_touched and not self._is_as_before(target, name))
+
+    def _is_as_before(self, target: Path, name: str) -> bool:
+        """Whether only the file's times have changed, as after an attempt to write it for which there was no room."""
+        if (log := databases.log_of(target)).exists() and log.stat().st_size:
+            return False
+        if sent := self._sent.get(self._name_as_sent(target, name)):
+            return archives.is_same(target, sent)
+        return (backup := self._backup_of(target)).is_file() and filecmp.cmp(target, backup, shallow=False)
 
     def _name_as_sent(self, target: Path, name: str) -> str:
         return name if name in self._sent else Path(os.path.relpath(target.resolve(), self._work)).as_posix()
 
-    def _back_up(self, target: Path, name: str) -> None:
+    def _backup_of(self, target: Path) -> Path:
+        return self._folder.path / "replaced" / target.relative_to(self._root)
+
+    def _back_up(self, target: Path) -> Path:
         """The job began this file afresh, where the plain cell might have read or extended it."""
-        backup = self._folder.path / "replaced" / target.relative_to(self._root)
-        if self._rewritten.get(str(target), 0) is not None:  # Else it is half written, and has its backup.
+        backup = self._backup_of(target)
+        is_half_written = self._rewritten.get(str(target), 0) is None
+        if not is_half_written and not self._is_as_before(target, ""):
             backup.parent.mkdir(parents=True, exist_ok=True)
             shutil.copy2(target, backup)
-        if not archives.is_excluded(name, self._folder.spec.no_send):
-            text = f"The job has replaced {name}, which it was not sent. The earlier one is {backup}"
-            self._warnings.append((name, f"{text}; use --include if the job should start from it."))
+        return backup
 
     def _write(self, member: zipfile.ZipInfo, target: Path, link: str | None) -> None:
         if link is not None:
@@ -218,9 +237,18 @@ class _Writer:
 
         def note(is_whole: bool) -> None:
             with self._folder.rewritten.open("a") as notes:
-                notes.write(json.dumps([str(target), _changed_at(target) if is_whole else None]) + "\n")
+                # On a line of its own, as a full disk may have cut the last one short.
+                notes.write("\n" + json.dumps([str(target), _changed_at(target) if is_whole else None]))
 
         rewriting.rewrite(self._archive, member, target, self._folder.path, note)
+
+
+def _notes_in(path: Path) -> dict[str, float | None]:
+    notes: dict[str, float | None] = {}
+    for line in path.read_text().splitlines() if path.exists() else ():
+        with suppress(ValueError):  # It was cut short, and what it announced has not happened.
+            notes.update([json.loads(line)])
+    return notes
 
 
 def _writable_files(plan: Plan | None) -> dict[str, Path]:
@@ -230,6 +258,7 @@ def _writable_files(plan: Plan | None) -> dict[str, Path]:
 
 
 def _changed_at(path: Path) -> float:
-    """A file that is moved into place keeps its modification time, but not its change time."""
-    log = databases.log_of(path)
-    return max(path.stat().st_ctime, path.stat().st_mtime, log.stat().st_mtime if log.exists() else 0)
+    """Go by the change time, as a file's date can be anything. Windows has only the time of its creation there."""
+    facts, log = path.stat(), databases.log_of(path)
+    logged = min(log.stat().st_mtime, log.stat().st_ctime) if os.path.exists(log) else 0
+    return max(facts.st_ctime, facts.st_mtime if os.name == "nt" else 0, logged)

@@ -34,8 +34,7 @@ def rewrite(
         return
     with interrupts.held():
         with archive.open(member) as source, target.open("r+b") as file:
-            _reserve(file.fileno(), member.file_size)
-            note(False)
+            _begin(file.fileno(), member.file_size, note)
             shutil.copyfileobj(source, file, _PIECE_BYTES)
             file.truncate()
         with suppress(PermissionError):  # Only its owner may set these.
@@ -45,13 +44,23 @@ def rewrite(
         note(True)
 
 
+def _begin(descriptor: int, size: int, note: Callable[[bool], None]) -> None:
+    """Reserve room and note the beginning. If either fails, raise, and leave the file's contents as they were."""
+    before = os.fstat(descriptor)
+    try:
+        _reserve(descriptor, size)
+        note(False)
+    except OSError:
+        os.ftruncate(descriptor, before.st_size)
+        with suppress(PermissionError, TypeError):  # Only its owner may set these, and on Windows only by its name.
+            os.utime(descriptor, ns=(before.st_atime_ns, before.st_mtime_ns))
+        raise
+
+
 def _reserve(descriptor: int, size: int) -> None:
-    """Raise if the disk has no room, and leave the file as it was."""
-    before = os.fstat(descriptor).st_size
     try:
         if size and hasattr(os, "posix_fallocate"):
             os.posix_fallocate(descriptor, 0, size)
     except OSError as error:
-        os.ftruncate(descriptor, before)
         if disk.is_full(error):  # Any other error says that this file system cannot reserve.
             raise

@@ -6,6 +6,9 @@ import re
 from dataclasses import replace
 from pathlib import Path, PurePosixPath
 
+from humanize import naturalsize
+
+from .. import console
 from ..backends import backend_for, remote
 from ..capture import project
 from ..capture.files import FileSearch
@@ -15,6 +18,7 @@ from ..runtime.folder import archives
 from ..runtime.folder.plan import Project
 
 _MOST_NAMED = 200
+_NOTED_BYTES = 10**9
 _WORD = re.compile(r"\w[-\w.]{2,80}(?=/|$)")
 
 
@@ -60,6 +64,7 @@ class JobProject:
 
     def for_agents(self) -> Project:
         sent, said = self.sent, self._search.mentions
+        self._note_size()
         texts = {
             text for text in said.paths.whole | said.slashed if text.startswith(("/", "~/")) and text.isprintable()
         }
@@ -77,13 +82,32 @@ class JobProject:
             expected=sorted(filter(self._is_expected, used))[:_MOST_NAMED],
             named=sorted(outside, key=lambda text: (text not in said.paths.whole, text))[:_MOST_NAMED],
             words=sorted({word[0] for text in said.literals if (word := _WORD.match(text))})[:_MOST_NAMED],
+            data=sorted(text for text in said.data - said.texts - said.paths.whole if self._would_be_moved(text)),
+            is_alone=self.backend.layout.root == remote.IN_CONTAINER.root and not self.backend.layout.is_on_users_disk,
         )
+
+    def _would_be_moved(self, text: str) -> bool:
+        """Say whether a text that is data only looks like a path in the project, as either side spells that."""
+        if not text.startswith("/") or self.working_dir == str(self._here):
+            return False
+        work = PurePosixPath(self.working_dir)
+        roots = (str(self.sent.root), str(work.parents[self._depth - 1] if self._depth else work))
+        is_in_a_root = any(archives.rebased(text, root, "") is not None for root in roots)
+        return is_in_a_root and (text.rstrip("/") in roots or not os.path.lexists(text))
 
     def _is_expected(self, text: str) -> bool:
         """Whether it is an absolute path at which the plain cell would find data."""
         is_sent = Path(text) in self.sent.value_files and text not in self._search.mentions.literals
         is_data = os.path.isabs(text) and not remote.is_systems(text) and text not in self._on_mounts
         return is_data and not is_sent and not project.is_above(text, self._here) and os.path.exists(text)
+
+    def _note_size(self) -> None:
+        entry, size = self.sent.largest()
+        if size > _NOTED_BYTES:
+            console.note(
+                f"The job names {entry}, so its {naturalsize(size)} are sent. If the job only writes there, "
+                f"--no-send {entry} saves that time."
+            )
 
     def warnings(self) -> list[str]:
         if not (outside := sorted(self.sent.outside)):

@@ -103,6 +103,12 @@ class Script:
             archive = folder.sent_files if plan.remote else Path(scratch, "files.zip")
             if not plan.remote:
                 sent.check_size()
+                entry, size = sent.largest()
+                if size > files.MOST_BYTES:  # No export has room for that, so it is not packed to find out.
+                    raise TrainerError(
+                        f"The job names {entry}, which is too large for an export. Run it with --exclude {entry}, "
+                        "export that job, and give the step those files on a volume."
+                    )
                 sent.write(archive)
             self._within = sent.here.relative_to(sent.root).as_posix() if sent.looks_up else "."
             self._import_folders = [each for each in dict.fromkeys(sent.import_folders) if each != OUTSIDE_MODULES]

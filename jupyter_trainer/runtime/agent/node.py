@@ -12,7 +12,7 @@ import subprocess
 import sys
 import threading
 import traceback
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import partial
@@ -326,7 +326,7 @@ class Node:
         else:
             self._tell(messages.Finished(self._args.node))
 
-    def _say(self, records: list[Message]) -> None:
+    def _say(self, records: Iterable[Message]) -> None:
         for record in records:
             self._emit(record)
 

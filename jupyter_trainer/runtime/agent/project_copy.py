@@ -2,18 +2,19 @@
 
 import json
 import os
+import shutil
 import zipfile
 from contextlib import suppress
 from pathlib import Path
 
 from ...errors import TrainerError
-from ..folder import archives, databases
+from ..folder import archives, databases, disk
 from ..folder.layout import Layout, write_atomically
 from ..folder.plan import Plan, Project, Remote
 from ..protocol import event_files
 from ..protocol.wire import Message
-from . import stray_files
 from .agent_args import AgentArgs
+from .stray_files import StrayFiles, written_under
 
 Facts = dict[str, tuple[int, ...]]
 """What `archives.scan` tells, by names that go by the working folder."""
@@ -35,6 +36,11 @@ class ProjectCopy:
         around = [str(point) for point in points if point in work.parents]
         self._mounts_above = [*self._mounts, *(each for each in around if each not in self._remote.disposable_mounts)]
         self._before: Facts = {}
+        self._excluded: list[Path] = []
+        """What the latest scan has passed over."""
+        self.without_room: list[str] = []
+        """The files that `pack` had to leave out, as the disk was full."""
+        self._strays = StrayFiles(self._project, work)
         self._first_scan = Path(args.folder, "as-sent.json")
         self._may_retry, self._is_lasting = bool(plan.retries), bool(plan.session)
 
@@ -97,41 +103,68 @@ class ProjectCopy:
         if self._remote.has_project:
             return {}
         exclude, work = self._remote.exclude, self._work
-        found = dict(archives.scan(work, exclude, self._mounts, with_links=True))
+        self._excluded = excluded = list[Path]()
+        found = dict(archives.scan(work, exclude, self._mounts, with_links=True, excluded=excluded))
         if self._project.depth:
             # An image may have the project too, with its history and its packages.
             skipped = [*self._mounts_above, str(work), str(self._root / ".git"), str(self._root / ".venv")]
-            found |= archives.scan(self._root, exclude, skipped, seen_from=work, with_links=True)
+            found |= archives.scan(self._root, exclude, skipped, seen_from=work, with_links=True, excluded=excluded)
         return found
 
     def pack(self) -> list[Message]:
         """Pack the files that node 0 has written. Returns records for the journal, also about other nodes' files."""
         now = self._scan_with_logs_folded()
         written = [name for name in now if self._before.get(name) != now[name]]
-        links = {name: os.readlink(self._work / name) for name in written if (self._work / name).is_symlink()}
+        links = {name: os.readlink(self._work / name) for name in written if os.path.islink(self._work / name)}
         members = {f"work/{name}": self._work / name for name in written if name not in links}
         members |= self._changed_value_files() | self._logs()
         if self._args.node:
             return self._report_lost(members)
         about = self._about_results()
         members |= {f"kept/{name}": self._layout.kept_files / name for name in _kept_names(about)}
-        strays, too_large = self._strays(about)
+        strays, too_large, uncertain = self._find_strays(about)
         members |= {f"outside{path}": path for path in strays}
         links = {f"work/{name}": self._in_notebook(text) for name, text in links.items()}
         replaced = {
-            f"work/{name}" for name in written if name in self._before and self._before[name][2:] != now[name][2:]
+            f"work/{name}" for name in written if name in self._before and self._before[name][2:3] != now[name][2:3]
         }
-        left_out = (
-            archives.write(self._layout.returned_files, members.items(), links, replaced) if members or links else []
-        )
+        left_out = self._write(members, links, replaced) if members or links else []
+        since_ns = self._first_scan.stat().st_ctime_ns
+        excluded = [
+            os.path.relpath(path, self._work) for each in self._excluded for path in written_under(each, since_ns)
+        ]
         deleted = [name for name, facts in self._before.items() if facts and name not in now]
         return [
             *_unreturned("unreadable", [name.removeprefix("work/") for name in left_out]),
             *_unreturned("outside", list(map(str, too_large))),
             *_note(
+                "While the job ran, {} changed on its machine, outside the project. That stays there. "
+                "If the job wrote it and you need it here, write it to a relative path.",
+                list(map(str, uncertain)),
+            ),
+            *_note("The job wrote {}, which --exclude leaves behind. --no-send would bring it back.", sorted(excluded)),
+            *_note(
                 "What the job has deleted is still here: {}.", [n for n in deleted if not n.endswith(databases.LOG)]
             ),
         ]
+
+    def _write(self, members: dict[str, Path], links: dict[str, str], replaced: set[str]) -> list[str]:
+        """Write the archive, without the largest files if the disk is too small. Returns the unreadable names."""
+        archive = self._layout.returned_files
+        while True:
+            try:
+                return archives.write(archive, members.items(), links, replaced)
+            except OSError as error:
+                if not disk.is_full(error) or not members:
+                    raise
+            sizes = {name: _size(path) for name, path in members.items()}
+            # A quota does not show in the free space, so at least a tenth goes each time.
+            excess = max(sum(sizes.values()) - shutil.disk_usage(archive.parent).free, sum(sizes.values()) // 10)
+            for name in sorted(sizes, key=sizes.__getitem__, reverse=True):
+                self.without_room.append(name.removeprefix("work/"))
+                del members[name]
+                if (excess := excess - sizes[name]) <= 0:
+                    break
 
     def _scan_with_logs_folded(self) -> Facts:
         """Scan, after making each database one file."""
@@ -154,8 +187,8 @@ class ProjectCopy:
             for name in map(self._project.value_files.__getitem__, self._project.writable):
                 path = archives.place_of(name, self._work, self._layout)
                 member = sent.get(name) or sent.get(os.path.relpath(os.path.realpath(path), self._work))
-                is_ours = path.is_file() and not archives.is_mounted(path, self._mounts)
-                if member and is_ours and not archives.is_same(path, member):
+                is_ours = os.path.isfile(path) and not archives.is_mounted(path, self._mounts)
+                if member and is_ours and not (os.access(path, os.R_OK) and archives.is_same(path, member)):
                     changed[f"work/{member.filename}"] = path
         return changed
 
@@ -170,7 +203,7 @@ class ProjectCopy:
         return found
 
     def _report_lost(self, members: dict[str, Path]) -> list[Message]:
-        lost = [name for name, path in members.items() if path.is_file() and not event_files.is_event_file(name)]
+        lost = [name for name, path in members.items() if os.path.isfile(path) and not event_files.is_event_file(name)]
         text = f"Only node 0's files come back; use --data for those of node {self._args.node}: {{}}."
         return [*_note(text, [name.removeprefix("work/") for name in lost]), *_unreturned("node", lost)]
 
@@ -179,10 +212,10 @@ class ProjectCopy:
             return dict(json.loads(results.readline()))
         return {}
 
-    def _strays(self, about: Message) -> tuple[list[Path], list[Path]]:
-        """Find the files that were written outside the root: those that are to be kept, and those past the limit."""
+    def _find_strays(self, about: Message) -> tuple[list[Path], list[Path], list[Path]]:
+        """Find the new files outside the root: those to keep, those past the limit, and those that may be others'."""
         if self._remote.has_project:
-            return [], []
+            return [], [], []
         ours = [
             self._args.home,
             self._root,
@@ -194,15 +227,21 @@ class ProjectCopy:
         skipped = [*self._remote.mounts, *map(str, filter(None, ours)), *about.get("files", ())]
         home = os.path.expanduser("~")
         skipped += [point for point in archives.mount_points() if point not in ("/", "/tmp", home)]
-        named, since_ns = [*self._project.named, *about.get("paths", ())], self._first_scan.stat().st_ctime_ns
+        own, uncertain = self._strays.find(about.get("paths", ()), skipped, self._first_scan.stat().st_ctime_ns)
         kept, too_large, room = [], [], _MOST_STRAY_BYTES
-        for path in stray_files.find(named, self._project.words, self._work, skipped, since_ns):
-            if (size := path.stat().st_size) <= room:
+        for path in own:
+            if (size := _size(path)) <= room:
                 kept.append(path)
                 room -= size
             else:
                 too_large.append(path)
-        return kept, too_large
+        return kept, too_large, uncertain
+
+
+def _size(path: Path) -> int:
+    with suppress(OSError):  # Packing it fails too, and names it.
+        return path.stat().st_size
+    return 0
 
 
 def _kept_names(about: Message) -> list[str]:

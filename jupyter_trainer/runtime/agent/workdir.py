@@ -5,7 +5,7 @@ import os
 import sys
 import time
 import zipfile
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from contextlib import suppress
 from glob import glob
 from pathlib import Path
@@ -13,6 +13,7 @@ from typing import BinaryIO
 
 from ...errors import TrainerError
 from .. import driver
+from ..folder import archives
 from ..folder.layout import Layout
 from ..folder.plan import Plan, Project, Remote
 from ..protocol.wire import Message
@@ -102,9 +103,14 @@ class Workdir:
         self._copy = copy
         return records
 
-    def gather(self) -> list[Message]:
-        """Pack the files that the job has written."""
-        return self._copy.pack() if self._copy else []
+    def gather(self) -> Iterator[Message]:
+        """Pack the files that the job has written. If some have no room, raise `OSError` once the others are packed."""
+        if self._copy:
+            yield from self._copy.pack()
+            if names := self._copy.without_room:
+                raise OSError(
+                    f"its disk has no room for a copy of {archives.listing(names)}, so only the others come back"
+                )
 
     def echo(self, text: str) -> None:
         """Copy output to the instance's own, which `kubectl logs` and `docker logs` show."""

@@ -8,9 +8,11 @@ import stat
 import zipfile
 import zlib
 from collections.abc import Collection, Container, Iterable, Iterator, Mapping, Sequence
+from contextlib import suppress
 from fnmatch import fnmatch
 from pathlib import Path, PurePath, PurePosixPath
 
+from . import disk
 from .layout import Layout
 
 APART = ".value-files"
@@ -49,34 +51,48 @@ def write(
     `links` has the target of each link. `replaced` names what has taken the place of another file.
     """
     partial, left_out = archive.with_name(archive.name + ".partial"), []
-    with zipfile.ZipFile(partial, "w", strict_timestamps=False) as output:
-        for name, path in members:
-            if readable(name) != name or not os.access(path, os.R_OK):
-                left_out.append(readable(name))
-                continue
-            _add(output, name, path, is_replacement=name in replaced)
-        for name, target in (links or {}).items():
-            if readable(name) != name:
-                left_out.append(readable(name))
-                continue
-            member = zipfile.ZipInfo(name)
-            member.external_attr = (stat.S_IFLNK | 0o777) << 16
-            output.writestr(member, os.fsencode(target))
-    partial.replace(archive)
+    try:
+        with zipfile.ZipFile(partial, "w", strict_timestamps=False) as output:
+            for name, path in members:
+                if readable(name) != name or not _add(output, name, path, is_replacement=name in replaced):
+                    left_out.append(readable(name))
+            for name, target in (links or {}).items():
+                if readable(name) != name:
+                    left_out.append(readable(name))
+                    continue
+                member = zipfile.ZipInfo(name)
+                member.external_attr = (stat.S_IFLNK | 0o777) << 16
+                output.writestr(member, os.fsencode(target))
+        partial.replace(archive)
+    finally:
+        partial.unlink(missing_ok=True)
     return left_out
 
 
-def _add(archive: zipfile.ZipFile, name: str, path: Path, *, is_replacement: bool) -> None:
-    """Add a file or folder under that very name. `ZipFile.write` would shorten "work/../models" to "models"."""
-    member = zipfile.ZipInfo.from_file(path, "unnamed", strict_timestamps=False)
-    member.filename = f"{name}/" if member.is_dir() else name
-    # A zip's own times are too coarse to tell which checkpoint is the latest.
-    member.comment = b"%d" % path.stat().st_mtime_ns + (_REPLACED if is_replacement else b"")
-    if member.is_dir():
-        archive.writestr(member, b"")
-        return
-    with path.open("rb") as source, archive.open(member, "w") as target:
-        shutil.copyfileobj(source, target, 1 << 20)
+def _add(archive: zipfile.ZipFile, name: str, path: Path, *, is_replacement: bool) -> bool:
+    """Add a file or folder under that very name. `ZipFile.write` would shorten "work/../models" to "models".
+
+    Returns whether it could be read.
+    """
+    member = zipfile.ZipInfo()
+    try:
+        member = zipfile.ZipInfo.from_file(path, "unnamed", strict_timestamps=False)
+        member.filename = f"{name}/" if member.is_dir() else name
+        # A zip's own times are too coarse to tell which checkpoint is the latest.
+        member.comment = b"%d" % path.stat().st_mtime_ns + (_REPLACED if is_replacement else b"")
+        if member.is_dir():
+            archive.writestr(member, b"")
+            return os.access(path, os.R_OK | os.X_OK)
+        with path.open("rb") as source, archive.open(member, "w") as target:
+            shutil.copyfileobj(source, target, 1 << 20)
+    except OSError as error:
+        if disk.is_full(error):
+            raise
+        # Readers go by the archive's directory, so they never see the part that has been written.
+        if archive.filelist and archive.filelist[-1] is member:
+            archive.filelist.pop()
+        return False
+    return True
 
 
 def readable(name: str) -> str:
@@ -168,24 +184,41 @@ def scan(
     *,
     seen_from: Path | None = None,
     with_links: bool = False,
+    excluded: list[Path] | None = None,
 ) -> Iterator[tuple[str, tuple[int, ...]]]:
-    """Each file and folder under `root`, with what tells whether it has changed: size, time and inode.
+    """Each file and folder under `root`, with what tells whether it has changed: size, time, inode and change time.
 
-    Names go by `seen_from`, or else by `root`. No link is followed.
+    Names go by `seen_from`, or else by `root`. No link is followed. What `exclude` matches is added to `excluded`.
     """
-    skipped, patterns = {*mounts, "/proc", "/sys", "/dev"}, ["__pycache__", *exclude]
+    skipped, patterns = {*mounts, "/proc", "/sys", "/dev"}, list(exclude)
     pending = [root] if root.is_dir() and not is_mounted(root, mounts) else []
     for folder in pending:
-        for entry in os.scandir(folder) if os.access(folder, os.R_OK | os.X_OK) else ():
+        for entry in _entries(folder):
             relative = os.path.relpath(entry.path, seen_from or root)
-            if entry.path in skipped or is_excluded(relative, patterns):
+            if entry.path in skipped or entry.name == "__pycache__":
                 continue
-            if entry.is_dir(follow_symlinks=False):
+            if patterns and is_excluded(relative, patterns):
+                if excluded is not None:
+                    excluded.append(Path(entry.path))
+            elif entry.is_dir(follow_symlinks=False):
                 pending.append(Path(entry.path))
                 yield relative, ()
             elif entry.is_file(follow_symlinks=False) or (with_links and entry.is_symlink()):
-                facts = entry.stat(follow_symlinks=False)
-                yield relative, (facts.st_size, facts.st_mtime_ns, facts.st_ino)
+                yield relative, _facts(entry)
+
+
+def _entries(folder: Path) -> list[os.DirEntry[str]]:
+    with suppress(OSError), os.scandir(folder) as entries:  # Whoever packs the folder finds that it cannot be read.
+        return list(entries)
+    return []
+
+
+def _facts(entry: os.DirEntry[str]) -> tuple[int, ...]:
+    try:
+        facts = entry.stat(follow_symlinks=False)
+    except OSError:  # Whoever packs it names it.
+        return 0, 0, 0, 0
+    return facts.st_size, facts.st_mtime_ns, facts.st_ino, facts.st_ctime_ns
 
 
 def is_same(path: Path, member: zipfile.ZipInfo) -> bool:

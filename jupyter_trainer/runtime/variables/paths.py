@@ -34,6 +34,8 @@ class _Job:
     """Where each of the notebook's is here."""
     origins: dict[str, str] = field(default_factory=dict)
     """The same, the other way round."""
+    data: set[str] = field(default_factory=set)
+    """The texts that only look like paths."""
 
     @property
     def is_moved(self) -> bool:
@@ -47,7 +49,9 @@ def begin_job(layout: Layout, plan: Plan) -> None:
     """Call it in the working folder, before the inputs are loaded."""
     global _job
     project, work, earlier = Project(**plan.project or {}), Path.cwd(), _job.value_files if _job else {}
+    data = {*project.data, *(_job.data if _job else ())}
     _job = _Job(layout, project, Remote(**plan.remote or {}), str(work), str(project.root_around(work)), earlier)
+    _job.data = data
     lasting = Layout(Path(plan.session["folder"])) if plan.session else layout
     for path, name in project.value_files.items():
         _job.value_files[path] = str(archives.place_of(name, work, lasting))
@@ -67,7 +71,7 @@ def reduce_path(path: PurePath, out: Outbound) -> Reduction | None:
 
 def here(text: str) -> str:
     """Turn a path of the notebook's into this process's own."""
-    if not _job:
+    if not _job or text in _job.data:
         return text
     if text in _job.value_files:
         return _job.value_files[text]
@@ -85,7 +89,7 @@ def here(text: str) -> str:
 
 def in_notebook(text: str) -> str:
     """Turn a path of this process's into the notebook's."""
-    if not _job:
+    if not _job or text in _job.data:
         return text
     moved = archives.rebased(text, _job.root, _job.project.root) if _job.is_moved else None
     return _job.origins.get(text) or moved or text
@@ -114,7 +118,12 @@ def hand_over(about: dict[str, Any], namespace: dict[str, Any]) -> None:
             )
         elif is_temporary or is_mounted or not _comes_back(path, _job):
             room -= os.path.getsize(path) if is_mounted else 0
-            facts["kept"] = _keep(path, _job, may_link=bool(_job.project.root) and not is_temporary)
+            try:
+                facts["kept"] = _keep(path, _job, may_link=bool(_job.project.root) and not is_temporary)
+            except OSError as error:
+                about["warnings"].append(
+                    f"A value stands on {path}, which cannot be kept ({error.strerror}). Write it to a relative path."
+                )
         elif _job.project.root:
             facts["name"] = os.path.relpath(path, _job.work)
     texts = (str(value) for value in namespace.values() if type(value) is str or issubclass(type(value), PurePath))
