@@ -109,6 +109,8 @@ class Plan:
     """Environment variables that the user has set, which win over torchrun's."""
     secret_env: list[str] = field(default_factory=list)
     """Those of them whose values are kept out of the output of the programs that we run."""
+    hash_seed: str = "1"
+    """The ranks' `PYTHONHASHSEED`, unless the user has set one."""
     remote: dict[str, Any] | None = None
     """The fields of `Remote`, unless the agents work in the notebook's own folders."""
     project: dict[str, Any] | None = None
