@@ -227,6 +227,34 @@ def test_dataset_travels_with_its_cache_both_ways(new_kernel, folder, tmp_path):
     assert "--data SOURCE:" in (kernel.run(LOWER_LIMIT) and kernel.refusal("%%train\nlen(rows)"))
 
 
+@pytest.mark.outside
+@needs_datasets
+@on_folders
+@pytest.mark.parametrize("session", ["", pytest.param("--session s", marks=pytest.mark.thorough)])
+def test_images_that_a_dataset_has_by_path_go_with_it(new_kernel, tmp_path, session):
+    kernel = new_kernel(HF_HOME=str(tmp_path / "cache"))
+    kernel.run(
+        "import datasets, os, PIL.Image; datasets.disable_progress_bars(); os.makedirs('photos/cats')\n"
+        "files = [os.path.abspath(f'photos/cats/{n}.png') for n in (1, 2)]\n"
+        "for n, file in enumerate(files, 1): PIL.Image.new('L', (n, n)).save(file)\n"
+        "mapped = datasets.load_dataset('imagefolder', data_dir='photos', split='train')\n"
+        "nested = datasets.Dataset.from_dict({'all': [files]}).cast_column('all', datasets.List(datasets.Image()))"
+    )
+    for _ in range(2):
+        cell = kernel.run(
+            f"%%train {session}\nprint([each.width for each in (*mapped['image'], *nested[0]['all'])])\n"
+            "wide = mapped.map(lambda row: {'image': row['image'], 'width': row['image'].width}); last = mapped.skip(1)"
+        )
+        assert (cell.stdout, cell.warnings) == ("[1, 2, 1, 2]\n", "")
+        assert kernel.value("[each.width for rows in (mapped, wide, last) for each in rows['image']]") == [
+            1,
+            2,
+            1,
+            2,
+            2,
+        ]
+
+
 @slow
 @pytest.mark.backends("folders", "docker")
 def test_warm_instance_has_only_this_jobs_files_in_the_root(kernel, root):

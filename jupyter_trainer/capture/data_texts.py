@@ -15,6 +15,8 @@ from pathlib import Path, PurePath
 from types import FrameType, ModuleType
 from typing import Any
 
+from ..runtime.imports import loaded
+from ..runtime.libraries import datasets
 from ..runtime.variables.bulk import of_classes, without_collecting
 from ..runtime.variables.references import Walker, attributes
 from .path_expressions import LONGEST_PATH
@@ -94,6 +96,8 @@ def in_values(values: Iterable[Any], namespace: dict[str, Any]) -> HeldTexts:
                 seen |= objects
                 if issubclass(cls, PurePath):
                     found.paths.update(map(str, objects.values()))
+                elif issubclass(cls, loaded("datasets.table.TableBlock")):
+                    found.data.update(chain.from_iterable(map(datasets.media_files, objects.values())))
                 elif issubclass(cls, dict):
                     found.add(chain.from_iterable(map(dict.keys, objects.values())), are_keys=True)
                     pending += _columns_of_dicts(objects.values())
