@@ -11,6 +11,7 @@ from functools import lru_cache
 from pathlib import Path
 
 from ..runtime.folder.plan import OUTSIDE_MODULES
+from . import data_texts
 from .path_expressions import NamedPaths, named_in
 
 _NEVER_SENT = {*sys.stdlib_module_names, "__main__", "jupyter_trainer"}
@@ -115,6 +116,9 @@ def _read(path: Path, changed_at: int, here: Path) -> tuple[set[str], set[str], 
                 texts.add(node.value)
                 if "." in node.value[1:]:
                     texts.add(os.path.join(path.parent, node.value))  # It may be found from `__file__`.
+        data = data_texts.in_code([tree])
+        paths.whole -= data
+        texts -= {text for text in data if not data_texts.is_specific(text)}
     return imports, texts, paths
 
 

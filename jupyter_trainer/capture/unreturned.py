@@ -30,7 +30,7 @@ def warnings(folder: JobFolder, returned: Container[str]) -> Iterator[str]:
 
 def _is_written_here(path: str, folder: JobFolder) -> bool:
     """A backend's instances may see this machine's files."""
-    return os.path.exists(path) and os.path.getmtime(path) >= folder.record.created
+    return os.path.exists(path) and os.path.getctime(path) >= folder.record.created
 
 
 def _records(journal: Path) -> Iterator[Message]:

@@ -7,7 +7,7 @@ from types import FrameType, FunctionType, MemberDescriptorType, ModuleType
 from typing import Any
 
 from ..imports import loaded
-from .bulk import CONTAINERS, RUN, of_classes
+from .bulk import of_classes
 
 _LEAVES = {int, float, complex, bool, str, bytes, type(None), FrameType, ModuleType}
 _UNKNOWN = object()
@@ -84,19 +84,6 @@ class Walker:
                 if type(child) not in _LEAVES and id(child) not in seen and id(child) not in skip:
                     seen.add(id(child))
                     queue.append((child, obj))
-
-    def in_runs(self, root: Any, not_into: type) -> Iterator[list[Any]]:
-        """What `root` reaches, with its numbers and texts and with repeats. On many small containers this is faster."""
-        seen, pending = {id(self._namespace)}, [root]
-        while pending:
-            run = {id(obj): obj for obj in pending[-RUN:] if id(obj) not in seen}
-            del pending[-RUN:]
-            seen.update(run)
-            children = gc.get_referents(*of_classes(run.values(), CONTAINERS.__contains__))
-            for obj in of_classes(run.values(), lambda cls: cls not in CONTAINERS and not issubclass(cls, not_into)):
-                children += self.children(obj)
-            yield children
-            pending += of_classes(children, lambda cls: cls not in _LEAVES)
 
     def reaching(self, values: Iterable[tuple[Any, Any]], targets: Container[int]) -> list[Any]:
         """The keys of those (key, value) pairs whose value reaches an object with its id in `targets`."""

@@ -1,0 +1,25 @@
+"""The seed with which Python hashes strings, and so orders their sets. A job can share it only if it is known."""
+
+import os
+import secrets
+import sys
+from collections.abc import Mapping
+
+VARIABLE = "PYTHONHASHSEED"
+
+
+def for_job() -> str:
+    """This process's own seed. Where Python has drawn that in secret, one on which all ranks and runs agree."""
+    import psutil
+
+    if not sys.flags.hash_randomization:
+        return "0"
+    # Seeding functions often set the variable later, which does not change this process's seed.
+    candidates = (psutil.Process().environ().get(VARIABLE, ""), os.environ.get(VARIABLE, ""))
+    return next(filter(str.isdigit, candidates), "1")
+
+
+def with_known_seed(environment: Mapping[str, str]) -> dict[str, str]:
+    """That environment for a new kernel, with a random seed unless it has a fixed one."""
+    is_fixed = environment.get(VARIABLE, "").isdigit()
+    return {**environment} if is_fixed else {**environment, VARIABLE: str(1 + secrets.randbelow(2**32 - 1))}
