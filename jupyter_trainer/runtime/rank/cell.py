@@ -1,16 +1,13 @@
 """Runs a cell in a job's `__main__`, on the notebook's variables."""
 
 import ast
-import inspect
 import os
 import reprlib
 import sys
-import threading
-import time
 import types
 from contextlib import AbstractContextManager, nullcontext
 from functools import partial
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from ...errors import TrainerError
 from .. import libraries
@@ -30,18 +27,11 @@ from ..variables.packing import Package
 from ..variables.reply import VALUE, Reply
 from ..variables.store import Blob, Store
 from ..variables.unpacking import Unpacker
-from . import children, displays, link, live, lone_ranks
+from . import children, displays, event_loop, left_running, link, live, lone_ranks, unfinished
 from .arrival import store_of_inputs
 from .idle_gpus import IdleGpuWatch
 from .process_state import ProcessState
 from .shell import Shell
-
-if TYPE_CHECKING:
-    from asyncio import AbstractEventLoop
-
-_THREADS_S = 10
-_EXECUTORS = ("concurrent.futures", "joblib", "multiprocessing")
-_loops: list["AbstractEventLoop"] = []
 
 
 class Cell:
@@ -104,6 +94,8 @@ class Cell:
         displays.is_for_kernel = self._plan.is_of_kernel
         displays.install()
         children.install(self.namespace)
+        unfinished.install()
+        left_running.install()
         event_files.on_new_writer(lambda folder: link.tell(messages.Writer(folder=folder)))
         own_modules.watch()
         libraries.once_imported(_adjust_to_job)
@@ -139,13 +131,14 @@ class Cell:
         code = compile(ast.fix_missing_locations(tree), path, "exec", flags, dont_inherit=True)
         self._words = names.words(code) | {text for text in names.literals(code) if text.startswith("__")}
         self._code = [code, *self._helpers]
-        threads = set(threading.enumerate())
-        with self._watching_gpus():
-            outcome = eval(code, self.namespace)
-            if code.co_flags & inspect.CO_COROUTINE:
-                _await(outcome)
-            _wait_for_threads(threads)
-        self._value = self.namespace.pop(VALUE, None)
+        words, is_lasting = set().union(*map(names.words, self._code)), bool(self._plan.session)
+        try:
+            with self._watching_gpus(), unfinished.awaited(is_lasting=is_lasting):
+                event_loop.run(code, self.namespace, words)
+        finally:
+            self._value = self.namespace.pop(VALUE, None)
+            if not is_lasting:
+                left_running.report(words)
 
     def _watching_gpus(self) -> AbstractContextManager[None]:
         is_watched = self._plan.idle_gpu_advice and link.rank == 0 and this_job.role == "worker"
@@ -197,15 +190,6 @@ def _adjust_to_job(library: libraries.Library) -> None:
         library.in_job()
 
 
-def _wait_for_threads(earlier: set[threading.Thread]) -> None:
-    """So that what the cell's own threads are about to finish comes back. An executor's only wait for more work."""
-    deadline = time.monotonic() + _THREADS_S
-    for thread in set(threading.enumerate()) - earlier:
-        target = getattr(thread, "_target", None) or type(thread)
-        if not thread.daemon and not str(getattr(target, "__module__", "")).startswith(_EXECUTORS):
-            thread.join(max(0, deadline - time.monotonic()))
-
-
 def _read_all(store: Store, blobs: list[Blob]) -> list[bytes]:
     return [store.get(blob) for blob in blobs]
 
@@ -220,17 +204,3 @@ def _brief(value: Any) -> str:
     shortener = reprlib.Repr()
     shortener.maxother = shortener.maxstring = 10_000
     return shortener.repr(value)
-
-
-def _await(coroutine: types.CoroutineType) -> None:  # type: ignore[type-arg]
-    """Run it on the loop that a session's earlier cells have used, so that their tasks and connections still work."""
-    import asyncio
-
-    if not _loops or _loops[0].is_closed():
-        _loops[:] = [asyncio.new_event_loop()]
-    asyncio.set_event_loop(loop := _loops[0])
-    task = loop.create_task(coroutine)
-    try:
-        loop.run_until_complete(task)
-    finally:
-        task.cancel()  # An interrupted cell must not go on during the next.

@@ -4,6 +4,7 @@ So each such module is looked at right after it is imported. Sending all its glo
 it computes from its surroundings, such as its own folder.
 """
 
+import functools
 import hashlib
 import os
 import pickle
@@ -59,8 +60,13 @@ def _is_own(name: str, file: Any) -> bool:
     return is_source and _INSTALLED.isdisjoint(file.split(os.sep)) and not file.startswith(sys.base_prefix + "/lib/")
 
 
+def is_users(module: str) -> bool:
+    """Whether that is the name of the notebook, or of one of the user's own modules."""
+    return module == "__main__" or module in _imports
+
+
 def is_users_class(cls: type) -> bool:
-    return cls.__module__ == "__main__" or cls.__module__ in _imports
+    return is_users(cls.__module__)
 
 
 def _remember(module: ModuleType) -> None:
@@ -109,6 +115,8 @@ class _Pickler(pickle.Pickler):
 
 
 def _contents_of(value: Any) -> Any:
+    if type(value) is functools._lru_cache_wrapper:
+        return value.cache_info()
     if is_definition(value) or type(value) in (str, bytes, int, float, bool, type(None)):
         return None
     file = _Digest()
