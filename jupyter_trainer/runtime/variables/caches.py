@@ -50,10 +50,10 @@ def rebuild_imported_cache(unpacker: Unpacker, module: str, name: str, is_reply:
 
 
 def restore_cache(cache: Any, state: tuple[Unpacker, list[Entry], int, int]) -> None:
-    unpacker, *content = state
+    unpacker, entries, hits, misses = state
     if id(cache) not in unpacker.reused:
         # An argument may still be half built, and not yet have its hash.
-        unpacker.when_whole(partial(_fill, cache, *content))
+        unpacker.when_whole(partial(_fill, cache, entries, hits, misses))
 
 
 def _entries(cache: Any) -> list[Entry]:
@@ -92,7 +92,7 @@ def _fill(cache: Any, entries: list[Entry], hits: int, misses: int) -> None:
     cache.cache_clear()
     if not (entries or hits or misses):
         return
-    function, thread, results = cache.__wrapped__, threading.get_ident(), []
+    function, thread, results = cache.__wrapped__, threading.get_ident(), list[Any]()
 
     def answer(*arguments: Any, **keywords: Any) -> Any:
         return results[-1] if threading.get_ident() == thread else function(*arguments, **keywords)

@@ -102,11 +102,6 @@ def restore_function(
         remember(function, token)
 
 
-def reduce_cache(cache: Any, out: Outbound) -> Reduction | None:
-    """An `lru_cache` arrives empty."""
-    return None if is_importable(cache) else (rebuild_cache, (cache.__wrapped__, cache.cache_parameters()))
-
-
 def rebuild_cache(function: Any, parameters: dict[str, Any]) -> Any:
     return functools.lru_cache(**parameters)(function)
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import io
 import json
 import pickle
@@ -35,7 +36,14 @@ class UnsendableError(Exception):
         """For example "cfg.db.lock is a threading.Lock"."""
         if self.culprit is None:
             return f"{name} {self}"
-        path = Walker(namespace, into_classes=True).path(name, value, self.culprit)
+        walker = Walker(namespace, into_classes=True)
+        caches = ((each, each) for each, _ in walker.walk(value) if type(each) is functools._lru_cache_wrapper)
+        for cache in Walker(namespace).reaching(caches, {id(self.culprit)}):
+            if cache.cache_info().currsize:
+                return (
+                    f"the cache of {cache.__qualname__}() holds {self}, which {cache.__qualname__}.cache_clear() drops"
+                )
+        path = walker.path(name, value, self.culprit)
         return f"{path} is {self}" if path else f"{name} holds {self}"
 
 

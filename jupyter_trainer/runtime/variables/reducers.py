@@ -18,7 +18,7 @@ import cloudpickle
 from .. import libraries
 from ..imports import loaded
 from ..libraries import Library
-from . import bytecode, classes, exceptions, functions, passwords, paths, singletons
+from . import bytecode, caches, classes, exceptions, functions, passwords, paths, singletons
 from .bulk import CONTAINERS
 from .definitions import is_importable
 from .ledger import ENVIRON, NAMESPACE, STDERR, STDOUT, UNPACKER, Ledger
@@ -173,7 +173,7 @@ _BY_TYPE: dict[type, Reducer] = {
     FunctionType: functions.reduce_function,
     CodeType: bytecode.reduce_code,
     CellType: functions.reduce_cell,
-    functools._lru_cache_wrapper: functions.reduce_cache,
+    functools._lru_cache_wrapper: caches.reduce_cache,
     functools.cached_property: functions.reduce_cached_property,
     io.TextIOWrapper: _reduce_file,
     weakref.ref: _reduce_weak,

@@ -51,6 +51,7 @@ class Unpacker:
         self.classes: list[type] = []
         self.reused: set[int] = set()
         self.weakly_held: list[Any] = []
+        self._postponed: list[Callable[[], None]] | None = None
         self.broken: dict[int, tuple[Any, Exception]] = {}
         self._libraries: dict[str, str] = package.about["libraries"]
         self._device_sizes: dict[str, int] = package.about.get("devices", {})
@@ -103,17 +104,34 @@ class Unpacker:
     def _load(self, blob: Blob, part: int) -> Any:
         unpickler: Any = _Unpickler(self.store.open(blob), self)
         try:
-            value = unpickler.load()
+            value = self._run(unpickler)
         except Exception:
             unpickler = _Salvager(self.store.open(blob), self)
             try:
-                value = unpickler.load()
+                value = self._run(unpickler)
             except Exception as error:
                 value = _Gap()
                 self.broken[id(value)] = (value, error)
         self.ledger.next_part = part
         self.ledger.enter(unpickler.memo.copy().items())
         return value
+
+    def _run(self, unpickler: Any) -> Any:
+        postponed = self._postponed = []
+        try:
+            value = unpickler.load()
+        finally:
+            self._postponed = None
+        for action in postponed:
+            action()
+        return value
+
+    def when_whole(self, action: Callable[[], None]) -> None:
+        """Call `action` once all objects of the part that is being loaded are complete."""
+        if self._postponed is None:
+            action()
+        else:
+            self._postponed.append(action)
 
     def resolve(self, number: Any) -> Any:
         if isinstance(number, str):  # A path.
