@@ -21,13 +21,14 @@ from ..runtime.folder.plan import CHOICES, OUTSIDE_MODULES, SITE, STDLIB
 from ..runtime.imports import loaded
 from ..runtime.libraries import state
 from ..runtime.variables import inputs, names, own_modules, singletons, small_values, tensors
+from ..runtime.variables.bulk import of_classes
 from ..runtime.variables.definitions import is_importable
 from ..runtime.variables.inputs import Needs
 from ..runtime.variables.ledger import Ledger
 from ..runtime.variables.packing import Package, Packer
 from ..runtime.variables.references import with_graphs
 from ..runtime.variables.store import Store
-from . import compiled, history, origins
+from . import compiled, history, origins, set_order
 from .modules import name_in_job
 from .scope import needs_of, surely_assigned
 from .sketch import function_sources, module_sources
@@ -60,6 +61,8 @@ class Payload:
         self.packer = Packer(namespace, Ledger(keeps_batches=True), is_portable=is_portable)
         self.sent, self.left_behind = inputs.pack(self.packer, self.needs, extra=extra, done=self._there_already())
         self._surroundings = Surroundings(self.packer, self.needs)
+        if of_classes(self.packer.ledger.objects.values(), lambda cls: issubclass(cls, (set, frozenset))):
+            set_order.refuse_numbering(source.tree, namespace | (extra or {}), self._arrives_from_notebook)
         self._sizes = self.packer.sizes()
         self.size = sum(self._sizes.values())
         if self.size > limits.VARIABLES_BYTES:
@@ -79,6 +82,10 @@ class Payload:
     def _there_already(self) -> set[str]:
         """The variables that the job has without being sent them."""
         return set()
+
+    def _arrives_from_notebook(self, obj: Any) -> bool:
+        """Whether the job's object is made from this one, and not the other way round."""
+        return self.packer.ledger.number_of(obj) is not None
 
     @property
     def libraries(self) -> set[str]:

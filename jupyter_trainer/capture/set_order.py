@@ -91,8 +91,7 @@ class _Reader:
                 inner = _Scope(scope.outer, dict(scope.own), scope.place)
                 self._read_all(sorted(ast.iter_child_nodes(node), key=lambda each: each not in node.generators), inner)
             case ast.Lambda(parameters, body):
-                hidden: dict[str, list[Any]] = {each.arg: [] for each in ast.walk(parameters) if type(each) is ast.arg}
-                self.read(body, _Scope(scope.outer, scope.own | hidden, scope.place))
+                self.read(body, _Scope(scope.outer, scope.own | _unknown(parameters), scope.place))
             case ast.Name(name, ast.Store()):
                 scope.own[name] = []
             case ast.Call():
@@ -192,10 +191,16 @@ class _Reader:
         if key not in self._calls and len(self._calls) < _MOST_CALLS:
             self._calls[key] = (positional, named)
             parameters, around = function.node.args, function.scope
-            own = around.own | {each.arg: [] for each in ast.walk(parameters) if type(each) is ast.arg}
-            own |= dict(zip((each.arg for each in (*parameters.posonlyargs, *parameters.args)), positional, strict=False))
+            own = around.own | _unknown(parameters)
+            own |= dict(
+                zip((each.arg for each in (*parameters.posonlyargs, *parameters.args)), positional, strict=False)
+            )
             self._read_all(function.node.body, _Scope(around.outer, own | named, f"{function.node.name}()"))
         return None
+
+
+def _unknown(parameters: ast.arguments) -> dict[str, list[Any]]:
+    return {each.arg: [] for each in ast.walk(parameters) if type(each) is ast.arg}
 
 
 def _has_text(item: Any) -> bool:

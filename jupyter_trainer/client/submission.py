@@ -15,7 +15,7 @@ from .. import console, interrupts
 from ..backends import backend_class, backend_for, orphans, pooled, remote
 from ..backends import environment as instance_environment
 from ..backends.capabilities import StartsSweeps
-from ..capture import code, environment, files, project
+from ..capture import code, environment, files, hash_seeds, project
 from ..capture.naming import name_of
 from ..capture.payload import RESULT, Payload, portable_path
 from ..capture.preloads import preloads
@@ -99,6 +99,7 @@ class Submission:
             disk_wait_s=0 if self.backend.is_remote else spec.hold,
             retries=spec.retries,
             secret_env=list(spec.secret_env),
+            hash_seed=hash_seeds.for_job(),
             keep_warm_s=self._keep_warm_s(),
             store_bytes=spec.store_size,
             own_env=[*spec.env, *spec.secret_env, *layout.own_variables],
