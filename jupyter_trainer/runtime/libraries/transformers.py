@@ -1,5 +1,6 @@
 """Transformers. A Trainer chooses its device and its number of processes when it is made, and again when it arrives."""
 
+import json
 import sys
 from importlib import import_module
 from importlib.util import find_spec
@@ -7,6 +8,7 @@ from typing import Any
 
 from ..imports import when_imported
 from ..rank import curves, displays, link
+from ..variables.reducing import Outbound, Reduction
 from . import Arrival, Library, accelerate, among
 
 _BOOKKEEPING = ("epoch", "_runtime", "_per_second", "total_flos", "_preparation_time")
@@ -58,6 +60,25 @@ def _settle_trainer(trainer: Any, arrival: Arrival) -> None:
             trainer.remove_callback(table)
 
 
+def _reduce_tokenizer(tokenizer: Any, out: Outbound) -> Reduction:
+    """Keep two things that the pickle of tokenizers 0.23.3 loses: a flag, and the last bit of a Unigram's scores."""
+    state = (tokenizer.__getstate__(), tokenizer.encode_special_tokens)
+    return rebuild_tokenizer, (type(tokenizer),), state, None, None, restore_tokenizer
+
+
+def rebuild_tokenizer(cls: Any) -> Any:
+    return cls.__new__(cls, import_module("tokenizers.models").BPE())
+
+
+def restore_tokenizer(tokenizer: Any, content: tuple[bytes, bool]) -> None:
+    state, encodes_special_tokens = content
+    tokenizer.__setstate__(state)
+    tokenizer.encode_special_tokens = encodes_special_tokens
+    if isinstance(tokenizer.model, unigram := import_module("tokenizers.models").Unigram):
+        model = json.loads(state)["model"]
+        tokenizer.model = unigram(list(map(tuple, model["vocab"])), model["unk_id"], model["byte_fallback"])
+
+
 def _watch_trainers() -> None:
     when_imported("transformers.trainer_callback", lambda m: curves.report_from(m.CallbackHandler, "on_log", _logged))
     if displays.is_for_kernel and link.rank == 0 and find_spec("IPython"):
@@ -74,5 +95,9 @@ def _show_the_table(module: Any) -> None:
 
 
 LIBRARY = Library(
-    in_job=_watch_trainers, settle=_settle, secrets=("HF_TOKEN",), secrets_matter_to=("from_pretrained", "push_to_hub")
+    reducers={"tokenizers.Tokenizer": _reduce_tokenizer},
+    in_job=_watch_trainers,
+    settle=_settle,
+    secrets=("HF_TOKEN",),
+    secrets_matter_to=("from_pretrained", "push_to_hub"),
 )
