@@ -18,7 +18,11 @@ def needs(module):
 def accuracy(name):
     subprocess.run(["jupyter", "execute", "--inplace", name], check=True)
     cells = nbformat.read(name, 4).cells
-    printed = "".join(output.get("text", "") for cell in cells for output in cell.get("outputs", []))
+    outputs = [output for cell in cells for output in cell.get("outputs", [])]
+    assert not [
+        each for each in outputs if each.get("metadata", {}).get("jupyter_trainer", {}).get("kind") == "warning"
+    ]
+    printed = "".join(output.get("text", "") for output in outputs)
     return float(printed.partition("Test accuracy: ")[2].partition("%")[0])
 
 
@@ -29,6 +33,7 @@ def accuracy(name):
         pytest.param("pytorch_nodes", 85, marks=pytest.mark.slow),
         pytest.param("sweep", 95, marks=pytest.mark.slow),
         pytest.param("lora_session", 85, marks=needs("peft")),
+        pytest.param("fine_tune", 75, marks=[*needs("trl"), pytest.mark.timeout(400)]),
         pytest.param("pipeline", 95, marks=needs("kfp")),
         pytest.param("tensorflow_parameter_servers", 80, marks=needs("tensorflow")),
     ],
