@@ -66,7 +66,7 @@ _THOROUGH = (
 OF_HOSTS = ("test_ssh.py", "test_slurm.py")
 _CORE_OF_HOSTS = (
     r"sample_of_the_promise.*(fit_changes|module_and_data|work_before|shell_char)|values_stay_and_changes|port_of_any_node|break_read_step|scalars_of_all_nodes"
-    r"|command_from_a_shell|test_tutorial|inputs_leave_while.*-\]"
+    r"|command_from_a_shell|test_tutorial|inputs_leave_while.*-\]|fine_tune_runs_twice.*lora-ssh"
 )
 """Of the tests that SSH hosts and Slurm share with other backends, CI runs only these there."""
 

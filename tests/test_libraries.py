@@ -15,7 +15,7 @@ CASES = tomllib.loads(Path(__file__).with_name("cases").joinpath("libraries.toml
 OFFLINE = {"MLFLOW_DISABLE_TELEMETRY": "true", "WANDB_MODE": "offline", "WANDB_ERROR_REPORTING": "false"}
 IMAGE = os.environ.get("TEST_LIBRARIES_IMAGE")
 """One that has the kernel's releases of the extra `libraries`."""
-IN_THE_TEST_EXTRA = {"torch", "matplotlib", "tensorboard", "sklearn", "tqdm", "ipywidgets"}
+IN_THE_TEST_EXTRA = {"torch", "pandas", "matplotlib", "tensorboard", "sklearn", "tqdm", "ipywidgets"}
 IN_CI = {
     *("accelerate_accumulates_gradients", "keras_part_of_a_model_is_trained_with_it", "jax_keeps_64_bits"),
     *("lightgbm_dataset_can_be_trained_on_again", "xgboost_dmatrix_from_an_earlier_cell"),

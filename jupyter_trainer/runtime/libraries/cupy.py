@@ -5,10 +5,11 @@ from __future__ import annotations
 import math
 import sys
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
-from ..variables import placement
+from ..variables import placement, thin_slices
 from ..variables.arrays import reach_of
 from ..variables.devices import DeviceBlock, DeviceMemory, Result
 from ..variables.mapping import address_of
@@ -66,8 +67,12 @@ class _Memory(DeviceMemory):
 
 class _Span(Span):
     def dense(self) -> Span:
+        cupy, array = sys.modules["cupy"], self.holder
+        strides, size = thin_slices.compact(array.shape, array.strides, array.itemsize)
         with _gpu(self.device):
-            return _span(self.holder.copy(order="C"))
+            copy = cupy.ndarray(array.shape, array.dtype, cupy.zeros(size, "uint8").data, strides)
+            copy[...] = array
+        return replace(_span(copy), strides=strides)
 
     def assign(self, dense: Span) -> None:
         with _gpu(self.device):
@@ -112,7 +117,12 @@ def rebuild_array(
         raise LookupError(f"a CuPy array needs {label}, which is not here. Make it a NumPy array with .get()")
     with _gpu(block.memory.device):
         if place.dense:
-            array = cupy.ndarray(shape, dtype, _pointer(block.memory, 0))
+            array = cupy.ndarray(shape, dtype, _pointer(block.memory, 0), place.strides or None)
+        elif block.copy_of and block.copy_of[1].strides:
+            original = block.copy_of[0]
+            view = thin_slices.view_in(block, thin_slices.Strided(place.offset + start, shape, strides))
+            memory = _Memory(original.device, original.space, original.address, original.size, original.owner())
+            array = cupy.ndarray(shape, dtype, _pointer(memory, view.start), view.strides)
         else:
             array = cupy.ndarray(shape, dtype, _pointer(block.memory, place.offset + start), strides)
     block.users.append(array)

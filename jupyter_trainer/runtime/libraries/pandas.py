@@ -5,17 +5,51 @@ from importlib import import_module
 from types import FunctionType
 from typing import Any
 
+from ..imports import loaded
+from ..variables import arrays
 from ..variables.reducers import PROTOCOL
 from ..variables.reducing import Outbound, Reduction
 from . import Library, Setting
 
+_FEW_OBJECTS = 100_000
+
+
+class _OtherFrame:
+    """Stands for the frames that share a block's memory, so that pandas copies it before it writes."""
+
 
 def _reduce_frame(frame: Any, out: Outbound) -> Reduction:
-    """Frames share memory until one is written to, so theirs is never written into in place."""
-    make, arguments, state, *rest = frame.copy(deep=True).__reduce_ex__(PROTOCOL)
+    """A frame travels with its very arrays, so that it goes on sharing memory with those that were taken from it.
+
+    Frames also share memory with one another until one is written to. Each block says whether that holds of it.
+    The names of the block manager are those of pandas 2.2 to 3.1.
+    """
+    make, arguments, state, *_ = frame.__reduce_ex__(PROTOCOL)
+    blocks = frame._mgr.blocks
+    # A manager of its own is gone after the pickling, so a change to it shows as a change to the frame.
+    twins = [block.make_block_same_class(_values_of(block)) for block in blocks]
+    manager = type(frame._mgr).from_blocks(twins, [axis.view() for axis in frame._mgr.axes])
     # pandas loads attributes such as `df.name = "train"`, but does not save them.
     own = {name: value for name, value in vars(frame).items() if name[:1] != "_" and not hasattr(type(frame), name)}
-    return make, arguments, own | state if type(state) is dict and "_typ" in state else state, *rest
+    state = own | state | {"_mgr": manager} if type(state) is dict and "_mgr" in state else state
+    return make, arguments, (state, [block.refs.has_reference() for block in blocks]), None, None, restore_frame
+
+
+def _values_of(block: Any) -> Any:
+    """A few rows of objects would take all the others along. Arrow's arrays are never written into."""
+    values = block.values
+    array = values._ndarray if isinstance(values, loaded("pandas._libs.arrays.NDArrayBacked")) else values
+    if not isinstance(array, loaded("numpy.ndarray")):
+        return values.copy()
+    is_thin = array.dtype.hasobject and arrays.whole_of(array).size > 2 * array.size + _FEW_OBJECTS
+    return values.copy() if is_thin else values
+
+
+def restore_frame(frame: Any, state: tuple[Any, list[bool]]) -> None:
+    frame.__setstate__(state[0])
+    for block, is_shared in zip(frame._mgr.blocks, state[1], strict=False):
+        if is_shared:
+            block.refs.add_index_reference(_OtherFrame)
 
 
 def _write_progress_apply(pandas: Any, is_registered: bool) -> None:

@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 import os
+import pickle
+from dataclasses import replace
 from itertools import accumulate
 from operator import mul
 from typing import TYPE_CHECKING, Any
 
-from . import paths
+from . import paths, thin_slices
 from .memory import Span
 from .reducing import THE_UNPACKER, Outbound, Reduction
 
@@ -17,7 +19,13 @@ if TYPE_CHECKING:
 
 class _ArraySpan(Span):
     def dense(self) -> Span:
-        return _span(self.holder.copy(order="C"))
+        import numpy as np
+
+        array = self.holder
+        strides, size = thin_slices.compact(array.shape, array.strides, array.itemsize)
+        copy = np.ndarray(array.shape, array.dtype, np.zeros(size, np.uint8), 0, strides)
+        copy[...] = array
+        return replace(_span(copy), strides=strides)
 
     def assign(self, dense: Span) -> None:
         self.holder[...] = dense.holder
@@ -38,12 +46,14 @@ def _span(array: Any) -> Span:
 
 
 def reduce_array(array: Any, out: Outbound) -> Reduction | None:
-    """None for the arrays that pickle themselves: empty ones, those of objects, masked ones."""
+    """None for the arrays that pickle themselves: empty ones, whole ones of objects, masked ones."""
     import numpy as np
 
     cls = type(array)
-    if array.dtype.hasobject or not array.nbytes or cls.__reduce__ is not np.ndarray.__reduce__:
+    if not array.nbytes or cls.__reduce__ is not np.ndarray.__reduce__:
         return None
+    if array.dtype.hasobject:
+        return _reduce_object_view(array)
     state = getattr(array, "__dict__", None) or None
     if cls is np.memmap:
         if mapped := _reduce_mapped(array, out):
@@ -68,14 +78,18 @@ def rebuild_array(
     import numpy as np
 
     block, place = unpacker.place(claim)
-    order = "C" if place.dense else _order(shape, strides, dtype.itemsize)
-    if order and place.alone and block.owner is None and not block.map():
+    if place.dense:
+        start, strides = 0, place.strides
+    order = _order(shape, strides, dtype.itemsize) if strides or not shape else "C"
+    if block.copy_of and block.copy_of[1].strides:
+        view = thin_slices.view_in(block, thin_slices.Strided(place.offset + start, shape, strides))
+        array = np.ndarray.__new__(cls, shape, dtype, thin_slices.memory_of(block), view.start, view.strides)
+    elif order and place.alone and block.owner is None and not block.map():
         # An array that owns its memory can do more, such as resize.
         array = np.ndarray.__new__(cls, shape, dtype, order=order)
         block.fill(array, array.ctypes.data)
     else:
-        layout = (0, None) if place.dense else (place.offset + start, strides)
-        array = np.ndarray.__new__(cls, shape, dtype, block.buffer(), *layout)
+        array = np.ndarray.__new__(cls, shape, dtype, block.buffer(), place.offset + start, strides or None)
     array.flags.writeable = writable
     block.users.append(array)
     return array
@@ -93,6 +107,36 @@ def _order(shape: tuple[int, ...], strides: tuple[int, ...], itemsize: int) -> s
 
 def restore_array(array: Any, state: dict[str, Any]) -> None:
     vars(array).update(state)
+
+
+def whole_of(array: Any) -> Any:
+    """Find the array that owns the memory of which this one may be a view."""
+    import numpy as np
+
+    whole, base = array, array.base
+    while base is not None:
+        whole, base = base if isinstance(base, np.ndarray) else whole, getattr(base, "base", None)
+    return whole
+
+
+def _reduce_object_view(array: Any) -> Reduction | None:
+    """Objects have no bytes that could travel as a block, so such a view takes its whole array along."""
+    import numpy as np
+
+    whole = whole_of(array)
+    is_plain = type(array) is type(whole) is np.ndarray and array.dtype == whole.dtype and whole.flags.forc
+    if whole is array or not is_plain:
+        return None
+    first = (array.ctypes.data - whole.ctypes.data) // array.itemsize
+    return rebuild_object_view, (whole, whole.size, first, array.shape, array.strides, array.flags.writeable)
+
+
+def rebuild_object_view(whole: Any, size: int, first: int, shape: Any, strides: Any, writable: bool) -> Any:
+    from numpy.lib.stride_tricks import as_strided
+
+    if whole.size != size:
+        raise pickle.UnpicklingError("an array of objects holds a view of itself")
+    return as_strided(whole.ravel("K")[first:], shape, strides, writeable=writable)
 
 
 def _reduce_mapped(array: Any, out: Outbound) -> Reduction | None:

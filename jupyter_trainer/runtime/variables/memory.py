@@ -17,6 +17,7 @@ from typing import Any, ClassVar, NamedTuple
 
 from .mapping import address_of
 from .store import CHUNK_BYTES, INLINE_BYTES, Blob, Result, Store, digest, on_all_cores
+from .thin_slices import Strided
 
 _SPARSE_BYTES = 1 << 20
 
@@ -37,6 +38,8 @@ class Span(ABC):
     """Addresses compare only within one space. None is the host's."""
     device: str = ""
     """The device that the holder belongs on, as this process calls it. Empty for the host."""
+    strides: tuple[int, ...] = ()
+    """For the copy of a thin slice that is not in C order, the holder's strides as its library counts them."""
     is_storage: ClassVar[bool] = False
 
     @property
@@ -46,7 +49,7 @@ class Span(ABC):
 
     @abstractmethod
     def dense(self) -> Span:
-        """The span of a copy that has the holder's elements in C order."""
+        """The span of a small copy of the holder. `thin_slices` has its layout."""
 
     @abstractmethod
     def assign(self, dense: Span) -> None:
@@ -55,6 +58,11 @@ class Span(ABC):
     @abstractmethod
     def owner(self) -> Any:
         """What keeps the memory alive."""
+
+    def layout(self) -> Strided:
+        """Where the holder's elements lie. As it stands, this serves holders that are made like NumPy's arrays."""
+        shape, strides = self.holder.shape, self.holder.strides
+        return Strided(-sum(min(0, step * (n - 1)) for step, n in zip(strides, shape, strict=True)), shape, strides)
 
     def block(self, address: int, size: int, writable: bool, is_storage: bool) -> Block:
         """A block of this span's kind of memory, over a range that includes it."""
@@ -71,6 +79,8 @@ class Place(NamedTuple):
     offset: int
     dense: bool = False
     alone: bool = False
+    strides: tuple[int, ...] = ()
+    """Those of a `dense` copy, unless it is in C order."""
 
 
 @dataclass(eq=False)

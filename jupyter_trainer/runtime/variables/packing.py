@@ -244,7 +244,8 @@ class Packer(Outbound):
             block.blob = blob
             blocks[number] = (block.size, block.writable, block.is_storage, block.blob)
             for span in group:
-                places[span] = Place(number, span.address - group[0].address, bool(block.copy_of), len(group) == 1)
+                offset, strides = span.address - group[0].address, block.copy_of[1].strides if block.copy_of else ()
+                places[span] = Place(number, offset, bool(block.copy_of), len(group) == 1, strides)
         self.ledger.next_block += len(groups)
         index = {
             "first_part": self._first_part,

@@ -68,7 +68,7 @@ class Walker:
         found = gc.get_referents(obj)
         # These two hold references that the garbage collector does not report.
         if kind.__name__ == "ndarray" and obj.dtype == object:
-            found.extend(obj.flat)
+            found += [*obj.flat, obj.base]
         elif kind.__module__.startswith("torch") and issubclass(kind, loaded("torch.Tensor")) and is_leaf(obj):
             found.append(obj.grad)
         return found

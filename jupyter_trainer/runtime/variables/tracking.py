@@ -46,7 +46,7 @@ class _Fingerprints(Outbound):
     def __init__(self, namespace: dict[str, Any], ledger: Ledger, is_reply: bool) -> None:
         super().__init__(namespace, is_reply=is_reply)
         self._atlas = Atlas(ledger.blocks)
-        self._copied = {id(each.copy_of[0].holder): n for n, each in ledger.blocks.items() if each.copy_of}
+        self._copied = {id(user): n for n, each in ledger.blocks.items() if each.copy_of for user in each.users}
         self.ledger = ledger
 
     def reduction(self, obj: Any) -> Reduction | None:
