@@ -46,14 +46,23 @@ def extends(module: str, libraries: set[str]) -> bool:
 
     Nearly everything names NumPy, so that does not count; nor is a well-known library a plug-in.
     """
+    hosts = libraries - set(sys.stdlib_module_names) - {"__main__", "jupyter_trainer", "numpy"}
+    return bool(hosts) and module not in _LARGE_LIBRARIES and _requires({module}, hosts)
+
+
+def is_required_by(module: str, libraries: set[str]) -> bool:
+    """Tell whether the distribution of one of those names that top-level module's, if only for an extra."""
+    users = libraries - set(sys.stdlib_module_names) - {"__main__", "jupyter_trainer"}
+    return bool(users) and _requires(users, {module})
+
+
+def _requires(modules: set[str], others: set[str]) -> bool:
     from packaging.utils import canonicalize_name
 
-    hosts = libraries - set(sys.stdlib_module_names) - {"__main__", "jupyter_trainer", "numpy"}
-    if not hosts or module in _LARGE_LIBRARIES:
-        return False
     providers = _providers(_path_as_changed())
-    wanted = {canonicalize_name(name) for host in hosts for name in providers.get(host, ())}
-    required = (text for name in providers.get(module, ()) for text in metadata.requires(name) or ())
+    wanted = {canonicalize_name(name) for other in others for name in providers.get(other, ())}
+    names = {name for module in modules for name in providers.get(module, ())}
+    required = (text for name in names for text in metadata.requires(name) or ())
     return any(canonicalize_name(re.split(r"[^\w.-]", text)[0]) in wanted for text in required)
 
 

@@ -16,6 +16,7 @@ _ONLY_LOGS = re.compile(r"logging|verbos|progress_?bar")
 _SETS_WHAT_TRAVELS = re.compile(
     r"(seaborn|jupyter_trainer)\.|(transformers|accelerate)\..*set_seed|.*\.seed_everything"
 )
+_RUN_THEIR_CODE = ("time", "capture", "prun")
 
 
 def cells_of(namespace: dict[str, Any]) -> list[str]:
@@ -29,6 +30,30 @@ def _statements(cell: str) -> list[ast.stmt]:
     with suppress(SyntaxError, ValueError):  # It never ran.
         return ast.parse(cell).body
     return []
+
+
+def code_of(cell: str, *, in_jobs: bool) -> list[ast.stmt]:
+    """Give the statements that a cell has run in the kernel, also under `%%time`; or those that it has run as a job."""
+    found = []
+    for statement in _statements(cell):
+        match statement:
+            case ast.Expr(ast.Call(ast.Attribute(attr="run_cell_magic" | "run_line_magic"), [magic, *_, code])):
+                name, text = (getattr(each, "value", "") for each in (magic, code))
+                if name == "train" and in_jobs:
+                    found += _statements(_in_python(text))
+                elif name in _RUN_THEIR_CODE:
+                    found += code_of(_in_python(text), in_jobs=in_jobs)
+            case _ if not in_jobs:
+                found.append(statement)
+    return found
+
+
+def _in_python(text: Any) -> str:
+    from IPython.core.inputtransformer2 import TransformerManager
+
+    with suppress(SyntaxError, RuntimeError):  # It never ran.
+        return str(TransformerManager().transform_cell(text)) if type(text) is str else ""
+    return ""
 
 
 def _dotted(node: ast.expr) -> list[str]:

@@ -1,14 +1,17 @@
-"""What a cell depends on besides its variables: the state of modules, and imports made for their effect."""
+"""What a cell depends on besides variables: the state of modules and libraries, and imports made for an effect."""
 
+import ast
 import sys
 from pathlib import Path
 from typing import Any
 
 from ..runtime import libraries
+from ..runtime.libraries.unlisted.effects import path_of
 from ..runtime.variables import inputs, own_modules
 from ..runtime.variables.inputs import Needs
 from ..runtime.variables.packing import Packer
 from . import environment, history
+from .library_settings import LibrarySettings
 from .modules import find_modules
 
 _MOST_FILES = 300
@@ -17,7 +20,7 @@ _MOST_FILES = 300
 class Surroundings:
     """Adds that state to the `packer`, and those imports to `needs`."""
 
-    def __init__(self, packer: Packer, needs: Needs) -> None:
+    def __init__(self, packer: Packer, needs: Needs, cell: ast.Module | None = None) -> None:
         self.warnings: list[str] = []
         self.sent: dict[str, Any] = {}
         own = own_modules.imported()
@@ -28,14 +31,14 @@ class Surroundings:
         used = _used_among(own, packer.modules | needs.imports)
         self.imports = list(dict.fromkeys([*used, *effects]))
         """The modules for the job to import ahead of the cell."""
-        self._pack_state(packer, needs, used)
+        self._pack_state(packer, needs, used, cell and LibrarySettings(packer, needs, cell))
         for name in own_modules.edited(used):
             self.warnings.append(
                 f"{own[name].name} has been edited since this kernel imported it, and the job runs the new code. "
                 f"Use importlib.reload({name}) or %autoreload to have the same here."
             )
 
-    def _pack_state(self, packer: Packer, needs: Needs, modules: list[str]) -> None:
+    def _pack_state(self, packer: Packer, needs: Needs, modules: list[str], settings: Any) -> None:
         state = own_modules.changes(modules)
         for top in _libraries_of(packer, needs) & libraries.FILES.keys() & sys.modules.keys():
             library = libraries.library(top)
@@ -43,6 +46,7 @@ class Surroundings:
             needs.literals.update(library.files())
             needs.imports.update(library.imports())
         sendable, objections = own_modules.sendable(state, packer.objection)
+        sendable |= settings.variables(_libraries_of(packer, needs) | _imported_by(modules)) if settings else {}
         more = Needs(possible=list(sendable))
         sent, _ = inputs.pack(packer, more, extra=sendable, strict=False, done=packer.names) if sendable else ([], {})
         needs.imports |= more.imports
@@ -56,6 +60,12 @@ class Surroundings:
 
 def _libraries_of(packer: Packer, needs: Needs) -> set[str]:
     return {name.partition(".")[0] for name in packer.modules | needs.imports}
+
+
+def _imported_by(modules: list[str]) -> set[str]:
+    """Give the libraries that those modules of the user's have imported."""
+    paths = (path_of(value) for name in modules for value in list(vars(sys.modules[name]).values()))
+    return {path.partition(".")[0] for path in paths if path}
 
 
 def _used_among(own: dict[str, Path], imports: set[str]) -> list[str]:

@@ -21,7 +21,10 @@ if TYPE_CHECKING:
 
 FILES = {
     "random": "python",
+    "duckdb": "duckdb",
     "numpy": "numpy",
+    "numba": "numba",
+    "polars": "polars",
     "pandas": "pandas",
     "matplotlib": "matplotlib",
     "sklearn": "sklearn",
@@ -30,6 +33,7 @@ FILES = {
     "rich": "rich",
     "torch": "pytorch.library",
     "triton": "triton",
+    "bitsandbytes": "bitsandbytes",
     "cupy": "cupy",
     "datasets": "datasets",
     "accelerate": "accelerate",
@@ -38,6 +42,7 @@ FILES = {
     "pytorch_lightning": "lightning",
     "jax": "jax",
     "flax": "flax",
+    "tensorflow": "tensorflow",
     "keras": "keras",
     "mlflow": "mlflow",
     "wandb": "wandb",
@@ -105,6 +110,8 @@ class Library:
     """The environment variables in which it finds its credentials."""
     secrets_matter_to: tuple[str, ...] = ()
     """The functions that need them, if not all do."""
+    obstacle: Callable[[set[str]], str | None] = lambda texts: None
+    """Given the names and strings of a job's code, says what it would miss of the state inside the library."""
     unfit_for_ranks: Callable[[list[Any]], list[Any]] | None = None
     """Picks from the inputs' objects those with which each of several ranks would train alone."""
     advice_for_ranks: str = ""

@@ -90,8 +90,24 @@ def _move_artifacts(notebooks_folder: str, module: Any) -> None:
     cls.__init__ = construct_here
 
 
+def _read_autologging(mlflow: Any) -> dict[str, dict[str, Any]]:
+    """Give the arguments of each flavor's `autolog`, but for those that `mlflow.autolog` has called. As of 3.19."""
+    utils = import_module("mlflow.utils.autologging_utils")
+    configs = {name: config for name, config in utils.AUTOLOGGING_INTEGRATIONS.items() if config}
+    return {name: dict(config) for name, config in configs.items() if not config.get("globally_configured")}
+
+
+def _write_autologging(mlflow: Any, configs: dict[str, dict[str, Any]]) -> None:
+    for name, config in configs.items():
+        if _read_autologging(mlflow).get(name) != config:
+            (mlflow if name == "mlflow" else import_module(f"mlflow.{name}")).autolog(**config)
+
+
 LIBRARY = Library(
-    settings={"MLflow": Setting("mlflow", _read, _write, comes_back=True)},
+    settings={
+        "MLflow": Setting("mlflow", _read, _write, comes_back=True),
+        "MLflow's autolog": Setting("mlflow", _read_autologging, _write_autologging, comes_back=True),
+    },
     environment=_environment,
     files=_store_on_disk,
     imports=_drivers,

@@ -9,7 +9,12 @@ from typing import Any
 from ..imports import when_imported
 from ..variables.reducers import has_plain_state
 from ..variables.reducing import Outbound, Reduction
-from . import Library, Setting, environment, logs
+from . import Library, Setting, environment, logs, unlisted
+
+_OF_A_DIALECT = (
+    *("delimiter", "doublequote", "escapechar", "lineterminator"),
+    *("quotechar", "quoting", "skipinitialspace", "strict"),
+)
 
 
 def _read_filters(module: Any) -> list[tuple[Any, ...]]:
@@ -53,6 +58,28 @@ def _write_environment(module: Any, variables: dict[str, str]) -> None:
         os.environ.setdefault(name, value)
 
 
+def _read_precision(decimal: Any) -> Any:
+    """Its flags are left out, as nearly every operation changes them."""
+    context = decimal.getcontext().copy()
+    context.clear_flags()
+    return context
+
+
+def _write_precision(decimal: Any, context: Any) -> None:
+    """The notebook may hold the current context in a variable, so that stays the same object."""
+    for name in ("prec", "rounding", "Emin", "Emax", "capitals", "clamp", "traps"):
+        setattr(decimal.getcontext(), name, getattr(context, name))
+
+
+def _read_dialects(csv: Any) -> dict[str, dict[str, Any]]:
+    return {name: {key: getattr(csv.get_dialect(name), key) for key in _OF_A_DIALECT} for name in csv.list_dialects()}
+
+
+def _write_dialects(csv: Any, dialects: dict[str, dict[str, Any]]) -> None:
+    for name, options in dialects.items():
+        csv.register_dialect(name, **options)
+
+
 def _reduce_argparse(obj: Any, out: Outbound) -> Reduction | None:
     if not has_plain_state(type(obj)):
         return None
@@ -69,11 +96,18 @@ LIBRARY = Library(
     reducers={"argparse.Action": _reduce_argparse, "argparse._ActionsContainer": _reduce_argparse},
     settings={
         "the libraries' environment": Setting("os", _read_environment, _write_environment, is_early=True),
+        "the settings to watch": Setting(
+            "sys", lambda _: list(map(tuple, unlisted.to_watch)), lambda _, uses: unlisted.watch(uses), is_early=True
+        ),
         "sys.argv": Setting("sys", _read_arguments, _write_arguments, comes_back=True, only_after="argv"),
         "the recursion limit": Setting(
             "sys", lambda m: m.getrecursionlimit(), lambda m, limit: m.setrecursionlimit(limit), comes_back=True
         ),
         "random": Setting("random", lambda m: m.getstate(), lambda m, state: m.setstate(state), comes_back=True),
+        "decimal's context": Setting(
+            "decimal", _read_precision, _write_precision, comes_back=True, only_after="context"
+        ),
+        "csv's dialects": Setting("csv", _read_dialects, _write_dialects, comes_back=True, only_after="_dialect"),
         "logging": logs.SETTING,
         "warnings": Setting("warnings", _read_filters, _write_filters),
     },

@@ -8,7 +8,8 @@ from functools import partial
 from typing import Any
 
 from ..imports import when_imported
-from . import Library, Setting, imported, once_imported
+from ..rank import link
+from . import Library, Setting, imported, once_imported, unlisted
 
 States = dict[str, bytes]
 """Each setting's value by its name. They are pickled apart, to be loaded only if their library is."""
@@ -58,12 +59,15 @@ class Tracker:
         restore(states)
         # Apart from writing them, as one setting may show in another.
         _for_each_setting(self._watch)
+        unlisted.settle()
 
     def _watch(self, name: str, setting: Setting) -> None:
         if setting.comes_back:
             self._before[name] = (setting, _read(name, setting))
 
     def changes(self) -> States:
+        for text in unlisted.take_warnings():
+            link.tell({"kind": "note", "text": text, "is_warning": True})
         changed = {}
         for name, (setting, before) in self._before.items():
             if (now := _read(name, setting)) and before and now != before:

@@ -1,0 +1,156 @@
+"""Finds the places that an assignment or a call sets, in a process that has imported the library."""
+
+from __future__ import annotations
+
+import ast
+import inspect
+import re
+import sys
+import textwrap
+from dataclasses import dataclass, field
+from functools import lru_cache, partial
+from types import CodeType, FunctionType, ModuleType
+from typing import Any
+
+from ...variables import names, own_modules
+from . import known, places
+from .uses import Step, Use, resolved, steps_in
+
+_SETTER = re.compile(
+    r"set(?!default$|up).*|(enable|disable|use|register)([_A-Z].*)?|configure|update|init|autolog|(\w+_)?seed(_\w+)?"
+)
+_REFILLS = {"append", "extend", "insert", "add", "update", "setdefault", "remove", "discard", "pop", "clear"}
+_DEPTH = 4
+
+
+@dataclass
+class Effects:
+    places: list[str] = field(default_factory=list)
+    hidden: list[str] = field(default_factory=list)
+    """The setters that keep what they are given where it cannot be read."""
+    is_carried: bool = False
+    """Whether it sets something that a library's file sees to."""
+
+
+def may_set(use: Use) -> bool:
+    """Tell from the names alone whether `effects_of` could find anything."""
+    last = use.path.rpartition(".")[2]
+    looks_so = use.kind in ("assign", "refill") or last in _REFILLS or _SETTER.fullmatch(last)
+    is_known = known.is_carried(use.path) or known.is_of_the_process(use.path)
+    return not is_known and bool(looks_so or places.is_irregular(use.path) or _is_users(use))
+
+
+def _is_users(use: Use) -> bool:
+    return use.library in _own_packages(len(sys.modules))
+
+
+@lru_cache(maxsize=1)
+def _own_packages(modules_imported: int) -> set[str]:
+    """It is asked for each call in each cell, and changes only with an import."""
+    return {name.partition(".")[0] for name in own_modules.imported()}
+
+
+def effects_of(use: Use, depth: int = _DEPTH) -> Effects:
+    """A path that leads nowhere has none, as its statement cannot have run."""
+    if known.is_carried(use.path):
+        return Effects(is_carried=True)
+    if not may_set(use) or use.library not in sys.modules:
+        return Effects()
+    try:
+        return _of_assignment(use) if use.kind in ("assign", "refill") else _of_call(use, depth)
+    except Exception:
+        return Effects()
+
+
+def _name_of(path: str, ending: str = "") -> str:
+    return places.MARK.join(places.split(path)) + ending
+
+
+def _of_assignment(use: Use) -> Effects:
+    if _is_users(use):  # Their globals travel whole.
+        return Effects()
+    if use.kind == "refill":
+        is_container = isinstance(places.value_at(use.path), places.CONTAINERS)
+        return Effects([_name_of(use.path, "[:]")] if is_container else [])
+    places.place_named(name := _name_of(use.path))
+    return Effects([name])
+
+
+def _of_call(use: Use, depth: int) -> Effects:
+    function, (whole, _, last) = places.value_at(use.path), use.path.rpartition(".")
+    if _is_users(use):
+        return _inside(function, whole, depth)
+    if last in _REFILLS and isinstance(getattr(function, "__self__", None), places.CONTAINERS):
+        return Effects([_name_of(whole, "[:]")])
+    if known.is_carried(f"{getattr(function, '__module__', '')}.{last}"):
+        return Effects(is_carried=True)
+    if known.is_of_the_process(f"{use.path}({use.key!r})") or not (
+        _SETTER.fullmatch(last) or places.is_irregular(use.path)
+    ):
+        return Effects()
+    # Setting a seed again would rewind its generator.
+    is_seed = "seed" in last.lower()
+    if not is_seed and (pair := _pair_for(use)):
+        return Effects([pair])
+    if use.kind != "do":
+        return Effects()
+    found = Effects() if last == "init" else _inside(function, whole, depth)
+    if found.hidden or not (found.is_carried or (found.places and not is_seed)):
+        is_deeper = found.hidden and all(each.partition(".")[0] != use.library for each in found.hidden)
+        found.hidden = found.hidden if is_deeper else [use.path]
+    return found
+
+
+def _pair_for(use: Use) -> str | None:
+    for name in (_name_of(use.path, "()"), *([_name_of(use.path, f"({use.key!r})")] if use.key else [])):
+        try:
+            places.place_named(name).read()
+        except Exception:
+            continue
+        return name
+    return None
+
+
+def _inside(function: Any, whole: str, depth: int) -> Effects:
+    """Read a function's source for what it sets. `whole` is the path of the object whose method it may be."""
+    plain, found = inspect.unwrap(getattr(function, "__func__", function)), Effects()
+    if type(plain) is not FunctionType or not depth:
+        return found
+    code, scope = plain.__code__, plain.__globals__
+    parameters = code.co_varnames[: code.co_argcount + code.co_kwonlyargcount]
+    paths: dict[str, str | None] = dict.fromkeys(code.co_varnames)
+    if inspect.ismethod(function) and parameters:
+        paths[parameters[0]] = whole
+    uses = [Use(f"{scope['__name__']}.{name}", "assign") for name in names.operands(code, "STORE_GLOBAL")]
+    uses += resolved(_steps_of(code, scope.get("__package__") or ""), paths, partial(_path_in, scope))
+    for use in uses:
+        effects = effects_of(use, depth - 1)
+        found.places += effects.places
+        # A function of the user's that hands on a variable most likely has it changed, as a model by its weights.
+        is_about_a_variable = use.subject and "seed" not in use.path.lower()
+        found.hidden += [] if is_about_a_variable or known.changes_no_result(use.path) else effects.hidden
+        found.is_carried |= effects.is_carried
+    return found
+
+
+@lru_cache(maxsize=512)
+def _steps_of(code: CodeType, package: str) -> list[Step]:
+    try:
+        definition: Any = ast.parse(textwrap.dedent(inspect.getsource(code))).body[0]
+        return [step for statement in definition.body for step in steps_in(statement, package=package)]
+    except (OSError, SyntaxError, AttributeError):  # It has no source, or is a lambda.
+        return []
+
+
+def _path_in(scope: dict[str, Any], name: str) -> str | None:
+    return path_of(scope[name]) or f"{scope['__name__']}.{name}" if name in scope else None
+
+
+def path_of(value: Any) -> str | None:
+    """Give the path of a module, or of a function or class that can be imported."""
+    if issubclass(type(value), ModuleType):
+        return str(value.__name__)
+    if not issubclass(type(value), type) and type(value).__name__ not in ("function", "builtin_function_or_method"):
+        return None
+    is_there = getattr(sys.modules.get(value.__module__), "__dict__", {}).get(name := value.__name__) is value
+    return f"{value.__module__}.{name}" if is_there else None

@@ -1,0 +1,191 @@
+"""Where a library keeps a setting, and how to read and write it there.
+
+A place has a name that another process can find it by: "PIL.Image::MAX_IMAGE_PIXELS" is an attribute,
+"nltk.data::path[:]" the contents of a list, and "csv::field_size_limit()" what a setter sets.
+"""
+
+from __future__ import annotations
+
+import ast
+import copy
+import inspect
+import pickle
+import re
+import sys
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+MARK = "::"
+CONTAINERS = (list, dict, set)
+_SWITCH = re.compile(r"(?:en|dis)able(_.*)?")
+
+
+def _read_umask(os: Any) -> int:
+    os.umask(mask := os.umask(0o077))
+    return int(mask)
+
+
+_IRREGULAR: dict[str, tuple[Callable[..., Any], Callable[..., object]]] = {
+    "csv.field_size_limit": (lambda m: m.field_size_limit(), lambda m, limit: m.field_size_limit(limit)),
+    "os.umask": (_read_umask, lambda m, mask: m.umask(mask)),
+    "locale.setlocale": (lambda m: m.setlocale(m.LC_ALL), lambda m, name: m.setlocale(m.LC_ALL, name)),
+    **dict.fromkeys(
+        ("multiprocessing.set_start_method", "torch.multiprocessing.set_start_method"),
+        (lambda m: m.get_start_method(allow_none=True), lambda m, method: m.set_start_method(method, force=True)),
+    ),
+    "jax.config.update": (lambda m, key: m.values[key], lambda m, key, value: m.update(key, value)),
+}
+"""The getter and the setter for each of these paths. Both are given what the path's last name belongs to."""
+
+
+def is_irregular(path: str) -> bool:
+    return path in _IRREGULAR
+
+
+def split(path: str) -> tuple[str, str]:
+    """Cut a path after the longest part that is an imported module. That part is empty if there is none."""
+    module = path.partition("[")[0].rpartition(".")[0]
+    while module and module not in sys.modules:
+        module = module.rpartition(".")[0]
+    return module, path[len(module) + 1 :]
+
+
+def value_at(path: str) -> Any:
+    """Follow a path from its module. Raises whatever the library does for a name that it lacks."""
+    module, rest = split(path)
+    return _evaluate(ast.parse(rest, mode="eval").body, sys.modules[module])
+
+
+def _evaluate(node: ast.expr, module: Any) -> Any:
+    if isinstance(node, ast.Name):
+        return getattr(module, node.id)
+    if isinstance(node, ast.Attribute):
+        return getattr(_evaluate(node.value, module), node.attr)
+    assert isinstance(node, ast.Subscript)
+    return _evaluate(node.value, module)[ast.literal_eval(node.slice)]
+
+
+def are_same(one: Any, other: Any) -> bool:
+    if one is other:
+        return True
+    if type(one) is not type(other):
+        return False
+    if type(one) is dict:
+        return one.keys() == other.keys() and all(are_same(value, other[key]) for key, value in one.items())
+    if type(one) in (list, tuple):
+        return len(one) == len(other) and all(map(are_same, one, other))
+    with suppress(Exception):  # Values that cannot be compared count as different.
+        return bool(one == other) is True or pickle.dumps(one) == pickle.dumps(other)
+    return False
+
+
+class Place(ABC):
+    @abstractmethod
+    def read(self) -> Any: ...
+
+    @abstractmethod
+    def write(self, value: Any) -> None: ...
+
+
+@dataclass
+class _Attribute(Place):
+    owner: Any
+    name: str
+
+    def read(self) -> Any:
+        # A class would answer with what a `staticmethod` or a `property` gives, and not with that itself.
+        is_own = isinstance(self.owner, type) and self.name in vars(self.owner)
+        return vars(self.owner)[self.name] if is_own else getattr(self.owner, self.name)
+
+    def write(self, value: Any) -> None:
+        setattr(self.owner, self.name, value)
+
+
+@dataclass
+class _Item(Place):
+    owner: Any
+    key: Any
+
+    def read(self) -> Any:
+        return self.owner[self.key]
+
+    def write(self, value: Any) -> None:
+        self.owner[self.key] = value
+
+
+@dataclass
+class _Contents(Place):
+    container: Any
+
+    def read(self) -> Any:
+        return copy.copy(self.container)
+
+    def write(self, value: Any) -> None:
+        if not are_same(self.container, value):
+            self.container.clear()
+            (self.container.extend if isinstance(self.container, list) else self.container.update)(value)
+
+
+@dataclass
+class _Pair(Place):
+    getter: Callable[[], Any]
+    setter: Callable[..., object]
+
+    def read(self) -> Any:
+        value = self.getter()
+        return copy.copy(value) if isinstance(value, CONTAINERS) else value
+
+    def write(self, value: Any) -> None:
+        """A getter gives in one value what its setter may take as several, so each way is tried until it shows."""
+        ways: list[Callable[[], object]] = [partial(self.setter, value)]
+        if isinstance(value, dict):
+            ways.insert(0, lambda: self.setter(**value))
+        elif isinstance(value, tuple):
+            ways.insert(0, lambda: self.setter(*value))
+        for way in ways:
+            if not are_same(self.getter(), value):
+                with suppress(TypeError):  # The check below says so.
+                    way()
+        if not are_same(self.getter(), value):
+            raise ValueError("its setter does not take what its getter gives")
+
+
+def place_named(name: str) -> Place:
+    """Raises `LookupError` for a setter without a getter, and whatever the library does for a name that it lacks."""
+    module, _, rest = name.partition(MARK)
+    home, node = sys.modules[module], ast.parse(rest, mode="eval").body
+    if isinstance(node, ast.Subscript):
+        whole = _evaluate(node.value, home)
+        return _Contents(whole) if isinstance(node.slice, ast.Slice) else _Item(whole, ast.literal_eval(node.slice))
+    last = node.func if isinstance(node, ast.Call) else node
+    assert isinstance(last, (ast.Name, ast.Attribute))
+    owner, word = (home, last.id) if isinstance(last, ast.Name) else (_evaluate(last.value, home), last.attr)
+    if not isinstance(node, ast.Call):
+        return _Attribute(owner, word)
+    keys = [ast.literal_eval(each) for each in node.args]
+    if pair := _IRREGULAR.get(f"{module}.{ast.unparse(last)}"):
+        return _Pair(partial(pair[0], owner, *keys), partial(pair[1], owner, *keys))
+    return _Pair(partial(_getter_for(owner, word, keys), *keys), partial(_setter_for(owner, word), *keys))
+
+
+def _getter_for(owner: Any, setter: str, keys: list[str]) -> Any:
+    what = re.sub(r"^(set|enable|disable|use)", "", setter)
+    names = [f"get{what}"] if setter.startswith("set") else []
+    names += [f"is{what}_enabled", f"are{what}_enabled", f"{what[1:]}_enabled", f"get{what}_enabled", f"is{what}"]
+    for getter in filter(callable, (getattr(owner, name, None) for name in names if what or name == "get")):
+        with suppress(TypeError):  # It takes other arguments.
+            with suppress(ValueError):  # It is compiled, and does not tell.
+                inspect.signature(getter).bind(*keys)
+            return getter
+    raise LookupError(f"{setter} has no getter")
+
+
+def _setter_for(owner: Any, name: str) -> Any:
+    """`enable_x()` and `disable_x()` together are one setter."""
+    switch = _SWITCH.fullmatch(name)
+    on, off = (getattr(owner, f"{verb}{switch[1] or ''}", None) if switch else None for verb in ("enable", "disable"))
+    return (lambda is_on: (on if is_on else off)()) if on and off else getattr(owner, name)
