@@ -4,6 +4,7 @@ import re
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import replace
 from typing import Any
 
 from .. import console
@@ -13,12 +14,14 @@ from ..capture.results import Results
 from ..errors import OptionError, TrainerError, did_you_mean
 from ..jobs import home_size
 from ..jobs.folder import JobFolder
+from ..runtime.folder import disk
 from ..runtime.folder.state import State
 from ..runtime.imports import loaded
 from ..runtime.libraries import state as library_state
 from ..runtime.status import Status
 from ..runtime.variables import own_modules
 from ..runtime.variables.ledger import Ledger
+from ..runtime.variables.models import NOT_ALL_HERE
 from ..runtime.variables.packing import Package
 from . import bindings
 from .relayed import Orders
@@ -158,15 +161,32 @@ def report(brought: Results) -> None:
         console.warn(warning)
 
 
+def lacks_only_results(state: State) -> bool:
+    """Tell whether the job's code has run to its end, and it counts as failed for what did not come back."""
+    return state.status is Status.FAILED and state.error is None and NOT_ALL_HERE in state.reason
+
+
+def _note_wholeness(folder: JobFolder, state: State, brought: Results) -> None:
+    """A job whose model cannot be loaded here is Failed, until a later try brings that."""
+    if brought.losses or brought.unread or folder.spec.session:
+        return
+    if brought.failures:
+        reason = f"{NOT_ALL_HERE} {brought.failures[0]}"
+        disk.save_state(folder.status, replace(state, status=Status.FAILED, reason=reason))
+    elif state.status is Status.FAILED:
+        disk.save_state(folder.status, replace(state, status=Status.COMPLETE, reason=""))
+
+
 def require_whole(folder: JobFolder, brought: Results) -> None:
     """Raise if a model or a change did not arrive. Where the job has failed and raises its own error, only say so."""
-    problems = [*brought.failures, *brought.losses]
-    if folder.state().status is not Status.COMPLETE:
+    problems, state = [*brought.failures, *brought.losses], folder.state()
+    if state.status is not Status.COMPLETE and not lacks_only_results(state):
         for problem in problems:
             console.warn(problem)
         if brought.unread:
             console.note(brought.unread)
         return
+    _note_wholeness(folder, state, brought)
     problems += filter(None, [brought.unread])
     if not problems:
         return
@@ -188,6 +208,7 @@ def failure(
 ) -> BaseException | None:
     """What a job that has ended is to raise, if anything."""
     if state.error is None:
+        state = folder.state() if lacks_only_results(state) else state  # They may have arrived since.
         return None if state.status is Status.COMPLETE else trouble(folder, state)
     error = errors.job_exception(folder, state.error, namespace, ledger, cell_name)
     shell = console.shell()

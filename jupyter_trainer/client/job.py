@@ -234,7 +234,8 @@ class Job:
                 brought = results.on_a_copy(self.folder, scope, patch_definitions=False)
         scope.update(brought.inputs | brought.values)
         unsent = [*brought.warnings, *brought.losses]
-        if work == "function" and RESULT not in brought.values and unsent and self.status is Status.COMPLETE:
+        has_run = self.status is Status.COMPLETE or delivery.lacks_only_results(self.state())
+        if work == "function" and RESULT not in brought.values and unsent and has_run:
             raise TrainerError(" ".join(unsent).replace(RESULT, "result") + " Return something else.")
         delivery.require_whole(self.folder, brought)
         if self.status is not Status.COMPLETE and (
@@ -269,7 +270,7 @@ class Job:
         written = [] if names and not self.folder.spec.session else delivery.bring_files(self.folder)
         if not self.folder.results.exists():
             raise delivery.trouble(self.folder, state)
-        if state.status is not Status.COMPLETE:
+        if state.status is not Status.COMPLETE and not delivery.lacks_only_results(state):
             console.warn(
                 f"Job {self.name} did not finish ({state.reason}). These are its variables from when it ended."
             )

@@ -28,6 +28,7 @@ from ..options.line import Line
 from ..options.parser import HelpRequested, Parser, given_options
 from ..options.spec import OPTIONS, JobSpec
 from ..runtime.folder.plan import CHOICES
+from ..runtime.libraries import in_notebook
 from ..runtime.variables import own_modules
 from ..runtime.variables.ledger import Ledger
 from . import cards, commands, dry_run, fetch_on_use, sweeps
@@ -58,6 +59,7 @@ def register(shell: Any) -> None:
         shell.display_formatter.ipython_display_formatter.for_type(Sweep, sweeps.show)
         Bridge.of(shell)  # From now on, it hears of breakpoints with their conditions.
     own_modules.watch()
+    in_notebook.prepare()
     fetch_on_use.register(shell)
     shell.events.register("post_run_cell", cut_graphs.after_cell)
     shell.events.register("post_run_cell", lambda result: bindings.release(shell.user_ns))

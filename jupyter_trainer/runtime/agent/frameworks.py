@@ -39,8 +39,13 @@ def environment(plan: Plan, args: AgentArgs, local_rank: int, order: Start, pyth
 
 def for_interpreter(plan: Plan, env: dict[str, str], python: str, root: str) -> dict[str, str]:
     """The part that all ranks share, which Python and libraries read as they start. May be repeated."""
-    # All ranks must agree on the order of a set of strings.
-    env = {"PYTHONHASHSEED": "1", "TORCH_NCCL_ASYNC_ERROR_HANDLING": "1"} | env
+    env = dict(env)
+    if "PYTHONHASHSEED" not in plan.own_env:
+        env["PYTHONHASHSEED"] = plan.hash_seed
+    # With 1, torch ends a process whose collective has failed. A session's must live, and aborts its group by itself.
+    env.setdefault("TORCH_NCCL_ASYNC_ERROR_HANDLING", "0" if plan.session else "1")
+    if not plan.remote:  # JAX would claim three quarters of a GPU that the kernel may use too.
+        env.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
     if plan.nproc > 1:
         env.setdefault("OMP_NUM_THREADS", "1")
     if "MPLBACKEND" not in plan.own_env:

@@ -14,7 +14,7 @@ from ..context import this_job
 from ..variables.reducers import restore_attributes
 from ..variables.reducing import Outbound, Reduction, rebuild_same
 from ..variables.references import Walker
-from . import Arrival, Library, among
+from . import Arrival, Library, among, device_maps
 
 _OF_THE_MACHINE = ("backend", "device", "distributed_type", "num_processes", "process_index", "local_process_index")
 _OF_SEVERAL_RANKS = ("fsdp_plugin", "device_mesh", "parallelism_config", "deepspeed_plugins")
@@ -86,20 +86,37 @@ def _settle(objects: list[Any], arrival: Arrival) -> None:
         for loader in among(objects, "accelerate.data_loader.DataLoaderAdapter"):
             if vars(loader).get("device") is not None:
                 loader.device = import_module("accelerate.state").PartialState().device
-    elif arrival.asks_for_gpus:
+    else:
         for accelerator in _of_no_trainer(among(objects, "accelerate.accelerator.Accelerator"), objects):
-            _move_prepared(accelerator)
+            if vars(accelerator.state) and (arrival.asks_for_gpus or not accelerator._models):
+                _fit_to_the_gpu(accelerator, moves=arrival.asks_for_gpus)
 
 
-def _move_prepared(accelerator: Any) -> None:
-    """Move what was prepared in a notebook without a GPU to that of the job."""
-    if not accelerator.device_placement or accelerator.device.type == "cpu":
+def _switch_on_fp16(accelerator: Any) -> bool:
+    """Do what its constructor leaves out on a CPU, as of Accelerate 1.16. Returns whether that was needed."""
+    if accelerator.mixed_precision != "fp16" or accelerator.native_amp:
+        return False
+    options = accelerator.scaler_handler.to_kwargs() if accelerator.scaler_handler else {}
+    scaler = import_module("accelerate.utils").get_grad_scaler(accelerator.distributed_type, **options)
+    accelerator.native_amp, accelerator.scaler = True, scaler
+    for wrapper in accelerator._optimizers:
+        wrapper.__init__(wrapper.optimizer, device_placement=False, scaler=scaler)
+        wrapper.device_placement = accelerator.device_placement
+    return True
+
+
+def _fit_to_the_gpu(accelerator: Any, *, moves: bool) -> None:
+    """Give one that was made in a notebook without a GPU its precision, and move what it has prepared."""
+    if accelerator.device.type == "cpu":
         return
+    has_new_precision, moves = _switch_on_fp16(accelerator), moves and accelerator.device_placement
     for model in list(accelerator._models):
-        if all(parameter.is_cpu for parameter in model.parameters()):
+        if has_new_precision or (moves and all(parameter.is_cpu for parameter in model.parameters())):
             unprepare(accelerator, model)
             accelerator._models.remove(model)
             accelerator.prepare_model(model)
+    if not moves:
+        return
     for optimizer in accelerator._optimizers:
         optimizer.load_state_dict(optimizer.state_dict())  # This puts the state where the parameters are.
     for loader in accelerator._dataloaders:
@@ -128,6 +145,8 @@ LIBRARY = Library(
         "accelerate.data_loader.BatchSamplerShard": _reduce_share,
         "accelerate.data_loader.IterableDatasetShard": _reduce_share,
         "accelerate.utils.operations.ConvertOutputsToFp32": _reduce_as_attributes,
+        "accelerate.hooks.ModelHook": device_maps.reduce_hook,
+        "torch.nn.Module": device_maps.reduce_model,
     },
     in_job=_join_ranks_without_gpus,
     settle=_settle,

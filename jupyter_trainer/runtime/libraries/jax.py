@@ -8,6 +8,7 @@ from operator import methodcaller
 from typing import Any
 
 from . import Library, Setting
+from .in_notebook import JAX_PREALLOCATES
 
 _OPTIONS = (
     *("jax_enable_x64", "jax_default_matmul_precision", "jax_default_prng_impl", "jax_threefry_partitionable"),
@@ -60,5 +61,7 @@ def rebuild_pytree(register: Callable[..., object], cls: type, *details: Any) ->
 
 
 LIBRARY = Library(
-    settings={"jax.config": Setting("jax", _read, _write, comes_back=True, is_early=True)}, registrations=_registrations
+    settings={"jax.config": Setting("jax", _read, _write, comes_back=True, is_early=True)},
+    registrations=_registrations,
+    environment=lambda: {JAX_PREALLOCATES: None},
 )

@@ -12,7 +12,6 @@ import select
 import signal
 import subprocess
 import sys
-import threading
 import traceback
 from contextlib import suppress
 from pathlib import Path
@@ -20,16 +19,20 @@ from typing import NoReturn, Protocol
 
 from ...errors import TrainerError
 from .. import libraries
+from ..context import this_job
 from ..folder import disk
 from ..folder.layout import Layout, load
 from ..folder.plan import Plan
+from ..libraries.pytorch import collectives
 from ..processes import describe_exit, kill_descendants, unseen_thread
 from ..protocol import messages
 from ..protocol.wire import Channel
+from ..variables import models
 from ..variables.references import living
-from . import failures, leftovers, link, live
+from . import failures, leftovers, link, live, unfinished
 from .cell import Cell
 from .debug_waits import DebugWaits
+from .job_interrupts import JobInterrupts
 from .stalls import CHECK_S, Stalls
 
 
@@ -42,7 +45,7 @@ def main() -> NoReturn:
     unseen_thread(_watch, stalls, debug_waits).start()
     unseen_thread(link.send_batches).start()
     if plan.command is None:
-        run_cell(Cell(layout, plan), debug_waits, stalls, _OfOneJob())
+        run_cell(Cell(layout, plan), debug_waits, stalls, JobInterrupts(plan.world_size))
     else:
         _run_command(plan.command)
     link.tell(messages.Saved())
@@ -54,14 +57,18 @@ def leave() -> NoReturn:
     for library in libraries.imported():
         if library.before_exit:
             library.before_exit()
-    threading._shutdown()  # type: ignore[attr-defined]
+    unfinished.end_threads()
     atexit._run_exitfuncs()
     for file in living(io.IOBase):
         with suppress(Exception):  # Python's own exit passes over such errors too.
             file.flush()
+    _flush()
+    ctypes.CDLL(None).fflush(None)
+    # Daemon threads are about to miss their globals, and in a notebook they never would.
+    for descriptor in (1, 2):
+        os.dup2(os.open(os.devnull, os.O_WRONLY), descriptor)
     vars(sys.modules["__main__"]).clear()
     gc.collect()
-    _flush()
     ctypes.CDLL(None).fflush(None)
     os._exit(0)
 
@@ -79,21 +86,6 @@ class Interrupts(Protocol):
     def after_code(self) -> None: ...
 
 
-class _OfOneJob:
-    is_lasting = False
-
-    def before_inputs(self) -> None:
-        """The agent starts ranks with SIGINT blocked, so that an early one waits for this."""
-        signal.signal(signal.SIGINT, signal.default_int_handler)
-        signal.pthread_sigmask(signal.SIG_UNBLOCK, {signal.SIGINT})
-
-    def before_code(self) -> None:
-        pass
-
-    def after_code(self) -> None:
-        signal.signal(signal.SIGINT, signal.SIG_IGN)
-
-
 def run_cell(cell: Cell, debug_waits: DebugWaits, stalls: Stalls, interrupts: Interrupts) -> None:
     is_prepared = False
     error: BaseException | None = None
@@ -106,6 +98,8 @@ def run_cell(cell: Cell, debug_waits: DebugWaits, stalls: Stalls, interrupts: In
             with debug_waits.around(cell.namespace):
                 cell.run()
             # While it can still be interrupted, as rank 0 may wait here for a rank that then fails.
+            if this_job.world_size > 1:
+                collectives.wait_for_queue(interrupts.before_code)
             cell.finish(has_succeeded=True)
         finally:
             interrupts.after_code()
@@ -128,18 +122,23 @@ def run_cell(cell: Cell, debug_waits: DebugWaits, stalls: Stalls, interrupts: In
         if link.rank and not is_clean_exit and not interrupts.is_lasting:
             if is_prepared and isinstance(error, KeyboardInterrupt):
                 with suppress(Exception):  # Rank 0 names what it then lacks.
+                    collectives.recover(has_failed=True)
                     cell.finish(has_succeeded=False)
             # At once, as ranks that wait for this one in a collective wake when its sockets close.
             link.tell(messages.Saved())
             os._exit(1)
     if is_prepared:
         stalls.is_saving = True
-        _save(cell)
+        _save(cell, has_failed=error is not None)
 
 
-def _save(cell: Cell) -> None:
+def _save(cell: Cell, *, has_failed: bool) -> None:
     try:
+        if this_job.world_size > 1:
+            collectives.recover(has_failed=has_failed)
         cell.save()
+        if link.rank == 0 and (problem := models.lost_by(Layout(Path(os.environ[link.FOLDER])))):
+            link.tell(messages.Ended(problem=problem))
     except Exception as error:
         link.tell({"kind": "traceback", "text": traceback.format_exc()})
         problem = f"The cell ran, but its results could not be saved: {type(error).__name__}: {error}"

@@ -15,6 +15,8 @@ class _Job:
     """None in a job of one process."""
     origins: dict[str, str] = field(default_factory=dict)
     """For each device here, the first of the notebook's that it was chosen for."""
+    stand_ins: dict[str, str] = field(default_factory=dict)
+    """For each kind of the notebook's that is absent here, such as "mps", the kind that takes its place."""
 
 
 _job: _Job | None = None
@@ -34,13 +36,19 @@ def is_one_of_several_ranks() -> bool:
     return _job is not None and _job.local_rank is not None
 
 
+def stand_in(kind: str, absent: str) -> None:
+    if _job:
+        _job.stand_ins[absent] = kind
+
+
 def here(label: str, count: int) -> str | None:
     """The device for the notebook's `label`, such as "cuda:1", if there are `count` of its kind here."""
     kind, _, number = label.partition(":")
     if not count:
         return None
+    kind = _job.stand_ins.get(kind, kind) if _job else kind
     if not number:  # The current one.
-        return label
+        return kind
     if _job is None:
         return label if int(number) < count else None
     device = f"{kind}:{index_for(label, _job.sent, _job.local_rank) % count}"
@@ -60,4 +68,12 @@ def index_for(label: str, sent: list[str], local_rank: int | None) -> int:
 
 def in_notebook(device: str) -> str:
     """The notebook's name for a device of this process."""
-    return _job.origins.get(device, device) if _job else device
+    if not _job or device in _job.origins:
+        return _job.origins[device] if _job else device
+    kind, colon, number = device.partition(":")
+    return next((absent for absent, here in _job.stand_ins.items() if here == kind), kind) + colon + number
+
+
+def renumbered(device: str) -> str:
+    """The same, for state that only a device of this one's kind can take."""
+    return f"{device.partition(':')[0]}:{in_notebook(device).partition(':')[2]}"

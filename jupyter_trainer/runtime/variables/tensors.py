@@ -8,8 +8,9 @@ from ..libraries.pytorch import devices, displaced, memory
 from . import placement
 from .devices import DeviceBlock, displaced_space
 from .memory import Block, Place, Span
+from .reducers import restore_attributes
 from .reducing import THE_UNPACKER, Outbound, Reduction
-from .references import is_leaf
+from .references import attributes, is_leaf
 
 if TYPE_CHECKING:
     from .unpacking import Unpacker
@@ -58,14 +59,25 @@ def _span(tensor: Any, device: str) -> Span:
 
 
 def is_ordinary(tensor: Any) -> bool:
-    """False for the tensors that pickle themselves: sparse, quantized, meta, and subclasses."""
+    """False for the tensors that pickle themselves: sparse, quantized, meta, and subclasses with a way of their own."""
     import torch
 
+    cls: type = type(tensor)
     return (
-        type(tensor) in (torch.Tensor, torch.nn.Parameter)
+        displaced.has_own_data(cls)
         and tensor.layout == torch.strided
         and not (tensor.is_quantized or tensor.is_meta or tensor.is_nested)
     )
+
+
+def _is_overwritten(tensor: Any) -> bool:
+    """Tell whether it is an output of a CUDA graph that has run again since. torch raises for any use of that."""
+    try:
+        if tensor is not None and tensor.is_cuda and is_ordinary(tensor):
+            tensor.untyped_storage().data_ptr()
+    except RuntimeError as error:
+        return "overwritten" in str(error)
+    return False
 
 
 def device_of(tensor: Any) -> str:
@@ -75,8 +87,35 @@ def device_of(tensor: Any) -> str:
 
 def reduce_tensor(tensor: Any, out: Outbound) -> Reduction | None:
     """Unlike torch's own reducer, this keeps `.grad`, hooks and shared memory, and cuts the autograd graph."""
-    if not is_ordinary(tensor):
-        return None
+    import torch
+
+    with torch._C.DisableTorchFunctionSubclass():
+        if _is_overwritten(tensor):
+            out.notes.append("a tensor that a later run of its CUDA graph has overwritten has no data")
+            return rebuild_without_data, (tuple(tensor.shape), tensor.dtype)
+        if is_ordinary(tensor):
+            return _reduce_ordinary(tensor)
+        cls: type = type(tensor)
+        if cls is not torch.nn.Parameter and issubclass(cls, torch.nn.Parameter) and displaced.has_own_data(cls):
+            state: Any = (tensor.requires_grad, None, attributes(tensor), {})
+            return rebuild_subclass, (cls, tensor.data), state, None, None, restore_tensor
+    return None
+
+
+def rebuild_without_data(shape: tuple[int, ...], dtype: Any) -> Any:
+    import torch
+
+    return torch.empty(shape, dtype=dtype, device="meta")
+
+
+def rebuild_subclass(cls: type, data: Any) -> Any:
+    """Its constructor may take other arguments, or change the data."""
+    import torch
+
+    return torch.Tensor._make_subclass(cls, data, False)
+
+
+def _reduce_ordinary(tensor: Any) -> Reduction:
     device = device_of(tensor)
     span = _span(tensor, device) if tensor.numel() else None
     view = memory.layout_of(tensor)
@@ -84,11 +123,8 @@ def reduce_tensor(tensor: Any, out: Outbound) -> Reduction | None:
     traits = {"conj": view.is_conj(), "neg": view.is_neg(), "pinned": tensor.is_cpu and tensor.is_pinned()}
     if traits["pinned"]:
         devices.finish_copies()
-    gradient = (
-        (tensor.requires_grad, tensor.grad)
-        if is_leaf(tensor)
-        else (False, tensor.grad if tensor.retains_grad else None)
-    )
+    grad = tensor.grad if is_leaf(tensor) or tensor.retains_grad else None
+    gradient = (is_leaf(tensor) and tensor.requires_grad, None if _is_overwritten(grad) else grad)
     hooks = {
         name: getattr(tensor, name) for name in _HOOKS if is_leaf(tensor) and getattr(tensor, name, None) is not None
     }
@@ -96,7 +132,7 @@ def reduce_tensor(tensor: Any, out: Outbound) -> Reduction | None:
         *(THE_UNPACKER, span if span and span.size else None, type(tensor), placement.in_notebook(device), *layout),
         tuple(name for name, holds in traits.items() if holds),
     )
-    return rebuild_tensor, arguments, (*gradient, dict(vars(tensor)), hooks), None, None, restore_tensor
+    return rebuild_tensor, arguments, (*gradient, attributes(tensor), hooks), None, None, restore_tensor
 
 
 def rebuild_tensor(
@@ -127,7 +163,7 @@ def rebuild_tensor(
     if device != "cpu":
         _note_arrival(unpacker, tensor, device)
     if cls is not torch.Tensor:
-        tensor = cls(tensor, requires_grad=False)
+        tensor = rebuild_subclass(cls, tensor)
     users.append(tensor)
     return tensor
 
@@ -165,12 +201,12 @@ def _note_arrival(unpacker: Unpacker, tensor: Any, device: str) -> None:
 
 
 def restore_tensor(tensor: Any, state: tuple[bool, Any, dict[str, Any], dict[str, Any]]) -> None:
-    requires_grad, grad, attributes, hooks = state
+    requires_grad, grad, named, hooks = state
     if is_leaf(tensor):
         tensor.requires_grad_(requires_grad)
         # The notebook may have computed the gradient of a displaced tensor.
         tensor.grad = grad if grad is None or grad.device == tensor.device else grad.to(tensor.device)
-    vars(tensor).update(attributes)
+    restore_attributes(tensor, named)
     for name, functions in hooks.items():
         if getattr(tensor, name) is not functions:
             setattr(tensor, name, functions)
@@ -207,7 +243,7 @@ def rebuild_storage(flat: Any, dtype: Any) -> Any:
 
 def reduce_device(device: Any, out: Outbound) -> Reduction | None:
     """A `torch.device` goes where its tensors go."""
-    if device.index is None or device.type == "cpu":
+    if device.type in ("cpu", "meta"):
         return None
     return rebuild_device, (placement.in_notebook(str(device)),)
 

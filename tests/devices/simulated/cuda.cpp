@@ -387,6 +387,13 @@ void make_default(c10::GeneratorImpl* generator) {
   default_generators[generator->device().index()] = at::Generator(c10::intrusive_ptr<c10::GeneratorImpl>::reclaim_copy(generator));
 }
 void resize(c10::StorageImpl* storage, size_t size) { resize_storage(storage, size); }
+// As CUDA graph trees leave a tensor that a later run has overwritten, or else only its storage.
+void forbid_tensor(c10::TensorImpl* tensor, const char* text) {
+  tensor->release_storage_and_set_meta_custom_data_ptr_error_msg_(text);
+}
+void forbid_storage(c10::StorageImpl* storage, const char* text) {
+  storage->release_data_and_set_meta_custom_data_ptr_error_msg_(text);
+}
 
 // The little of NVIDIA's driver that is asked, under whose name this library is built.
 int cuDeviceGetCount(int* count) { return *count = gpu_count(), 0; }

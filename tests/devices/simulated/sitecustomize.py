@@ -6,7 +6,10 @@
 import ctypes
 import functools
 import importlib.machinery
+import os
+import signal
 import sys
+import threading
 import types
 from pathlib import Path
 
@@ -30,6 +33,8 @@ def load(execute, torch):
     add_memory(torch, gpus)
     add_streams(torch)
     add_nccl(torch, gpus)
+    if os.environ.get("SIMULATED_GPU_QUEUE"):
+        add_queue(torch)
     # Inductor would write Triton, so a graph that Dynamo has captured runs as it is.
     torch._TorchCompileInductorWrapper.__call__ = lambda self, graph, inputs, **options: graph.forward
 
@@ -91,6 +96,14 @@ def add_memory(torch, gpus):
 
     torch.UntypedStorage.resize_, torch.UntypedStorage.clone = resize, clone
     vars(torch._C).update(_cuda_emptyCache=lambda: None, _cuda_memoryStats=statistics)
+    vars(torch._C).update(
+        _set_storage_access_error_msg=lambda tensor, text: gpus.forbid_tensor(
+            ctypes.c_void_p(tensor._cdata), text.encode()
+        ),
+        _set_storage_data_ptr_access_error_msg=lambda storage, text: gpus.forbid_storage(
+            ctypes.c_void_p(storage), text.encode()
+        ),
+    )
     torch.cuda._cudart = types.SimpleNamespace(
         cudaMemGetInfo=lambda index: (gpus.total_bytes() - gpus.used_bytes(index), gpus.total_bytes())
     )
@@ -129,6 +142,45 @@ def add_nccl(torch, gpus):
         return join("gloo", *arguments, **options)
 
     torch.distributed.init_process_group = init_process_group
+
+
+def add_queue(torch):
+    """As with NCCL, `all_reduce` and `SGD.step` return at once, and a collective that nobody matches blocks the queue.
+
+    Waiting for the queue ignores signals. An abort lets the rest of it run.
+    """
+    from concurrent.futures import ThreadPoolExecutor
+
+    queue, is_aborted = ThreadPoolExecutor(1), threading.Event()
+    reduce, step = torch.distributed.all_reduce, torch.optim.SGD.step
+
+    def reduce_in_turn(tensor):
+        work = reduce(tensor, async_op=True)
+        while not work.is_completed():
+            if is_aborted.wait(0.01):
+                return
+        try:
+            work.wait()
+        except RuntimeError:
+            is_aborted.wait()
+
+    def synchronize():
+        signals = signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGINT})
+        lock = ctypes.create_string_buffer(64)
+        libc = ctypes.CDLL(None)
+        libc.sem_init(lock, 0, 0)
+        queue.submit(libc.sem_post, lock)
+        libc.sem_wait(lock)
+        signal.pthread_sigmask(signal.SIG_SETMASK, signals)
+
+    def abort(group):
+        is_aborted.set()
+        queue.submit(is_aborted.clear)
+
+    torch.distributed.all_reduce = lambda tensor: queue.submit(reduce_in_turn, tensor)
+    torch.optim.SGD.step = lambda self: queue.submit(step, self)
+    torch.distributed.ProcessGroup.abort = abort
+    torch._C._cuda_synchronize = synchronize
 
 
 sys.meta_path.insert(0, Finder())

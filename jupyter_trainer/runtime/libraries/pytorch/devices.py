@@ -6,6 +6,8 @@ from contextlib import AbstractContextManager, nullcontext, suppress
 from importlib import import_module
 from typing import Any
 
+from ...variables import placement
+
 
 def module_of(device: str) -> Any:
     """`torch.cuda` or the like; None if this torch has none for that kind."""
@@ -13,9 +15,14 @@ def module_of(device: str) -> Any:
 
 
 def count(device: str) -> int:
-    """How many devices of that kind this process has."""
-    module = module_of(device)
-    return int(module.device_count()) if module and module.is_available() else 0
+    """Count this process's devices of that kind. In a job that has none, CUDA's take their place from then on."""
+    kind, module = device.partition(":")[0], module_of(device)
+    if module and module.is_available():
+        return int(module.device_count())
+    if kind == "cuda" or not placement.is_job() or not (gpus := count("cuda")):
+        return 0
+    placement.stand_in("cuda", kind)
+    return gpus
 
 
 def synchronize(device: str) -> None:

@@ -6,10 +6,11 @@ would on its device. For every other tensor they stay torch's own.
 """
 
 from collections.abc import Callable
-from functools import cache, partial
+from functools import cache, lru_cache, partial
 from typing import Any
 
 _HOME = "_jupyter_trainer_home"
+_STATE_HOOKS = ("__getstate__", "__setstate__")
 _KEEP_THE_DEVICE = ("clone", "contiguous", "__deepcopy__", "half", "bfloat16", "float", "double", "int", "long", "bool")
 
 
@@ -22,9 +23,27 @@ def home_of(tensor: Any) -> str | None:
     """The device of a displaced tensor; None for any other."""
     import torch
 
-    if type(tensor) not in (torch.Tensor, torch.nn.Parameter) or not tensor.is_cpu:
+    cls: type = type(tensor)
+    if not has_own_data(cls):
         return None
-    return getattr(tensor.untyped_storage(), _HOME, None) if torch._C._has_storage(tensor) else None
+    with torch._C.DisableTorchFunctionSubclass():
+        has_storage = tensor.is_cpu and torch._C._has_storage(tensor)
+        return getattr(tensor.untyped_storage(), _HOME, None) if has_storage else None
+
+
+@lru_cache(maxsize=256)
+def has_own_data(cls: type) -> bool:
+    """Tell whether that is a class of tensors that are their memory and their attributes, and leave pickling to torch.
+
+    torch's way for a `Parameter` ignores its subclass altogether, with that one's `__setstate__`.
+    """
+    import torch
+
+    if not issubclass(cls, torch.Tensor):
+        return False
+    base = torch.nn.Parameter if issubclass(cls, torch.nn.Parameter) else torch.Tensor
+    hooks = ("__torch_dispatch__", "__reduce_ex__", *(() if base is torch.nn.Parameter else _STATE_HOOKS))
+    return all(getattr(cls, hook, None) is getattr(base, hook, None) for hook in hooks)
 
 
 class _Method:

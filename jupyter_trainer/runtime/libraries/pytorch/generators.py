@@ -7,9 +7,12 @@ it is seeded meanwhile.
 
 import inspect
 from dataclasses import dataclass
+from functools import cache
 from typing import Any
 
-from ...variables import placement
+from ...variables import placement, singletons
+from ...variables.reducing import Outbound, Reduction
+from . import devices
 
 _KINDS = ("cuda", "xpu")
 
@@ -46,7 +49,7 @@ class _Restore:
         unused = dict(states)
         for index, generator in enumerate(generators):
             generator.manual_seed(seed)
-            label = placement.in_notebook(f"{self.kind}:{index}")
+            label = placement.renumbered(f"{self.kind}:{index}")
             unused.pop(label, None)
             if label in states:
                 generator.set_state(_as_tensor(self.torch, states[label]))
@@ -61,10 +64,10 @@ def _read_gpus(torch: Any, kind: str) -> GpuState | None:
             return inspect.getclosurevars(queued[-1]).nonlocals["seed"], {}
         return queued[-1].state if queued else None
     states = _states_of_absent_gpus(torch, kind)
-    devices = {f"{kind}:{index}": generator for index, generator in enumerate(module.default_generators)}
+    gpus = {f"{kind}:{index}": generator for index, generator in enumerate(module.default_generators)}
     # A GPU that stands for one of the notebook's goes last, and wins over the one that merely has its name.
-    for device in sorted(devices, key=lambda device: placement.in_notebook(device) != device):
-        states[placement.in_notebook(device)] = _as_bytes(devices[device].get_state())
+    for device in sorted(gpus, key=lambda device: placement.renumbered(device) != device):
+        states[placement.renumbered(device)] = _as_bytes(gpus[device].get_state())
     return module.initial_seed(), states
 
 
@@ -77,6 +80,55 @@ def _states_of_absent_gpus(torch: Any, kind: str) -> dict[str, bytes]:
     now, fresh = _as_bytes(first.get_state()), torch.Generator(first.device).manual_seed(first.initial_seed())
     is_seeded = first.initial_seed() != seed or first_then != now == _as_bytes(fresh.get_state())
     return {} if is_seeded else dict(states)
+
+
+def reduce_generator(generator: Any, out: Outbound) -> Reduction | None:
+    """A GPU's generator goes where that GPU's tensors go. torch would make it on the very device that it came from."""
+    if isinstance(generator, _displaced_class()):
+        label, state = generator.home, generator.state
+    elif generator.device.type != "cpu":
+        label, state = str(generator.device), (generator.device.type, _as_bytes(generator.get_state()))
+    else:
+        return singletons.reduce_generator(generator, out)
+    content = (generator.initial_seed(), state)
+    return rebuild_generator, (placement.in_notebook(label),), content, None, None, restore_generator
+
+
+@cache
+def _displaced_class() -> Any:
+    import torch
+
+    class DisplacedGenerator(torch.Generator):  # type: ignore[misc]
+        """Draws on the CPU for want of its GPU, and keeps the `state` of that for the next job until it is seeded."""
+
+        home: str
+        state: tuple[str, bytes] | None
+
+        def manual_seed(self, seed: int) -> Any:
+            self.state = None
+            return super().manual_seed(seed)
+
+    return DisplacedGenerator
+
+
+def rebuild_generator(label: str) -> Any:
+    import torch
+
+    if device := placement.here(label, devices.count(label)):
+        return torch.Generator(device)
+    (generator := _displaced_class()()).home = label
+    return generator
+
+
+def restore_generator(generator: Any, content: tuple[int, tuple[str, bytes] | None]) -> None:
+    import torch
+
+    seed, state = content
+    generator.manual_seed(seed)
+    if isinstance(generator, _displaced_class()):
+        generator.state = state
+    elif state and state[0] == generator.device.type:
+        generator.set_state(_as_tensor(torch, state[1]))
 
 
 def _as_bytes(state: Any) -> bytes:

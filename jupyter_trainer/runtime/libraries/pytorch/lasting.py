@@ -1,62 +1,14 @@
-"""Process groups and sharded models that live on from cell to cell."""
+"""Sharded models that live on from cell to cell."""
 
-import os
-import socket
-import stat
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
-from functools import wraps
+from contextlib import contextmanager
 from typing import Any
 
-from ...imports import loaded, when_imported
+from ...imports import loaded
 from ...variables.references import Walker, living
 from . import fsdp, sharding
-
-_C10D = "torch.distributed.distributed_c10d"
-_connections: dict[int, int] = {}
-"""The inode of each socket that was opened for a process group, by its descriptor."""
-
-
-def watch_groups() -> None:
-    when_imported(_C10D, _note_connections)
-
-
-def _note_connections(c10d: Any) -> None:
-    if not (make := getattr(c10d, "_new_process_group_helper", None)):
-        return
-
-    @wraps(make)
-    def make_and_note(*arguments: Any, **options: Any) -> Any:
-        before = _sockets()
-        try:
-            return make(*arguments, **options)
-        finally:
-            _connections.update(_sockets().items() - before.items())
-
-    c10d._new_process_group_helper = make_and_note
-
-
-def _sockets() -> dict[int, int]:
-    found = {}
-    for descriptor in map(int, os.listdir("/dev/fd")):
-        with suppress(OSError):  # It was the listing's own.
-            if stat.S_ISSOCK((facts := os.fstat(descriptor)).st_mode):
-                found[descriptor] = facts.st_ino
-    return found
-
-
-def break_groups() -> bool:
-    """From any thread, have this rank's collectives raise. Returns False if it has no process group."""
-    groups = list(getattr(loaded(f"{_C10D}._world"), "pg_map", ()))
-    for group in groups:
-        with suppress(Exception):  # The rank is then killed.
-            group.abort()
-    # Gloo's `abort` does nothing, but it wakes when it loses a connection.
-    for descriptor, _ in _connections.items() & _sockets().items() if groups else ():
-        with suppress(OSError), socket.socket(fileno=os.dup(descriptor)) as connection:  # It is not connected.
-            if connection.family != socket.AF_UNIX and connection.getpeername():
-                connection.shutdown(socket.SHUT_RDWR)
-    return bool(groups)
+from .collectives import break_groups as break_groups
+from .collectives import watch_groups as watch_groups
 
 
 def has_shards(value: Any, namespace: dict[str, Any]) -> bool:

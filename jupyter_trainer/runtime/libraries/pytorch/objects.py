@@ -28,6 +28,7 @@ def _displace_state(optimizer: Any) -> None:
                 continue
             for name, value in optimizer.state.get(parameter, {}).items():
                 is_dense = isinstance(value, torch.Tensor) and value.layout == torch.strided
+                is_dense = is_dense and "is_paged" not in vars(value)  # bitsandbytes keeps that on the host anyway.
                 if is_dense and value.is_cpu and (name != "step" or counts_on_device):
                     displaced.mark(value, home)
 

@@ -1,5 +1,6 @@
 """torch's global settings that a cell's results depend on."""
 
+import sys
 import warnings
 from collections.abc import Callable
 from contextlib import suppress
@@ -114,7 +115,7 @@ def _write_default_device(torch: Any, label: str | None) -> None:
 def _read_current_gpu(torch: Any) -> str:
     if not torch.cuda.is_initialized():
         return _queued_gpu or "cuda:0"
-    return placement.in_notebook(f"cuda:{torch.cuda.current_device()}")
+    return placement.renumbered(f"cuda:{torch.cuda.current_device()}")
 
 
 def _write_current_gpu(torch: Any, label: str) -> None:
@@ -150,6 +151,10 @@ SETTINGS = {
     "torch's grad mode": _switch(lambda t: t.is_grad_enabled(), lambda t, mode: t.set_grad_enabled(mode)),
     "torch's threads": replace(
         _switch(lambda t: t.get_num_threads(), lambda t, count: t.set_num_threads(count)), only_after="set_num_threads"
+    ),
+    "torch's denormals": replace(
+        _switch(lambda _: sys.float_info.min / 2 == 0, lambda t, flushes: t.set_flush_denormal(flushes)),
+        only_after="set_flush_denormal",
     ),
     "torch's anomaly mode": _switch(
         lambda t: (t.is_anomaly_enabled(), t.is_anomaly_check_nan_enabled()), lambda t, m: t.set_anomaly_enabled(*m)
