@@ -9,7 +9,6 @@ from IPython.core.error import TryNext
 from IPython.core.magic import no_var_expand
 
 from .. import backends, console, interrupts
-from ..capture import cut_graphs
 from ..capture.errors import show_syntax_error_plainly
 from ..capture.payload import Payload
 from ..capture.pip_lines import with_packages_of
@@ -61,7 +60,6 @@ def register(shell: Any) -> None:
     own_modules.watch()
     in_notebook.prepare()
     fetch_on_use.register(shell)
-    shell.events.register("post_run_cell", cut_graphs.after_cell)
     shell.events.register("post_run_cell", lambda result: bindings.release(shell.user_ns))
 
 

@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
-from ..libraries.pytorch import devices, displaced, memory
-from . import placement
+from ..libraries.pytorch import devices, displaced, functional, memory
+from . import placement, thin_slices
 from .devices import DeviceBlock, displaced_space
 from .memory import Block, Place, Span
 from .reducers import restore_attributes
@@ -24,13 +25,24 @@ class _HostSpan(Span):
     def dense(self) -> Span:
         import torch
 
-        return _span(self.holder.detach().clone(memory_format=torch.contiguous_format), self.device or "cpu")
+        tensor, device = self.holder.detach(), self.device or "cpu"
+        if not tensor.is_cpu and functional.is_functional(tensor):
+            return _span(tensor.clone(memory_format=torch.contiguous_format), device)
+        strides, size = thin_slices.compact(tensor.shape, tensor.stride(), 1)
+        flat = torch.zeros(size, dtype=tensor.dtype, device=tensor.device)
+        return replace(_span(flat.as_strided(tensor.shape, strides).copy_(tensor), device), strides=strides)
 
     def assign(self, dense: Span) -> None:
         self.holder.data.copy_(dense.holder)
 
     def owner(self) -> Any:
         return self.holder.untyped_storage()
+
+    def layout(self) -> thin_slices.Strided:
+        tensor, size = self.holder, self.holder.element_size()
+        return thin_slices.Strided(
+            tensor.storage_offset() * size, tensor.shape, [each * size for each in tensor.stride()]
+        )
 
     def block(self, address: int, size: int, writable: bool, is_storage: bool) -> Block:
         kind = DeviceBlock if self.device else Block
@@ -153,8 +165,10 @@ def rebuild_tensor(
         tensor, users = torch.empty(shape, dtype=dtype, device=here or "cpu"), []
     else:
         block, place = unpacker.place(claim)
-        layout = (0, shape) if place.dense else (offset, shape, strides)
-        tensor, users = _tensor_in(block, place, here, dtype, layout, "pinned" in traits), block.users
+        layout = (0, shape, *filter(None, [place.strides])) if place.dense else (offset, shape, strides)
+        tensor, users = _view_of_slice(block, place, dtype, layout), block.users
+        if tensor is None:
+            tensor = _tensor_in(block, place, here, dtype, layout, "pinned" in traits)
         # A dense copy has the values that the view showed.
         if "conj" in traits and not place.dense:
             tensor = tensor.conj()
@@ -166,6 +180,24 @@ def rebuild_tensor(
         tensor = rebuild_subclass(cls, tensor)
     users.append(tensor)
     return tensor
+
+
+def _view_of_slice(block: Block, place: Place, dtype: Any, layout: Any) -> Any:
+    """If the block is the copy of a thin slice that this side has sent, take the view from the slice itself."""
+    import torch
+
+    if not (block.copy_of and block.copy_of[1].strides):
+        return None
+    original, (offset, shape, strides), size = block.copy_of[0].holder, layout, dtype.itemsize
+    view = thin_slices.Strided(place.offset + offset * size, shape, [stride * size for stride in strides])
+    start, shape, strides = thin_slices.view_in(block, view)
+    if isinstance(original, torch.Tensor):
+        storage = original.untyped_storage()
+    else:
+        storage = torch.frombuffer(thin_slices.memory_of(block), dtype=torch.uint8).untyped_storage()
+    tensor = torch.empty(0, dtype=dtype, device=storage.device)
+    tensor.set_(storage, start // size, shape, [stride // size for stride in strides])
+    return tensor.conj() if isinstance(original, torch.Tensor) and original.is_conj() else tensor
 
 
 def _tensor_in(block: Block, place: Place, device: str | None, dtype: Any, layout: Any, is_pinned: bool) -> Any:

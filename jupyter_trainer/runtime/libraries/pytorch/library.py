@@ -1,6 +1,6 @@
 """All that we know of PyTorch, put together."""
 
-from ...variables import tensors
+from ...variables import cut_graphs, tensors
 from .. import Library
 from . import compiler, fsdp, generators, objects, precision, scripted, sharding
 from .settings import SETTINGS
@@ -10,7 +10,7 @@ LIBRARY = Library(
     reducers={
         sharding.DTENSOR: sharding.reduce_tensor,
         "torch.nn.Parameter": fsdp.refuse_flattened,
-        "torch.Tensor": tensors.reduce_tensor,
+        "torch.Tensor": cut_graphs.reduce_tensor,
         "torch.UntypedStorage": tensors.reduce_storage,
         "torch.TypedStorage": tensors.reduce_storage,
         "torch.device": tensors.reduce_device,
