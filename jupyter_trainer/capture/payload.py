@@ -5,7 +5,8 @@ import inspect
 import os
 import site
 import sys
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Collection, Iterable
+from dataclasses import asdict
 from functools import cached_property
 from pathlib import Path
 from textwrap import shorten
@@ -20,11 +21,11 @@ from ..runtime.folder.layout import Layout, write_atomically
 from ..runtime.folder.plan import CHOICES, OUTSIDE_MODULES, SITE, STDLIB
 from ..runtime.imports import loaded
 from ..runtime.libraries import state
-from ..runtime.variables import inputs, names, own_modules, singletons, small_values, tensors
+from ..runtime.variables import holders, inputs, names, own_modules, singletons, small_values, tensors
 from ..runtime.variables.bulk import of_classes
 from ..runtime.variables.definitions import is_importable
 from ..runtime.variables.inputs import Needs
-from ..runtime.variables.ledger import Ledger
+from ..runtime.variables.ledger import SCALARS, Ledger
 from ..runtime.variables.packing import Package, Packer
 from ..runtime.variables.references import with_graphs
 from ..runtime.variables.store import Store
@@ -36,6 +37,7 @@ from .source import Source
 from .surroundings import Surroundings
 
 RESULT, _FUNCTION, _ARGUMENTS = "__result__", "__func__", "__func_args__"
+_WORTH_FREEING_BYTES = 1 << 20
 
 
 class Payload:
@@ -173,11 +175,25 @@ class Payload:
             compiled=[store.put(each) for each in compiled.kept()] if self._may_compile else [],
             **extras,
         )
+        if self._may_free(packer.ledger):
+            package.about["pins"] = asdict(holders.pins_of(packer.ledger, self.namespace, self._jobs_names(), self))
         package.about.update(left_behind=self.left_behind, of_helpers=sorted(self.needs.of_helpers))
         package.about.update(on_the_cpu=self._left_on_the_cpu(), without_graphs=with_graphs(self.values))
         classes = origins.class_sources(self.packer.ledger.objects.values(), self.namespace.get("In"))
         package.about.update(classes=classes, imports=origins.import_lines(self.namespace))
         return package
+
+    def _may_free(self, ledger: Ledger) -> bool:
+        """Tell whether it is worth finding out which inputs the job may free as soon as its cell drops them."""
+        is_large = self.size + sum(block.size for block in ledger.blocks.values()) >= _WORTH_FREEING_BYTES
+        return is_large or not (self.needs.deleted | self.needs.assigned).isdisjoint(self._not_scalars())
+
+    def _not_scalars(self) -> list[str]:
+        return [name for name in self._jobs_names() if type(self.namespace.get(name)) not in (*SCALARS, str)]
+
+    def _jobs_names(self) -> Collection[str]:
+        """Give the variables that have the same value in the job."""
+        return self.sent
 
     def _write_cell(self, layout: Layout) -> None:
         write_atomically(layout.cell, self.source.text.encode())

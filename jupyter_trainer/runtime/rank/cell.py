@@ -22,12 +22,14 @@ from ..libraries.pytorch import compiler_cache
 from ..protocol import event_files, messages
 from ..variables import names, own_modules, paths, placement, singletons, small_values
 from ..variables.bytecode import RELEASE, cannot_cross, remember_source
+from ..variables.holders import Pins
 from ..variables.ledger import Ledger
 from ..variables.packing import Package
+from ..variables.releasing import Releaser
 from ..variables.reply import VALUE, Reply
 from ..variables.store import Blob, Store
 from ..variables.unpacking import Unpacker
-from . import children, displays, event_loop, left_running, link, live, lone_ranks, unfinished
+from . import children, displays, event_loop, freeing, left_running, link, live, lone_ranks, unfinished
 from .arrival import store_of_inputs
 from .idle_gpus import IdleGpuWatch
 from .process_state import ProcessState
@@ -39,6 +41,8 @@ class Cell:
         self._layout, self._plan = layout, plan
         self._cache = Cache(os.environ.get(link.CACHE))
         self._reply: Reply | None = None
+        self._releaser: Releaser | None = None
+        self._weakly_held: list[Any] = []
         self._value: Any = None
         self._is_finished = False
         self._words: set[str] = set()
@@ -68,11 +72,13 @@ class Cell:
         self.ledger = inputs.ledger
         singletons.fasten(inputs.extras["anchors"], self.ledger)
         own_modules.settle()
-        self._keep_alive = inputs.weakly_held
         self.ledger.drop_temporaries()
         self._choices = namespace.pop(CHOICES, {})
         if link.rank == 0 and plan.only != []:
             self._reply = Reply(namespace, self.ledger, inputs.built, plan.only, self.is_portable)
+        self._weakly_held = inputs.weakly_held
+        if pins := package.about.get("pins"):
+            self._releaser = self._new_releaser(pins)
         # Only now, so that they come back as if the cell had assigned them.
         namespace.update({name: self._choices[name][index] for name, index in plan.trial.items()})
         if blobs := inputs.extras["compiled"]:
@@ -82,6 +88,15 @@ class Cell:
         libraries.once_imported(partial(self._settle, arrival))
         self._helpers = [each.__code__ for each in inputs.built if isinstance(each, types.FunctionType)]
         self._process = ProcessState(plan.secret_env)
+
+    def _new_releaser(self, pins: dict[str, Any] | None) -> Releaser:
+        known = Pins(**pins) if pins else None
+        if self._reply:
+            releaser = self._reply.releaser(known, Store(self._layout.data, self._cache))
+        else:
+            releaser = Releaser(self.namespace, self.ledger, known)
+        releaser.weakly_held = self._weakly_held
+        return releaser
 
     def _enter_job(self) -> None:
         sys.path[:] = search_path(self._plan.sys_path)
@@ -127,16 +142,18 @@ class Cell:
         last = tree.body[-1] if tree.body else None
         if self._plan.shows_value and isinstance(last, ast.Expr):
             tree.body[-1] = ast.copy_location(ast.Assign([ast.Name(VALUE, ast.Store())], last.value), last)
+        if self._releaser:
+            freeing.prepare(tree, self.namespace.keys())
         flags = self._plan.future_flags | ast.PyCF_ALLOW_TOP_LEVEL_AWAIT
         code = compile(ast.fix_missing_locations(tree), path, "exec", flags, dont_inherit=True)
         self._words = names.words(code) | {text for text in names.literals(code) if text.startswith("__")}
         self._code = [code, *self._helpers]
         words, is_lasting = set().union(*map(names.words, self._code)), bool(self._plan.session)
         try:
-            with self._watching_gpus(), unfinished.awaited(is_lasting=is_lasting):
+            with self._watching_gpus(), freeing.during_cell(self._releaser), unfinished.awaited(is_lasting=is_lasting):
                 event_loop.run(code, self.namespace, words)
         finally:
-            self._value = self.namespace.pop(VALUE, None)
+            self._value, self._releaser = self.namespace.pop(VALUE, None), None
             if not is_lasting:
                 left_running.report(words)
 

@@ -7,7 +7,7 @@ import os
 import sys
 import traceback
 from collections.abc import Iterable, Sequence
-from types import TracebackType
+from types import CodeType, FrameType, TracebackType
 from typing import TYPE_CHECKING, Any
 
 from .reducing import THE_UNPACKER, Outbound, Reduction
@@ -42,9 +42,17 @@ def traceback_of(steps: Iterable[Sequence[Any]], aliases: dict[str, str]) -> Tra
             # Without columns, as the stand-in's would underline the wrong text.
             vars(node).update(lineno=line, end_lineno=line, col_offset=-1, end_col_offset=-1)
         code = compile(tree, aliases.get(filename, filename), "eval")
-        frame = eval(code.replace(co_name=function), {"here": sys._getframe})
+        frame = _frame_of(code.replace(co_name=function))
         result = TracebackType(result, frame, frame.f_lasti, line)
     return result
+
+
+def _frame_of(code: CodeType) -> FrameType:
+    """A frame keeps its callers alive, with their variables. A suspended generator has no caller."""
+    scope: dict[str, Any] = {"here": sys._getframe}
+    scope["caller"] = (eval(each, scope) for each in [code])
+    frame: FrameType = next(scope["caller"])
+    return frame
 
 
 def reduce_exception(error: BaseException, out: Outbound) -> Reduction:

@@ -10,11 +10,13 @@ from ..context import this_job
 from . import models, names, own_modules
 from .bulk import without_collecting
 from .definitions import is_definition, is_shells_own
+from .holders import Pins
 from .ledger import Ledger
 from .memory import Block, Piece, for_each
 from .packing import Package, Packer, UnsendableError
 from .patches import Patch, Unsent, in_brief
 from .references import Walker, with_graphs
+from .releasing import Releaser
 from .store import Store
 from .tracking import Tracker
 
@@ -48,6 +50,10 @@ class Reply:
         """The values and changed objects that did not travel whole, by the warning that says so."""
         self._unread = ""
         """Which inputs' changes are lost with a device that has failed."""
+
+    def releaser(self, pins: Pins | None, store: Store) -> Releaser:
+        """Make what frees the inputs that the cell drops, without losing sight of any change."""
+        return Releaser(self._namespace, self._ledger, pins, self._tracker, self._before, store)
 
     @without_collecting()
     def pack(self, store: Store, value: Any, words: set[str], **extras: Any) -> Package:

@@ -20,7 +20,7 @@ from typing import Any
 from ..imports import loaded
 from .bulk import CONTAINERS, RUN, without_collecting
 from .functions import FUNCTION_FIELDS
-from .ledger import Ledger
+from .ledger import Batch, Ledger
 from .memory import Atlas, Span, block_of
 from .own_modules import is_users_class
 from .patches import Patch, can_refill, can_set_state, is_written_in_python
@@ -33,6 +33,8 @@ _VALUES = (str, bytes, int, float, Enum)
 _CONSTANT = (CodeType, ModuleType, BuiltinFunctionType, weakref.ref)
 _CACHES = {"__slotnames__", "_abc_impl", "__annotations__", "__annotations_cache__", "_inverted_"}
 _ABSENT = object()
+GONE = object()
+"""Takes the place of an object that the cell has dropped, and that has been freed."""
 _UNPICKLABLE = "unpicklable"
 
 
@@ -92,6 +94,9 @@ class _Snapshot(ABC):
     def patch(self, prints: _Fingerprints, replaced: set[int]) -> Patch | None:
         """None if nothing has changed. Holding an object whose id is in `replaced` counts as a change."""
 
+    def let_go(self, dead: set[int]) -> None:  # noqa: B027
+        """Stop holding the former members that have those ids."""
+
 
 class _Members(_Snapshot):
     """A list, set, dict, tuple or frozenset."""
@@ -111,6 +116,9 @@ class _Members(_Snapshot):
         if type(self.target) is dict:
             return Patch(self.target, pairs=list(self.target.items()))
         return Patch(self.target, items=now)
+
+    def let_go(self, dead: set[int]) -> None:
+        self.before = _without(dead, self.before)
 
 
 class _Ordered(_Snapshot):
@@ -133,6 +141,13 @@ class _Ordered(_Snapshot):
             return None
         target, removed = self.target, [name for name in old_names or () if name not in names]
         return Patch(target, pairs=list(target.items()), attributes=dict(vars(target)), removed=removed)
+
+    def let_go(self, dead: set[int]) -> None:
+        self.before = _without(dead, self.before[0]), self.before[1]
+
+
+def _without(dead: set[int], members: list[Any]) -> list[Any]:
+    return members if dead.isdisjoint(map(id, members)) else [GONE if id(each) in dead else each for each in members]
 
 
 def _are_same(now: list[Any], before: list[Any], replaced: set[int]) -> bool:
@@ -162,6 +177,9 @@ class _Many:
         is_as_long = self._lengths == list(map(len, self.targets))
         return is_as_long and all(map(is_, members, self._members)) and all(map(is_, values, self._values))
 
+    def has_any(self, keys: set[int]) -> bool:
+        return not keys.isdisjoint(map(id, chain(self.targets, self._members, self._values)))
+
     def snapshots(self) -> Iterator[_Members]:
         members, values = iter(self._members), iter(self._values)
         for target, length in zip(self.targets, self._lengths, strict=True):
@@ -169,6 +187,12 @@ class _Many:
             snapshot.target = target
             snapshot.before = [*islice(members, length), *islice(values, length if type(target) is dict else 0)]
             yield snapshot
+
+
+class RunOfBatch(_Many):
+    """Those of a batch, which are let go of all together or not at all."""
+
+    batch: Batch
 
 
 class _Attributes(_Snapshot):
@@ -196,6 +220,10 @@ class _Attributes(_Snapshot):
         if not changed and not removed and cls is old_class:
             return None
         return Patch(self.target, cls=None if cls is old_class else cls, attributes=changed, removed=removed)
+
+    def let_go(self, dead: set[int]) -> None:
+        cls, named = self.before
+        self.before = cls, {name: GONE if id(value) in dead else value for name, value in named.items()}
 
 
 class _Pickled(_Snapshot):
@@ -290,7 +318,8 @@ class Tracker:
         many = None
         for batch in ledger.batches:
             for start in range(0, len(batch.objects), RUN):
-                many = _Many(batch.objects[start : start + RUN], many)
+                many = RunOfBatch(batch.objects[start : start + RUN], many)
+                many.batch = batch
                 self._snapshots.append(many)
         objects = list(map(ledger.objects.__getitem__, ledger.numbers.values()))
         for start in range(0, len(objects), RUN):
@@ -308,6 +337,21 @@ class Tracker:
                 yield entry
             elif not (may_skip_unchanged and entry.is_unchanged()):
                 yield from entry.snapshots()
+
+    def forget(self, dead: set[int], batches: list[Batch]) -> None:
+        """Stop holding the objects with those ids, and those of the batches."""
+        kept: list[_Snapshot | _Many] = []
+        for entry in self._snapshots:
+            if isinstance(entry, RunOfBatch):
+                kept += [] if entry.batch in batches else [entry]
+            elif isinstance(entry, _Many) and not entry.has_any(dead):
+                kept.append(entry)
+            else:
+                for snapshot in entry.snapshots() if isinstance(entry, _Many) else [entry]:
+                    if id(snapshot.target) not in dead:
+                        snapshot.let_go(dead)
+                        kept.append(snapshot)
+        self._snapshots = kept
 
     def on(self, ledger: Ledger) -> Tracker:
         """The same snapshots, for a copy of the ledger that `changes` may take objects out of."""
