@@ -18,7 +18,7 @@ _SLOW_BUT_FIRST = (
     r"random_notebook\[0|lost_model_is_an_error|timeout_fails_the_job.*\[local|scalars_of_all_nodes.*\[local",
     r"rows_arrive_with_all|backends_own_option|remote_instances_are_used_again.*\[folders|each_run_has_a_new_process",
     r"all_ranks_start_from|interrupt_ends_a_prompt|own_modules_and_settings|plain_cells_assign|shape_is_fixed",
-    r"promise\[local-(seeded_random|unchanged_input|helper_writes)|setting_on_an_unknown_library",
+    r"promise\[local-(seeded_random|unchanged_input|helper_writes)",
     r"breakpoint_and_error_each.*\[local|first_was_killed\[True|interrupt_stops_a_replay|saved_job_has_no.*\[local",
     r"unseeded_generators_differ|fork_would_harm|session_holds_its_gpus|mig_slices_are_handed|further_up_the_path",
     r"read_only_checkpoints|retry_in_the_kernel_has",

@@ -101,16 +101,6 @@ def test_module_that_was_edited_or_holds_a_lock_is_named_and_the_advice_works(ke
     assert not kernel.run("%%train\nhelper.rate").warnings
 
 
-def test_setting_on_an_unknown_library_is_named_if_the_job_uses_that(new_kernel):
-    kernel = new_kernel()
-    kernel.run("import tabulate, numpy as np, os\ntabulate.MIN_PADDING = 9\nnp.seterr(all='raise'); os.umask(0o22)")
-    assert not kernel.run("%%train\nprint(np.geterr()['over'], os.name)").warnings
-    code = "print(tabulate.tabulate([[1]], ['a']))"
-    assert "`tabulate.MIN_PADDING = 9`, from an earlier cell, has no" in kernel.run(f"%%train\n{code}").warnings
-    cell = kernel.run(f"%%train\ntabulate.MIN_PADDING = 9\n{code}")
-    assert (cell.stdout, cell.warnings) == (kernel.run(code).stdout, "")
-
-
 def test_variable_that_was_a_part_of_a_copied_object_is_named(kernel):
     kernel.run(
         "class Layer: weight = 0\nclass Model:\n"

@@ -9,7 +9,6 @@ from collections.abc import Callable, Collection, Iterable
 from dataclasses import asdict
 from functools import cached_property
 from pathlib import Path
-from textwrap import shorten
 from typing import Any
 
 from humanize import naturalsize
@@ -21,7 +20,11 @@ from ..runtime.folder.layout import Layout, write_atomically
 from ..runtime.folder.plan import CHOICES, OUTSIDE_MODULES, SITE, STDLIB
 from ..runtime.imports import loaded
 from ..runtime.libraries import state
+<<<<<<< ours
 from ..runtime.variables import holders, inputs, names, own_modules, singletons, small_values, tensors
+=======
+from ..runtime.variables import inputs, names, singletons, small_values, tensors
+>>>>>>> theirs
 from ..runtime.variables.bulk import of_classes
 from ..runtime.variables.definitions import is_importable
 from ..runtime.variables.inputs import Needs
@@ -62,7 +65,7 @@ class Payload:
         self._widen(self.needs)
         self.packer = Packer(namespace, Ledger(keeps_batches=True), is_portable=is_portable)
         self.sent, self.left_behind = inputs.pack(self.packer, self.needs, extra=extra, done=self._there_already())
-        self._surroundings = Surroundings(self.packer, self.needs)
+        self._surroundings = Surroundings(self.packer, self.needs, source.tree)
         if of_classes(self.packer.ledger.objects.values(), lambda cls: issubclass(cls, (set, frozenset))):
             set_order.refuse_numbering(source.tree, namespace | (extra or {}), self._arrives_from_notebook)
         self._sizes = self.packer.sizes()
@@ -96,16 +99,7 @@ class Payload:
 
     def warnings(self) -> list[str]:
         """In what the job may differ from the plain cell, as far as that can be told now."""
-        used = self.libraries - {name.partition(".")[0] for name in own_modules.imported()}
-        settings = history.settings_left_behind(self.namespace, used, self.source.tree)
-        return [
-            *self._surroundings.warnings,
-            *(
-                f"`{shorten(text, 100, placeholder=' ...')}`, from an earlier cell, has no effect in the job. "
-                "Repeat it inside this cell."
-                for text in settings
-            ),
-        ]
+        return self._surroundings.warnings
 
     def replaces_unread(self, name: str) -> bool:
         """Whether the cell surely assigns that variable before it, or a function that it calls, can read it."""

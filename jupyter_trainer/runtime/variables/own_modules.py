@@ -186,7 +186,7 @@ def sendable(state: dict[str, Any], objection: Callable[[Any], Any]) -> tuple[di
 
 def label(variable: str) -> str:
     """As the user would write it."""
-    return variable.removeprefix(STATE).replace(":", ".")
+    return variable.removeprefix(STATE).replace("::", ":").replace(":", ".")
 
 
 def take_from(variables: dict[str, Any]) -> dict[str, Any]:
@@ -203,9 +203,14 @@ def import_all(modules: Iterable[str]) -> None:
 
 def apply(variables: dict[str, Any], in_place: Container[str] = ()) -> None:
     """Set each global, once its module is imported. For those `in_place`, a list, dict or set keeps its identity."""
+    from ..libraries import unlisted  # It imports this module.
+
     for variable, value in variables.items():
         module, _, path = variable.removeprefix(STATE).partition(":")
-        when_imported(module, partial(_put, path, value, variable in in_place))
+        if path.startswith(":"):  # A library's setting.
+            unlisted.apply(f"{module}:{path}", value)
+        else:
+            when_imported(module, partial(_put, path, value, variable in in_place))
 
 
 def _put(path: str, value: Any, in_place: bool, module: ModuleType) -> None:

@@ -7,6 +7,7 @@ from types import FunctionType
 from typing import Any
 
 from ..context import this_job
+from ..libraries import unlisted
 from . import models, names, own_modules
 from .bulk import without_collecting
 from .definitions import is_definition, is_shells_own
@@ -202,6 +203,7 @@ class Reply:
         for name in refilled:
             if self._ledger.number_of(state[name]) is not None:
                 del state[name]
+        state |= {own_modules.STATE + name: value for name, value in unlisted.changes().items()}
         sendable, objections = own_modules.sendable(state, packer.objection)
         for name, value in sendable.items():
             packer.add(name, value)
