@@ -20,11 +20,7 @@ from ..runtime.folder.layout import Layout, write_atomically
 from ..runtime.folder.plan import CHOICES, OUTSIDE_MODULES, SITE, STDLIB
 from ..runtime.imports import loaded
 from ..runtime.libraries import state
-<<<<<<< ours
-from ..runtime.variables import holders, inputs, names, own_modules, singletons, small_values, tensors
-=======
-from ..runtime.variables import inputs, names, singletons, small_values, tensors
->>>>>>> theirs
+from ..runtime.variables import holders, inputs, names, singletons, small_values, tensors
 from ..runtime.variables.bulk import of_classes
 from ..runtime.variables.definitions import is_importable
 from ..runtime.variables.inputs import Needs
