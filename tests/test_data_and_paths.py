@@ -141,3 +141,15 @@ def test_folder_that_a_job_makes_on_a_host_is_kept(kernel, home):
         )
     assert f"The job wrote {shared}/out/1/0, {shared}/out/1/1 outside the project's folder" in cell.warnings
     assert (home / f"jobs/maker/outside{shared}/out/1/1").read_text() == "w"
+
+
+@slow
+@pytest.mark.backends("docker")
+def test_file_outside_the_project_that_a_warm_container_writes_again_is_kept(kernel, home):
+    kernel.run("import os; out = '/models'")
+    for text in ("one", "two"):
+        kernel.run(
+            f"%%train --keep-warm 1m --name {text}\nos.makedirs(run := os.path.join(out, str(1)), exist_ok=True)\n"
+            f"open(os.path.join(run, 'w'), 'w').write('{text}'); del run"
+        )
+        assert (home / "jobs" / text / "outside/models/1/w").read_text() == text

@@ -5,6 +5,7 @@ import os
 import shutil
 import zipfile
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
 
 from ...errors import TrainerError
@@ -102,13 +103,13 @@ class ProjectCopy:
     def _scan(self) -> Facts:
         if self._remote.has_project:
             return {}
-        exclude, work = self._remote.exclude, self._work
-        self._excluded = excluded = list[Path]()
-        found = dict(archives.scan(work, exclude, self._mounts, with_links=True, excluded=excluded))
+        exclude, work, self._excluded = self._remote.exclude, self._work, []
+        scan = partial(archives.scan, seen_from=work, with_links=True, excluded=self._excluded, is_lenient=True)
+        found = dict(scan(work, exclude, self._mounts))
         if self._project.depth:
             # An image may have the project too, with its history and its packages.
             skipped = [*self._mounts_above, str(work), str(self._root / ".git"), str(self._root / ".venv")]
-            found |= archives.scan(self._root, exclude, skipped, seen_from=work, with_links=True, excluded=excluded)
+            found |= scan(self._root, exclude, skipped)
         return found
 
     def pack(self) -> list[Message]:
@@ -197,7 +198,7 @@ class ProjectCopy:
         layout, found = self._layout, dict[str, Path]()
         # The lead's checkpoints are mirrored.
         for folder in (layout.logdir, layout.checkpoints) if self._args.node else (layout.logdir,):
-            found |= {f"{folder.name}/{name}": folder / name for name, _ in archives.scan(folder)}
+            found |= {f"{folder.name}/{name}": folder / name for name, _ in archives.scan(folder, is_lenient=True)}
         for name in event_files.sizes(layout.logdir):  # They have travelled as they grew.
             found.pop(f"{layout.logdir.name}/{name}", None)
         return found

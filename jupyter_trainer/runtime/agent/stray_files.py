@@ -1,7 +1,7 @@
 """Finds the files that a job has written outside the project's folder, where they would end with its instance.
 
 Libraries write caches all over an instance, so only the places that the job's own code or variables name are looked
-at, and of the folders in those only the ones that have changed.
+at. On a shared machine, and in the system's folders, only the folders in those that have changed are entered.
 """
 
 import os
@@ -18,6 +18,7 @@ from ..folder.plan import Project
 _MOST_ENTRIES = 100_000
 """The most files to look at under one path, which may be a data set."""
 _NEVER = ["/proc", "/sys", "/dev"]
+_SYSTEM = ["/bin", "/etc", "/lib", "/lib64", "/run", "/sbin", "/usr", "/var"]
 
 
 class StrayFiles:
@@ -40,7 +41,8 @@ class StrayFiles:
         for place in named | self._places(held) | self._named_by_words():
             if archives.is_mounted(Path(os.path.realpath(place)), [*skipped, *_NEVER]) or ".cache" in place.parts:
                 continue
-            for path in _new_files(place, skipped, since_ns):
+            enters_all = self._project.is_alone and not archives.is_mounted(place, _SYSTEM)
+            for path in _new_files(place, skipped, since_ns, enters_all=enters_all):
                 is_own = self._project.is_alone or path == place or place in made
                 (own if is_own else uncertain).add(path)
         return sorted(own), sorted(uncertain - own)
@@ -69,17 +71,18 @@ def written_under(place: Path, since_ns: int) -> list[Path]:
     return [path for path in (place, *islice(inner, _MOST_ENTRIES)) if _is_new(path, since_ns) and not path.is_dir()]
 
 
-def _new_files(place: Path, skipped: list[str], since_ns: int) -> Iterator[Path]:
+def _new_files(place: Path, skipped: list[str], since_ns: int, *, enters_all: bool) -> Iterator[Path]:
     """Find them in a file or a folder, but for what is hidden or belongs to Python."""
-    # A file that is written again leaves its folder as it was, so the named one is listed anyway, unless it is as /usr.
-    pending = [place] if len(place.parts) > 2 or _is_new(place, since_ns) else []
+    # A file that is written again leaves its folder as it was, so a named folder is listed even if it has not changed.
+    pending = [place] if enters_all or len(place.parts) > 2 or _is_new(place, since_ns) else []
     for path in islice(pending, _MOST_ENTRIES):
         with suppress(OSError):  # It has just gone, or is not the job's to read.
-            if str(path) in skipped or (path != place and (path.is_symlink() or not _is_new(path, since_ns))):
+            if str(path) in skipped or (path != place and path.is_symlink()):
                 continue
-            if path.is_dir():
+            is_new = _is_new(path, since_ns)
+            if path.is_dir() and (is_new or enters_all or path == place):
                 pending += [path / name for name in os.listdir(path) if _is_users(name)]
-            elif path.is_file() and _is_new(path, since_ns):
+            elif is_new and path.is_file():
                 yield path
 
 

@@ -8,7 +8,6 @@ import stat
 import zipfile
 import zlib
 from collections.abc import Collection, Container, Iterable, Iterator, Mapping, Sequence
-from contextlib import suppress
 from fnmatch import fnmatch
 from pathlib import Path, PurePath, PurePosixPath
 
@@ -185,15 +184,17 @@ def scan(
     seen_from: Path | None = None,
     with_links: bool = False,
     excluded: list[Path] | None = None,
+    is_lenient: bool = False,
 ) -> Iterator[tuple[str, tuple[int, ...]]]:
     """Each file and folder under `root`, with what tells whether it has changed: size, time, inode and change time.
 
     Names go by `seen_from`, or else by `root`. No link is followed. What `exclude` matches is added to `excluded`.
+    If it `is_lenient`, an entry that cannot be looked at raises no error, and is left for `write` to name.
     """
     skipped, patterns = {*mounts, "/proc", "/sys", "/dev"}, list(exclude)
     pending = [root] if root.is_dir() and not is_mounted(root, mounts) else []
     for folder in pending:
-        for entry in _entries(folder):
+        for entry in _entries(folder, is_lenient):
             relative = os.path.relpath(entry.path, seen_from or root)
             if entry.path in skipped or entry.name == "__pycache__":
                 continue
@@ -204,19 +205,24 @@ def scan(
                 pending.append(Path(entry.path))
                 yield relative, ()
             elif entry.is_file(follow_symlinks=False) or (with_links and entry.is_symlink()):
-                yield relative, _facts(entry)
+                yield relative, _facts(entry, is_lenient)
 
 
-def _entries(folder: Path) -> list[os.DirEntry[str]]:
-    with suppress(OSError), os.scandir(folder) as entries:  # Whoever packs the folder finds that it cannot be read.
-        return list(entries)
-    return []
+def _entries(folder: Path, is_lenient: bool) -> list[os.DirEntry[str]]:
+    try:
+        return list(os.scandir(folder)) if os.access(folder, os.R_OK | os.X_OK) else []
+    except OSError:
+        if not is_lenient:
+            raise
+        return []
 
 
-def _facts(entry: os.DirEntry[str]) -> tuple[int, ...]:
+def _facts(entry: os.DirEntry[str], is_lenient: bool) -> tuple[int, ...]:
     try:
         facts = entry.stat(follow_symlinks=False)
-    except OSError:  # Whoever packs it names it.
+    except OSError:
+        if not is_lenient:
+            raise
         return 0, 0, 0, 0
     return facts.st_size, facts.st_mtime_ns, facts.st_ino, facts.st_ctime_ns
 
