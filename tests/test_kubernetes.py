@@ -300,3 +300,15 @@ def test_notebook_pod_uses_its_own_credentials_and_image(new_kernel, tmp_path):
         "(3, 12) True\n",
         "The job uses this notebook's image, python:3.12-slim.",
     )
+
+
+@pytest.mark.slow
+def test_pings_on_the_stream_leave_the_notebooks_random_numbers_alone(new_kernel):
+    kernel = new_kernel()
+    kernel.run(
+        "import functools, random, time; from websockets.sync import client\n"
+        "client.connect = functools.partial(client.connect, ping_interval=0.01)\n"
+        "random.seed(0); state = random.getstate()"
+    )
+    kernel.run("%%train\ntime.sleep(0.5)")
+    assert kernel.value("random.getstate() == state")

@@ -4,6 +4,7 @@ It uses websockets, as the kubernetes package's own client downloads a hundred t
 """
 
 import logging
+import os
 import socket
 import ssl
 import threading
@@ -53,7 +54,12 @@ def _for_a_reading_thread(context: ssl.SSLContext) -> ssl.SSLContext:
 
 def _open(api: Api, pod: str, port: int) -> Any:
     from websockets.exceptions import InvalidStatus, WebSocketException
-    from websockets.sync.client import connect
+    from websockets.sync.client import ClientConnection, connect
+
+    class Connection(ClientConnection):
+        def ping(self, data: Any = None, *others: Any, **named: Any) -> Any:
+            """The library would draw the content from `random`, whose sequence belongs to the notebook."""
+            return super().ping(os.urandom(4) if data is None else data, *others, **named)
 
     route = api.route
     url = f"{route.server}{api.path(f'pods/{pod}/portforward')}?ports={port}"
@@ -69,6 +75,7 @@ def _open(api: Api, pod: str, port: int) -> Any:
             max_queue=256,
             close_timeout=1,
             logger=_SILENT,
+            create_connection=Connection,
             **options,
         ).__enter__()
     except InvalidStatus as error:
