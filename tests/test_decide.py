@@ -113,6 +113,7 @@ TABLE = [
     row("up but frozen", failed("does not answer: Refused."), STARTING, UP, NEW, {"for_lead": 101}, PASSING),
     row("permanent, once", Wait(), STARTING, UP, trouble=PERMANENT),
     row("permanent", failed("Forbidden"), STARTING, UP, NEW, {"in_trouble": 2}, PERMANENT),
+    row("login refused in a queue", StandAside("Forbidden"), STARTING, None, NEW, {"in_trouble": 2}, PERMANENT),
     row("permanent while it trains", StandAside("Forbidden"), RUNNING, UP, BEGUN, {"in_trouble": 2}, PERMANENT),
     row("permanent, unwatched", StandAside("Forbidden"), STARTING, UP, NEW, {"in_trouble": 2}, PERMANENT, **UNWATCHED),
     row("frozen, unwatched", Wait(), STARTING, UP, NEW, {"for_lead": 101}, PASSING, **UNWATCHED),

@@ -49,7 +49,7 @@ class Facts:
     restarts: int = 0
     has_been_reached: bool = False
     is_unwatched: bool = False
-    """Whether it has all that it needs to run, and nobody saw it start. Then it may have trained for hours."""
+    """Whether it has all that it needs to run, and was not just seen to start. Then it may have trained for hours."""
     is_connected: bool = False
     new_lead: NewLead | None = None
     can_revive: bool = False
@@ -228,7 +228,9 @@ def _after_trouble(job: Facts, seen: Observation | None, lead: State, waited: Wa
         return Wait(trouble.text, is_disk_full=True)
     # Only a job that has nothing to lose is ended for trouble of ours. Any other may well be training.
     is_restarting = job.phase is Phase.RESTARTING
-    has_nothing_to_lose = is_restarting or not (job.has_been_reached or job.is_unwatched or job.shares_files)
+    may_have_begun = job.has_been_reached or job.is_unwatched or job.shares_files
+    # Without a word from its backend, nothing is known of a job. It may hold a place in a queue.
+    has_nothing_to_lose = is_restarting or bool(seen and not seen.is_queued and not may_have_begun)
     if trouble.cause is Cause.PERMANENT:
         if waited.in_trouble < CONFIRM_S:
             return Wait()

@@ -39,6 +39,8 @@ _LOOK_AGAIN_S = 1
 _CAUSE_WAIT_S = 8
 _ASIDE_S = 1
 _PROGRESS_S = 0.1
+_JUST_STARTED_S = 60
+"""For how long a job that cannot be reached is taken to have nothing to lose, after it was seen not to run yet."""
 _log = logging.getLogger(__name__)
 
 
@@ -63,7 +65,9 @@ class Supervisor:
         self._watches = Stopwatches()
         self._can_revive, self._has_revived, self._cause_of_death = isinstance(backend, Revives), False, ""
         self._last_trouble: Trouble | None = None
-        self._has_launched, self._saw_it_start, self._shown_at = False, False, 0.0
+        self._has_launched, self._shown_at = False, 0.0
+        self._unstarted_at = 0.0
+        """When the job was last seen not to run yet. It is a date, as a steady clock stops while a laptop sleeps."""
         self.has_looked = threading.Event()
         """Set once the folder has news from this supervisor."""
         self.wake = threading.Event()
@@ -95,7 +99,7 @@ class Supervisor:
         _log.info("Launched on %s.", folder.spec.backend)
         folder.queued.unlink(missing_ok=True)
         folder.launching.unlink()
-        self._has_launched = self._saw_it_start = True
+        self._has_launched, self._unstarted_at = True, time.time()
         self._watches.note_contact()
 
     def run(self) -> None:
@@ -149,7 +153,8 @@ class Supervisor:
             self._seen = self._backend.inspect(self._folder)
         finally:
             self._watches.note_look(self._seen)
-        self._saw_it_start |= not (self._seen.is_up or self._seen.is_over)
+        if not (self._seen.is_up or self._seen.is_over):
+            self._unstarted_at = time.time()
         if self._seen.is_up and self._shares_files:
             self._watches.note_contact(is_news=False)
         return self._seen
@@ -165,7 +170,7 @@ class Supervisor:
         new_lead = None
         if mirror and mirror.has_new_lead:
             new_lead = NewLead.HAS_BEGUN if mirror.has_payload else NewLead.AWAITS_INPUTS
-        phase = phase_of(folder, state)
+        phase, has_just_started = phase_of(folder, state), time.time() - self._unstarted_at < _JUST_STARTED_S
         facts = Facts(
             phase=phase,
             policy=self._policy,
@@ -182,7 +187,7 @@ class Supervisor:
             end_request=EndRequest.read(folder),
             restarts=folder.restarts.stat().st_size if folder.restarts.exists() else 0,
             has_been_reached=folder.source.exists(),
-            is_unwatched=folder.record.is_adopted or (folder.delivered.exists() and not self._saw_it_start),
+            is_unwatched=folder.record.is_adopted or (folder.delivered.exists() and not has_just_started),
             is_connected=mirror is not None,
             new_lead=new_lead,
             can_revive=self._can_revive,
