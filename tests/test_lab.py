@@ -164,3 +164,19 @@ def test_sidebar_shows_a_session_and_fetches_and_ends_it(new_lab):
     expect(session).to_contain_text("Saved")
     expect(lab.finish(lab.start(4)).locator(".jp-OutputArea-executeResult")).to_contain_text("8")
     expect(session).to_have_count(0)
+
+
+def test_fetch_button_takes_the_value_on_its_row(new_lab):
+    lab = new_lab()
+    lab.open_notebook(
+        *(f"%%train --session {title} --keep-above 1k\nmodel = ['of {title}'] * 900" for title in "ab"),
+        "model[0]",
+        "model[1]",
+    )
+    for number in (1, 2):
+        expect(lab.finish(lab.start(number))).to_contain_text("Kept model.")
+    sidebar = lab.sidebar()
+    for number, title in ((3, "a"), (4, "b")):
+        (button := sidebar.get_by_role("region", name=f"Session {title}").get_by_role("button", name="Fetch")).click()
+        expect(button).to_have_count(0)
+        expect(lab.start(number).locator(".jp-OutputArea-executeResult")).to_contain_text(f"of {title}")

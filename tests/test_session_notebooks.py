@@ -1,13 +1,16 @@
-"""Seeded property test: a random notebook gives the same, whichever of its cells run in a session."""
+"""Seeded property test: a random notebook gives the same, wherever its cells run and whatever befalls its sessions."""
 
 import os
 import random
 from pathlib import Path
 
 import devices
+import graphs
 import pytest
+from kernel import eventually
 
 GRAPHS = Path(__file__).with_name("graphs.py").read_text()
+DEFINED = sorted({*vars(graphs)} - {name for name in vars(graphs) if name.startswith("_")})
 NAMES = "uvwxyz"
 ROUNDS = int(os.environ.get("TEST_ROUNDS", 1))
 
@@ -58,6 +61,102 @@ def compare(kernel, seed, setup=""):
 @pytest.mark.parametrize("seed", [0, 1, *(pytest.param(seed, marks=pytest.mark.slow) for seed in range(2, 6 * ROUNDS))])
 def test_random_notebook(kernel, seed):
     compare(kernel, seed)
+
+
+class EventfulRun:
+    """Plays a notebook in plain cells, jobs and two sessions. Between cells, sessions end and kernels restart."""
+
+    def __init__(self, new_kernel, seed, setup):
+        self.new_kernel, self.dice, self.story = new_kernel, random.Random(f"events {seed}"), []
+        self.kernel = new_kernel()
+        self.titles = [f"{letter}{seed}" for letter in "ab"]
+        self.limits = {title: self.dice.choice([100, 400, 1500]) for title in self.titles}
+        self.do(f"{GRAPHS}\nrandom.seed(0)\n{setup}")
+        self.story.clear()
+
+    def do(self, code):
+        self.story.append(code)
+        cell = self.kernel.attempt(code)
+        assert (cell.error, cell.warnings) == (None, ""), "\n".join(map(repr, self.story))
+        return cell
+
+    def first_line(self, title, idle="30m"):
+        return f"%%train --session {title} --keep-above {self.limits[title]} --keep-warm {idle}"
+
+    def status(self, title):
+        return {row["name"]: row["status"] for row in self.kernel.command("sessions")}.get(title)
+
+    def play(self, code):
+        title = self.dice.choice(self.titles)
+        is_silent = not any(word in code for word in ("print", "raise"))
+        first = self.dice.choice(
+            [
+                *["", "%%train\n"],
+                *["", f"{self.first_line(title)} --background --as job\n" if is_silent else ""],
+                *[f"{self.first_line(title)}\n"] * 4,
+                f"{self.first_line(title, '0')}\n",  # The next cell may come while it is saving.
+            ]
+        )
+        self.story.append(first + code)
+        cell = self.kernel.attempt(first + code)
+        if "--background" in first and not cell.error:
+            self.do("globals().pop('job').wait();")
+        return code, cell.stdout, cell.error, cell.warnings
+
+    def end(self, title):
+        if self.status(title):
+            self.do(f"%train end {title}")
+
+    def idle(self, title):
+        self.do(f"{self.first_line(title, '0')}\npass")
+        eventually(lambda: self.status(title) in ("Saved", None))
+
+    def restart(self, title):
+        """One session is given all variables first. The new kernel must then get from it what the old one had."""
+        names = self.kernel.value(f"[name for name in {[*NAMES, 'extra', *DEFINED]} if name in globals()]")
+        self.do("%train fetch")
+        for other in set(self.titles) - {title}:
+            if self.status(other):
+                self.do(f"%train end {other} --discard")
+        state = self.kernel.value("random.getstate()")
+        fate = self.dice.choice(["lives", "lives", "is ended", "idles"])
+        self.do(f"{self.first_line(title, '4s' if fate == 'idles' else '30m')} --in {','.join(names)}\npass")
+        self.kernel.kill()
+        self.story.append(f"# The kernel is restarted, and the session {fate}.")
+        self.kernel = self.new_kernel()
+        if fate == "is ended":
+            self.end(title)
+        elif fate == "idles":
+            eventually(lambda: self.status(title) == "Saved")
+        self.do(self.dice.choice([f"%train fetch --session {title}", f"{self.first_line(title)}\npass"]))
+        self.do(f"__import__('random').setstate((3, {tuple(state[1])}, None))")
+        self.story.pop()
+
+    def let_something_happen(self):
+        (event,) = self.dice.choices([None, self.end, self.idle, self.restart], [20, 2, 1, 1])
+        if event:
+            event(self.dice.choice(self.titles))
+
+
+def compare_eventful(kernel, new_kernel, seed, setup=""):
+    cells = random_notebook(seed)
+    plain, run = play(kernel, cells, [""] * len(cells), setup), EventfulRun(new_kernel, seed, setup)
+    for code, expected in zip(cells, plain, strict=True):
+        assert run.play(code) == expected, "\n".join(map(repr, run.story))
+        run.let_something_happen()
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("seed", range(4000, 4000 + 4 * ROUNDS))
+def test_eventful_notebook(kernel, new_kernel, seed):
+    compare_eventful(kernel, new_kernel, seed)
+
+
+@pytest.mark.thorough
+@pytest.mark.backends("docker", "ssh", "slurm")
+@pytest.mark.usefixtures("libraries")
+def test_eventful_notebook_elsewhere(kernel, new_kernel, backend):
+    compare_eventful(kernel, new_kernel, 5000 + len(backend))
 
 
 @pytest.mark.backends("docker", "podman", "kubernetes")

@@ -33,7 +33,7 @@ def alone(tmp_path_factory):
 
 def rows_of(home, job, fields):
     job_id = selector(home, job).partition("=")[2]
-    lines = ssh(LOGIN, f"squeue -h -r -t all -o '%k {fields}'").splitlines()
+    lines = ssh(LOGIN, f"squeue -a -h -r -t all -o '%k {fields}'").splitlines()
     return [line.split()[1:] for line in lines if job_id in line]
 
 

@@ -60,6 +60,8 @@ class Observation:
     hosts: dict[int, str] = field(default_factory=dict)
     gpus: int = 0
     """How many its instances hold."""
+    closes_in_s: float | None = None
+    """For a session with a time limit: in how long it stops taking cells, and saves."""
     is_queued: bool = False
     """Whether a queue holds the job, so that `--start-timeout` does not count. If it had begun, `loss` says why."""
     is_permanent: bool = False

@@ -4,6 +4,7 @@ import json
 import time
 from collections.abc import Callable
 from contextlib import suppress
+from dataclasses import asdict
 from typing import Any
 
 from ..errors import TrainerError
@@ -14,7 +15,7 @@ from ..runtime.folder import disk
 from ..runtime.folder.layout import load_if_there
 from ..runtime.folder.state import State
 from ..runtime.protocol import messages, transfer
-from ..runtime.protocol.wire import Channel
+from ..runtime.protocol.wire import Channel, RefusedError
 from ..runtime.status import Status
 from . import backend_of
 from .base import Backend, Observation
@@ -39,21 +40,48 @@ def look(session: SessionFolder) -> Observation:
     backend = backend_of(session)
     with catching_faults(session):
         seen = backend.inspect(session)
+    note_time_limit(session, seen)
     if seen.is_over or (session.about.has_run and (seen.failure or seen.loss)):
         said = load_if_there(session.status, State) if backend.layout.shares_files else None
-        has_idled = (said.status if said else seen.outcome) is Status.COMPLETE
         cause = (said and said.reason) or first_sentence(seen.failure or seen.loss) or "one of its processes has ended"
-        if has_idled and not session.plan_of_hosts.can_save:
+        if (said.status if said else seen.outcome) is not Status.COMPLETE:
+            note_end(session, cause, is_lost=True)
+        elif session.plan_of_hosts.can_save:
+            about = session.about
+            is_at_limit = about.closes_at and (about.jobs or about.ends_at == about.closes_at)
+            note_end(session, "its time limit was near" if is_at_limit else "it was idle", is_lost=False)
+        elif any(each.has_stayed for each in session.kept.values()):
             note_end(session, "it was idle for all of its --hold, and had no --storage to save to", is_lost=True)
         else:
-            note_end(session, "it was idle" if has_idled else cause, is_lost=not has_idled)
+            session.note_copied({})
+            note_end(session, "it was idle", is_lost=False)
     return seen
+
+
+def note_time_limit(session: SessionFolder, seen: Observation) -> None:
+    if seen.closes_in_s is not None:
+        closes_at = time.time() + seen.closes_in_s
+        with session.changing() as about:
+            if abs(closes_at - (about.closes_at or 0)) > 1:
+                about.closes_at = closes_at
 
 
 def note_end(session: SessionFolder, why: str, *, is_lost: bool) -> None:
     with session.changing() as about:
         if not about.ending:
+            if is_lost:
+                about.kept = {name: asdict(facts) for name, facts in session.kept.items() if facts.has_stayed}
             about.ending, about.is_lost = why, is_lost
+
+
+def renew(session: SessionFolder) -> bool:
+    """Have an idle session wait for a job. Returns False if it is closing, and raises if it does not answer."""
+    with call_host(session) as host:
+        host.send(messages.Renew().encode())
+        try:
+            return not host.receive()[0]["is_closing"]
+        except RefusedError:  # An earlier release has started it.
+            return True
 
 
 def save(session: SessionFolder, on_wait: Callable[[], None]) -> dict[str, Any] | None:
@@ -110,6 +138,8 @@ def release(session: SessionFolder) -> None:
             time.sleep(0.02)
     with catching_faults(session):
         backend.remove(session)
+    if not session.results.exists():
+        session.note_copied({})
     session.released.touch()
 
 

@@ -13,9 +13,10 @@ from ..runtime.folder.plan import InSession, Plan
 from ..runtime.protocol import messages
 from ..runtime.protocol.wire import Stream
 from ..runtime.session.node import is_kept_in
+from ..runtime.status import Status
 from . import backend_of, entering, environment, session_hosts, standby
 from .base import Backend, Observation
-from .capabilities import prepare
+from .capabilities import Revives, prepare
 from .hosted import HostedBackend
 
 _KEEPER_WAIT_S = 120
@@ -90,13 +91,19 @@ class WithinSession(SessionBackend):
 
     def inspect(self, folder: JobFolder) -> Observation:
         session = session_of(folder)
-        if not session.exists or session.about.ending:
+        if not session.exists or (session.about.ending and not _may_have_results(session, folder)):
             failure = f"Session {self.spec.session} has ended: {session.about.ending}."
             return Observation(is_over=True, failure=failure, is_permanent=True)
         if entering.turned_away(folder).exists():
             return Observation(is_over=True, failure="Its agent has left its session.", is_permanent=True)
         is_new = not entering.entered(folder).exists()
         seen = replace(standby.inspect(session, folder), is_permanent=True)
+        session_hosts.note_time_limit(session, seen)
+        if seen.outcome is Status.COMPLETE and _may_have_results(session, folder):
+            with session.changing() as about:
+                about.has_run = True
+            session_hosts.look(session)
+            return seen
         if seen.is_over and not seen.is_false_start:
             return replace(seen, outcome=None, failure=seen.failure or f"Session {session.title} has ended.")
         first = next(iter(session.unfinished_jobs()), folder)
@@ -105,6 +112,12 @@ class WithinSession(SessionBackend):
         if seen.is_false_start or (seen.is_queued and is_new and not session.about.has_run):
             return seen
         return replace(seen, failure=seen.failure or seen.loss, loss="")
+
+    def revive(self, folder: JobFolder) -> bool:
+        session = session_of(folder)
+        if not (session.about.ending and _may_have_results(session, folder)):
+            return False
+        return isinstance(backend := backend_of(session), Revives) and backend.revive(session)
 
     def replace(self, folder: JobFolder) -> bool:
         """Make the session's instances anew, after a false start. No other loss is retried."""
@@ -135,3 +148,9 @@ class WithinSession(SessionBackend):
             with suppress(OSError, TrainerError), entering.call_host(session) as host:  # The host has ended.
                 host.send(messages.Drop(folder.record.id).encode())
                 host.receive()
+
+
+def _may_have_results(session: SessionFolder, folder: JobFolder) -> bool:
+    """A session that closes at its time limit leaves the folder of the job that was in it, beside what it saves."""
+    is_in = entering.entered(folder).exists() and not entering.turned_away(folder).exists()
+    return is_in and bool((about := session.about).closes_at) and not about.is_lost and not session.released.exists()

@@ -1,4 +1,4 @@
-"""Fetches the kept values that a plain cell can reach, before it runs."""
+"""Before a cell runs, takes the results of sessions' background cells, and fetches the kept values that it needs."""
 
 import ast
 from typing import Any
@@ -6,7 +6,7 @@ from typing import Any
 from ..capture.session import reach
 from ..capture.session import tie as ties
 from ..capture.session.placeholder import placeholders
-from ..client.sessions import fetching
+from ..client.sessions import fetching, replies
 
 _refusals: list[BaseException] = []
 
@@ -29,12 +29,14 @@ class _Fetcher(ast.NodeTransformer):
         self._shell = shell
 
     def visit_Module(self, tree: ast.Module) -> ast.Module:
-        for tie in ties.all_ties():
-            tie.note_assigned(_surely_assigned(tree))
-        if not placeholders(self._shell.user_ns) or _only_shows_a_name(tree):
-            return tree
+        namespace = self._shell.user_ns
         try:
-            fetching.fetch_for(reach.needs_of_plain_cell(tree), self._shell.user_ns)
+            for tie in ties.all_ties():
+                if tie.pending and not _only_manages_jobs(tree):
+                    replies.take_ended(tie)
+                tie.note_assigned(_surely_assigned(tree))
+            if placeholders(namespace) and not _only_shows_a_name(tree):
+                fetching.fetch_for(reach.needs_of_plain_cell(tree), namespace)
         except SyntaxError:
             pass  # The cell raises it by itself.
         except (Exception, KeyboardInterrupt) as error:
@@ -52,6 +54,16 @@ def _only_shows_a_name(tree: ast.Module) -> bool:
     match tree.body:
         case [ast.Expr(value=ast.Name())]:
             return True
+    return False
+
+
+def _only_manages_jobs(tree: ast.Module) -> bool:
+    """Such a command sees neither variables nor files, and `attach` and `pull` take a job's results by themselves."""
+    match tree.body:
+        case [
+            ast.Expr(ast.Call(ast.Attribute(attr="run_line_magic"), [ast.Constant("train"), ast.Constant(str(line))]))
+        ]:
+            return not any(each in line for each in ("submit", "{", "$"))
     return False
 
 

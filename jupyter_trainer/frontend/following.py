@@ -9,7 +9,7 @@ from typing import Any, NoReturn
 
 from .. import console, interrupts
 from ..capture.results import Results
-from ..capture.session.placeholder import OPERATORS
+from ..capture.session.stand_in import StandIn
 from ..capture.source import cache_in
 from ..client import delivery
 from ..client.job import POLL_S, Job
@@ -84,7 +84,7 @@ def _follow(job: Job, ledger: Ledger | None, view: "_View", forwarder: "_Interru
         if state.status is not Status.COMPLETE:
             raise delivery.trouble(job.folder, state)
         return None
-    if state.started and not job.folder.results.exists() and not job.folder.spec.no_return:
+    if state.started and not (job.folder.results.exists() or job.folder.spec.no_return or is_in_session):
         console.warn("No variables came back, as rank 0 ended before it could save them.")
     delivery.require_whole(job.folder, brought)
     cell_name = cache_in(shell, job.folder.cell.read_text(encoding="utf-8")) if state.error else None
@@ -93,32 +93,25 @@ def _follow(job: Job, ledger: Ledger | None, view: "_View", forwarder: "_Interru
     return _Rendered(brought.shown) if brought.value is None and brought.shown else brought.value
 
 
-class _Rendered:
+class _Rendered(StandIn):
     """A value that stayed in the job, as it was shown there."""
 
-    def __init__(self, bundle: dict[str, Any]) -> None:
-        self._bundle = bundle
+    _bundle: dict[str, Any]
 
-    def __repr__(self) -> str:
+    def __init__(self, bundle: dict[str, Any]) -> None:
+        object.__setattr__(self, "_bundle", bundle)
+
+    def _describe(self) -> str:
         return str(self._bundle["data"].get("text/plain", ""))
 
     def _repr_mimebundle_(self, **options: Any) -> tuple[Any, Any]:
         return self._bundle["data"], self._bundle["metadata"]
 
-    def __getattr__(self, name: str) -> NoReturn:
-        if name.startswith("_"):  # As when a front end looks for ways to show it.
-            raise AttributeError(name)
-        self._refuse()
-
-    def _refuse(self, *arguments: Any, **options: Any) -> NoReturn:
+    def _refuse(self) -> NoReturn:
         raise TrainerError(
             "The last expression of that %%train cell was only shown, and its value did not come back. "
             "Assign it to a name in that cell, and use the name."
         )
-
-
-for _operator in OPERATORS:
-    setattr(_Rendered, f"__{_operator}__", _Rendered._refuse)
 
 
 class _InterruptForwarder:

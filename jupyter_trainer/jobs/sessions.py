@@ -1,17 +1,20 @@
 """A session's folder, under `sessions/` in the home. To its backend, a session is one long job with that folder."""
 
 import json
+import math
+import os
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from typing import Any
 
+import psutil
 from filelock import BaseFileLock, FileLock
 
 from ..errors import TrainerError
 from ..options.values import as_job_name
-from ..runtime.folder.layout import Entry, from_fields, load, load_if_there, save
+from ..runtime.folder.layout import Entry, from_fields, load, load_if_there, save, write_atomically
 from ..runtime.folder.plan import InSession, Plan
 from ..runtime.folder.state import State
 from ..runtime.session.kept import KeptValue
@@ -30,11 +33,19 @@ class About:
     jobs: list[tuple[str, str]] = field(default_factory=list)
     """The name and id of each job that has not been seen to end, in their order."""
     kept: dict[str, dict[str, Any]] = field(default_factory=dict)
-    """The fields of each `KeptValue`, by its name."""
+    """The fields of each `KeptValue` that no notebook has fetched, by its name."""
+    kernel: str = ""
+    """The process that has copies of its other variables, as `this_kernel` names it."""
+    unreported: list[str] = field(default_factory=list)
+    """The jobs that may have run since the last reply. What they have made is known only to the session."""
     used: float = 0
     """When its last job ended."""
     idle_s: float = 0
     """How long it may idle from then."""
+    closes_at: float | None = None
+    """When it stops taking cells and saves, if its instances have a time limit."""
+    failed_device: str = ""
+    """Which device its processes can no longer use, and why."""
     tie: str = ""
     """The id of the notebook's tie that has sent the latest job."""
     last_job: tuple[str, str] = ("", "")
@@ -52,9 +63,33 @@ class About:
     is_lost: bool = False
     """Whether it has ended without saving."""
 
+    @property
+    def ends_at(self) -> float:
+        """When it ends by itself, if it gets no more cells."""
+        return min(self.used + self.idle_s, self.closes_at or math.inf)
+
+
+def this_kernel() -> str:
+    return _name_of(psutil.Process(os.getpid()))
+
+
+def _name_of(process: psutil.Process) -> str:
+    return f"{process.pid} {process.create_time():.2f}"
+
+
+def _lives(kernel: str) -> bool:
+    """A kernel that cannot be seen from here, as in another container, counts as gone: that only saves too much."""
+    try:
+        process = psutil.Process(int(kernel.partition(" ")[0]))
+        return _name_of(process) == kernel and process.status() != psutil.STATUS_ZOMBIE
+    except (psutil.Error, ValueError):
+        return False
+
 
 class SessionFolder(JobFolder):
     _about = Entry("about.json")
+    _copied = Entry("copied.json")
+    """Apart from `about.json`, which is read often, as a session may have thousands of variables."""
 
     @property
     def title(self) -> str:
@@ -81,7 +116,26 @@ class SessionFolder(JobFolder):
 
     @property
     def kept(self) -> dict[str, KeptValue]:
-        return {name: from_fields(facts, KeptValue) for name, facts in self.about.kept.items()}
+        """The values that no living kernel has."""
+        about = self.about
+        orphans = {} if _lives(about.kernel) else self.copied
+        return orphans | {name: from_fields(facts, KeptValue) for name, facts in about.kept.items()}
+
+    @property
+    def copied(self) -> dict[str, KeptValue]:
+        """The variables that the session has, or has saved, and that a kernel has been given too."""
+        with suppress(FileNotFoundError):  # It has had no cell, or has saved nothing.
+            table = {} if self.about.is_lost else json.loads(self._copied.read_bytes())
+            return {name: from_fields(facts, KeptValue) for name, facts in table.items()}
+        return {}
+
+    def note_copied(self, table: dict[str, dict[str, Any]]) -> None:
+        """Store the fields of each of `copied`."""
+        with suppress(FileNotFoundError):  # It has been removed.
+            if table:
+                write_atomically(self._copied, json.dumps(table).encode())
+            else:
+                self._copied.unlink()
 
     @property
     def plan_of_hosts(self) -> InSession:
@@ -99,10 +153,27 @@ class SessionFolder(JobFolder):
         ended = {job_id: state for job_id, job in jobs.items() if (state := _final_state(job))}
         if ended:
             with self.changing() as about:
-                for job_id in (job_id for _, job_id in about.jobs if job_id in ended):
-                    _note_end(about, jobs[job_id], ended[job_id])
+                for name, job_id in about.jobs:
+                    if job_id in ended:
+                        self._note_end(about, name, jobs[job_id], ended[job_id])
                 about.jobs = [(name, job_id) for name, job_id in about.jobs if job_id not in ended]
         return [job for job_id, job in jobs.items() if job and job_id not in ended]
+
+    def _note_end(self, about: About, name: str, job: JobFolder | None, state: State) -> None:
+        """`job` is None if it has been deleted."""
+        about.used = min(state.ended or time.time(), time.time())
+        about.has_run, about.failed_device = (
+            about.has_run or bool(state.started),
+            about.failed_device or state.failed_device,
+        )
+        if job and (reply := reply_of(job)):
+            about.kept, about.has_run, about.last_job = reply["kept"], True, (job.name, job.record.id)
+            about.requirements, about.unreported = load(job.plan, Plan).requirements, []
+            self.note_copied(reply.get("copied", {}))
+        elif state.started or not job:
+            about.unreported.append(name)
+        if state.has_lost_rank and not about.ending:
+            about.ending, about.is_lost = f"in job {name}. {first_sentence(state.reason)}", True
 
 
 def _job(name: str, job_id: str) -> JobFolder | None:
@@ -117,17 +188,6 @@ def _final_state(job: JobFolder | None) -> State | None:
         if job:
             return state if (state := job.state()).status.is_final else None
     return State()
-
-
-def _note_end(about: About, job: JobFolder | None, state: State) -> None:
-    about.used, about.has_run = min(state.ended or time.time(), time.time()), about.has_run or bool(state.started)
-    if not job:
-        return
-    if reply := reply_of(job):
-        about.kept, about.has_run, about.last_job = reply["kept"], True, (job.name, job.record.id)
-        about.requirements = load(job.plan, Plan).requirements
-    if state.has_lost_rank and not about.ending:
-        about.ending, about.is_lost = f"in job {job.name}. {first_sentence(state.reason)}", True
 
 
 def reply_of(job: JobFolder) -> dict[str, Any]:

@@ -108,11 +108,12 @@ class SlurmBackend(HostBackend):
         return [base, *([self.layout.working_dir] if self.layout.working_dir.startswith("/") else [])]
 
     def _script(
-        self, base: str, name: str, job_ids: list[str], *, is_pool: bool = False, is_array: bool = False
+        self, base: str, name: str, job_ids: list[str], plan: Plan | None = None, *, is_array: bool = False
     ) -> str:
+        is_pool = bool(plan and plan.is_pool)
         command, args = self.program(base, self.python), self._agent_args(base, script.JOB, is_pool=is_pool)
         batch = script.Batch(self.spec, name, job_ids, base, command, args, self.setup, self._binds(base), is_array)
-        return script.text(batch)
+        return script.text(replace(batch, is_session=bool(plan and plan.session)))
 
     def render(self, name: str) -> list[dict[str, Any]]:
         return [{"kind": "BatchScript", "host": self.hosts[0].title, "script": self._script(DRY_BASE, name, ["ID"])}]
@@ -132,7 +133,7 @@ class SlurmBackend(HostBackend):
             lead = f"{base}/jobs/{folder.record.id}/{'0/run' if is_pool else 'lead'}"
             self.stage(link, folder, [0], lead)
         self.prepare(folders[0], secrets)
-        text = self._script(base, name, job_ids, is_pool=is_pool, is_array=is_array)
+        text = self._script(base, name, job_ids, load(folders[0].plan, Plan), is_array=is_array)
         own = {"GLOO_SOCKET_IFNAME": "lo"} if self.spec.size == 1 else {}
         try:
             link.ask("submit", job_ids=job_ids, script=text, env={**own, **self.spec.env, **secrets}, is_array=is_array)

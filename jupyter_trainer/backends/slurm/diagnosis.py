@@ -50,7 +50,7 @@ def observe(facts: dict[str, Any], spec: JobSpec) -> Observation:
         failure = _cause(facts, state, spec) or ("" if outcome else _without_a_word(facts, state))
         return Observation(is_over=True, outcome=outcome, failure=failure, is_permanent=True)
     if facts["lead-port"] and not ended and state not in ("PENDING", "REQUEUED", "REQUEUE_HOLD"):
-        seen = Observation(is_up=True, gpus=spec.total_gpus, is_permanent=True)
+        seen = Observation(is_up=True, gpus=spec.total_gpus, is_permanent=True, closes_in_s=facts.get("closes_in_s"))
         seen.failure = "" if spec.retries and not facts["is_last_try"] else _cause(facts, state, spec)
         return seen
     is_queued = "start_timeout" not in spec.chosen() and (state == "PENDING" or not facts["host"] or bool(ended))

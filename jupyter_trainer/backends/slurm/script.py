@@ -8,6 +8,7 @@ from dataclasses import asdict, dataclass
 from ...options.spec import JobSpec
 from ...runtime.agent.agent_args import AgentArgs
 from ...runtime.hosts.slurm import CHANGED
+from ...runtime.session import time_limit
 from .. import remote
 
 JOB = "@JOB@"
@@ -33,6 +34,7 @@ args=${{args//@LEAD@/$(hostname)}}
 step=(srun --export=ALL --ntasks-per-node=1 --cpus-per-task="${{SLURM_CPUS_PER_TASK:-1}}" "${{pyxis[@]}}")
 agent=("${{inside[@]}}" {command})
 {requeue}\
+{time_limit}\
 {others}\
 "${{step[@]}}" --nodes=1 --ntasks=1 --relative=0 "${{agent[@]}}" "$args" &
 lead=$!
@@ -57,6 +59,15 @@ on_term() {{
   esac
 }}
 trap on_term TERM
+"""
+# An administrator may change the limit, so it is asked for again now and then.
+_TIME_LIMIT = """\
+note_limit() {{
+  left=$(squeue --all --noheader --jobs="$SLURM_JOB_ID" --format=%L) && [[ $left ]] &&
+  mkdir -p "$job/0/run" && echo "$(date +%s) $left" >"$job/limit" && mv "$job/limit" "$job/0/run/{name}"
+}}
+pause=300; note_limit || pause=10
+while sleep $pause; do pause=300; note_limit || pause=10; done &
 """
 _NO_REQUEUE = "trap : TERM\n"
 _AFTER_LOSS = "[[ $is_told || $status =~ ^(0|70|71)$ || ! -e $job/lead/status.json ]] || requeue\n"
@@ -87,6 +98,7 @@ class Batch:
     setup: str
     binds: list[str]
     is_array: bool = False
+    is_session: bool = False
 
 
 def directives(batch: Batch) -> list[str]:
@@ -145,6 +157,7 @@ def text(batch: Batch) -> str:
         job=JOB,
         command=_with_home(batch.command),
         requeue=_REQUEUE.format(retries=spec.retries) if spec.retries else _NO_REQUEUE,
+        time_limit=_TIME_LIMIT.format(name=time_limit.LIMIT) if batch.is_session else "",
         others=_OTHERS.format(count=spec.size - 1) if spec.size > 1 else "",
         after=_AFTER_LOSS if spec.retries else "",
     )

@@ -1,18 +1,16 @@
 """What the notebook has in the place of a value that stays in a session."""
 
-import sys
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NoReturn
 
 from humanize import naturalsize
 
+from ... import console
 from ...errors import TrainerError
 from ...jobs.sessions import SessionFolder
 from ...runtime.session.kept import KeptValue
-
-_INSPECTORS = ("IPython.core.magics.namespace", "IPython.core.oinspect")
-"""The modules of `%whos` and `name?`, which call `str` only to describe a variable."""
+from .stand_in import StandIn
 
 
 def describe(facts: KeptValue) -> str:
@@ -29,6 +27,8 @@ class Whereabouts:
     facts: KeptValue
     loss: str = ""
     """Why the value is gone, if that is known."""
+    holders: list[Any] = field(default_factory=list, repr=False)
+    """The lists and dicts in which a cell is about to meet the placeholder."""
 
     @property
     def description(self) -> str:
@@ -44,10 +44,10 @@ class Whereabouts:
         )
 
 
-class Kept:
+class Kept(StandIn):
     """Stands for a value that a session keeps. A cell that uses it gets the value; so does `%train fetch NAME`.
 
-    It shows the value's type, size and place. Any other use raises, so that it is never taken for the value.
+    It shows the value's type, size and place.
     """
 
     __slots__ = ("_whereabouts",)
@@ -56,20 +56,21 @@ class Kept:
     def __init__(self, whereabouts: Whereabouts) -> None:
         object.__setattr__(self, "_whereabouts", whereabouts)
 
-    def __repr__(self) -> str:
+    def _describe(self) -> str:
         where = self._whereabouts
         fate = "lost with" if where.loss else "kept in"
         return f"<{where.description}, {fate} session {where.session} ({where.backend})>"
 
-    def __str__(self) -> str:
-        if sys._getframe(1).f_globals.get("__name__") not in _INSPECTORS:
-            _refuse(self)
-        return repr(self)
-
-    def __getattr__(self, name: str) -> NoReturn:
-        if name.startswith("_"):  # As when a front end looks for ways to show it.
-            raise AttributeError(name)
-        _refuse(self)
+    def _refuse(self) -> NoReturn:
+        where = self._whereabouts
+        if where.loss:
+            raise where.lost(where.loss)
+        obstacle = where.facts.obstacle
+        fetch = f", as {obstacle}" if obstacle else f". `%train fetch {where.name}` brings it here"
+        raise TrainerError(
+            f'"{where.name}" ({where.description}) is kept in session {where.session}{fetch}. '
+            f"A cell with `%%train --session {where.session}` uses it there."
+        )
 
 
 def whereabouts(placeholder: Kept) -> Whereabouts:
@@ -82,23 +83,18 @@ def placeholders(namespace: dict[str, Any]) -> dict[str, Whereabouts]:
     return {name: where for name, where in found.items() if name == where.name or not name.startswith("_")}
 
 
-def _refuse(placeholder: Kept, *arguments: Any, **options: Any) -> NoReturn:
-    where = whereabouts(placeholder)
-    if where.loss:
-        raise where.lost(where.loss)
-    fetch = f", as {where.facts.obstacle}" if where.facts.obstacle else f". `%train fetch {where.name}` brings it here"
-    raise TrainerError(
-        f'"{where.name}" ({where.description}) is kept in session {where.session}{fetch}. '
-        f"A cell with `%%train --session {where.session}` uses it there."
-    )
+def replace_everywhere(old: Any, value: Any, folder: Path, namespace: dict[str, Any]) -> None:
+    """If `old` is a placeholder for a value of the session in `folder`, put that value wherever it has got to.
 
-
-_BINARY = "add sub mul matmul truediv floordiv mod divmod pow lshift rshift and xor or"
-_OTHERS = (
-    "call bytes bool int float complex index round eq ne lt le gt ge len iter next reversed contains getitem setitem "
-    "delitem neg pos abs invert enter exit await aiter fspath array"
-)
-OPERATORS = (*_BINARY.split(), *(f"r{name}" for name in _BINARY.split()), *_OTHERS.split())
-"""The special methods through which code uses a value, without their underscores."""
-for _operator in (*OPERATORS, "setattr", "delattr", "format", "hash", "reduce_ex"):
-    setattr(Kept, f"__{_operator}__", _refuse)
+    After a cell that has only shown it, it is also in `_`, `Out` and IPython's own record of those.
+    """
+    if type(old) is not Kept or whereabouts(old).folder != folder:
+        return
+    shell, holders = console.shell(), whereabouts(old).holders
+    records = [namespace.get("_oh", {}), shell.user_ns_hidden, vars(shell.displayhook)] if shell else []
+    everywhere: list[Any] = [namespace, *records, *holders]
+    for holder in everywhere:
+        for key, member in list(holder.items() if isinstance(holder, dict) else enumerate(holder)):
+            if member is old:
+                holder[key] = value
+    holders.clear()

@@ -1,4 +1,4 @@
-"""Which kept values some code can reach: by name, or through the notebook's functions."""
+"""Which kept values some code can reach: by name, through the notebook's functions, or inside other values."""
 
 import ast
 import copy
@@ -12,11 +12,14 @@ from ...runtime.variables import names
 from ...runtime.variables.inputs import Needs
 from ...runtime.variables.references import Walker
 from ..scope import needs_of
-from .placeholder import Kept, placeholders
+from .computed_names import asks_types, reaches_any_variable
+from .placeholder import Kept, placeholders, whereabouts
 
 _MOST_WALKED = 20_000
 """Past this many objects it is quicker to ask first whether any function at all reads a kept value."""
 _DEFINITIONS = (ast.FunctionDef, ast.AsyncFunctionDef, ast.ClassDef)
+_ANY = "*"
+"""Among the names that code needs, this stands for all that the notebook has."""
 
 
 def needs_of_plain_cell(tree: ast.Module) -> Needs:
@@ -32,10 +35,16 @@ def needs_of_plain_cell(tree: ast.Module) -> Needs:
         for index in called:
             body[index] = tree.body[index]
             del waiting[index]
-    needs = needs_of(ast.Module(body, []))
+    needs = needs_of(module := ast.Module(body, []))
     if _only_runs_magics(needs.words):
         in_text = set(names.identifiers(needs.literals))
         needs.possible = [name for name in needs.possible if name not in in_text]
+    code = compile(
+        ast.fix_missing_locations(module), "<cell>", "exec", ast.PyCF_ALLOW_TOP_LEVEL_AWAIT, dont_inherit=True
+    )
+    if reaches_any_variable(code):
+        # A value that cannot be fetched is no obstacle, so long as its placeholder can refuse by itself.
+        (needs.certain if asks_types(code) else needs.possible).append(_ANY)
     return needs
 
 
@@ -68,7 +77,10 @@ def kept_within_reach(wanted: Iterable[str], namespace: dict[str, Any], literals
     pending = [*map(namespace.get, reached), *_magics(shell, reached, literals)]
     seen, has_asked = {id(shell), id(shell and shell.magics_manager)}, False
     for root in pending:
-        for obj, _ in walker.walk(root, skip=seen):
+        for obj, holder in walker.walk(root, skip=seen):
+            if type(obj) is Kept:  # It may have several holders, so it never counts as seen.
+                reached |= _name_of(obj, holder, namespace)
+                continue
             seen.add(id(obj))
             if type(obj) is FunctionType and obj.__globals__ is namespace:
                 reads = dict.fromkeys(_reads(obj.__code__))
@@ -80,19 +92,34 @@ def kept_within_reach(wanted: Iterable[str], namespace: dict[str, Any], literals
             if len(seen) > _MOST_WALKED and not has_asked:
                 has_asked = True
                 if not _is_any_read_by_a_function(namespace):
-                    return [name for name in reached if type(namespace.get(name)) is Kept]
-    return [name for name in reached if type(namespace.get(name)) is Kept]
+                    return _placeholders_among(reached, namespace)
+    return _placeholders_among(reached, namespace)
+
+
+def _placeholders_among(reached: Container[str], namespace: dict[str, Any]) -> list[str]:
+    return [name for name in placeholders(namespace) if name in reached or _ANY in reached]
+
+
+def _name_of(placeholder: Kept, holder: Any, namespace: dict[str, Any]) -> dict[str, None]:
+    """The variable to fetch for a placeholder that is met elsewhere, as in `_` or `Out`, if it still has one."""
+    where = whereabouts(placeholder)
+    if namespace.get(where.name) is not placeholder:
+        return {}
+    if isinstance(holder, (list, dict)) and not any(each is holder for each in where.holders):
+        where.holders.append(holder)
+    return {where.name: None}
 
 
 def _reads(code: CodeType) -> list[str]:
     """The globals that a function reads, with those that it may look up by text, as in `globals()["model"]`."""
     by_text = names.looks_up_text(code) and not _only_runs_magics(names.words(code))
-    return [*names.reads(code), *(names.identifiers(names.literals(code)) if by_text else ())]
+    in_text = names.identifiers(names.literals(code)) if by_text else []
+    return [*names.reads(code), *in_text, *([_ANY] if reaches_any_variable(code) else [])]
 
 
 def _only_runs_magics(words: set[str]) -> bool:
     """A magic that runs code has that looked at by itself, whereas a `!` line puts variables into its text."""
-    return "get_ipython" in words and not words & {"system", "getoutput"}
+    return "get_ipython" in words and not words & {"system", "getoutput", "user_ns"}
 
 
 def _magics(shell: Any, reads: Container[str], literals: Iterable[str]) -> list[Any]:
@@ -102,11 +129,20 @@ def _magics(shell: Any, reads: Container[str], literals: Iterable[str]) -> list[
 
 
 def _is_any_read_by_a_function(namespace: dict[str, Any]) -> bool:
-    kept = placeholders(namespace).keys()
-    return any(kept & _reads(each.__code__) for each in gc.get_referrers(namespace) if type(each) is FunctionType)
+    kept = {*placeholders(namespace), _ANY}
+    return any(
+        kept.intersection(_reads(each.__code__)) for each in gc.get_referrers(namespace) if type(each) is FunctionType
+    )
 
 
 def read_later(tree: ast.Module) -> set[str]:
     """The names in the functions and generators that the code makes, which a kept value may come to hold."""
     scopes = (node for node in ast.walk(tree) if isinstance(node, (*_DEFINITIONS, ast.Lambda, ast.GeneratorExp)))
     return {node.id for scope in scopes for node in ast.walk(scope) if isinstance(node, ast.Name)}
+
+
+def read_by_text(needs: Needs) -> set[str]:
+    """The names that code may look up in the way of `globals()["model"]`."""
+    return (
+        set(names.identifiers(needs.literals)) if needs.looks_up_text and not _only_runs_magics(needs.words) else set()
+    )

@@ -13,8 +13,8 @@ from ...runtime.variables.references import Walker
 from ...runtime.variables.tracking import Tracker
 from .. import history, results
 from ..results import Results
-from .placeholder import Kept, Whereabouts, placeholders, whereabouts
-from .tie import STALE, Pending, Tie
+from .placeholder import Kept, Whereabouts, placeholders, replace_everywhere
+from .tie import STALE, Pending, Tie, note_displaced
 
 
 def placeholder_for(name: str, facts: KeptValue, session: SessionFolder) -> Kept:
@@ -41,13 +41,16 @@ class Receipt:
         self._about = reply_of(self._pending.folder)
         self._settings = state.capture(history.cells_of(tie.namespace)) if self._shared.tracker else None
         self._unsent = self._shared.unsent()
+        before = dict(tie.namespace)  # Loading a function also binds the modules and classes that it uses.
         self.results = results.in_place(self._pending.folder, tie.namespace, self._shared.ledger.copy())
         self.results.refused = self._about["refused"]
         tie.pending.pop(0)
         self._take_ledger(self.results)
         self._add_placeholders(self.results)
         self._warn_of_overwritten(self.results, self._unsent)
-        self._spare_newer(self.results, self._pending)
+        self._spare_newer(self.results, self._pending, before)
+        note_displaced(self.results.values, self._session.path, tie.namespace)
+        self._placeholders = {name: tie.namespace.get(name) for name in self._about["fetched"]}
 
     def _take_ledger(self, brought: Results) -> None:
         reply, shared = brought.reply, self._shared
@@ -93,9 +96,8 @@ class Receipt:
                 "ran. Where they changed the same object, the job's change holds."
             )
 
-    def _spare_newer(self, brought: Results, pending: Pending) -> None:
+    def _spare_newer(self, brought: Results, pending: Pending, namespace: dict[str, Any]) -> None:
         """The job was sent first, so what the notebook has assigned since then stands."""
-        namespace = self._tie.namespace
         self._newer = [
             name
             for name in (*brought.values, *brought.deleted)
@@ -120,7 +122,8 @@ class Receipt:
             later.variables.update(brought.values)
             for name in brought.deleted:
                 later.variables.pop(name, None)
-        self._replace_shown_placeholders(brought.values)
+        for name in self._placeholders.keys() & brought.values.keys():
+            replace_everywhere(self._placeholders[name], brought.values[name], self._session.path, tie.namespace)
         now = state.capture(history.cells_of(tie.namespace))
         # Those that the notebook has changed meanwhile are still to be sent.
         unsent = state.news(tie.agreed.settings, self._settings).keys() - brought.settings if self._settings else set()
@@ -130,11 +133,3 @@ class Receipt:
             brought.ledger = None
             tie.collect()
         shared.settle(self._unsent)
-
-    def _replace_shown_placeholders(self, values: dict[str, Any]) -> None:
-        """After a cell that has only shown a placeholder, IPython's `_` is one too."""
-        namespace, fetched = self._tie.namespace, self._about["fetched"]
-        for name, value in list(namespace.items()) if fetched else ():
-            where = whereabouts(value) if type(value) is Kept else None
-            if where and where.folder == self._session.path and where.name in fetched and where.name in values:
-                namespace[name] = values[where.name]

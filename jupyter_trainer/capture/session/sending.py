@@ -22,7 +22,7 @@ from ...runtime.variables.patches import in_brief
 from ...runtime.variables.references import Walker
 from ...runtime.variables.reply import PATCHES
 from ...runtime.variables.store import Store
-from .. import history
+from .. import autoreload, history
 from ..payload import Payload
 from ..source import Source
 from . import reach
@@ -48,6 +48,8 @@ class SessionPayload(Payload):
     ) -> None:
         self._tie, self._has_ranks, self._is_awaited = tie, spec.world_size > 1, not spec.background
         self._restoration = restoration
+        self.spared: set[str] = set()
+        """The variables that the session is not to delete, although their names have moved on in the notebook."""
         super().__init__(source, tie.namespace, spec.inputs, is_portable=is_portable)
 
     def _there_already(self) -> set[str]:
@@ -64,6 +66,7 @@ class SessionPayload(Payload):
         """Nothing counts as sent before `note_sent`."""
         agreed, shared = self._tie.agreed, self._tie.agreed.shared
         self._tie.note_rebound()
+        self._reloads = autoreload.for_session()
         shared.refresh_copies()
         self._writes = changed_memory(shared.ledger, store)
         self._packer, changes = shared.pack(self._new_packer, self._fill)
@@ -81,6 +84,7 @@ class SessionPayload(Payload):
             "deleted": self._deleted,
             "dropped": shared.dropped_by(changes),
             "ways": agreed.ways,
+            "reloads": self._reloads,
             "may_be_followed": not self._is_awaited,
         }
         return self._store(package, layout)
@@ -100,10 +104,17 @@ class SessionPayload(Payload):
         }
         values = {name: own_modules.current(name, value) for name, value in bound.items() if own_modules.is_state(name)}
         values = {name: value for name, value in values.items() if not packer.objection(value)} | self.values
+        # A module that is run again forgets what the session had been sent of its state.
+        runs = self._reloads["runs"].items() - self._tie.agreed.runs.items()
+        forgotten = tuple(own_modules.variable_for(module, "") for module, _ in runs)
         self._news = {
-            name: value for name, value in values.items() if name in outdated or bound.get(name, STALE) is not value
+            name: value
+            for name, value in values.items()
+            if name in outdated
+            or bound.get(name, STALE) is not value
+            or (name in self.values and name.startswith(forgotten))
         }
-        self._deleted = [name for name in outdated if name not in self._news]
+        self._deleted = [name for name in outdated if name not in self._news and name not in self.spared]
         if changes.patches:
             packer.add(PATCHES, in_brief(changes.patches) if packer.may_bundle else changes.patches)
         if self._has_ranks and (contents := _contents(changes.ledger, self._writes)):
@@ -144,8 +155,11 @@ class SessionPayload(Payload):
         tie.pending.append(Pending(folder, before.copy(), dict(self.namespace)))
         before.shared.note_sent(self._packer, self._writes)
         before.shared.bind(self._news, self._deleted)
-        tie.agreed = replace(before, last_package=self._id, settings=self._settings, ways=[])
-        tie.later_reads |= reach.read_later(self.source.tree) | self.needs.of_helpers
+        tie.displaced.difference_update(self._news, self._deleted)
+        tie.agreed = replace(
+            before, last_package=self._id, settings=self._settings, ways=[], runs=self._reloads["runs"]
+        )
+        tie.later_reads |= reach.read_later(self.source.tree) | self.needs.of_helpers | reach.read_by_text(self.needs)
         tie.imports |= (self.packer.modules | self.needs.imports) & own_modules.imported().keys()
         # So that this keeps no object of the ledger alive.
         self.packer = self._packer = Packer({})

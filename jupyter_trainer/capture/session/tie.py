@@ -18,7 +18,8 @@ from ...runtime.variables import own_modules
 from ...runtime.variables.references import Walker
 from ...runtime.variables.store import Store
 from ..naming import name_of
-from .placeholder import Kept
+from ..results import Results
+from .placeholder import Kept, placeholders
 
 STALE = object()
 """Bound to a name for which the session has another value than the notebook."""
@@ -34,6 +35,8 @@ class Agreement:
     settings: state.States = field(default_factory=dict)
     ways: list[Way] = field(default_factory=list)
     """For the session's other ranks, who have yet to hear of them."""
+    runs: dict[str, str] = field(default_factory=dict)
+    """Those of `Reloads`."""
     yielded: dict[str, Any] = field(default_factory=dict)
     """After a cut, the variables that the notebook has left as they were, so that the session's hold."""
 
@@ -64,6 +67,10 @@ class Tie:
         """Likewise, the modules that it may use."""
         self.copies: dict[str, tuple[Any, Kept]] = {}
         """Each sharded value that has been fetched whole, with its placeholder."""
+        self.displaced: set[str] = set()
+        """The kept values whose names another session has taken. Fetching from this one, or ending it, spares them."""
+        self.arrived: dict[Path, Results] = {}
+        """For each job whose reply has been taken unasked, what `pull` and `attach` are to show of it."""
         self.has_kept = False
         self.predecessor: SessionFolder | None = None
         """An ended session of the same name, to be removed once this one has its values."""
@@ -146,6 +153,14 @@ def existing(folder: Path) -> Tie | None:
 
 def all_ties() -> list[Tie]:
     return list(_ties.values())
+
+
+def note_displaced(names: Iterable[str], by: Path, namespace: dict[str, Any]) -> None:
+    """Call it before the session in the folder `by` binds those names."""
+    others = {name: where for name, where in placeholders(namespace).items() if where.folder != by}
+    for name in others.keys() & names:
+        if tie := _ties.get(others[name].folder):
+            tie.displaced.add(name)
 
 
 def untie(folder: Path) -> None:

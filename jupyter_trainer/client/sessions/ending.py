@@ -3,21 +3,18 @@
 from typing import Any
 
 from ... import console
-from ...backends import session_hosts
 from ...capture.session import tie as ties
-from ...errors import OptionError, TrainerError, did_you_mean
+from ...errors import TrainerError
 from ...jobs import sessions
 from ...jobs.sessions import SessionFolder
+from .. import delivery
 from ..job import Job
-from . import fetching, replies, saved, upkeep
+from . import closing, fetching, replies, saved, upkeep
 
 
 def end(title: str, *, discard: bool = False) -> str:
     """End the session, and free its instances. Returns what has become of it."""
-    if not (found := sessions.named(title)):
-        known = [each.title for each in sessions.all_sessions()]
-        advice = did_you_mean(title, known) or f" {console.command('sessions')} shows those that there are."
-        raise OptionError(f'There is no session "{title}".{advice}')
+    found = upkeep.named(title)
     if not discard:
         with sessions.turn(title):
             return _save_and_end(found[-1])
@@ -37,30 +34,18 @@ def _save_and_end(session: SessionFolder) -> str:
     if tie:
         replies.catch_up(tie)
     upkeep.survey(session)
+    closing.make_ready(session)
     if session.exists and not session.about.ending and session.about.kept and tie:
         fetching.synchronize(title, tie.namespace)  # What the notebook has deleted need not be saved.
     if not session.exists or session.about.is_lost or not upkeep.has_values(session):
         upkeep.remove(session, upkeep.loss_of(session) if session.about.is_lost else "")
         return f"Session {title} has ended."
     if not session.about.ending:
-        _require_saved(session, _save(session), discard)
-        saved.package_of(session)
-        session_hosts.note_end(session, "`end` was called", is_lost=False)
+        _require_saved(session, closing.save(session), discard)
+        closing.finish(session, "`end` was called")
     saved.package_of(session)
-    what = ", ".join(session.kept) or "its variables"
+    what = delivery.listing(list(session.kept)) or "its variables"
     return f"Session {title} has ended, and has saved {what} on this machine. A cell fetches what it uses."
-
-
-def _save(session: SessionFolder) -> dict[str, Any] | None:
-    shown = console.LiveText("status")
-    if session_hosts.is_elsewhere(session):  # That of an `end` that was cut off is out of date.
-        session.results.unlink(missing_ok=True)
-    try:
-        return session_hosts.save(session, lambda: shown.show_status(f"Session {session.title} is saving its values"))
-    except OSError as error:
-        raise TrainerError(f"Session {session.title} does not answer ({error}), and goes on. Try again.") from None
-    finally:
-        shown.show("")
 
 
 def _require_saved(session: SessionFolder, about: dict[str, Any] | None, discard: str) -> None:
@@ -69,7 +54,8 @@ def _require_saved(session: SessionFolder, about: dict[str, Any] | None, discard
             f"Session {session.title} could not save what it keeps, perhaps for want of disk, and goes on. "
             f"Fetch what you need, and then {discard}."
         )
-    if unsaved := {name: why for name, why in about["unsaved"].items() if name in session.kept}:
+    kept = session.kept
+    if unsaved := {name: why for name, why in about["unsaved"].items() if name in kept}:
         raise TrainerError(
             f"Session {session.title} goes on, as it cannot save all that it keeps: {'; '.join(unsaved.values())}. "
             f"`del {', '.join(unsaved)}` and end it again, or give everything up with {discard}."

@@ -9,18 +9,21 @@ from ...capture.results import Results
 from ...capture.session import tie as ties
 from ...capture.session.receiving import Receipt, give_up
 from ...capture.session.tie import Tie
-from ...errors import TrainerError
+from ...errors import JobNotFoundError, TrainerError
 from ...jobs.folder import JobFolder
-from ...jobs.sessions import SessionFolder, reply_of, session_of
+from ...jobs.sessions import SessionFolder, reply_of, session_of, this_kernel
 from ...lifecycle import supervision
 from ...runtime.folder.state import State
 from ...runtime.status import Status
 from .. import delivery
+from ..job import Job
 from ..relayed import Orders
-from . import upkeep
+from . import closing, upkeep
 
 _POLL_S = 0.01
 _CLOSING_S = 10
+_ROOM_WAIT_S = 3
+"""After the user has made room, a job needs a moment to notice."""
 
 
 def take(folder: JobFolder) -> Results | None:
@@ -33,13 +36,33 @@ def take(folder: JobFolder) -> Results | None:
     return _take_first(tie) if tie.pending else Results()
 
 
+def awaited_state(job: Job, since: float) -> State:
+    """The state of a session's job, for a caller that has waited `since` then. Raises if waiting is of no use."""
+    state = job.awaited_state(since)
+    if state.is_disk_full and time.monotonic() - since > _ROOM_WAIT_S:
+        raise TrainerError(
+            f"{state.reason}, so nothing can come here from session {job.folder.spec.session}. It keeps its values, "
+            f"and job {job.name} waits for room for its --hold. Make room, and run this cell again."
+        )
+    return state
+
+
+def take_ended(tie: Tie) -> None:
+    """Take the replies of the jobs that this kernel has left running in the session, as far as they have ended."""
+    while tie.pending:
+        with suppress(JobNotFoundError):  # It has been deleted.
+            if not supervision.current(tie.pending[0].folder)[1].status.is_final:
+                return
+        _take_unasked(tie)
+
+
 def catch_up(tie: Tie) -> None:
     """Wait for the jobs that this kernel has left running in the session, and take their replies."""
     while tie.pending:
-        folder, shown = tie.pending[0].folder, console.LiveText("status")
+        folder, shown, began = tie.pending[0].folder, console.LiveText("status"), time.monotonic()
         try:
-            with suppress(TrainerError):  # It has been deleted.
-                while not supervision.current(folder)[1].status.is_final:
+            with suppress(JobNotFoundError):  # It has been deleted.
+                while not awaited_state(Job(folder), began).status.is_final:
                     shown.show_status(f"Waiting for job {folder.name}, which is ahead in session {tie.session.title}")
                     time.sleep(_POLL_S)
         except KeyboardInterrupt:
@@ -57,6 +80,9 @@ def _take_unasked(tie: Tie) -> None:
     written = delivery.bring_files(folder)
     Orders(folder).carry_out()
     brought, state = _take_first(tie), folder.state()
+    tie.arrived[folder.path] = Results(
+        kept=brought.kept, changed=[*brought.changed, *brought.variables], shown=brought.shown
+    )
     if state.status is not Status.COMPLETE:
         console.warn(
             f"Job {folder.name}, which was ahead in session {tie.session.title}, did not finish: {state.reason}"
@@ -83,6 +109,8 @@ def _take_first(tie: Tie) -> Results:
         if receipt.results.failures:
             tie.cut(is_session_newer=True)
     session.unfinished_jobs()
+    with session.changing() as about:
+        about.kernel = this_kernel()
     if tie.predecessor:
         upkeep.remove(tie.predecessor)
         tie.predecessor = None
@@ -93,11 +121,13 @@ def _take_first(tie: Tie) -> Results:
             "this machine. With --storage CLAIM, a session saves there by itself."
         )
     tie.has_kept |= bool(receipt.results.kept)
+    if tie.has_kept and not session.about.kept and session.exists and not session.plan_of_hosts.can_save:
+        upkeep.survey_when_idle(session)
     return receipt.results
 
 
 def loss_after(folder: JobFolder, state: State) -> str:
-    """For a job that has not completed: if its session has been lost, all that is to be said about that."""
+    """For a job that has not completed: if its session has been lost or spoilt, all that is to be said about that."""
     session = session_of(folder)
     with suppress(TrainerError, OSError):  # It has been removed, or its next cell finds out.
         if f"Session {session.title} has ended" in state.reason:
@@ -105,6 +135,8 @@ def loss_after(folder: JobFolder, state: State) -> str:
         upkeep.survey(session, asks_backend=state.error is None)
         if session.exists and session.about.is_lost:
             return upkeep.account_of_loss(session)
+        if session.about.failed_device and not (session.about.ending or session.about.jobs):
+            return closing.retire(session)
     return ""
 
 

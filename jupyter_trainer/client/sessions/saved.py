@@ -1,18 +1,24 @@
 """The values that a session has saved as it ended."""
 
 from collections.abc import Container, Sequence
+from dataclasses import asdict
 from typing import Any
 
 from ... import console
 from ...backends import session_hosts
 from ...capture.session import room
 from ...capture.session import tie as ties
-from ...capture.session.placeholder import Kept, placeholders
+from ...capture.session.placeholder import placeholders, replace_everywhere
+from ...capture.session.receiving import placeholder_for
 from ...errors import TrainerError
-from ...jobs.sessions import SessionFolder
+from ...jobs import home
+from ...jobs.sessions import SessionFolder, this_kernel
+from ...options.spec import OPTIONS
 from ...runtime import libraries
+from ...runtime.folder import disk
 from ...runtime.session.kept import too_large
 from ...runtime.session.saving import SavedValues
+from ...runtime.variables.ledger import Ledger
 from ...runtime.variables.packing import Package
 from ...runtime.variables.store import Store
 from . import upkeep
@@ -25,9 +31,16 @@ def package_of(session: SessionFolder) -> Package:
     def progress(done: int, total: int) -> None:
         shown.show_status(f"Fetching what session {session.title} has saved {console.progress_bar(done, total)}")
 
+    if session.about.ending:
+        upkeep.await_last_jobs(session)
     try:
         session_hosts.bring_saved(session, progress)
     except (TrainerError, OSError) as error:
+        if disk.is_full(error):
+            raise TrainerError(
+                f"The disk of {home.home()} is full, and has no room for what session {session.title} has saved. "
+                "That stays where it is. Make room, and try again."
+            ) from None
         raise TrainerError(
             f"What session {session.title} has saved cannot be reached: {error}. Try again, or give it up with "
             f"{console.command(f'end {session.title} --discard')}."
@@ -35,17 +48,38 @@ def package_of(session: SessionFolder) -> Package:
     shown.show("")
     if not session.results.exists():
         with session.changing() as about:
-            about.ending, about.is_lost = "it was idle, and could not save what it kept", True
+            about.ending, about.is_lost = f"{about.ending or 'it has ended'}, and it could not save", True
         raise TrainerError(upkeep.account_of_loss(session))
     if session.about.ending and not session.released.exists():
         session_hosts.release(session)
-    return Package.from_bytes(session.results.read_bytes())
+    package = Package.from_bytes(session.results.read_bytes())
+    if session.about.unreported and (tables := package.about.get("session")):
+        with session.changing() as about:
+            unseen = {name: facts for name, facts in tables["copied"].items() if facts["job"] in about.unreported}
+            about.kept, about.unreported = tables["kept"] | unseen, []
+            session.note_copied(tables["copied"])
+    return package
+
+
+def is_known_here(session: SessionFolder) -> bool:
+    """Whether this kernel has had the session's variables, so that it lacks only those that it has deleted."""
+    return session.about.kernel == this_kernel()
+
+
+def common_ledger(session: SessionFolder) -> Ledger:
+    """The objects that this kernel has in common with what the session has saved. Another's numbers mean nothing."""
+    tie = ties.existing(session.path)
+    return tie.agreed.shared.ledger if tie and tie.id == session.about.tie else Ledger()
 
 
 def small_variables(session: SessionFolder, but: Container[str]) -> list[str]:
-    """The names of those that it has saved and did not keep."""
-    kept = session.kept
-    return [name for name in package_of(session).about["sizes"] if name not in kept and name not in but]
+    """The names of those that it has saved, and that a live session would send without being asked."""
+    names, most = (
+        package_of(session).about["sizes"],
+        session.about.options.get("keep_above", OPTIONS["keep_above"].default),
+    )
+    large = {name for name, facts in (session.copied | session.kept).items() if facts.has_stayed or facts.bytes > most}
+    return [name for name in names if name not in large and name not in but]
 
 
 def mark_unsaved(session: SessionFolder, unsaved: dict[str, str], namespace: dict[str, Any]) -> None:
@@ -57,26 +91,32 @@ def mark_unsaved(session: SessionFolder, unsaved: dict[str, str], namespace: dic
 def fetch(session: SessionFolder, names: Sequence[str], namespace: dict[str, Any]) -> dict[str, str]:
     """Bind those variables. Returns why each of the others cannot be."""
     package, tie = package_of(session), ties.existing(session.path)
-    mark_unsaved(session, package.about["unsaved"], namespace)
     refused = {name: package.about["unsaved"].get(name, "it was not saved") for name in names}
     if not tie:
         ties.keep(tie := ties.Tie(namespace, session))
     # One for all fetches, so that values keep the parts that they have in common.
-    tie.saved = tie.saved or SavedValues(package, Store(session.data), namespace, tie.agreed.shared.ledger)
+    tie.saved = tie.saved or SavedValues(package, Store(session.data), namespace, common_ledger(session))
+    everything = session.copied | (kept := session.kept)
+    if not is_known_here(session):
+        kept |= {name: facts for name, facts in everything.items() if name not in namespace}
+        namespace |= {name: placeholder_for(name, kept[name], session) for name in kept if name not in namespace}
+    mark_unsaved(session, package.about["unsaved"], namespace)
+    ties.note_displaced(names, session.path, namespace)
     for name in (name for name in names if name in package.about["sizes"]):
-        size = max(package.about["sizes"][name], session.kept[name].bytes if name in session.kept else 0)
+        size = max(package.about["sizes"][name], everything[name].bytes if name in everything else 0)
         if size > (free := room.free_bytes()):
             refused[name] = too_large(size, free)
         elif problem := tie.saved.problem(value := tie.saved.value(name)):
             refused[name] = f"it cannot be loaded here: {problem}"
         else:
             del refused[name]
-            old = namespace.get(name)
-            namespace.update({each: value for each in namespace if type(old) is Kept and namespace[each] is old})
+            replace_everywhere(namespace.get(name), value, session.path, namespace)
             namespace[name] = value
     _settle(tie.saved, has_ranks=session.spec.world_size > 1)
     with session.changing() as about:
-        about.kept = {name: facts for name, facts in about.kept.items() if name not in names or name in refused}
+        about.kept = {name: asdict(facts) for name, facts in kept.items() if name not in names or name in refused}
+        about.kernel = this_kernel()
+        session.note_copied({name: asdict(facts) for name, facts in everything.items() if name not in about.kept})
     if not upkeep.has_values(session):
         ties.untie(session.path)
     return refused

@@ -19,13 +19,14 @@ from ...capture.source import Source
 from ...errors import TrainerError
 from ...jobs import home, sessions
 from ...jobs.folder import JobFolder, Record
-from ...jobs.sessions import About, SessionFolder
+from ...jobs.sessions import About, SessionFolder, this_kernel
 from ...options.spec import JobSpec
 from ...options.values import as_job_name
 from ...runtime.folder.plan import InSession
+from .. import delivery
 from ..job import Job
 from ..submission import Submission
-from . import replies, saved, shape, upkeep
+from . import closing, replies, saved, shape, upkeep
 
 _AGENTS_WARM_S = 300
 
@@ -38,6 +39,7 @@ def current(title: str) -> SessionFolder | None:
             upkeep.remove(session)
         if not session.exists:
             return current(title)
+        closing.make_ready(session)
         if session.about.is_lost and session.about.kept:
             raise TrainerError(upkeep.account_of_loss(session))
         return session
@@ -83,6 +85,8 @@ class SessionSubmission(Submission):
 
     def take_source(self, source: Source, fetch: Sequence[str] = ()) -> None:
         tie = self._tie
+        if self._ended:
+            catch_up(self._ended.title)
         if not self._is_new and self.session.about.tie != tie.id:
             replies.catch_up(tie)
             tie.cut(is_session_newer=True)
@@ -90,6 +94,7 @@ class SessionSubmission(Submission):
             tie.put_copies_away()
         if tie.pending and (self.spec.world_size > 1 or tie.has_unsent_changes()):
             replies.catch_up(tie)
+        self._fetched = fetch
         self._take(source)
         if tie.pending and self.sends_files and self.sent_files.files:  # The job ahead may yet change them.
             replies.catch_up(tie)
@@ -120,6 +125,8 @@ class SessionSubmission(Submission):
         self._tie.imports.update(earlier.imports)
         restoration = self._restoration() if self._ended and not spec.dry_run else None
         self._payload = SessionPayload(source, self._tie, spec, restoration, is_portable=self.backend.is_remote)
+        if not source.tree.body:
+            self._payload.spared = {*self._fetched, *(self._tie.displaced & self._tie.namespace.keys())}
         self.take_cell(self._payload)
 
     def _restoration(self) -> Restoration | None:
@@ -129,24 +136,26 @@ class SessionSubmission(Submission):
         if ended.about.is_lost:
             console.warn(upkeep.account_of_loss(ended))
             return None
-        names, unsaved, earlier = [], {}, ties.existing(ended.path)
+        names, unsaved = [], {}
         if upkeep.has_values(ended):
-            about = saved.package_of(ended).about
+            unreported, about = ended.about.unreported, saved.package_of(ended).about
             ours = [name for name, where in placeholders(namespace).items() if where.folder == ended.path]
-            lacking = (
-                [] if earlier else [name for name in (*about["sizes"], *about["unsaved"]) if name not in namespace]
-            )
+            # Those that this kernel has had, and lacks now, it has deleted.
+            unseen = [name for name, facts in ended.kept.items() if facts.job in unreported]
+            lacking = unseen if saved.is_known_here(ended) else [*about["sizes"], *about["unsaved"]]
+            lacking = [name for name in lacking if name not in namespace]
             names = [name for name in (*ours, *lacking) if name in about["sizes"]]
             unsaved = {name: about["unsaved"][name] for name in (*ours, *lacking) if name in about["unsaved"]}
             saved.mark_unsaved(ended, unsaved, namespace)
-        shown = ", ".join(name for name in names if name in ended.about.kept)
+        kept = ended.kept
+        shown = delivery.listing([name for name in names if name in kept])
         console.note(
             f"Session {ended.title} had ended, as {ended.about.ending}. It begins again in new processes"
             + (f", with the saved {shown}." if shown else ".")
         )
         if unsaved:
             console.warn(f"Not everything could be saved: {'; '.join(unsaved.values())}. Make that again.")
-        return Restoration(ended, names, earlier.agreed.shared.ledger.objects if earlier else {}) if names else None
+        return Restoration(ended, names, saved.common_ledger(ended).objects) if names else None
 
     def start(self) -> Job:
         session, tie = self.session, self._tie
@@ -172,7 +181,7 @@ class SessionSubmission(Submission):
         session, spec = self.session, self.spec
         session.path.mkdir(mode=0o700)
         session.secret.write_text(secrets.token_hex(32))
-        session.begin(About(used=time.time(), loads_bundles=True))
+        session.begin(About(used=time.time(), kernel=this_kernel(), loads_bundles=True))
         record = Record(
             name=session.name,
             family=spec.session or "",

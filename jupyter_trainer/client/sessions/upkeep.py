@@ -1,18 +1,32 @@
 """Finds out how sessions are, and removes what is left of those that have ended."""
 
+import threading
 import time
 from contextlib import suppress
+from pathlib import Path
 from typing import Any
 
 from ... import backends, console
 from ...backends import session_hosts
 from ...capture.session import tie
 from ...capture.session.placeholder import describe, placeholders
-from ...errors import TrainerError
+from ...errors import JobNotFoundError, OptionError, TrainerError, did_you_mean
 from ...jobs import sessions
 from ...jobs.folder import JobFolder
 from ...jobs.sessions import SessionFolder
 from ...lifecycle import supervision
+from ..job import POLL_S, Job
+
+_timers: dict[Path, threading.Timer] = {}
+
+
+def named(title: str) -> list[SessionFolder]:
+    """The sessions of that name, oldest first. Raises if there is none."""
+    if not (found := sessions.named(title)):
+        known = [each.title for each in sessions.all_sessions()]
+        advice = did_you_mean(title, known) or f" {console.command('sessions')} shows those that there are."
+        raise OptionError(f'There is no session "{title}".{advice}')
+    return found
 
 
 def running_jobs(session: SessionFolder) -> list[JobFolder]:
@@ -23,6 +37,16 @@ def running_jobs(session: SessionFolder) -> list[JobFolder]:
     return session.unfinished_jobs()
 
 
+def await_last_jobs(session: SessionFolder) -> None:
+    """For a session that has ended: wait for the results of the job that was in it, which are fetched first."""
+    began = time.monotonic()
+    for folder in running_jobs(session):
+        with suppress(JobNotFoundError):  # It has just been deleted.
+            while not Job(folder).awaited_state(began).status.is_final:
+                time.sleep(POLL_S)
+    session.unfinished_jobs()
+
+
 def survey(session: SessionFolder, *, asks_backend: bool = True) -> None:
     """Bring `about` up to date, and free the instances of a session that has no more use for them."""
     jobs, about = running_jobs(session), session.about
@@ -30,17 +54,43 @@ def survey(session: SessionFolder, *, asks_backend: bool = True) -> None:
         return None
     if not (about.has_run or jobs):
         return remove(session)
-    if not about.ending and (asks_backend or time.time() - about.used > about.idle_s):
+    if not about.ending and (asks_backend or time.time() > about.ends_at):
         session_hosts.look(session)
+    if time.time() > about.ends_at and not session.plan_of_hosts.can_save:
+        _end_if_needless(session)
     about = session.about
     if about.ending and not jobs and not session.released.exists() and (about.is_lost or not has_values(session)):
         session_hosts.release(session)
     return None
 
 
+def _end_if_needless(session: SessionFolder) -> None:
+    """An idle session that cannot save holds on to fetched values, as it cannot tell whether their kernel lives."""
+    with suppress(TimeoutError), sessions.turn(session.title).acquire(timeout=0):  # It is just being given a cell.
+        has_fetched = any(each.has_stayed for each in session.copied.values())
+        if has_fetched and not has_values(session):
+            session_hosts.note_end(session, "it was idle", is_lost=False)
+
+
+def survey_when_idle(session: SessionFolder) -> None:
+    """For a session that cannot save: have this kernel free it on time, if it needs nothing of it by then."""
+
+    def look() -> None:
+        with suppress(TrainerError, OSError):  # It has been removed, or else ends after its hold.
+            survey(session, asks_backend=False)
+
+    if earlier := _timers.get(session.path):
+        earlier.cancel()
+    timer = _timers[session.path] = threading.Timer(session.about.ends_at + 1 - time.time(), look)
+    timer.daemon = True
+    timer.start()
+
+
 def has_values(session: SessionFolder) -> bool:
-    """Whether it has anything that no notebook has."""
-    return bool(session.about.kept) or session.has_unseen_results
+    """Whether it has, or may have, anything that no living kernel has."""
+    about = session.about
+    may_have_more = (about.jobs or about.unreported) and not about.is_lost and not session.released.exists()
+    return bool(session.kept or may_have_more) or session.has_unseen_results
 
 
 def remove(session: SessionFolder, loss: str = "") -> None:
@@ -98,7 +148,7 @@ def listing(backend: str | None = None, *, asks_backends: bool = True) -> list[d
 
 def _row(session: SessionFolder) -> dict[str, Any]:
     about, spec, jobs = session.about, session.spec, session.unfinished_jobs()
-    idle_s = 0 if jobs else max(0, time.time() - about.used)
+    idle_s, ends_at = (0, about.closes_at) if jobs else (max(0, time.time() - about.used), about.ends_at)
     return {
         "name": session.title,
         "backend": spec.backend,
@@ -107,7 +157,7 @@ def _row(session: SessionFolder) -> dict[str, Any]:
         "nodes": spec.size,
         "gpus": 0 if about.ending else spec.total_gpus,
         "idle_s": round(idle_s, 1),
-        "ends_in_s": None if about.ending or jobs else max(0, round(about.idle_s - idle_s)),
+        "ends_in_s": None if about.ending or not ends_at else max(0, round(ends_at - time.time())),
         "jobs": [job.name for job in jobs],
         "kept": [
             {"name": name, "bytes": each.bytes, "type": each.type, "job": each.job, "obstacle": each.obstacle}

@@ -10,6 +10,8 @@ from ...errors import OptionError
 from ..tables import span, table
 from .table import Call, command
 
+_MOST_SHOWN = 12
+
 
 @command("sessions", "json")
 def _sessions(call: Call) -> None:
@@ -24,11 +26,17 @@ def sessions_text(rows: list[dict[str, Any]]) -> str:
             *(row[key] for key in ("name", "backend", "status", "gpus")),
             span(row["idle_s"]) if row["status"] == "Idle" else None,
             None if row["ends_in_s"] is None else span(row["ends_in_s"]),
-            ", ".join(map(_kept_text, row["kept"])) or None,
+            _values_text(row["kept"]) or None,
         ]
         for row in rows
     ]
     return table(["SESSION", "BACKEND", "STATUS", "GPUS", "IDLE", "ENDS IN", "KEPT"], lines) if rows else ""
+
+
+def _values_text(values: list[dict[str, Any]]) -> str:
+    """After a kernel's restart a session lists all its variables, which may be hundreds."""
+    shown = values if len(values) <= _MOST_SHOWN else sorted(values, key=lambda each: -each["bytes"])[:_MOST_SHOWN]
+    return ", ".join(map(_kept_text, shown)) + (f" and {more} more" if (more := len(values) - len(shown)) else "")
 
 
 def _kept_text(value: dict[str, Any]) -> str:
@@ -36,13 +44,13 @@ def _kept_text(value: dict[str, Any]) -> str:
     return f"{value['name']} ({naturalsize(value['bytes']) if value['bytes'] else value['type']})"
 
 
-@command("fetch", "names", options=frozenset())
+@command("fetch", "names", options=frozenset({"session"}))
 def _fetch(call: Call) -> None:
     """Bring values that a session keeps into the notebook."""
     if not (shell := console.shell()):
         raise OptionError("Only a notebook can fetch variables. Run `%train fetch` in one.")
     names = call.names(call.arguments.names)
-    if not fetching.fetch(names, shell.user_ns):
+    if not fetching.fetch(names, shell.user_ns, call.options.get("session")):
         console.answer(f"The notebook has {', '.join(names)} already." if names else "No session keeps anything.")
 
 

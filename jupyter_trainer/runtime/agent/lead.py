@@ -289,7 +289,7 @@ class Lead:
             case messages.Interrupt():
                 self._on_interrupt()
             case messages.Stop():
-                self._on_stop()
+                self._on_stop(event)
             case messages.Kill():
                 self._on_kill()
 
@@ -392,6 +392,7 @@ class Lead:
     def _on_ended(self, event: messages.Ended, body: bytes) -> None:
         rank, error = event.rank, event.error
         self._unended.discard(event.node)
+        self.state.failed_device = self.state.failed_device or event.failed_device
         where = f"Rank {rank}: " if self._plan.world_size > 1 else ""
         if event.problem:
             ending = _Ending(Status.FAILED, where + event.problem)
@@ -441,7 +442,11 @@ class Lead:
             self._is_interrupted = True
             self._order(messages.Interrupt())
 
-    def _on_stop(self) -> None:
+    def _on_stop(self, event: messages.Stop) -> None:
+        if event.failure:
+            if self._unended:  # Otherwise the work is done, and only its results are still being saved.
+                self._end(_Ending(Status.FAILED, event.failure), _SESSION_GRACE_S)
+            return
         self._call_off_retry()
         self._end(_Ending(Status.STOPPED, "Stopped on request"), STOP_GRACE_S)
         if self.state.is_disk_full:

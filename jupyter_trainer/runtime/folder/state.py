@@ -20,6 +20,8 @@ class State:
     """The node that was first taken from the job. The backend may know why."""
     has_lost_rank: bool = False
     """Whether a process has ended that a session was to keep."""
+    failed_device: str = ""
+    """Which device a session's process can no longer use, and why."""
     attempt: int = 0
     is_restarting: bool = False
     """Whether an attempt has been given up, and `attempt` counts the next one already."""

@@ -14,6 +14,7 @@ from typing import Any
 from ...errors import PermanentError, TrainerError
 from ..folder.layout import write_atomically
 from ..processes import hold_lock
+from ..session.time_limit import CLOSING
 from . import agents, folders
 
 CHANGED = "queue.changed"
@@ -47,6 +48,7 @@ _BASICS = (
     "KRB5CCNAME",
 )
 _LEAVING_S = 60
+_CLUSTERS = re.compile(r"^#SBATCH.*\s(?:--clusters?[=\s]|-M)\s*([\w.,-]+)", re.MULTILINE)
 
 
 def run(command: list[str], env: dict[str, str] | None = None) -> str:
@@ -93,16 +95,17 @@ def submit(job_ids: list[str], script: str, env: dict[str, str], *, is_array: bo
             (link := folders.BASE / "logs" / f"{job_ids[0]}-{index}").parent.mkdir(exist_ok=True)
             link.symlink_to(folders.job_folder(job_id) / "log")
     try:
-        number = run(["sbatch", "--parsable", str(first / "job.sh")], env).split()[-1].partition(";")[0]
+        number, _, cluster = run(["sbatch", "--parsable", str(first / "job.sh")], env).split()[-1].partition(";")
     except TrainerError as error:
         # A busy controller may have taken it all the same.
-        if error.is_permanent or not (found := _with_comment(job_ids[0])):
+        if error.is_permanent or not (found := _submitted_as(job_ids[0])):
             raise
-        number = found[0].partition("_")[0]
+        number, cluster = found[0][0].partition("_")[0], found[0][1]
     for index, job_id in enumerate(job_ids):
-        write_atomically(
-            folders.job_folder(job_id) / "slurm-id", (f"{number}_{index}" if is_array else number).encode()
-        )
+        folder = folders.job_folder(job_id)
+        if cluster:
+            write_atomically(folder / "slurm-cluster", cluster.encode())
+        write_atomically(folder / "slurm-id", (f"{number}_{index}" if is_array else number).encode())
     note_change()
 
 
@@ -116,29 +119,55 @@ def note_doubt() -> None:
         note_change()
 
 
-def _squeue() -> dict[str, dict[str, str]]:
+def _on(cluster: str) -> list[str]:
+    """Each cluster numbers its own jobs. Without a name, a command goes to the login node's."""
+    return [f"--clusters={cluster}"] if cluster else []
+
+
+def _squeue(cluster: str) -> dict[str, dict[str, str]]:
     fields = ("id", "state", "limit", "nodes", "comment", "reason")
-    text = run(
-        ["squeue", "--noheader", "--array", "--states=all", f"--user={getpass.getuser()}", "--format=%i|%T|%l|%N|%k|%r"]
-    )
+    which = ["--all", "--array", "--states=all", f"--user={getpass.getuser()}"]  # The first adds hidden partitions.
+    text = run(["squeue", *_on(cluster), *which, "--noheader", "--format=%i|%T|%l|%N|%k|%r"])
     rows = (dict(zip(fields, line.split("|", len(fields) - 1), strict=False)) for line in text.splitlines())
     return {row["id"]: row for row in rows if "reason" in row}
 
 
-def _with_comment(job_id: str) -> list[str]:
-    return [number for number, row in _squeue().items() if row["comment"].endswith(job_id)]
+def _ask_for(number: str, cluster: str) -> dict[str, str] | None:
+    """Return the row of a job that a listing lacks, or None if the controller itself says that it has no such job.
+
+    A listing leaves out jobs for many reasons, and a site may wrap `squeue`, so an absence from it proves nothing.
+    """
+    try:
+        text = run(["scontrol", *_on(cluster), "--all", "--oneliner", "show", "job", number])
+    except TrainerError as error:
+        if "Invalid job id" in str(error):
+            return None
+        raise TrainerError(str(error)) from None
+    found = dict(reversed(re.findall(r"\b(JobState|TimeLimit|Reason)=(\S+)", text)))
+    if "JobState" not in found:
+        raise TrainerError(f"Slurm neither lists its job {number}, nor says that it has ended.")
+    return {"state": found["JobState"], "limit": found.get("TimeLimit", ""), "reason": found.get("Reason", "None")}
 
 
-def _queue() -> tuple[dict[str, Any], float]:
+def _submitted_as(job_id: str) -> list[tuple[str, str]]:
+    """Find the number and cluster of each job of a submission that `sbatch` has not confirmed, by its comment."""
+    script = folders.job_folder(job_id) / "job.sh"
+    named = _CLUSTERS.findall(script.read_text()) if script.exists() else []
+    clusters = named[-1] if named else os.environ.get("SBATCH_CLUSTERS", "")
+    rows = ((number, cluster, row) for cluster in clusters.split(",") for number, row in _squeue(cluster).items())
+    return [(number, cluster) for number, cluster, row in rows if row["comment"].endswith(job_id)]
+
+
+def _queue(cluster: str) -> tuple[dict[str, Any], float]:
     """The user's jobs, and when they were asked for. All times are by the clock of the home's file system."""
-    path = folders.BASE / "queue.json"
+    path = folders.BASE / f"queue{f'.{cluster}' if cluster else ''}.json"
     with hold_lock(folders.BASE / "queue.lock") as lock:
         os.utime(lock.fileno())
         now, asked, changed = os.fstat(lock.fileno()).st_mtime, _time_of(path), _time_of(folders.BASE / CHANGED)
         fresh_s = min(max(_FRESH_S, (asked - changed) * _BACK_OFF), _OLDEST_S)
         if not 0 <= now - asked < fresh_s:
             try:
-                answer: dict[str, Any] = {"jobs": _squeue()}
+                answer: dict[str, Any] = {"jobs": _squeue(cluster)}
             except TrainerError as error:
                 answer = {"trouble": str(error)}
             write_atomically(path, json.dumps(answer).encode())
@@ -154,18 +183,48 @@ def _time_of(path: Path) -> float:
     return 0
 
 
+def _identity(folder: Path) -> tuple[str, str]:
+    """Return the job's number and cluster, if it has been submitted. A home that cannot be read raises."""
+
+    def read(name: str) -> str:
+        with suppress(FileNotFoundError):  # There is none.
+            return (folder / name).read_text()
+        return ""
+
+    return read("slurm-id"), read("slurm-cluster")
+
+
+def _about_unlisted(folder: Path, asked: float) -> dict[str, Any]:
+    """Return the job's `row`, or the `trouble` in asking for it. Slurm is asked once for each listing that lacks it."""
+    path = folder / "unlisted.json"
+    with suppress(FileNotFoundError):  # It has been in every listing so far.
+        if (earlier := json.loads(path.read_bytes()))["asked"] >= asked:
+            return dict(earlier)
+    try:
+        answer: dict[str, Any] = {"row": _ask_for(*_identity(folder))}
+    except TrainerError as error:
+        answer = {"trouble": str(error)}
+    write_atomically(path, json.dumps(answer | {"asked": asked}).encode())
+    return answer
+
+
 def look(job_id: str) -> dict[str, Any]:
     """What the job's files say, and its row of the queue. `is_row_current` unless the files are newer."""
-    folder = folders.job_folder(job_id)
-    if not (number := agents.text_of(folder / "slurm-id")):
+    number, cluster = _identity(folder := folders.job_folder(job_id))
+    if not number:
         return {}
     os.listdir(folder)  # NFS would go on saying that a new file is absent.
     files = ("host", "lead-port", "ended", "log", "requeues")
     facts: dict[str, Any] = {name: agents.text_of(folder / name) for name in files}
-    answer, asked = _queue()
+    if closes_at := agents.text_of(folder / "0/run" / CLOSING):
+        facts["closes_in_s"] = int(closes_at) - time.time()
+    answer, asked = _queue(cluster)
     is_current = asked > max(_time_of(folder / name) for name in ("slurm-id", "host", "lead-port", "ended"))
     row = answer.get("jobs", {}).get(number)
-    facts |= {"id": number, "row": row, "is_row_current": is_current and "jobs" in answer}
+    if not row and is_current and "jobs" in answer and not _has_ended(folder):
+        answer = _about_unlisted(folder, asked)
+        row = answer.get("row")
+    facts |= {"id": number, "row": row, "is_row_current": is_current and "trouble" not in answer}
     return facts | {
         "trouble": answer.get("trouble", ""),
         "reader": agents.look(job_id, 0),
@@ -184,13 +243,15 @@ def address_of(job_id: str) -> tuple[str, int]:
 def remove(job_id: str, patience_s: float) -> None:
     """Cancel the job unless it ends by itself within `patience_s`, wait until it has, and remove its folder."""
     folder, deadline = folders.job_folder(job_id), time.monotonic() + patience_s
-    if number := agents.text_of(folder / "slurm-id"):
+    number, cluster = _identity(folder)
+    if number:
         while not _has_ended(folder) and time.monotonic() < deadline:
             time.sleep(0.005)
         if not _has_ended(folder):
-            _cancel([number])
+            _cancel(number, cluster)
     elif comment := agents.text_of(folder / "submitting"):  # Its submission was cut off.
-        _cancel(_with_comment(comment))
+        for number, cluster in _submitted_as(comment):
+            _cancel(number, cluster)
     for link in folders.BASE.glob(f"logs/{agents.text_of(folder / 'submitting')}-*"):
         with suppress(OSError):  # It was another trial's, and has just been removed.
             if link.readlink().parent == folder:
@@ -202,13 +263,12 @@ def _has_ended(folder: Path) -> bool:
     return agents.text_of(folder / "ended").strip().isdigit()
 
 
-def _cancel(numbers: list[str]) -> None:
-    for number in numbers:
-        with suppress(PermanentError):  # It has ended, and been forgotten.
-            run(["scancel", number])
+def _cancel(number: str, cluster: str) -> None:
+    with suppress(PermanentError):  # It has ended and been forgotten, or else the wait below says that it has not.
+        run(["scancel", *_on(cluster), number])
     note_change()
     pause_s, deadline = 0.2, time.monotonic() + _LEAVING_S
-    while any(row["state"] not in ENDED for number, row in _squeue().items() if number in numbers):
+    while (row := _squeue(cluster).get(number) or _ask_for(number, cluster)) and row["state"] not in ENDED:
         if time.monotonic() > deadline:
-            raise TrainerError(f"Slurm is still ending its job {numbers[0]}.")
+            raise TrainerError(f"Slurm is still ending its job {number}.")
         time.sleep(pause_s := min(2 * pause_s, 5))

@@ -55,6 +55,9 @@ class Interrupt(Typed, kind="interrupt"):
 class Stop(Typed, kind="stop"):
     """Interrupt the ranks, and kill those that go on."""
 
+    failure: str = ""
+    """Why the job has failed, if it is not the user who stops it."""
+
 
 @dataclass
 class Kill(Typed, kind="kill"):
@@ -193,6 +196,11 @@ class Save(Typed, kind="save"):
 
 
 @dataclass
+class Renew(Typed, kind="renew"):
+    """Have an idle session wait for a cell that is about to come. It answers whether it `is_closing` already."""
+
+
+@dataclass
 class Standby(Typed, kind="standby"):
     """Have the host wait for another request. It answers whether it `vouches`: takes a `secret` in `Enter`."""
 
@@ -327,6 +335,8 @@ class Ended(RankEvent, kind="ended"):
     error: dict[str, Any] | None = None
     problem: str = ""
     is_clean_exit: bool = False
+    failed_device: str = ""
+    """Which device a session's rank can no longer use, and why."""
 
 
 @dataclass

@@ -1,24 +1,24 @@
 """Runs a session's cell, on the variables that the rank has and those that the notebook sends."""
 
-import importlib
-import sys
 import threading
-from dataclasses import asdict, dataclass, field
+from collections.abc import Iterable
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 from ...errors import TrainerError
 from .. import libraries
 from ..context import this_job
-from ..folder.layout import Layout
+from ..folder.layout import Layout, from_fields
 from ..folder.plan import InSession, Plan
 from ..libraries import state
 from ..libraries.pytorch import lasting
+from ..protocol import messages
 from ..rank import link
 from ..rank.cell import Cell, advice_on_loading
 from ..rank.process_state import ProcessState
 from ..variables import own_modules, placement, singletons
-from ..variables.definitions import is_shells_own
+from ..variables.definitions import is_definition, is_shells_own
 from ..variables.ledger import Ledger
 from ..variables.packing import Package
 from ..variables.patches import in_order
@@ -26,7 +26,9 @@ from ..variables.reply import PATCHES
 from ..variables.store import Store
 from ..variables.unpacking import Unpacker
 from . import counterparts, saving
+from .health import failed_gpu
 from .kept import KeptValue
+from .reloading import Reloader, Reloads
 from .reply import SessionReply
 from .shared import FIRST_OF_THE_SESSION, OUT_OF_STEP, Shared
 
@@ -38,22 +40,30 @@ class Memory:
     shared: Shared | None = None
     last_package: str = ""
     kept: dict[str, KeptValue] = field(default_factory=dict)
+    copied: dict[str, KeptValue] = field(default_factory=dict)
+    """Rank 0's other variables, which the notebook has too for as long as its kernel lives."""
     devices: set[str] | None = None
     is_portable: bool = False
     is_remote: bool = False
     is_set_up: bool = False
+    reloader: Reloader = field(default_factory=Reloader)
+    failed_device: str = ""
+    """Which device this process can no longer use, and why. It then only saves."""
 
 
 class SessionCell(Cell):
     def __init__(self, layout: Layout, plan: Plan, memory: Memory) -> None:
         super().__init__(layout, plan)
         self._memory, self._session = memory, InSession(**plan.session or {})
+        self._kept_before = dict(memory.kept)
 
     def prepare(self) -> None:
         """Make the notebook's changes. If that raises `TrainerError`, no variable has changed."""
         memory = self._memory
         if self._session.save_to:
             return
+        if memory.failed_device:
+            raise TrainerError(f"Session {self._session.name} takes no more cells, as {memory.failed_device}.")
         self._enter_job()
         if not memory.is_set_up:
             memory.is_set_up = True
@@ -62,11 +72,12 @@ class SessionCell(Cell):
         package = self._read_inputs()
         memory.is_portable, memory.is_remote = self.is_portable, link.is_remote
         self._place(set(package.about["devices"]))
-        for name in own_modules.edited(own_modules.imported()):
-            importlib.reload(sys.modules[name])
+        reloads = from_fields(package.about["session"].get("reloads", {}), Reloads)
+        memory.reloader.follow(reloads, is_same_kernel=bool(package.about["session"]["follows"]))
         shared = self._shared_with(package.about["session"])
         unsent = shared.unsent()
         arrived, settings = self._receive(package, shared)
+        self._note_copied(package.about["session"]["names"], package.about["sizes"], {})
         memory.shared, memory.last_package, self.ledger = shared, package.about["session"]["id"], shared.ledger
         if link.rank == 0:
             if not package.about["session"]["may_be_followed"]:
@@ -81,6 +92,17 @@ class SessionCell(Cell):
             if library.settle and objects:
                 library.settle(objects, arrival)
         self._process = ProcessState(self._plan.secret_env)
+
+    def _note_copied(self, names: Iterable[str], sizes: dict[str, int], earlier: dict[str, KeptValue]) -> None:
+        """Both sides now have those variables. `earlier` is what was kept before."""
+        copied = self._memory.copied
+        for name in names if link.rank == 0 else ():
+            copied.pop(name, None)
+            if name in self.namespace and not name.startswith("_") and not is_definition(value := self.namespace[name]):
+                new = KeptValue(type(value).__name__, sizes.get(name, 0), self._plan.name, has_stayed=False)
+                copied[name] = earlier[name] if name in earlier and name in self._session.fetch else new
+        for name in [name for name in copied if name not in self.namespace or name in self._memory.kept]:
+            del copied[name]
 
     def _place(self, devices: set[str]) -> None:
         known = self._memory.devices
@@ -181,9 +203,21 @@ class SessionCell(Cell):
             self._memory.shared.settle()  # What they do until the next cell comes back with that.
         return None
 
+    def report_failed_device(self) -> None:
+        """Call it when all else is done. After a device-side assert, only a new process can use that GPU."""
+        if not (self._session.save_to or self._memory.failed_device) and (failure := failed_gpu()):
+            self._memory.failed_device = failure
+            problem = f"{failure}. --env CUDA_LAUNCH_BLOCKING=1 shows the line that made it fail."
+            link.tell(messages.Ended(problem=problem, failed_device=failure))
+
     def _describe_process(self, about: dict[str, Any]) -> None:
         super()._describe_process(about)
-        about["session"]["kept"] = {name: asdict(facts) for name, facts in self._memory.kept.items()}
+        self._note_copied(about["sizes"], about["sizes"], self._kept_before)
+        about["session"] |= self._tables()
+
+    def _tables(self) -> dict[str, Any]:
+        tables = {"kept": self._memory.kept, "copied": self._memory.copied}
+        return {key: {name: vars(facts) for name, facts in table.items()} for key, table in tables.items()}
 
     def _save_all(self, variables: dict[str, Any]) -> None:
         memory = self._memory
@@ -195,6 +229,7 @@ class SessionCell(Cell):
                     variables,
                     self.namespace,
                     shared,
+                    self._tables(),
                     is_remote=memory.is_remote,
                     is_portable=memory.is_portable,
                 )

@@ -1,6 +1,7 @@
 """The main function of a session's instance: a pool's host whose ranks live on.
 
-The first host ends the session when it has been idle, or has lost a rank. Its exit code and `status.json` tell which.
+The first host ends the session when it has been idle, is near its time limit, or has lost a rank. Its exit code and
+`status.json` tell whether that was in order.
 """
 
 import io
@@ -29,22 +30,31 @@ from ..protocol.wire import Channel
 from ..status import EXIT_CODES, Status
 from ..warm.pool_host import FirstHost, Instance, serve_as_member
 from .keeper import Keeper
+from .time_limit import TimeLimit
 
 _FIRST_JOB_S = 600
 _REVISIT_S = 300
 _HEARTBEAT_S = 1
+_RENEWAL_S = 120
+_LAST_CALL_S = 3
+"""A cell that is announced later than this before the closing time would not get in."""
+_HANDOVER_S = 3
+"""For a notebook to fetch the results of the cell that was running at the closing time."""
+_LOOK_S = 60
 
 
-class _SessionInstance(Instance):
-    """Its working folder lasts as its ranks do."""
+class _UnwatchedInstance(Instance):
+    """Its working folder lasts from job to job."""
 
+    def _watched_folders(self, plan: Plan) -> list[Path]:
+        return []
+
+
+class _SessionInstance(_UnwatchedInstance):
     def __init__(self, args: AgentArgs, plan: Plan, on_change: Callable[[], None]) -> None:
         cache = f"{args.folder}/store" if args.storage else args.cache
         super().__init__(replace(args, storage=None, cache=cache, revisit=False), plan, suffix=f"-{args.node}")
         self._folder, self.keeper = args.folder, Keeper(Path(args.folder), args.node, on_change)
-
-    def _watched_folders(self, plan: Plan) -> list[Path]:
-        return []
 
     def _adjust(self, layout: Layout) -> None:
         plan = load(layout.plan, Plan)
@@ -72,6 +82,12 @@ class _SessionHost(FirstHost):
         self._keeper, self._is_released = self._own.keeper, False
         self._keeper.idle_s = self._session.idle_s + _FIRST_JOB_S
         self._saving = threading.Lock()
+        self._renewals: dict[int, float] = {}
+        """Until when to wait for an announced job, by the number of the turns before it."""
+        self._unfetched = ""
+        """The job whose results nobody had come for at the closing time. Its folder stays for a `_Revisit`."""
+        self._limit = TimeLimit(layout.path)
+        self._limit.left_s(0)  # Before any caller, so that the notebook hears of it with its first cell.
         super().__init__(args, layout, plan, self._own)
         self._is_revisit = False
 
@@ -99,21 +115,53 @@ class _SessionHost(FirstHost):
                 if not is_busy and (keeper.loss or self._is_closing):
                     return State(Status.FAILED, keeper.loss or "one of its other instances has ended")
                 must_hold = keeper.keeps and (has_failed_to_save or not session.can_save)
-                left_s = keeper.idle_since + max(keeper.idle_s, session.hold_s * must_hold) - time.monotonic()
-                if is_busy or left_s > 0:
-                    self._changed.wait(None if is_busy else min(left_s, 3600))
+                idle_until = keeper.idle_since + max(keeper.idle_s, session.hold_s * must_hold)
+                idle_until = max(idle_until, self._renewals.get(keeper.turns, 0))
+                idle_s = _LOOK_S if is_busy else idle_until - time.monotonic()
+                if (left_s := min(idle_s, allowed_s := self._limit.left_s(keeper.size))) > 0:
+                    self._changed.wait(min(left_s, _LOOK_S))
                     continue
                 keeper.takes_only = ""
+            if allowed_s <= 0:
+                return self._close_at_limit()
             if not session.can_save or self._save(is_last=True) or has_failed_to_save or not keeper.keeps:
                 return State(Status.COMPLETE)
             has_failed_to_save, keeper.takes_only = True, None
+
+    def _close_at_limit(self) -> State:
+        """Interrupt the cell that runs, if any, and save."""
+        self._keeper.why_closed = "its time limit was near"
+        if (job := self._job) and not self._saving.locked():
+            self._stop(job)
+        if not self._keeper.loss and self._save(is_last=True):
+            return State(Status.COMPLETE)
+        return State(Status.FAILED, self._keeper.loss or "it could not save before its time limit")
+
+    def _stop(self, job: str) -> None:
+        """Return when the job's agent has left. It would wait for hours for a notebook that is closed."""
+        layout = Layout(self._own.jobs / job)
+        failure = (
+            f"Session {self._session.name} is near its time limit, so the cell was interrupted for it to save its "
+            "values. Its next cell begins with them in new instances. --sbatch --time=HH:MM:SS sets the limit."
+        )
+        with suppress(OSError), network.dial("127.0.0.1", self._port, layout.secret.read_bytes())[1] as lead:  # Ended.
+            lead.send(messages.Stop(failure).encode())
+            lead.receive()
+        with self._changed:
+            while not self._changed.wait_for(lambda: self._job != job, 0.1):
+                state = load_if_there(layout.status, State)
+                if state and state.status.is_final and time.time() - (state.ended or 0) > _HANDOVER_S:
+                    self._unfetched = job
+                    with suppress(ProcessLookupError):  # It has just left.
+                        self._own.kill()
 
     def _see_jobs_out(self) -> None:
         while True:
             with self._changed:
                 self._changed.wait_for(lambda: self._job)
             self._own.wait()
-            self._own.tidy(self._job)
+            if self._job != self._unfetched:
+                self._own.tidy(self._job)
             with self._changed:
                 self._job = ""
                 self._changed.notify_all()
@@ -128,6 +176,8 @@ class _SessionHost(FirstHost):
             files.writestr("secret", self._secret)
         with self._saving, self._changed:
             self._changed.wait_for(lambda: not (self._job or self._busy_members) or self._is_closing)
+            if not is_last and self._keeper.takes_only is not None:  # The last save is under way, or is done.
+                return layout.results.exists()
             layout.results.unlink(missing_ok=True)
             disk.remove_tree(layout.data)
             if is_last:
@@ -155,6 +205,11 @@ class _SessionHost(FirstHost):
                     saver.join(_HEARTBEAT_S)
                 about = self._layout.results.read_bytes().partition(b"\n")[0] if self._layout.results.exists() else b""
                 channel.send({}, about)
+            case messages.Renew():
+                with self._changed:
+                    self._renewals = {self._keeper.turns: time.monotonic() + _RENEWAL_S}
+                    is_closing = self._is_closing or self._keeper.takes_only is not None
+                    channel.send({"is_closing": is_closing or self._limit.left_s(self._keeper.size) < _LAST_CALL_S})
             case messages.Drop():
                 if self._job == request.job:
                     self._own.kill()
@@ -176,24 +231,37 @@ def _hand_over(request: messages.Typed | None, channel: Channel, layout: Layout)
     return isinstance(request, messages.Release)
 
 
-def _revisit(args: AgentArgs, layout: Layout) -> int:
-    """In an instance that was started again, which has no ranks any more."""
-    is_released, calls = threading.Event(), set[Channel]()
+class _Revisit(FirstHost):
+    """In an instance that was started again, and has no ranks. It hands over what was saved, and a job's results."""
 
-    def answer(connection: socket.socket, channel: Channel) -> None:
-        calls.add(channel)
+    def __init__(self, args: AgentArgs, layout: Layout, plan: Plan) -> None:
+        self._args, self._layout = args, layout
+        self._is_released, self._calls = threading.Event(), set[Channel]()
+        instance = _UnwatchedInstance(replace(args, storage=None, revisit=True), plan, suffix="-0")
+        super().__init__(args, layout, replace(plan, nodes=1), instance)
+
+    def run(self) -> int:
+        while not self._is_released.wait(_REVISIT_S) and self._calls:
+            pass
+        if self._is_released.is_set() and self._args.storage:
+            shutil.rmtree(self._args.storage, ignore_errors=True)
+        return 0
+
+    def _answer(self, connection: socket.socket, channel: Channel) -> None:
+        self._calls.add(channel)
         try:
-            if _hand_over(messages.decode(channel.receive()[0]), channel, layout):
-                is_released.set()
+            super()._answer(connection, channel)
         finally:
-            calls.discard(channel)
+            self._calls.discard(channel)
 
-    network.serve(args.listen(is_shared=False), layout.secret.read_bytes(), answer)
-    while not is_released.wait(_REVISIT_S) and calls:
-        pass
-    if is_released.is_set() and args.storage:
-        shutil.rmtree(args.storage, ignore_errors=True)
-    return 0
+    def _enter(self, job: str, archive: bytes, channel: Channel) -> bool:
+        if not (is_here := job in {path.name for path in self._instance.jobs.glob("*")}):
+            channel.send({"is_over": True})
+        return is_here and super()._enter(job, b"", channel)
+
+    def _serve_other(self, request: messages.Typed | None, channel: Channel) -> None:
+        if _hand_over(request, channel, self._layout):
+            self._is_released.set()
 
 
 def host(args: AgentArgs, layout: Layout, plan: Plan, call_first: Callable[[], tuple[socket.socket, Channel]]) -> int:
@@ -201,7 +269,7 @@ def host(args: AgentArgs, layout: Layout, plan: Plan, call_first: Callable[[], t
     if not args.node and (earlier := load_if_there(layout.status, State)):
         if earlier.status is not Status.COMPLETE and not args.revisit:
             sys.exit("The session's first instance was started again, and has lost its processes.")
-        return _revisit(args, layout)
+        return _Revisit(args, layout, plan).run()
     # Ranks inherit this, and lift it when they are ready to be interrupted.
     signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGINT})
     adopt_orphans()

@@ -44,12 +44,17 @@ class Keeper:
         self._turn = threading.Lock()
         self._calls = _listen(self._scratch.socket)
         self.idle_since, self.idle_s = time.monotonic(), 0.0
+        self.turns = 0
+        """How many jobs have come for the ranks."""
         self.keeps = False
-        """Whether rank 0 has values that the notebook lacks."""
+        """Whether rank 0 has values that have stayed. A notebook that has fetched them may be gone by now."""
+        self.size = 0
+        """The bytes of rank 0's variables."""
         self.loss = ""
         """Why the ranks are gone."""
         self.takes_only: str | None = None
         """The name of the one job that may still borrow them."""
+        self.why_closed = "it has been idle for too long"
         threading.Thread(target=self._accept, args=(_listen(f"{self._scratch.path}/{SOCKET}"),), daemon=True).start()
 
     @property
@@ -65,8 +70,9 @@ class Keeper:
         with Channel(connection) as agent, suppress(OSError):  # The agent has ended.
             request = agent.receive()[0]
             with self._turn:
+                self.turns += 1
                 is_closed = self.takes_only not in (None, request["job"])
-                agent.send({"problem": self.loss or ("it has been idle for too long" if is_closed else "")})
+                agent.send({"problem": self.loss or (self.why_closed if is_closed else "")})
                 try:
                     if not self.loss and not is_closed:
                         self.idle_s = request["idle_s"]
@@ -98,7 +104,7 @@ class Keeper:
     def _report(self, index: int, news: Message, agent: Channel, running: set[int]) -> None:
         news = news or self._ranks[index].news.get()
         if index == 0:
-            self.keeps = news.get("keeps", self.keeps)
+            self.keeps, self.size = news.get("keeps", self.keeps), news.get("size", self.size)
         running.discard(index)
         with suppress(OSError):  # The agent has ended.
             agent.send({"index": index, "code": news.get("code")})

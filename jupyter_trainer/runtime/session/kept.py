@@ -12,6 +12,8 @@ class KeptValue:
     obstacle: str = ""
     """Why it cannot travel."""
     is_quickly_measured: bool = True
+    has_stayed: bool = True
+    """False for a variable that the notebook has had all along."""
 
 
 def too_large(size: int, room: int) -> str:

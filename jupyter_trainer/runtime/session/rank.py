@@ -52,10 +52,16 @@ def main() -> NoReturn:
         debug_waits = DebugWaits(plan, str(layout.cell), debug_waits)
         stalls = Stalls(plan.world_size)
         unseen_thread(_watch, stalls, debug_waits, interrupts, plan).start()
-        run_cell(SessionCell(layout, plan, memory), debug_waits, stalls, interrupts)
+        _run(SessionCell(layout, plan, memory), debug_waits, stalls, interrupts)
         link.tell(messages.Saved())
-        keeper.send({"keeps": bool(memory.kept)})
+        values = (memory.copied | memory.kept).values()
+        keeper.send({"keeps": any(each.has_stayed for each in values), "size": sum(each.bytes for each in values)})
     leave()
+
+
+def _run(cell: SessionCell, debug_waits: DebugWaits, stalls: Stalls, interrupts: "_Interrupts") -> None:
+    run_cell(cell, debug_waits, stalls, interrupts)
+    cell.report_failed_device()
 
 
 class _Interrupts:

@@ -18,8 +18,9 @@ from ..variables.references import Walker, with_graphs
 from ..variables.reply import PATCHES, VALUE, Reply
 from ..variables.store import Store
 from . import counterparts
+from .health import failed_gpu
 from .kept import KeptValue, too_large
-from .shared import Changes, Shared, changed_memory
+from .shared import Changes, Shared
 
 _QUICK_S = 0.1
 """A kept value is measured again after each cell that names it, if that takes no longer than this."""
@@ -36,13 +37,17 @@ class SessionReply(Reply):
         self._staying: dict[str, KeptValue] = {}
         self._refused: dict[str, str] = {}
         self._refilled: list[str] = []
+        self._has_failed_gpu = False
 
     def pack(self, store: Store, value: Any, words: set[str], **extras: Any) -> Package:
         shared, variables = self._shared, self._variables(words)
         wanted = {name: variables[name] for name in self._session.fetch if name in variables}
         sharded = [name for name in wanted if lasting.has_shards(wanted[name], self._namespace)]
-        shared.refresh_copies()
-        writes = changed_memory(shared.ledger, store)
+        self._has_failed_gpu = bool(failed_gpu())
+        shared.refresh_copies(may_use_devices=not self._has_failed_gpu)
+        writes = self._save_changes(
+            {n: each for n, each in shared.ledger.blocks.items() if each.intact}, store, variables
+        )
         with ExitStack() as stack:
             fill = partial(self._fill, variables=variables, value=value, skipped=sharded)
             packer, changes = shared.pack(self._new_packer, fill)
@@ -114,6 +119,9 @@ class SessionReply(Reply):
         if (is_shared or is_small) and (only is None or name in only) and not facts.obstacle:
             packer.add(name, value)
             self._sent[name] = value
+        elif facts.obstacle and self._has_failed_gpu and name in self._before and name not in self._kept:
+            # The session is about to end, and a placeholder would cost the notebook the value that it has.
+            self._warnings.append(f'"{name}" did not come back, and is as it was before the cell: {facts.obstacle}.')
         else:
             self._staying[name] = facts
 
@@ -142,6 +150,7 @@ class SessionReply(Reply):
             changed=self._walker.reaching(old, touched) if touched else [],
             deleted=[name for name in self._before if name not in self._namespace],
             warnings=self._warnings,
+            unread=self._unread,
             refilled=self._refilled,
             ranks=this_job.world_size,
             without_graphs=with_graphs(self._sent),

@@ -20,11 +20,15 @@ def save(
     variables: dict[str, Any],
     namespace: dict[str, Any],
     shared: Ledger,
+    tables: dict[str, Any],
     *,
     is_remote: bool,
     is_portable: bool,
 ) -> None:
-    """Write `results` there. It stands alone, and tells which of its objects are which of the `shared` ones."""
+    """Write `results` there. It stands alone, and tells which of its objects are which of the `shared` ones.
+
+    `tables` describe the variables, as a cell's reply does.
+    """
     layout, packer = Layout(folder), Packer(namespace, is_reply=True, is_portable=is_portable)
     objects = list(shared.objects.values())
     packer.add(SHARED, [obj for obj in objects if not packer.objection(obj)] if packer.objection(objects) else objects)
@@ -34,7 +38,7 @@ def save(
     blocks = {(block.space, block.address, block.size): n for n, block in shared.blocks.items() if block.intact}
     package = packer.finish(Store(layout.data))
     places = {n: (block.space, block.address, block.size) for n, block in packer.ledger.blocks.items()}
-    package.about.update(unsaved=unsaved, known=list(known.items()))
+    package.about.update(session=tables, unsaved=unsaved, known=list(known.items()))
     package.about.update(known_blocks=[(n, blocks[place]) for n, place in places.items() if place in blocks])
     del package.about["sizes"][SHARED]
     write_atomically(layout.results, package.to_bytes())

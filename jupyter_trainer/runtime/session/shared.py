@@ -9,7 +9,7 @@ from typing import Any, TypeVar
 
 from ..variables.definitions import is_importable
 from ..variables.ledger import Ledger
-from ..variables.memory import Piece
+from ..variables.memory import Piece, Span
 from ..variables.packing import Packer, UnsendableError
 from ..variables.patches import Patch
 from ..variables.references import Walker
@@ -105,10 +105,10 @@ class Shared:
         changes.patches = [patch for patch in changes.patches if id(patch.target) not in changes.parted]
         changes.stuck = [obj for obj in changes.stuck if id(obj) not in changes.parted]
 
-    def refresh_copies(self) -> None:
+    def refresh_copies(self, *, may_use_devices: bool = True) -> None:
         """Bring the dense copies of thin slices up to date, so that their changes show."""
         for block in self.ledger.blocks.values():
-            if block.copy_of:
+            if block.copy_of and (may_use_devices or not block.device):
                 original, dense = block.copy_of
                 dense.assign(original)
 
@@ -119,6 +119,11 @@ class Shared:
 
     def note_sent(self, packer: Packer, writes: dict[int, list[Piece]]) -> None:
         """Call it when the packer has finished. There are no snapshots then, until `settle`."""
+        # A span is pickled as a mere number, so the other side has no object for it.
+        ledger = packer.ledger
+        ledger.forget(
+            [number for number in ledger.since(self.ledger) if issubclass(type(ledger.objects[number]), Span)]
+        )
         new = packer.ledger.blocks.keys() - self.ledger.blocks.keys()
         self._take_over(packer.ledger, {number: [] for number in new} | writes)
         self.ledger.next_part, self.ledger.next_block = packer.ledger.next_part, packer.ledger.next_block

@@ -17,9 +17,11 @@ export class SessionActions {
   ) {}
 
   /** Into the kernel of the notebook or console that is in front. */
-  async fetch(names: string[]): Promise<void> {
-    const line = JSON.stringify(`fetch ${names.filter((name) => /^\p{ID_Continue}+$/u.test(name)).join(' ')}`);
-    const code = `get_ipython().run_line_magic("train", ${line})`;
+  async fetch(session: string, names: string[]): Promise<void> {
+    const words = ['fetch', `--session=${session}`, ...names.filter((name) => /^\p{ID_Continue}+$/u.test(name))];
+    // After a restart the kernel may not have loaded the extension yet.
+    const code = `get_ipython().extension_manager.load_extension("jupyter_trainer")
+get_ipython().run_line_magic("train", ${JSON.stringify(words.join(' '))})`;
     await this.kernels.run(code, 'Fetch').finally(() => this.roster.refresh());
   }
 
@@ -55,7 +57,11 @@ function OneSession({ session, actions }: { session: Session; actions: SessionAc
   const onDone = (outcome: unknown) => setTrouble(outcome ? messageOf(outcome) : '');
   const { name, status, backend, gpus, idle_s, kept } = session;
   const fetchable = status === 'Lost' ? [] : kept.filter((each) => !each.obstacle).map((each) => each.name);
-  const fetch = { label: 'Fetch', hint: 'Bring its values into the notebook.', run: () => actions.fetch(fetchable) };
+  const fetch = {
+    label: 'Fetch',
+    hint: 'Bring its values into the notebook.',
+    run: () => actions.fetch(name, fetchable),
+  };
   const end = { label: 'End', hint: 'End the session, and free its instances.', run: () => actions.end(session) };
   return (
     <section class="jt-warm" aria-label={`Session ${name}`}>
