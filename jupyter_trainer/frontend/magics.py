@@ -1,5 +1,6 @@
 """`%%train` and `%train`."""
 
+import traceback
 from collections.abc import Sequence
 from contextlib import ExitStack
 from functools import cache
@@ -30,7 +31,7 @@ from ..runtime.folder.plan import CHOICES
 from ..runtime.libraries import in_notebook
 from ..runtime.variables import own_modules
 from ..runtime.variables.ledger import Ledger
-from . import cards, commands, dry_run, fetch_on_use, sweeps
+from . import cards, commands, dry_run, fetch_on_use, letting_go, sweeps
 from .debugging.bridge import Bridge
 from .debugging.offer import remember_cell, with_gutter_breakpoints
 from .following import follow
@@ -40,7 +41,12 @@ from .links import announce_tensorboard
 def register(shell: Any) -> None:
     @no_var_expand
     def train_cell(line: str, cell: str) -> Any:
-        return _run_cell(shell, line, cell)
+        try:
+            return _run_cell(shell, line, cell)
+        except BaseException as error:
+            # IPython keeps the last traceback, and our frames in it would keep the inputs alive.
+            traceback.clear_frames(error.__traceback__)
+            raise
 
     @no_var_expand
     def train_line(line: str) -> Any:
@@ -60,7 +66,7 @@ def register(shell: Any) -> None:
     own_modules.watch()
     in_notebook.prepare()
     fetch_on_use.register(shell)
-    shell.events.register("post_run_cell", lambda result: bindings.release(shell.user_ns))
+    letting_go.register(shell)
 
 
 @cache
