@@ -195,3 +195,38 @@ def test_jax_leaves_room_on_the_gpu_for_the_other_side(new_kernel, device):
     assert kernel.run(f"%%train\n{look}").stdout == kernel.run(look).stdout == "false True 6.0\n"
     kernel.run("os.environ['XLA_PYTHON_CLIENT_PREALLOCATE'] = 'true'")
     assert kernel.run("%%train\nos.environ['XLA_PYTHON_CLIENT_PREALLOCATE']").result == "'true'"
+
+
+@needs("bitsandbytes peft transformers")
+@pytest.mark.timeout(600)
+def test_pretrained_model_of_four_bits_is_tuned_as_in_plain_cells(new_kernel):
+    """bitsandbytes has kernels for the CPU, so these are its real layers."""
+    before = """
+import peft, torch, transformers
+name, bits = 'distilbert/distilgpt2', dict(load_in_4bit=True, bnb_4bit_quant_type='nf4', bnb_4bit_use_double_quant=True)
+base = transformers.AutoModelForCausalLM.from_pretrained(
+    name, quantization_config=transformers.BitsAndBytesConfig(**bits), device_map='cpu'
+)
+batch = transformers.AutoTokenizer.from_pretrained(name)('A job behaves as its cell does.', return_tensors='pt')
+torch.manual_seed(0)
+def step():
+    optimizer.zero_grad(); loss = model.train()(**batch, labels=batch.input_ids).loss; loss.backward(); optimizer.step()
+    weight = base.transformer.h[0].mlp.c_fc.weight
+    print(loss.item(), type(weight).__name__, weight.dtype, weight.quant_state.shape)
+"""
+    adapt = (
+        "peft.prepare_model_for_kbit_training(base)\n"
+        "model = peft.get_peft_model(base, peft.LoraConfig(task_type='CAUSAL_LM'))\n"
+        "optimizer = torch.optim.AdamW([each for each in model.parameters() if each.requires_grad], 0.01); step()"
+    )
+    outputs = []
+    for first_line in ("", "%%train\n"):
+        kernel = new_kernel()
+        kernel.run(before)
+        cells = [kernel.run(code) for code in (first_line + adapt, "step()", f"{first_line}step()", "step()")]
+        assert not any(cell.warnings for cell in cells)
+        outputs.append([cell.stdout for cell in cells])
+        kernel.close()
+    assert outputs[1] == outputs[0]
+    assert "Params4bit torch.uint8" in outputs[0][0]
+    assert float(outputs[0][-1].split()[0]) < float(outputs[0][0].split()[0])

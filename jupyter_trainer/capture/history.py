@@ -1,4 +1,4 @@
-"""What the notebook's earlier cells have done to libraries, as far as their text tells. Nothing here is run again."""
+"""Reads the text of the cells that the notebook has run. Nothing here is run again."""
 
 import ast
 import re
@@ -6,16 +6,8 @@ import sys
 from collections.abc import Iterator
 from contextlib import suppress
 from functools import lru_cache
-from types import ModuleType
 from typing import Any
 
-from ..runtime import libraries
-
-_SETTER = re.compile(r"set[_A-Z].*|(enable|disable|use|register)(_.*)?|configure|update|init|autolog|(manual_)?seed")
-_ONLY_LOGS = re.compile(r"logging|verbos|progress_?bar")
-_SETS_WHAT_TRAVELS = re.compile(
-    r"(seaborn|jupyter_trainer)\.|(transformers|accelerate)\..*set_seed|.*\.seed_everything"
-)
 _RUN_THEIR_CODE = ("time", "capture", "prun")
 
 
@@ -54,53 +46,6 @@ def _in_python(text: Any) -> str:
     with suppress(SyntaxError, RuntimeError):  # It never ran.
         return str(TransformerManager().transform_cell(text)) if type(text) is str else ""
     return ""
-
-
-def _dotted(node: ast.expr) -> list[str]:
-    """["a", "b"] for `a.b` or `a.b["c"]`; nothing for any other expression."""
-    match node:
-        case ast.Name(id=name):
-            return [name]
-        case ast.Attribute(value=inner, attr=name) if names := _dotted(inner):
-            return [*names, name]
-        case ast.Subscript(value=inner):
-            return _dotted(inner)
-    return []
-
-
-def _setting_in(statement: ast.stmt) -> list[str]:
-    """The dotted name that the statement assigns to, or calls, if it looks as if that makes a setting."""
-    match statement:
-        case ast.Assign(targets=[ast.Attribute() | ast.Subscript() as target]):
-            return _dotted(target)
-        case ast.Expr(value=ast.Call(func=function)) | ast.Assign(value=ast.Call(func=function)):
-            names = _dotted(function)
-            # A call whose value is kept mostly makes something, but a tracker's `init` starts its run as well.
-            is_kept = isinstance(statement, ast.Assign) and names[-1:] != ["init"]
-            return names if names and _SETTER.fullmatch(names[-1]) and not is_kept else []
-    return []
-
-
-def settings_left_behind(namespace: dict[str, Any], used: set[str], cell: ast.Module) -> list[str]:
-    """The earlier statements that set something on a library in `used`, unless it travels or is repeated."""
-    repeated = {tuple(_setting_in(node)) for node in ast.walk(cell) if isinstance(node, ast.stmt)}
-    found: dict[tuple[str, ...], str] = {}
-    for statement in (each for text in cells_of(namespace) for each in _statements(text)):
-        names = _setting_in(statement)
-        if not names or tuple(names) in repeated or not (module := _module_of(namespace.get(names[0]))):
-            continue
-        path, top = ".".join([module, *(names[1:] or names)]), module.partition(".")[0]
-        is_harmless = _ONLY_LOGS.search(path) or _SETS_WHAT_TRAVELS.match(path)
-        if top in used and top not in sys.stdlib_module_names and not libraries.carries(path) and not is_harmless:
-            found[tuple(names)] = ast.unparse(statement)
-    return list(found.values())
-
-
-def _module_of(value: Any) -> str | None:
-    """The name of a module, or of the one that a function was imported from."""
-    if issubclass(type(value), ModuleType):
-        return str(value.__name__)
-    return value.__module__ if type(value).__name__ in ("function", "builtin_function_or_method") else None
 
 
 def imports_for_effect(namespace: dict[str, Any]) -> list[str]:

@@ -4,6 +4,7 @@ import ast
 import builtins
 import sys
 from collections.abc import Iterable
+from dataclasses import dataclass, field
 from functools import lru_cache
 from typing import Any
 
@@ -12,50 +13,85 @@ from ..runtime import libraries
 from ..runtime.libraries import unlisted
 from ..runtime.libraries.unlisted import known
 from ..runtime.libraries.unlisted.effects import effects_of, may_set, path_of
+from ..runtime.libraries.unlisted.places import value_at
 from ..runtime.libraries.unlisted.uses import Step, Use, resolved, steps_in
 from ..runtime.variables import own_modules
 from ..runtime.variables.definitions import is_definition
 from ..runtime.variables.inputs import Needs
 from ..runtime.variables.packing import Packer
+from ..runtime.variables.singletons import is_of_a_module
 from . import environment, history
 
 _SCALARS = (bool, int, float, complex, str, bytes, type(None))
+
+
+@dataclass
+class _Reading:
+    """What the cells so far may have set."""
+
+    cells: list[str] = field(default_factory=list)
+    paths: dict[str, str | None] = field(default_factory=dict)
+    plain: dict[Use, None] = field(default_factory=dict)
+    helpers: dict[Use, None] = field(default_factory=dict)
+    """Those in functions, also of the cells that have run as jobs."""
+    names: set[str] = field(default_factory=set)
+    """Those that plain cells have used, so that a function with such a name may have been called."""
+
+
+_latest = [_Reading()]
+
+
+def _uses_in(steps: Iterable[Step], paths: dict[str, str | None], namespace: dict[str, Any]) -> list[Use]:
+    return [use for use in resolved(steps, paths, lambda name: path_of(namespace.get(name))) if may_set(use)]
+
+
+def _read_history(namespace: dict[str, Any]) -> _Reading:
+    """Read only the new cells, unless one has an import, which gives a meaning to names in earlier functions."""
+    cells, reading = history.cells_of(namespace), _latest[0]
+    if cells[: len(reading.cells)] != reading.cells or any("import " in text for text in cells[len(reading.cells) :]):
+        reading = _latest[0] = _Reading()
+    for text in cells[len(reading.cells) :]:
+        plain, in_jobs = (_uses_in(_steps_of(text, in_jobs=each), reading.paths, namespace) for each in (False, True))
+        reading.plain |= dict.fromkeys(plain)
+        reading.helpers |= dict.fromkeys(use for use in (*plain, *in_jobs) if use.owner)
+        reading.names |= _names_in(text)
+        reading.cells.append(text)
+    return reading
 
 
 class LibrarySettings:
     """Reads the earlier cells, and the job's own `cell`."""
 
     def __init__(self, packer: Packer, needs: Needs, cell: ast.Module) -> None:
-        self._packer, self._needs, namespace = packer, needs, packer.namespace
-        paths: dict[str, str | None] = {}
-
-        def uses_in(steps: Iterable[Step]) -> list[Use]:
-            return [use for use in resolved(steps, paths, lambda name: path_of(namespace.get(name))) if may_set(use)]
-
-        self._earlier: list[Use] = []
-        of_jobs: list[Use] = []
-        for text in history.cells_of(namespace):
-            self._earlier += uses_in(_steps_of(text, in_jobs=False))
-            of_jobs += uses_in(_steps_of(text, in_jobs=True))
-        self._own = uses_in(steps_in(cell))
-        helpers = [use for use in (*self._earlier, *of_jobs) if use.owner]
-        called = set().union(*map(_names_in, history.cells_of(namespace))) if helpers else set()
-        self._earlier = [use for use in dict.fromkeys(self._earlier) if not use.owner or use.owner in called]
-        self._own += [use for use in helpers if use.owner in needs.words | packer.names]
-        # What an earlier cell has set too is lost to nobody, and so needs no warning from the job.
+        self._packer, self._needs = packer, needs
+        reading = _read_history(packer.namespace)
+        self._paths, helpers = dict(reading.paths), list(reading.helpers)
+        self._earlier = [use for use in (*reading.plain, *helpers) if not use.owner or use.owner in reading.names]
+        self._own = _uses_in(steps_in(cell), self._paths, packer.namespace)
+        self._own += [use for use in helpers if use.owner in needs.words or use.owner in packer.names]
         made = {use.path for use in self._earlier}
-        own = [use._replace(kind="call") if use.path in made and self._hides(use) else use for use in self._own]
-        unlisted.to_watch[:] = dict.fromkeys([*own, *helpers])
+        unlisted.to_watch[:] = dict.fromkeys([*(self._for_the_job(use, made) for use in self._own), *helpers])
+
+    def _for_the_job(self, use: Use, made: set[str]) -> Use:
+        """The job warns of a call whose effect it cannot bring back, unless an earlier cell has `made` that too."""
+        if use.kind != "do" or not self._is_about_the_library(use):
+            return use
+        return use._replace(kind="call") if use.path in made and self._hides(use) else use._replace(subject="")
+
+    def _is_about_the_library(self, use: Use) -> bool:
+        """A setter that is handed one of the notebook's objects changes that, as `nnx.update(model, state)` does."""
+        subject = self._packer.namespace.get(use.subject, vars(builtins).get(use.subject, self))
+        return not use.subject or _is_plain(subject) or is_definition(subject) or "seed" in use.path.lower()
 
     def _hides(self, use: Use) -> list[str]:
-        """Give the setters behind that use whose effect cannot be read. One that is handed an object changes that."""
-        subject = self._packer.namespace.get(use.subject, vars(builtins).get(use.subject, self))
-        is_of_library = not use.subject or _is_plain(subject) or is_definition(subject) or "seed" in use.path.lower()
-        return effects_of(use).hidden if is_of_library and not known.changes_no_result(use.path) else []
+        """Give the setters behind that use whose effect cannot be read."""
+        matters = self._is_about_the_library(use) and not known.changes_no_result(use.path)
+        return effects_of(use).hidden if matters else []
 
     def variables(self, used: set[str]) -> dict[str, Any]:
         """Give the settings to send to a job that uses those libraries. Raises `TrainerError` if it would lack one."""
         self._refuse_hidden(used)
+        self._refuse_copies()
         names = [*(name for use in self._earlier for name in effects_of(use).places), *unlisted.arrived]
         repeated = {name for use in self._own for name in effects_of(use).places} if names else set()
         found = {}
@@ -73,6 +109,18 @@ class LibrarySettings:
             if library in used and name not in repeated and not known.changes_no_result(name):
                 raise TrainerError(f"Cannot send {label}, which an earlier cell has set: {problem} it inside the cell.")
         return found
+
+    def _refuse_copies(self) -> None:
+        """After `from lib import options`, the job would set something on a copy that the library knows nothing of."""
+        for name in self._packer.names & self._paths.keys() if self._own else ():
+            path, value = self._paths[name], self._packer.namespace.get(name)
+            uses = [use for use in self._own if path and use.path.startswith((f"{path}.", f"{path}["))]
+            if is_definition(value) or not any(effects_of(use).places for use in uses) or not path:
+                continue
+            if value_at(path) is value and not is_of_a_module(value):
+                raise TrainerError(
+                    f'"{name}" is {path}, and the job would change a copy of that. Import it inside this cell.'
+                )
 
     def _refuse_hidden(self, used: set[str]) -> None:
         hidden = [path for use in self._earlier for path in self._hides(use) if path.partition(".")[0] in used]

@@ -20,25 +20,30 @@ _MOST_FILES = 300
 class Surroundings:
     """Adds that state to the `packer`, and those imports to `needs`."""
 
-    def __init__(self, packer: Packer, needs: Needs, cell: ast.Module | None = None) -> None:
+    def __init__(self, packer: Packer, needs: Needs, cell: ast.Module) -> None:
         self.warnings: list[str] = []
         self.sent: dict[str, Any] = {}
         own = own_modules.imported()
         effects = [
             name for name in history.imports_for_effect(packer.namespace) if _may_matter(name, own, packer, needs)
         ]
+        effects += [
+            top
+            for top in libraries.FILES
+            if sys.modules.get(top) and libraries.library(top).patched() & _libraries_of(packer, needs)
+        ]
         needs.imports.update(effects)
         used = _used_among(own, packer.modules | needs.imports)
         self.imports = list(dict.fromkeys([*used, *effects]))
         """The modules for the job to import ahead of the cell."""
-        self._pack_state(packer, needs, used, cell and LibrarySettings(packer, needs, cell))
+        self._pack_state(packer, needs, used, LibrarySettings(packer, needs, cell))
         for name in own_modules.edited(used):
             self.warnings.append(
                 f"{own[name].name} has been edited since this kernel imported it, and the job runs the new code. "
                 f"Use importlib.reload({name}) or %autoreload to have the same here."
             )
 
-    def _pack_state(self, packer: Packer, needs: Needs, modules: list[str], settings: Any) -> None:
+    def _pack_state(self, packer: Packer, needs: Needs, modules: list[str], settings: LibrarySettings) -> None:
         state = own_modules.changes(modules)
         for top in _libraries_of(packer, needs) & libraries.FILES.keys() & sys.modules.keys():
             library = libraries.library(top)
@@ -46,7 +51,7 @@ class Surroundings:
             needs.literals.update(library.files())
             needs.imports.update(library.imports())
         sendable, objections = own_modules.sendable(state, packer.objection)
-        sendable |= settings.variables(_libraries_of(packer, needs) | _imported_by(modules)) if settings else {}
+        sendable |= settings.variables(_libraries_of(packer, needs) | _imported_by(modules))
         more = Needs(possible=list(sendable))
         sent, _ = inputs.pack(packer, more, extra=sendable, strict=False, done=packer.names) if sendable else ([], {})
         needs.imports |= more.imports

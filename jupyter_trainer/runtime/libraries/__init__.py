@@ -6,7 +6,6 @@ its `rebuild_*` functions by module and name.
 
 from __future__ import annotations
 
-import re
 import sys
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
@@ -51,11 +50,6 @@ FILES = {
     "lightgbm": "lightgbm",
 }
 """The file for each top-level module. A library comes after those that it builds on."""
-_NOT_CARRIED = re.compile(
-    r"torch\.(set_flush_denormal|set_num_interop_threads|hub\..*|_dynamo\..*|_inductor\..*|cuda\.set_per_process.*)"
-    r"|(cupy|datasets|flax|lightgbm|accelerate|transformers|lightning|pytorch_lightning)\..*|mlflow\..*autolog"
-    r"|(tqdm|ipywidgets|rich)\..*"
-)
 
 
 @dataclass(frozen=True)
@@ -104,6 +98,8 @@ class Library:
     """The paths that its settings stand on, for a remote job to be sent."""
     imports: Callable[[], list[str]] = list
     """Other modules that it will need there."""
+    patched: Callable[[], set[str]] = set
+    """The other libraries that it has hooked into. A job that uses one of those imports this one too."""
     environment: Callable[[], dict[str, str | None]] = dict
     """The variables that a job must have before it imports the library. None for one that the job does not miss."""
     secrets: tuple[str, ...] = ()
@@ -134,11 +130,6 @@ class Library:
 def library(module: str) -> Library:
     found: Library = import_module(f"{__name__}.{FILES[module]}").LIBRARY
     return found
-
-
-def carries(path: str) -> bool:
-    """Whether what a call or an assignment such as "torch.backends.cudnn.benchmark" sets is taken to travel."""
-    return path.partition(".")[0] in FILES and not _NOT_CARRIED.fullmatch(path)
 
 
 def imported() -> tuple[Library, ...]:

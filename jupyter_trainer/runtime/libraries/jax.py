@@ -7,6 +7,7 @@ from functools import partial
 from operator import methodcaller
 from typing import Any
 
+from ..variables import singletons
 from . import Library, Setting
 from .in_notebook import JAX_PREALLOCATES
 
@@ -61,6 +62,7 @@ def rebuild_pytree(register: Callable[..., object], cls: type, *details: Any) ->
 
 
 LIBRARY = Library(
+    reducers={"jax._src.config.Config": singletons.reduce_options},
     settings={"jax.config": Setting("jax", _read, _write, comes_back=True, is_early=True)},
     registrations=_registrations,
     environment=lambda: {JAX_PREALLOCATES: None},

@@ -5,8 +5,11 @@ under it they travel as the objects that they are instead, so a layer that two m
 """
 
 import sys
+import warnings
 from collections import defaultdict
+from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from importlib import import_module
 from typing import Any
 
@@ -17,6 +20,8 @@ from ..variables.reducing import Outbound, Reduction
 from ..variables.references import living
 from . import Library, Setting
 
+_REGISTRY = "keras.src.saving.object_registration"
+"""As of Keras 3.16."""
 _COMPILED = ("train_function", "test_function", "predict_function")
 
 
@@ -44,6 +49,8 @@ def _as_attributes(obj: Any, changes: dict[str, Any]) -> Reduction | None:
 
 def _reduce_saveable(obj: Any, out: Outbound) -> Reduction | None:
     """A model makes its compiled steps again when it needs them."""
+    if not _is_made_of_python():
+        return _reduce_as_saved(obj) if isinstance(obj, loaded("keras.Model")) else None
     changes: dict[str, Any] = {name: None for name in _COMPILED if name in vars(obj)}
     if isinstance(obj, loaded("keras.src.ops.function.Function")) and "_nodes" in vars(obj):
         changes["_nodes"] = _node_keys(obj)
@@ -136,6 +143,46 @@ def _config(name: str) -> Setting:
     )
 
 
+def _registrations(cls: type) -> list[Callable[[], object]]:
+    """Keras saves and loads a registered class under its registered name."""
+    registry = import_module(_REGISTRY)
+    names = [name for name, each in registry.GLOBAL_CUSTOM_OBJECTS.items() if each is cls]
+    return [partial(rebuild_registration, cls, names, registry.GLOBAL_CUSTOM_NAMES.get(cls))] if names else []
+
+
+def rebuild_registration(cls: type, names: list[str], saved_as: str | None) -> None:
+    registry = import_module(_REGISTRY)
+    for name in names:
+        registry.GLOBAL_CUSTOM_OBJECTS.setdefault(name, cls)
+    if saved_as:
+        registry.GLOBAL_CUSTOM_NAMES[cls] = saved_as
+
+
+def _custom_objects() -> dict[str, Any]:
+    """Give what the notebook has registered, which `load_model` may need although the cell does not name it."""
+    table = f"{_REGISTRY.removeprefix('keras.')}.GLOBAL_CUSTOM_OBJECTS"
+    return {f"{table}.{name}": each for name, each in _registered().items() if "." not in name}
+
+
+def _registered() -> dict[str, Any]:
+    objects = import_module(_REGISTRY).GLOBAL_CUSTOM_OBJECTS
+    return {name: each for name, each in objects.items() if getattr(each, "__module__", "") == "__main__"}
+
+
+def _reduce_as_saved(obj: Any) -> Reduction:
+    """The saved format only names the notebook's classes, so those go ahead of it."""
+    layers = obj._flatten_layers() if hasattr(obj, "_flatten_layers") else ()
+    own = {type(each).__name__: type(each) for each in layers if type(each).__module__ == "__main__"}
+    return rebuild_saved, (tuple((own | _registered()).items()), *obj.__reduce__())
+
+
+def rebuild_saved(custom: tuple[tuple[str, Any], ...], load: Any, arguments: tuple[Any, ...]) -> Any:
+    with import_module("keras").saving.custom_object_scope(dict(custom)), warnings.catch_warnings():
+        # An optimizer that has yet to take a step has no state to load.
+        warnings.filterwarnings("ignore", "Skipping variable loading for optimizer.*saved optimizer has [12] variables")
+        return load(*arguments)
+
+
 def _report_metrics() -> None:
     callbacks = sys.modules["keras"].callbacks.CallbackList
     curves.report_from(callbacks, "on_epoch_end", lambda _, epoch, logs=None: (epoch + 1, logs or {}))
@@ -143,6 +190,8 @@ def _report_metrics() -> None:
 
 LIBRARY = Library(
     in_job=_report_metrics,
+    registrations=_registrations,
+    values=_custom_objects,
     settings={
         **{f"keras.config.{name}": _config(name) for name in ("floatx", "epsilon", "image_data_format")},
         "Keras's dtype policy": Setting(

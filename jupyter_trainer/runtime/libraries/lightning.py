@@ -14,6 +14,7 @@ from ..context import this_job
 from ..imports import when_imported
 from ..rank import curves, link
 from . import Arrival, Library, Setting, among
+from .in_notebook import ASKED_PRECISION
 
 _PACKAGES = ("lightning.pytorch", "pytorch_lightning")
 _NOTEBOOKS_CONNECTOR = "_jupyter_trainer_connector"
@@ -110,7 +111,7 @@ def _connector_like(old: Any, **choices: Any) -> Any:
     plugin = old._precision_plugin_flag
     return type(old)(
         plugins=[each for each in (plugin, old.checkpoint_io) if each],
-        precision=None if plugin else old._precision_flag,
+        precision=None if plugin else vars(old).get(ASKED_PRECISION, old._precision_flag),
         sync_batchnorm=old._layer_sync is not None,
         use_distributed_sampler=old.use_distributed_sampler,
         **choices,

@@ -3,6 +3,7 @@
 from contextlib import suppress
 from typing import Any
 
+from ..variables import singletons
 from . import Library, Setting
 
 
@@ -25,9 +26,10 @@ def _difference(matplotlib: Any, before: dict[str, Any], after: dict[str, Any]) 
 
 
 LIBRARY = Library(
+    reducers={"matplotlib.RcParams": singletons.reduce_options},
     settings={
         "matplotlib": Setting(
             "matplotlib", _read_matplotlib, _write_matplotlib, comes_back=True, difference=_difference
         )
-    }
+    },
 )

@@ -103,7 +103,14 @@ def _write_autologging(mlflow: Any, configs: dict[str, dict[str, Any]]) -> None:
             (mlflow if name == "mlflow" else import_module(f"mlflow.{name}")).autolog(**config)
 
 
+def _autologged() -> set[str]:
+    configs = import_module("mlflow.utils.autologging_utils").AUTOLOGGING_INTEGRATIONS
+    flavors = {name for name, config in configs.items() if config and not config.get("disable")}
+    return flavors | ({"torch", "lightning", "pytorch_lightning"} if "pytorch" in flavors else set())
+
+
 LIBRARY = Library(
+    patched=_autologged,
     settings={
         "MLflow": Setting("mlflow", _read, _write, comes_back=True),
         "MLflow's autolog": Setting("mlflow", _read_autologging, _write_autologging, comes_back=True),

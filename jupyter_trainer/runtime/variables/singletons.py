@@ -15,15 +15,28 @@ from .reducing import Outbound, Reduction
 Anchor = tuple[str, str, int]
 """A module, the path of an attribute in it, and the number of the object that is there."""
 
-_GENERATORS = (("random", "_inst"), ("numpy.random.mtrand", "_rand"), ("torch", "default_generator"))
+_OF_MODULES = (
+    *(("random", "_inst"), ("numpy.random.mtrand", "_rand"), ("torch", "default_generator")),
+    *(("matplotlib", "rcParams"), ("jax", "config")),
+)
 
 
-def reduce_generator(generator: Any, out: Outbound) -> Reduction | None:
-    """`from random import shuffle` holds the global generator, whose state travels by itself."""
-    for module, name in _GENERATORS:
-        if getattr(sys.modules.get(module), name, None) is generator:
+def reduce_generator(obj: Any, out: Outbound | None = None) -> Reduction | None:
+    """`from random import shuffle` holds the global generator, whose state travels by itself, as a setting."""
+    for module, name in _OF_MODULES:
+        if getattr(sys.modules.get(module), name, None) is obj:
             return rebuild_global, (module, name)
     return None
+
+
+def reduce_options(options: Any, out: Outbound) -> Reduction | None:
+    """Likewise after `from matplotlib import rcParams`."""
+    return reduce_generator(options)
+
+
+def is_of_a_module(obj: Any) -> bool:
+    """Tell whether it arrives as the one that the other side's module has."""
+    return reduce_generator(obj) is not None
 
 
 def rebuild_global(module: str, name: str) -> Any:

@@ -41,7 +41,8 @@ _OF_THE_PROCESS = _any_of(
     r"jax\.config\.update\('jax_(platform|cuda|rocm|compilation_cache).*",
 )
 _CHANGES_NO_RESULT = re.compile(
-    r"log(ging|ger|_?level)|verbos|progress_?bar|warning|traceback|notebook|^(colorama|rich|tqdm)\.", re.IGNORECASE
+    r"log(ging|ger|_?level)|verbos|progress_?bar|warning|traceback|threads?\b|notebook|^(colorama|rich|tqdm)\.",
+    re.IGNORECASE,
 )
 
 
@@ -56,5 +57,5 @@ def is_of_the_process(path: str) -> bool:
 
 
 def changes_no_result(path: str) -> bool:
-    """Tell whether it sets only what is logged or shown. That travels if it can, and is never worth a refusal."""
+    """Tell whether it sets only speed or what is logged. That travels if it can, and is never worth a refusal."""
     return bool(_CHANGES_NO_RESULT.search(path))

@@ -176,6 +176,7 @@ def _getter_for(owner: Any, setter: str, keys: list[str]) -> Any:
     what = re.sub(r"^(set|enable|disable|use)", "", setter)
     names = [f"get{what}"] if setter.startswith("set") else []
     names += [f"is{what}_enabled", f"are{what}_enabled", f"{what[1:]}_enabled", f"get{what}_enabled", f"is{what}"]
+    names += [what[1:]] if setter.startswith("set_") and "_" in what[1:] else []  # One word may be a verb.
     for getter in filter(callable, (getattr(owner, name, None) for name in names if what or name == "get")):
         with suppress(TypeError):  # It takes other arguments.
             with suppress(ValueError):  # It is compiled, and does not tell.
