@@ -3,7 +3,7 @@
 import os
 import posixpath
 import re
-from dataclasses import replace
+from dataclasses import asdict, replace
 from pathlib import Path, PurePosixPath
 
 from humanize import naturalsize
@@ -15,7 +15,7 @@ from ..capture.files import FileSearch
 from ..capture.payload import Payload
 from ..options.spec import JobSpec
 from ..runtime.folder import archives
-from ..runtime.folder.plan import Project
+from ..runtime.folder.plan import Plan, Project
 
 _MOST_NAMED = 200
 _NOTED_BYTES = 10**9
@@ -61,6 +61,13 @@ class JobProject:
         volumes = [mount.path for mount in self._mounts if mount.path not in self._mounted_folders]
         places += [path for path in own_paths if archives.is_mounted(PurePosixPath(path), volumes)]
         return next(filter(None, places), None)
+
+    def describe_in(self, plan: Plan) -> None:
+        """Tell the agents how the job's files relate to the notebook's."""
+        said, layout = self._search.mentions, self.backend.layout
+        plan.project = asdict(self.for_agents())
+        plan.data_texts = sorted(filter(self._would_be_moved, said.data - said.texts - said.paths.whole))
+        plan.is_alone = layout.root == remote.IN_CONTAINER.root and not layout.is_on_users_disk
 
     def for_agents(self) -> Project:
         sent, said = self.sent, self._search.mentions

@@ -37,6 +37,7 @@ class ProjectCopy:
         around = [str(point) for point in points if point in work.parents]
         self._mounts_above = [*self._mounts, *(each for each in around if each not in self._remote.disposable_mounts)]
         self._before: Facts = {}
+        self._removed = plan.removed_files
         self._excluded: list[Path] = []
         """What the latest scan has passed over."""
         self.without_room: list[str] = []
@@ -50,6 +51,7 @@ class ProjectCopy:
         if self._may_retry and self._first_scan.exists():  # What earlier attempts have written comes back too.
             self._before = {name: tuple(facts) for name, facts in json.loads(self._first_scan.read_bytes()).items()}
             return []
+        self._remove_deleted()
         kept = []
         if self._layout.sent_files.exists():
             with zipfile.ZipFile(self._layout.sent_files) as archive:
@@ -60,6 +62,15 @@ class ProjectCopy:
         write_atomically(self._first_scan, json.dumps(self._before if self._may_retry else {}).encode())
         self._hold_largest()
         return [*_note("The working folder is mounted, so the job uses its own copies of {}.", kept), *self._missing()]
+
+    def _remove_deleted(self) -> None:
+        """Delete what the notebook has, innermost first. What is on a mount is the user's own, and stays."""
+        for name in sorted(self._removed, reverse=True):
+            path = Path(os.path.normpath(self._work / name))
+            mounts = self._mounts if path.is_relative_to(self._work) else self._mounts_above
+            if disk.is_inside(path.parent, self._root) and not archives.is_mounted(path, mounts):
+                with suppress(OSError):  # It is gone already, or is a folder with files that never came back.
+                    path.rmdir() if path.is_dir() and not path.is_symlink() else path.unlink()
 
     def _extract(self, archive: zipfile.ZipFile, member: zipfile.ZipInfo) -> bool:
         """False if a mount has that file already."""

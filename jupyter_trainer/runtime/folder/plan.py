@@ -115,6 +115,12 @@ class Plan:
     """The fields of `Remote`, unless the agents work in the notebook's own folders."""
     project: dict[str, Any] | None = None
     """Likewise, those of `Project`."""
+    data_texts: list[str] = field(default_factory=list)
+    """The texts in a remote job's inputs that only look like paths in the project, and so stay as they are."""
+    is_alone: bool = False
+    """Whether the job has its instances' file systems to itself, so that it has written whatever is new there."""
+    removed_files: list[str] = field(default_factory=list)
+    """For a session's job: the files and folders that the session has, and that the notebook has deleted since."""
     logdir: str | None = None
     """Where the ranks write event files, if not in the agent's folder."""
     has_gpus: bool = False
