@@ -2,6 +2,7 @@
 
 import ast
 import sys
+from itertools import filterfalse
 from pathlib import Path
 from typing import Any
 
@@ -10,7 +11,7 @@ from ..runtime.libraries.unlisted.effects import path_of
 from ..runtime.variables import inputs, own_modules
 from ..runtime.variables.inputs import Needs
 from ..runtime.variables.packing import Packer
-from . import environment, history
+from . import autoreload, environment, history
 from .library_settings import LibrarySettings
 from .modules import find_modules
 
@@ -37,7 +38,7 @@ class Surroundings:
         self.imports = list(dict.fromkeys([*used, *effects]))
         """The modules for the job to import ahead of the cell."""
         self._pack_state(packer, needs, used, LibrarySettings(packer, needs, cell))
-        for name in own_modules.edited(used):
+        for name in filterfalse(autoreload.has_followed, own_modules.edited(used)):
             self.warnings.append(
                 f"{own[name].name} has been edited since this kernel imported it, and the job runs the new code. "
                 f"Use importlib.reload({name}) or %autoreload to have the same here."
