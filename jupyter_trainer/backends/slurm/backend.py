@@ -23,7 +23,7 @@ from ..hosts.backend import DRY_BASE, HONOURS, HostBackend
 from ..hosts.link import Host
 from ..hosts.options import HOST_OPTIONS, one_line
 from ..instance_layout import InstanceLayout
-from . import capacity, diagnosis, script
+from . import capacity, diagnosis, memory, script
 
 _OF_ONE_MACHINE = ("/tmp/", "/var/tmp/", "/dev/shm/", "/run/")
 _ENDING_S = 10
@@ -108,11 +108,19 @@ class SlurmBackend(HostBackend):
         return [base, *([self.layout.working_dir] if self.layout.working_dir.startswith("/") else [])]
 
     def _script(
-        self, base: str, name: str, job_ids: list[str], plan: Plan | None = None, *, is_array: bool = False
+        self,
+        base: str,
+        name: str,
+        job_ids: list[str],
+        plan: Plan | None = None,
+        size: int = 0,
+        *,
+        is_array: bool = False,
     ) -> str:
         is_pool = bool(plan and plan.is_pool)
         command, args = self.program(base, self.python), self._agent_args(base, script.JOB, is_pool=is_pool)
-        batch = script.Batch(self.spec, name, job_ids, base, command, args, self.setup, self._binds(base), is_array)
+        spec = memory.with_enough(self.spec, size, lambda words: str(self.link().ask("slurm", command=words)))
+        batch = script.Batch(spec, name, job_ids, base, command, args, self.setup, self._binds(base), is_array)
         return script.text(replace(batch, is_session=bool(plan and plan.session)))
 
     def render(self, name: str) -> list[dict[str, Any]]:
@@ -128,12 +136,13 @@ class SlurmBackend(HostBackend):
     def _submit(self, folders: list[JobFolder], name: str, secrets: dict[str, str], *, is_array: bool) -> None:
         link, is_pool = self.link(is_awaited=True), folders[0].record.work == "pool"
         base, job_ids = link.facts["base"], [folder.record.id for folder in folders]
+        size = folders[0].record.bytes_sent  # Staging lowers it by what the host has already.
         for folder in folders:
             self._handle(folder).touch()
             lead = f"{base}/jobs/{folder.record.id}/{'0/run' if is_pool else 'lead'}"
             self.stage(link, folder, [0], lead)
         self.prepare(folders[0], secrets)
-        text = self._script(base, name, job_ids, load(folders[0].plan, Plan), is_array=is_array)
+        text = self._script(base, name, job_ids, load(folders[0].plan, Plan), size, is_array=is_array)
         own = {"GLOO_SOCKET_IFNAME": "lo"} if self.spec.size == 1 else {}
         try:
             link.ask("submit", job_ids=job_ids, script=text, env={**own, **self.spec.env, **secrets}, is_array=is_array)
