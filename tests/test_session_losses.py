@@ -120,6 +120,19 @@ def test_full_disk_is_named_and_the_value_comes_once_there_is_room(new_kernel, c
         assert kernel.value("w == random.Random(1).randbytes(30_000_000)")
 
 
+@pytest.mark.backends("folders", "docker", *HOSTS)
+def test_file_that_the_notebook_deletes_is_gone_in_the_session(kernel, folder):
+    (folder / "notes.txt").write_text("sent")
+    look = IN + "print([os.path.exists(name) for name in ('notes.txt', 'ckpt', 'ckpt/1/last.bin')])"
+    kernel.run(IN + "import os, shutil; os.makedirs('ckpt/1'); shutil.copy('notes.txt', 'ckpt/1/last.bin');")
+    kernel.run("shutil.rmtree('ckpt')")
+    assert kernel.run(look).stdout == "[True, False, False]\n"
+    kernel.run(IN + "os.mkdir('ckpt')")
+    kernel.run("os.remove('notes.txt')")
+    cell = kernel.run(look)
+    assert (cell.stdout, cell.said("note", "warning")) == ("[False, True, False]\n", "")
+
+
 def test_placeholder_that_a_cell_meets_unannounced_answers_nothing(kernel):
     kernel.run(SMALL + "w = [7] * 900")
     questions = (

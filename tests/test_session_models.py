@@ -56,6 +56,9 @@ def test_sharded_model_stays_and_is_fetched_whole(new_kernel):
         kernel.run(IN + "fit(net, descent, X[share], y[share])")
         kernel.run("fit(twin, plain, X, y)")
         assert kernel.value("torch.allclose(net(X), twin(X), atol=1e-4)")
+    kernel.run("net[0].weight.data.zero_();")
+    assert "has changed its whole copy of net" in kernel.refusal(IN + "pass")
+    assert kernel.value("_before_pull['net'][0].weight.sum().item()") == 0
     kernel.run(IN + "fit(net, descent, X[share], y[share])")
     kernel.run("fit(twin, plain, X, y)\n%train end s")
     assert kernel.value("torch.allclose(net(X), twin(X), atol=1e-4)")

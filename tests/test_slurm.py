@@ -87,6 +87,7 @@ def test_what_slurm_refuses_gets_its_cause_and_the_next_step(kernel):
 def test_running_out_of_memory_and_a_cancel_are_named(kernel, home):
     message = kernel.refusal("%%train --memory 200Mi\nbig = b'x' * 10**9")
     assert "ran out of memory at its limit of 200Mi. Raise --memory" in message
+    assert "memory" in kernel.refusal("%%train --session s --memory 200Mi\nbig = b'x' * 10**9")
     kernel.start(f"%%train --name long --retries 1{SLEEP}")
     kernel.until(lambda cell: "up" in cell.stdout)
     ssh(LOGIN, f"scancel {rows_of(home, 'long', '%i')[0][0]}")

@@ -10,7 +10,7 @@ from typing import Any
 from ..errors import TrainerError
 from ..jobs import home
 from ..jobs.diagnostics import catching_faults
-from ..jobs.sessions import SessionFolder, first_sentence
+from ..jobs.sessions import SessionFolder, cause_in
 from ..runtime.folder import disk
 from ..runtime.folder.layout import load_if_there
 from ..runtime.folder.state import State
@@ -43,7 +43,7 @@ def look(session: SessionFolder) -> Observation:
     note_time_limit(session, seen)
     if seen.is_over or (session.about.has_run and (seen.failure or seen.loss)):
         said = load_if_there(session.status, State) if backend.layout.shares_files else None
-        cause = (said and said.reason) or first_sentence(seen.failure or seen.loss) or "one of its processes has ended"
+        cause = (said and said.reason) or cause_in(seen.failure or seen.loss) or "one of its processes has ended"
         if (said.status if said else seen.outcome) is not Status.COMPLETE:
             note_end(session, cause, is_lost=True)
         elif session.plan_of_hosts.can_save:
@@ -61,7 +61,7 @@ def look(session: SessionFolder) -> Observation:
 def note_time_limit(session: SessionFolder, seen: Observation) -> None:
     if seen.closes_in_s is not None:
         closes_at = time.time() + seen.closes_in_s
-        with session.changing() as about:
+        with suppress(OSError), session.changing() as about:  # The disk is full, and the next look notes it.
             if abs(closes_at - (about.closes_at or 0)) > 1:
                 about.closes_at = closes_at
 

@@ -173,7 +173,7 @@ class SessionFolder(JobFolder):
         elif state.started or not job:
             about.unreported.append(name)
         if state.has_lost_rank and not about.ending:
-            about.ending, about.is_lost = f"in job {name}. {first_sentence(state.reason)}", True
+            about.ending, about.is_lost = f"in job {name}. {cause_in(state.reason)}", True
 
 
 def _job(name: str, job_id: str) -> JobFolder | None:
@@ -197,9 +197,10 @@ def reply_of(job: JobFolder) -> dict[str, Any]:
     return {}
 
 
-def first_sentence(text: str) -> str:
-    """Of a job's failure, the cause without the advice."""
-    return text.partition(". ")[0].rstrip(".")
+def cause_in(text: str) -> str:
+    """Of a job's failure, the cause without the advice. What is said of memory holds for a new session too."""
+    first, *others = text.split(". ")
+    return ". ".join([first, *(each for each in others if "memory" in each)]).rstrip(".")
 
 
 def all_sessions() -> list[SessionFolder]:

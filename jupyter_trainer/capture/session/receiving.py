@@ -78,7 +78,7 @@ class Receipt:
         brought.values |= {name: placeholder_for(name, facts, self._session) for name, facts in staying.items()}
         brought.kept = list(staying)
         for name in brought.values.keys() & self._about["copies"]:
-            self._tie.copies[name] = (brought.values[name], placeholder_for(name, kept[name], self._session))
+            self._tie.note_copy(name, brought.values[name], placeholder_for(name, kept[name], self._session))
             brought.notes.append(
                 f"{name} is a whole copy, and the session keeps its shards. A change to the copy does not reach them, "
                 f"and after the session's next cell {name} is fetched anew."

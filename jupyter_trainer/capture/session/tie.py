@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 from collections.abc import Iterable
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
@@ -15,6 +16,8 @@ from ...runtime.session.counterparts import Way
 from ...runtime.session.saving import SavedValues
 from ...runtime.session.shared import Shared
 from ...runtime.variables import own_modules
+from ...runtime.variables.memory import Block
+from ...runtime.variables.packing import Packer, UnsendableError
 from ...runtime.variables.references import Walker
 from ...runtime.variables.store import Store
 from ..naming import name_of
@@ -55,6 +58,16 @@ class Pending:
     """The notebook's, when it was sent."""
 
 
+@dataclass
+class WholeCopy:
+    """A sharded value that has been fetched whole."""
+
+    value: Any
+    placeholder: Kept
+    blocks: list[Block]
+    """Its memory, as it was when it came."""
+
+
 class Tie:
     def __init__(self, namespace: dict[str, Any], session: SessionFolder) -> None:
         self.namespace, self.session = namespace, session
@@ -65,8 +78,7 @@ class Tie:
         """The globals that a function in a kept value may read."""
         self.imports: set[str] = set()
         """Likewise, the modules that it may use."""
-        self.copies: dict[str, tuple[Any, Kept]] = {}
-        """Each sharded value that has been fetched whole, with its placeholder."""
+        self.copies: dict[str, WholeCopy] = {}
         self.displaced: set[str] = set()
         """The kept values whose names another session has taken. Fetching from this one, or ending it, spares them."""
         self.arrived: dict[Path, Results] = {}
@@ -76,12 +88,23 @@ class Tie:
         """An ended session of the same name, to be removed once this one has its values."""
         self.saved: SavedValues | None = None
 
-    def put_copies_away(self) -> None:
-        """The session is about to go on with its shards, which would leave the notebook's copies behind."""
-        for name, (copy, placeholder) in self.copies.items():
-            if self.namespace.get(name) is copy:
-                self.namespace[name] = self.agreed.shared.bound[name] = placeholder
+    def note_copy(self, name: str, value: Any, placeholder: Kept) -> None:
+        packer = Packer(self.namespace)
+        with suppress(UnsendableError):  # A change to it then goes unseen, as the user has been told.
+            packer.add(name, value)
+        packer.finish(self._nowhere)
+        self.copies[name] = WholeCopy(value, placeholder, list(packer.ledger.blocks.values()))
+
+    def put_copies_away(self) -> dict[str, Any]:
+        """The session is about to go on with its shards. Returns the copies whose weights the notebook has changed."""
+        changed = {}
+        for name, copy in self.copies.items():
+            if self.namespace.get(name) is copy.value:
+                self.namespace[name] = self.agreed.shared.bound[name] = copy.placeholder
+                if any(map(self._is_written, copy.blocks)):
+                    changed[name] = copy.value
         self.copies.clear()
+        return changed
 
     def cut(self, *, is_session_newer: bool) -> None:
         """Begin anew, as if the notebook had only just met the session."""
@@ -102,11 +125,15 @@ class Tie:
 
     def _written(self, numbers: Iterable[int]) -> list[int]:
         """Those of the blocks that the notebook has written to."""
-        nowhere, blocks = (
-            Store(self.session.path / "nowhere", name_of=name_of, write=lambda path, data: None),
-            self.agreed.shared.ledger.blocks,
-        )
-        return [number for number in numbers if blocks[number].intact and blocks[number].save_changes(nowhere)]
+        return [number for number in numbers if self._is_written(self.agreed.shared.ledger.blocks[number])]
+
+    def _is_written(self, block: Block) -> bool:
+        return block.intact and bool(block.save_changes(self._nowhere))
+
+    @property
+    def _nowhere(self) -> Store:
+        """A store that only names chunks."""
+        return Store(self.session.path / "nowhere", name_of=name_of, write=lambda path, data: None)
 
     def has_unsent_changes(self) -> bool:
         shared = self.agreed.shared

@@ -16,7 +16,7 @@ def end(title: str, *, discard: bool = False) -> str:
     """End the session, and free its instances. Returns what has become of it."""
     found = upkeep.named(title)
     if not discard:
-        with sessions.turn(title):
+        with upkeep.naming_a_full_disk(title), sessions.turn(title):
             return _save_and_end(found[-1])
     for session in found:
         for job in session.unfinished_jobs():

@@ -127,7 +127,8 @@ def _fetch(wanted: dict[str, Whereabouts], namespace: dict[str, Any]) -> dict[st
     problems: dict[str, TrainerError] = {}
     for folder in dict.fromkeys(where.folder for where in wanted.values()):
         own = {name: where for name, where in wanted.items() if where.folder == folder}
-        refused = _fetch_from(folder, [where for where in own.values() if not where.loss], namespace)
+        with upkeep.naming_a_full_disk(next(iter(own.values())).session):
+            refused = _fetch_from(folder, [where for where in own.values() if not where.loss], namespace)
         for name, where in own.items():
             if where.loss:
                 problems[name] = where.lost(where.loss)

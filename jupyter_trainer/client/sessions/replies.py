@@ -18,7 +18,7 @@ from ...runtime.status import Status
 from .. import delivery
 from ..job import Job
 from ..relayed import Orders
-from . import closing, upkeep
+from . import closing, deleted_files, upkeep
 
 _POLL_S = 0.01
 _CLOSING_S = 10
@@ -109,6 +109,7 @@ def _take_first(tie: Tie) -> Results:
         if receipt.results.failures:
             tie.cut(is_session_newer=True)
     session.unfinished_jobs()
+    deleted_files.note_exchanged(session, folder)
     with session.changing() as about:
         about.kernel = this_kernel()
     if tie.predecessor:

@@ -11,7 +11,6 @@ from ...capture.session import tie as ties
 from ...capture.session.placeholder import placeholders, replace_everywhere
 from ...capture.session.receiving import placeholder_for
 from ...errors import TrainerError
-from ...jobs import home
 from ...jobs.sessions import SessionFolder, this_kernel
 from ...options.spec import OPTIONS
 from ...runtime import libraries
@@ -37,10 +36,7 @@ def package_of(session: SessionFolder) -> Package:
         session_hosts.bring_saved(session, progress)
     except (TrainerError, OSError) as error:
         if disk.is_full(error):
-            raise TrainerError(
-                f"The disk of {home.home()} is full, and has no room for what session {session.title} has saved. "
-                "That stays where it is. Make room, and try again."
-            ) from None
+            raise
         raise TrainerError(
             f"What session {session.title} has saved cannot be reached: {error}. Try again, or give it up with "
             f"{console.command(f'end {session.title} --discard')}."

@@ -26,7 +26,7 @@ from ...runtime.folder.plan import InSession
 from .. import delivery
 from ..job import Job
 from ..submission import Submission
-from . import closing, replies, saved, shape, upkeep
+from . import closing, deleted_files, replies, saved, shape, upkeep
 
 _AGENTS_WARM_S = 300
 
@@ -65,7 +65,8 @@ class SessionSubmission(Submission):
         adjust: Callable[[JobSpec], JobSpec] = lambda spec: spec,
         stem: str = "train",
     ) -> None:
-        found = current(title)
+        with upkeep.naming_a_full_disk(title):
+            found = current(title)
         self._whole = adjust(shape.resolve(given | {"session": title}, found))
         self._ended = found if found and found.about.ending else None
         self._is_new = not found or bool(self._ended)
@@ -90,17 +91,27 @@ class SessionSubmission(Submission):
         if not self._is_new and self.session.about.tie != tie.id:
             replies.catch_up(tie)
             tie.cut(is_session_newer=True)
-        if not fetch:
-            tie.put_copies_away()
+        if not fetch and (changed := tie.put_copies_away()):
+            tie.namespace[delivery.BEFORE_PULL] = changed
+            raise TrainerError(
+                f"The notebook has changed its whole copy of {', '.join(changed)}, and that cannot reach the shards in "
+                f"session {self.spec.session}. The dict {delivery.BEFORE_PULL} now has the copy. Make the change in a "
+                "cell of the session, or run this cell again to go on without it."
+            )
         if tie.pending and (self.spec.world_size > 1 or tie.has_unsent_changes()):
             replies.catch_up(tie)
         self._fetched = fetch
         self._take(source)
-        if tie.pending and self.sends_files and self.sent_files.files:  # The job ahead may yet change them.
+        removed = deleted_files.of(self.session) if self.sends_files and not fetch else []
+        if (
+            tie.pending and self.sends_files and (self.sent_files.files or removed)
+        ):  # The job ahead may yet change them.
             replies.catch_up(tie)
             del self._project, self.sent_files
             with console.collected():
                 self._take(source)
+            removed = deleted_files.of(self.session)
+        self.plan.removed_files = removed
         self.plan.preload, self.plan.cold_reason, self.plan.device_bytes = [], "", {}
         if not self._is_new:  # A later cell may well leave the GPUs alone.
             self.plan.idle_gpu_advice = ""
@@ -123,7 +134,8 @@ class SessionSubmission(Submission):
         spec, earlier = self.spec, (self._ended or self.session).about
         self._tie.later_reads.update(earlier.later_reads)
         self._tie.imports.update(earlier.imports)
-        restoration = self._restoration() if self._ended and not spec.dry_run else None
+        with upkeep.naming_a_full_disk(spec.session or ""):
+            restoration = self._restoration() if self._ended and not spec.dry_run else None
         self._payload = SessionPayload(source, self._tie, spec, restoration, is_portable=self.backend.is_remote)
         if not source.tree.body:
             self._payload.spared = {*self._fetched, *(self._tie.displaced & self._tie.namespace.keys())}
@@ -186,6 +198,7 @@ class SessionSubmission(Submission):
             name=session.name,
             family=spec.session or "",
             work="pool",
+            bytes_sent=self._payload.size,
             created=time.time(),
             folder=str(self.backend.notebook_folder),
             options=shape.shape_of(self._whole) | ({"root": spec.root} if spec.root else {}),

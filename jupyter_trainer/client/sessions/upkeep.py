@@ -2,7 +2,8 @@
 
 import threading
 import time
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
@@ -11,10 +12,11 @@ from ...backends import session_hosts
 from ...capture.session import tie
 from ...capture.session.placeholder import describe, placeholders
 from ...errors import JobNotFoundError, OptionError, TrainerError, did_you_mean
-from ...jobs import sessions
+from ...jobs import home, sessions
 from ...jobs.folder import JobFolder
 from ...jobs.sessions import SessionFolder
 from ...lifecycle import supervision
+from ...runtime.folder import disk
 from ..job import POLL_S, Job
 
 _timers: dict[Path, threading.Timer] = {}
@@ -27,6 +29,18 @@ def named(title: str) -> list[SessionFolder]:
         advice = did_you_mean(title, known) or f" {console.command('sessions')} shows those that there are."
         raise OptionError(f'There is no session "{title}".{advice}')
     return found
+
+
+@contextmanager
+def naming_a_full_disk(title: str) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        if not disk.is_full(error):
+            raise
+        raise TrainerError(
+            f"The disk of {home.home()} is full. Session {title} keeps its values. Make room, and try again."
+        ) from None
 
 
 def running_jobs(session: SessionFolder) -> list[JobFolder]:

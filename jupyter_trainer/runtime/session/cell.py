@@ -12,7 +12,7 @@ from ..context import this_job
 from ..folder.layout import Layout, from_fields
 from ..folder.plan import InSession, Plan
 from ..libraries import state
-from ..libraries.pytorch import lasting
+from ..libraries.pytorch import collectives, lasting
 from ..protocol import messages
 from ..rank import link
 from ..rank.cell import Cell, advice_on_loading
@@ -68,7 +68,7 @@ class SessionCell(Cell):
         if not memory.is_set_up:
             memory.is_set_up = True
             self._set_up_process()
-            lasting.watch_groups()
+            collectives.watch_groups()
         package = self._read_inputs()
         memory.is_portable, memory.is_remote = self.is_portable, link.is_remote
         self._place(set(package.about["devices"]))

@@ -16,7 +16,7 @@ from ..context import this_job
 from ..folder.layout import Layout, load
 from ..folder.plan import Plan
 from ..imports import forget_listings
-from ..libraries.pytorch import lasting
+from ..libraries.pytorch import collectives
 from ..processes import kill_descendants, unseen_thread
 from ..protocol import messages
 from ..protocol.wire import Channel, Message
@@ -29,7 +29,6 @@ from .cell import Memory, SessionCell
 
 LINE = "JUPYTER_TRAINER_KEEPER"
 """The variable with the descriptor of the line to the keeper."""
-_STUCK_S = 5
 
 
 def main() -> NoReturn:
@@ -128,7 +127,7 @@ def _watch(stalls: Stalls, debug_waits: DebugWaits, interrupts: _Interrupts, pla
                 stalls.check()
             elif (order := orders.receive()[0])["kind"] != messages.Interrupt.kind:
                 debug_waits.obey(order)
-            elif plan.world_size > 1 and not answered.wait(_STUCK_S) and lasting.break_groups():
+            elif plan.world_size > 1 and not answered.wait(collectives.STUCK_S) and collectives.break_groups():
                 _say_that_it_was_stuck((plan.session or {})["name"])
     debug_waits.close()
 
