@@ -30,7 +30,7 @@ HONOURS = frozenset(
 
 NO_PYTHON = re.compile(r"python3.*(not found|no such file)", re.IGNORECASE)
 """How engines say that an image lacks it."""
-CARRIED_BYTES = 550_000
+CARRIED_BYTES = 450_000
 """With the runtime, a payload of this size fits the 1 MiB of a Secret."""
 _SYSTEM = {"bin", "boot", "dev", "etc", "lib", "lib64", "opt", "proc", "run", "sbin", "sys", "usr", "jupyter-trainer"}
 _SHARED = {"/tmp", "/var", "/var/tmp", "/home", "/root", "/mnt", "/media", "/srv", "/Users", "/Volumes"}

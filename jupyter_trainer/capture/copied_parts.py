@@ -6,7 +6,7 @@ from typing import Any
 from ..runtime.variables.bulk import of_classes
 from ..runtime.variables.definitions import is_definition
 from ..runtime.variables.patches import Patch, is_written_in_python
-from ..runtime.variables.reducers import pickles_itself
+from ..runtime.variables.reducers import PROTOCOL, pickles_itself
 from ..runtime.variables.references import Walker
 from ..runtime.variables.unpacking import Unpacker
 
@@ -31,6 +31,7 @@ class CopiedParts:
             for part, _ in self._walk(whole)
             if id(part) in names
         ]
+        self._parts = [(name, whole) for name, whole in self._parts if self._is_copied(name, whole)]
         self._patched = {id(patch.target) for patch in patches}
 
     def _walk(self, root: Any) -> list[tuple[Any, Any]]:
@@ -55,6 +56,13 @@ class CopiedParts:
                     f"Reach {name} through {where} inside the cell."
                 )
         return list(found.values())
+
+    def _is_copied(self, name: str, whole: Any) -> bool:
+        """A part that is itself in what the object pickles has travelled as itself, and the cell may well remove it."""
+        try:
+            return self._is_detached(name, whole.__reduce_ex__(PROTOCOL))
+        except Exception:
+            return True
 
     def _is_detached(self, name: str, whole: Any) -> bool:
         return not self._walker.reaching([(name, whole)], {id(self._variables[name])})

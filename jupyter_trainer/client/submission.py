@@ -173,7 +173,7 @@ class Submission:
         """Settle the root, which the backend's folders depend on, and refuse too many files."""
         self.spec, self.backend = self._project.spec, self._project.backend
         self.plan.working_dir, self.plan.remote = self._project.working_dir, asdict(self._remote())
-        self.plan.project = asdict(self._project.for_agents())
+        self._project.describe_in(self.plan)
         self.sent_files.check_size()
         for warning in self._project.warnings():
             console.warn(warning)

@@ -208,7 +208,9 @@ class _Attributes(_Snapshot):
             except ValueError:
                 return cls, {}
         if cls is FunctionType:
-            return cls, {name: getattr(target, name) for name in FUNCTION_FIELDS} | vars(target)
+            # `%autoreload` replaces the last two.
+            fields = (*FUNCTION_FIELDS, "__code__", "__closure__")
+            return cls, {name: getattr(target, name) for name in fields} | vars(target)
         if issubclass(cls, (type, Enum)):
             return cls, {name: value for name, value in vars(target).items() if name not in _CACHES}
         return cls, attributes(target)
@@ -219,6 +221,8 @@ class _Attributes(_Snapshot):
         removed = [name for name in old if name not in now]
         if not changed and not removed and cls is old_class:
             return None
+        if cls is FunctionType and "__closure__" in changed:
+            raise _CannotPatchError
         return Patch(self.target, cls=None if cls is old_class else cls, attributes=changed, removed=removed)
 
     def let_go(self, dead: set[int]) -> None:
