@@ -166,27 +166,29 @@ def lacks_only_results(state: State) -> bool:
     return state.status is Status.FAILED and state.error is None and NOT_ALL_HERE in state.reason
 
 
-def _note_wholeness(folder: JobFolder, state: State, brought: Results) -> None:
-    """A job whose model cannot be loaded here is Failed, until a later try brings that."""
-    if brought.losses or brought.unread or folder.spec.session:
-        return
-    if brought.failures:
-        reason = f"{NOT_ALL_HERE} {brought.failures[0]}"
-        disk.save_state(folder.status, replace(state, status=Status.FAILED, reason=reason))
-    elif state.status is Status.FAILED:
-        disk.save_state(folder.status, replace(state, status=Status.COMPLETE, reason=""))
+def state_after(folder: JobFolder, brought: Results) -> State:
+    """Record and give the job's state. If its model cannot be loaded here it is Failed, until a later try succeeds."""
+    before = state = folder.state()
+    has_run = state.status is Status.COMPLETE or lacks_only_results(state)
+    if has_run and not (brought.losses or brought.unread or folder.spec.session):
+        if brought.failures:
+            state = replace(state, status=Status.FAILED, reason=f"{NOT_ALL_HERE} {brought.failures[0]}")
+        elif state.status is Status.FAILED and brought.ledger:
+            state = replace(state, status=Status.COMPLETE, reason="")
+    if state is not before:
+        disk.save_state(folder.status, state)
+    return state
 
 
 def require_whole(folder: JobFolder, brought: Results) -> None:
     """Raise if a model or a change did not arrive. Where the job has failed and raises its own error, only say so."""
-    problems, state = [*brought.failures, *brought.losses], folder.state()
+    problems, state = [*brought.failures, *brought.losses], state_after(folder, brought)
     if state.status is not Status.COMPLETE and not lacks_only_results(state):
         for problem in problems:
             console.warn(problem)
         if brought.unread:
             console.note(brought.unread)
         return
-    _note_wholeness(folder, state, brought)
     problems += filter(None, [brought.unread])
     if not problems:
         return

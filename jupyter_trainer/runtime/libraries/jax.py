@@ -14,7 +14,7 @@ from .in_notebook import JAX_PREALLOCATES
 _OPTIONS = (
     *("jax_enable_x64", "jax_default_matmul_precision", "jax_default_prng_impl", "jax_threefry_partitionable"),
     *("jax_numpy_rank_promotion", "jax_numpy_dtype_promotion", "jax_debug_nans", "jax_debug_infs", "jax_disable_jit"),
-    "jax_transfer_guard",
+    *("jax_transfer_guard", "jax_num_cpu_devices"),
 )
 """Those that change results. The others say where things are on one machine, or differ by release."""
 

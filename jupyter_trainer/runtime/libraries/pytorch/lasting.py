@@ -7,8 +7,6 @@ from typing import Any
 from ...imports import loaded
 from ...variables.references import Walker, living
 from . import fsdp, sharding
-from .collectives import break_groups as break_groups
-from .collectives import watch_groups as watch_groups
 
 
 def has_shards(value: Any, namespace: dict[str, Any]) -> bool:

@@ -7,7 +7,7 @@ import inspect
 import re
 import sys
 import textwrap
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import lru_cache, partial
 from types import CodeType, FunctionType, ModuleType
 from typing import Any
@@ -19,6 +19,8 @@ from .uses import Step, Use, resolved, steps_in
 _SETTER = re.compile(
     r"set(?!default$|up).*|(enable|disable|use|register)([_A-Z].*)?|configure|update|init|autolog|(\w+_)?seed(_\w+)?"
 )
+_MAY_BE_SETTER = re.compile(r"_?add_\w+|_(set|register)_\w+")
+"""What the source of such a function sets travels, but most set nothing."""
 _REFILLS = {"append", "extend", "insert", "add", "update", "setdefault", "remove", "discard", "pop", "clear"}
 _DEPTH = 4
 
@@ -28,16 +30,23 @@ class Effects:
     places: list[str] = field(default_factory=list)
     hidden: list[str] = field(default_factory=list)
     """The setters that keep what they are given where it cannot be read."""
-    is_carried: bool = False
-    """Whether it sets something that a library's file sees to."""
+    is_known: bool = False
+    """Whether it sets something that a library's file carries, or that is not to travel."""
 
 
 def may_set(use: Use) -> bool:
-    """Tell from the names alone whether `effects_of` could find anything."""
+    """Tell from the names alone whether `effects_of` could find a place or a hidden setter."""
+    return _looks_like_a_setting(use) and not _is_known(use.path)
+
+
+def _looks_like_a_setting(use: Use) -> bool:
     last = use.path.rpartition(".")[2]
-    looks_so = use.kind in ("assign", "refill") or last in _REFILLS or _SETTER.fullmatch(last)
-    is_known = known.is_carried(use.path) or known.is_of_the_process(use.path)
-    return not is_known and bool(looks_so or places.is_irregular(use.path) or _is_users(use))
+    is_setter = _SETTER.fullmatch(last) or _MAY_BE_SETTER.fullmatch(last) or places.is_irregular(use.path)
+    return bool(use.kind in ("assign", "refill") or last in _REFILLS or is_setter or _is_users(use))
+
+
+def _is_known(path: str) -> bool:
+    return known.is_carried(path) or known.is_of_the_process(path)
 
 
 def _is_users(use: Use) -> bool:
@@ -52,11 +61,15 @@ def _own_packages(modules_imported: int) -> set[str]:
 
 def effects_of(use: Use, depth: int = _DEPTH) -> Effects:
     """A path that leads nowhere has none, as its statement cannot have run."""
-    if known.is_carried(use.path):
-        return Effects(is_carried=True)
-    if not may_set(use) or use.library not in sys.modules:
+    if not _looks_like_a_setting(use) or use.library not in sys.modules:
         return Effects()
+    if _is_known(use.path):
+        return Effects(is_known=True)
     try:
+        # Such a getter may hand out a new object each time, which then is the notebook's own.
+        getter = use.path.partition("()")[0] + "()"
+        if "()" in use.path and places.value_at(getter) is not places.value_at(getter):
+            return Effects()
         return _of_assignment(use) if use.kind in ("assign", "refill") else _of_call(use, depth)
     except Exception:
         return Effects()
@@ -82,11 +95,12 @@ def _of_call(use: Use, depth: int) -> Effects:
         return _inside(function, whole, depth)
     if last in _REFILLS and isinstance(getattr(function, "__self__", None), places.CONTAINERS):
         return Effects([_name_of(whole, "[:]")])
-    if known.is_carried(f"{getattr(function, '__module__', '')}.{last}"):
-        return Effects(is_carried=True)
-    if known.is_of_the_process(f"{use.path}({use.key!r})") or not (
-        _SETTER.fullmatch(last) or places.is_irregular(use.path)
-    ):
+    if _is_known(f"{getattr(function, '__module__', '')}.{last}") or _is_known(f"{use.path}({use.key!r})"):
+        return Effects(is_known=True)
+    if _MAY_BE_SETTER.fullmatch(last):
+        pair = _pair_for(use) if last.startswith("_set") else None
+        return Effects([pair]) if pair else replace(_inside(function, whole, depth), hidden=[])
+    if not _SETTER.fullmatch(last) and not places.is_irregular(use.path):
         return Effects()
     # Setting a seed again would rewind its generator.
     is_seed = "seed" in last.lower()
@@ -95,7 +109,7 @@ def _of_call(use: Use, depth: int) -> Effects:
     if use.kind != "do":
         return Effects()
     found = Effects() if last == "init" else _inside(function, whole, depth)
-    if found.hidden or not (found.is_carried or (found.places and not is_seed)):
+    if found.hidden or not (found.is_known or (found.places and not is_seed)):
         is_deeper = found.hidden and all(each.partition(".")[0] != use.library for each in found.hidden)
         found.hidden = found.hidden if is_deeper else [use.path]
     return found
@@ -129,7 +143,7 @@ def _inside(function: Any, whole: str, depth: int) -> Effects:
         # A function of the user's that hands on a variable most likely has it changed, as a model by its weights.
         is_about_a_variable = use.subject and "seed" not in use.path.lower()
         found.hidden += [] if is_about_a_variable or known.changes_no_result(use.path) else effects.hidden
-        found.is_carried |= effects.is_carried
+        found.is_known |= effects.is_known
     return found
 
 

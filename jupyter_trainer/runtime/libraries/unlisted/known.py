@@ -33,10 +33,12 @@ _CARRIED = _any_of(
 )
 _OF_THE_PROCESS = _any_of(
     r"(IPython|ipykernel|ipywidgets|jupyter_trainer|matplotlib_inline|__main__|debugpy)\..*|.*\.set_trace",
-    r"(asyncio|atexit|faulthandler|gc|resource|signal|threading|tracemalloc)\..*",
-    r"sys\.(?!set_int_max_str_digits).*|builtins\.(input|display|get_ipython)|os\.(set|register).*|getpass\..*",
-    r"(matplotlib(\.pyplot)?|pylab)\.(use|setp|set_loglevel)",
+    r"(asyncio|atexit|faulthandler|resource|signal|threading|tracemalloc)\..*|gc\.(en|dis)able",
+    r"sys\.(std.*|modules.*|meta_path.*|\w*hooks?|settrace|setprofile|addaudithook|executable|prefix)",
+    r"builtins\.(input|display|get_ipython)|os\.(set|register).*|getpass\..*",
+    r"(matplotlib(\.pyplot)?|pylab)\.(use|setp|set_loglevel)|pandas\.plotting\..*",
     r"torch\.(set_num_interop_threads|(cuda|mps|xpu|accelerator)\.(.*\.)?(set|init).*)",
+    r"(mimetypes|PIL\.Image)\.init|polars\.(en|dis)able_string_cache",
     r"tensorflow\.config\.(.*\.)?set_(memory_growth|visible_devices|\w+_device_configuration|\w+_threads)",
     r"jax\.config\.update\('jax_(platform|cuda|rocm|compilation_cache).*",
 )

@@ -37,6 +37,11 @@ _IRREGULAR: dict[str, tuple[Callable[..., Any], Callable[..., object]]] = {
         ("multiprocessing.set_start_method", "torch.multiprocessing.set_start_method"),
         (lambda m: m.get_start_method(allow_none=True), lambda m, method: m.set_start_method(method, force=True)),
     ),
+    "torch.backends.cuda.allow_fp16_bf16_reduction_math_sdp": (
+        lambda m: m.fp16_bf16_reduction_math_sdp_allowed(),
+        lambda m, is_on: m.allow_fp16_bf16_reduction_math_sdp(is_on),
+    ),
+    "torch.set_default_tensor_type": (lambda m: m.Tensor().type(), lambda m, name: m.set_default_tensor_type(name)),
     "jax.config.update": (lambda m, key: m.values[key], lambda m, key, value: m.update(key, value)),
 }
 """The getter and the setter for each of these paths. Both are given what the path's last name belongs to."""
@@ -65,6 +70,8 @@ def _evaluate(node: ast.expr, module: Any) -> Any:
         return getattr(module, node.id)
     if isinstance(node, ast.Attribute):
         return getattr(_evaluate(node.value, module), node.attr)
+    if isinstance(node, ast.Call):
+        return _evaluate(node.func, module)()
     assert isinstance(node, ast.Subscript)
     return _evaluate(node.value, module)[ast.literal_eval(node.slice)]
 
@@ -174,9 +181,10 @@ def place_named(name: str) -> Place:
 
 def _getter_for(owner: Any, setter: str, keys: list[str]) -> Any:
     what = re.sub(r"^(set|enable|disable|use)", "", setter)
-    names = [f"get{what}"] if setter.startswith("set") else []
+    names = [setter.replace("set", "get", 1)] if setter.startswith(("set", "_set")) else []
     names += [f"is{what}_enabled", f"are{what}_enabled", f"{what[1:]}_enabled", f"get{what}_enabled", f"is{what}"]
-    names += [what[1:]] if setter.startswith("set_") and "_" in what[1:] else []  # One word may be a verb.
+    if re.fullmatch(r"set(_[a-z]+_|[A-Z][a-z]+[A-Z]).*", setter):  # A single word may be a verb.
+        names.append(what[1:] if what[0] == "_" else what[0].lower() + what[1:])
     for getter in filter(callable, (getattr(owner, name, None) for name in names if what or name == "get")):
         with suppress(TypeError):  # It takes other arguments.
             with suppress(ValueError):  # It is compiled, and does not tell.

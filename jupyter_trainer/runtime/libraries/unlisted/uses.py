@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterable, Iterator
 from typing import Any, NamedTuple
 
 _FUNCTIONS = (ast.FunctionDef, ast.AsyncFunctionDef, ast.Lambda)
+_GIVES_SETTINGS = re.compile(r"\bget\w*(config|context|options|settings|registry)$", re.IGNORECASE)
 _FIRST_NAME = re.compile(r"\w+")
 
 
@@ -106,6 +107,8 @@ def _path_of(node: ast.AST) -> str | None:
             return f"{path}.{name}"
         case ast.Subscript(value=whole, slice=ast.Constant(value=str() | int() as key)) if path := _path_of(whole):
             return f"{path}[{key!r}]"
+        case ast.Call(func=getter, args=[], keywords=[]) if (path := _path_of(getter)) and _GIVES_SETTINGS.search(path):
+            return f"{path}()"
     return None
 
 
