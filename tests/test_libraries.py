@@ -93,23 +93,35 @@ def test_module_that_was_edited_or_holds_a_lock_is_named_and_the_advice_works(ke
     (folder / "helper.py").write_text("rate = 1\nguard = None")
     kernel.run("import helper, importlib, threading; helper.guard = threading.Lock()")
     (folder / "helper.py").write_text("rate = 22\nguard = None")
-    warnings = kernel.run("%%train\nhelper.rate").warnings
-    assert "helper.py has been edited since this kernel imported it" in warnings
-    assert "The job gets helper.guard as its import leaves it, since helper.guard is a threading.Lock" in warnings
+    cell = kernel.run("%%train\nhelper.rate")
+    assert (cell.result, "helper has been edited since this kernel imported it" in cell.said("note")) == ("1", True)
+    assert "The job gets helper.guard as its import leaves it, since helper.guard is a threading.Lock" in cell.warnings
     assert not kernel.run("%%train\n1").warnings
     kernel.run("importlib.reload(helper);")
-    assert not kernel.run("%%train\nhelper.rate").warnings
+    cell = kernel.run("%%train\nhelper.rate")
+    assert (cell.result, cell.said("note", "warning")) == ("22", "")
 
 
-def test_variable_that_was_a_part_of_a_copied_object_is_named(kernel):
-    kernel.run(
+@pytest.fixture
+def copying(new_kernel, tmp_path):
+    """A kernel with a library whose objects pickle copies of their parts."""
+    (site := tmp_path / "site-packages").mkdir()
+    (site / "copying.py").write_text(
         "class Layer: weight = 0\nclass Model:\n"
-        "    def __init__(self, weight): self.base = Layer(); self.base.weight = weight\n"
-        "    def __reduce__(self): return Model, (self.base.weight,)\nmodel = Model(1); base = model.base"
+        "    def __init__(self, weight, rates):\n"
+        "        self.base, self.rates = Layer(), list(rates); self.base.weight = weight\n"
+        "    def __reduce__(self): return Model, (self.base.weight, tuple(self.rates))"
     )
-    warnings = kernel.run("%%train\nmodel.base.weight = 2").warnings
-    assert "base keeps its old state, and is no longer a part of model" in warnings
-    assert kernel.value("model.base.weight") == 2
+    kernel = new_kernel(PYTHONPATH=str(site))
+    kernel.run("from copying import Model; model = Model(1, [1])")
+    return kernel
+
+
+def test_variable_that_was_a_part_of_a_copied_object_is_an_error(copying):
+    copying.run("base = model.base")
+    error = copying.refusal("%%train\nmodel.base.weight = 2")
+    assert "base keeps its old state, and is no longer a part of model" in error
+    assert copying.value("model.base.weight") == 2
 
 
 def test_settings_travel_both_ways(new_kernel):
@@ -125,27 +137,22 @@ def test_settings_travel_both_ways(new_kernel):
     assert kernel.run(f"%%train\n{change}\n{show}").stdout == kernel.run(show).stdout
 
 
-def test_change_that_cannot_be_seen_is_named_and_the_advice_works(kernel):
+def test_change_that_cannot_be_seen_is_an_error_and_the_advice_works(kernel):
     kernel.run(
-        "class Counter:\n    def __init__(self): self.total = 0\n    def __reduce__(self): return Counter, ()\n"
-        "counter = Counter()"
+        "class Run:\n    def __init__(self): self.pid = 0\n    def __reduce__(self): return Run, ()\nrun = Run()"
     )
-    assert not kernel.run("%%train\nprint(counter.total)").warnings
-    warnings = kernel.run("%%train\ncounter.total += 2").warnings
-    assert "What the cell did to counter did not come back, as its class leaves out .total" in warnings
-    kernel.run("%%train\ncounter.total += 2; total = counter.total")
-    assert kernel.value("[counter.total, total]") == [0, 2]
+    assert not kernel.run("%%train\nprint(run.pid)").warnings
+    error = kernel.refusal("%%train\nrun.pid += 2; pid = run.pid")
+    assert "What the cell did to run did not come back, as its class leaves out .pid" in error
+    assert kernel.value("[run.pid, pid]") == [0, 2]
 
 
-def test_part_that_the_cell_changes_apart_from_its_whole_is_named_and_the_advice_works(kernel):
-    kernel.run(
-        "class Model:\n    def __init__(self, rates): self.rates = list(rates)\n"
-        "    def __reduce__(self): return Model, (tuple(self.rates),)\nmodel = Model([1]); rates = model.rates"
-    )
-    assert not kernel.run("%%train\nprint(rates, model.rates)").warnings
-    warnings = kernel.run("%%train\nrates.append(2); print(model.rates)").warnings
-    assert "In the job, model had a copy of rates, and did not see the cell change it" in warnings
-    assert kernel.run("%%train\nmodel.rates.append(3); print(model.rates)").stdout == "[1, 2, 3]\n"
+def test_part_that_the_cell_changes_apart_from_its_whole_is_an_error_and_the_advice_works(copying):
+    copying.run("rates = model.rates")
+    assert not copying.run("%%train\nprint(rates, model.rates)").warnings
+    error = copying.refusal("%%train\nrates.append(2); print(model.rates)")
+    assert "In the job, model had a copy of rates, and did not see the cell change it" in error
+    assert copying.run("%%train\nprint(model.rates)").stdout == "[1, 2]\n"
 
 
 def test_change_is_made_wholly_or_not_at_all(kernel):
@@ -156,19 +163,22 @@ def test_change_is_made_wholly_or_not_at_all(kernel):
 
 
 @pytest.mark.slow
-def test_tensor_without_its_graph_is_named_when_backward_fails_and_the_advice_works(kernel):
+def test_backward_through_a_graph_that_stayed_behind_is_refused_and_the_advice_works(kernel):
     kernel.run("import torch; w = torch.ones(2, requires_grad=True); loss = (w * 2).sum()")
-    assert "loss went to the job without the graph" in kernel.attempt("%%train\nloss.backward()").traceback
+    assert "loss was computed in another process" in kernel.attempt("%%train\nloss.backward()").traceback
     assert not kernel.run("%%train\nloss = (w * 2).sum(); loss.backward()").warnings
     assert kernel.value("w.grad.tolist()") == [2, 2]
     kernel.run("%%train\nlater = (w * 3).sum()")
-    assert "later came back from a job without the graph" in kernel.attempt("later.backward()").said()
-    assert not kernel.attempt("torch.ones(1).backward()").said()
+    assert "later was computed in another process" in kernel.refusal("(later + w.sum()).backward()")
 
 
-def test_environment_comes_back_and_a_change_of_folder_is_named(kernel, folder):
-    (folder / "inner").mkdir()
+def test_environment_comes_back(kernel):
     kernel.run("import os; os.environ['OLD_FLAG'] = '1'")
     assert not kernel.run("%%train\nos.environ['NEW_FLAG'] = '2'; del os.environ['OLD_FLAG']").warnings
     assert kernel.value("[os.environ.pop('NEW_FLAG'), 'OLD_FLAG' in os.environ]") == ["2", False]
-    assert "working folder lasted only for the job" in kernel.run("%%train\nos.chdir('inner')").warnings
+
+
+@pytest.mark.backends("local", "folders")
+def test_working_folder_comes_back(kernel, folder):
+    assert not kernel.run("%%train\nimport os; os.mkdir('inner'); os.chdir('inner')").warnings
+    assert kernel.value("os.getcwd()") == str(folder / "inner")

@@ -37,7 +37,7 @@ class CopiedParts:
     def _walk(self, root: Any) -> list[tuple[Any, Any]]:
         return list(self._walker.walk(root))[1:]
 
-    def warnings(self, changed: Container[str], assigned: Container[str]) -> list[str]:
+    def problems(self, changed: Container[str], assigned: Container[str]) -> list[str]:
         """`changed` names the variables that reach a change, as the job has seen them."""
         found = {}
         for name, whole in self._parts:

@@ -19,7 +19,7 @@ from ..runtime.variables.ledger import Ledger
 from ..runtime.variables.packing import Package
 from ..runtime.variables.store import Store
 from ..runtime.variables.unpacking import Unpacker
-from . import cut_graphs, project
+from . import project
 from .environment import missing_module_advice
 
 
@@ -76,8 +76,6 @@ def hint(error: BaseException, layout: Layout, notebook: dict[str, Any], *, is_r
         return _device_hint(layout)
     if type(error).__name__ == "OutOfMemoryError":
         return _memory_hint(layout)
-    if cut_graphs.is_failure(error):
-        return cut_graphs.hint_for_job(Package.from_bytes(layout.inputs.read_bytes()).about.get("without_graphs", []))
     if is_remote and (secret := _missing_secret(error)):
         return f"Credentials stay on the notebook's machine. Set {secret} there, and give --secret-env {secret}."
     quoted = re.search(r"'(\w+)'", str(error))
@@ -125,9 +123,8 @@ def _memory_hint(layout: Layout) -> str | None:
     if not held:
         return None
     return (
-        f"The job's inputs take {naturalsize(held)} of GPU memory until it ends, even those that the cell lets go of, "
-        "such as old gradients. Drop those in an earlier cell, as with `optimizer.zero_grad()`, or make the model in "
-        "a --session."
+        f"The job's inputs took {naturalsize(held)} of GPU memory, old gradients included. Drop what the cell does not "
+        "need at its start, with `del` or `optimizer.zero_grad()`."
     )
 
 

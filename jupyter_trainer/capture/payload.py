@@ -8,6 +8,7 @@ import sys
 from collections.abc import Callable, Collection, Iterable
 from dataclasses import asdict
 from functools import cached_property
+from itertools import filterfalse
 from pathlib import Path
 from typing import Any
 
@@ -20,17 +21,17 @@ from ..runtime.folder.layout import Layout, write_atomically
 from ..runtime.folder.plan import CHOICES, OUTSIDE_MODULES, SITE, STDLIB
 from ..runtime.imports import loaded
 from ..runtime.libraries import state
-from ..runtime.variables import holders, inputs, names, singletons, small_values, tensors
+from ..runtime.variables import holders, inputs, names, own_modules, singletons, small_values, tensors
 from ..runtime.variables.bulk import of_classes
 from ..runtime.variables.definitions import is_importable
 from ..runtime.variables.inputs import Needs
 from ..runtime.variables.ledger import SCALARS, Ledger
 from ..runtime.variables.packing import Package, Packer
-from ..runtime.variables.references import with_graphs
 from ..runtime.variables.store import Store
-from . import compiled, history, origins, set_order
+from . import autoreload, compiled, history, origins, set_order
 from .modules import name_in_job
 from .scope import needs_of, surely_assigned
+from .session.computed_names import reaches_any_variable
 from .sketch import function_sources, module_sources
 from .source import Source
 from .surroundings import Surroundings
@@ -58,12 +59,16 @@ class Payload:
                 advice = did_you_mean(name, namespace) or " Define it first."
                 raise OptionError(f'--in names "{name}", but the notebook has no such variable.{advice}')
             self.needs.certain.append(name)
+        if _goes_through_variables(source, self.needs):
+            self.needs.possible += _users_variables(namespace)
         self._widen(self.needs)
         self.packer = Packer(namespace, Ledger(keeps_batches=True), is_portable=is_portable)
         self.sent, self.left_behind = inputs.pack(self.packer, self.needs, extra=extra, done=self._there_already())
         self._surroundings = Surroundings(self.packer, self.needs, source.tree)
         if of_classes(self.packer.ledger.objects.values(), lambda cls: issubclass(cls, (set, frozenset))):
             set_order.refuse_numbering(source.tree, namespace | (extra or {}), self._arrives_from_notebook)
+        edited = filterfalse(autoreload.has_followed, own_modules.edited(self._surroundings.imports))
+        self._edited = {name: own_modules.imported_text(name) for name in edited}
         self._sizes = self.packer.sizes()
         self.size = sum(self._sizes.values())
         if self.size > limits.VARIABLES_BYTES:
@@ -96,6 +101,13 @@ class Payload:
     def warnings(self) -> list[str]:
         """In what the job may differ from the plain cell, as far as that can be told now."""
         return self._surroundings.warnings
+
+    def notes(self) -> list[str]:
+        return [
+            f"{name} has been edited since this kernel imported it. The job runs the old code, as a plain cell would; "
+            f"importlib.reload({name}) or %autoreload brings the new."
+            for name in self._edited
+        ]
 
     def replaces_unread(self, name: str) -> bool:
         """Whether the cell surely assigns that variable before it, or a function that it calls, can read it."""
@@ -166,9 +178,11 @@ class Payload:
             **extras,
         )
         if self._may_free(packer.ledger):
-            package.about["pins"] = asdict(holders.pins_of(packer.ledger, self.namespace, self._jobs_names(), self))
+            cell = (self._jobs_names(), self.needs.deleted, self.needs.assigned)
+            package.about["pins"] = asdict(holders.pins_of(packer.ledger, self.namespace, self, *cell))
+        package.about["edited"] = {name: text.decode("latin-1") for name, text in self._edited.items()}
         package.about.update(left_behind=self.left_behind, of_helpers=sorted(self.needs.of_helpers))
-        package.about.update(on_the_cpu=self._left_on_the_cpu(), without_graphs=with_graphs(self.values))
+        package.about.update(on_the_cpu=self._left_on_the_cpu())
         classes = origins.class_sources(self.packer.ledger.objects.values(), self.namespace.get("In"))
         package.about.update(classes=classes, imports=origins.import_lines(self.namespace))
         return package
@@ -192,6 +206,17 @@ class Payload:
         self._write_cell(layout)
         write_atomically(layout.inputs, package.to_bytes())
         return int(sum(package.about["sizes"].values()))
+
+
+def _goes_through_variables(source: Source, needs: Needs) -> bool:
+    """Tell whether it has `globals().items()` or the like, which passes over a missing variable in silence."""
+    if not needs.looks_up_text or needs.words.isdisjoint({"items", "values", "get"}):
+        return False
+    return reaches_any_variable(compile(source.tree, "<cell>", "exec", ast.PyCF_ALLOW_TOP_LEVEL_AWAIT))
+
+
+def _users_variables(namespace: dict[str, Any]) -> list[str]:
+    return [name for name in namespace if not name.startswith("_") and name not in ("In", "Out")]
 
 
 def call_payload(function: Callable[..., Any], arguments: dict[str, Any], *, is_portable: bool) -> Payload:

@@ -17,10 +17,10 @@ from ..runtime.variables.memory import for_each
 from ..runtime.variables.packing import Package
 from ..runtime.variables.patches import Patch, in_order
 from ..runtime.variables.references import Walker
-from ..runtime.variables.reply import PATCHES, VALUE
+from ..runtime.variables.reply import PATCHES, REPLACEMENTS, VALUE
 from ..runtime.variables.store import Store
 from ..runtime.variables.unpacking import Unpacker
-from . import compiled, cut_graphs, returned
+from . import compiled, replacing, returned
 from .copied_parts import CopiedParts
 
 _log = logging.getLogger(__name__)
@@ -80,11 +80,25 @@ class Results:
 def in_place(layout: Layout, namespace: dict[str, Any], ledger: Ledger) -> Results:
     """Make the job's changes to the very objects that were sent."""
     results = Results(ledger)
+    about: dict[str, Any] = {}
     if layout.results.exists():  # First, as a library that the results bring in may read these when it is imported.
         with layout.results.open("rb") as file, suppress(ValueError):  # Loading says that it is damaged.
-            set_environment(json.loads(file.readline()).get("environment", {}))
+            about = json.loads(file.readline())
+    set_environment(about.get("environment", {}))
     _receive(layout, namespace, results, spared=set())
+    if folder := about.get("folder"):
+        _enter(folder, about["is_folder_in_project"], results)
     return results
+
+
+def _enter(folder: str, is_in_project: bool, results: Results) -> None:
+    """Follow the cell into another working folder."""
+    try:
+        if is_in_project:  # An empty folder does not come back with the files.
+            os.makedirs(folder, exist_ok=True)
+        os.chdir(folder)
+    except OSError as error:
+        results.notes.append(f"The notebook stays in its folder, as it cannot enter {folder}: {error.strerror}.")
 
 
 def set_environment(variables: dict[str, str | None]) -> None:
@@ -168,11 +182,13 @@ def _receive(layout: Layout, namespace: dict[str, Any], results: Results, spared
             where = _where(step.target, namespace, results)
             results.failures.append(f"A change to {where} could not be made: {type(error).__name__}: {error}.")
     if parts:
-        results.warnings += parts.warnings(results.changed, results.values)
+        results.losses += parts.problems(results.changed, results.values)
+    replacements = results.values.pop(REPLACEMENTS, ())
+    if replacements and not results.inputs:
+        pairs = [(reply.ledger.objects[old], new) for old, new in replacements if old in reply.ledger.objects]
+        results.losses += replacing.replace_everywhere(pairs, namespace, results.values, results.deleted)
     _settle(reply, results, has_several_ranks=package.about.get("ranks", 1) > 1)
     results.environment = package.about.get("environment", {})
-    cut = package.about.get("without_graphs", ())
-    cut_graphs.note_returned({name: results.values[name] for name in cut if name in results.values})
     reply.keep_notes(PATCHES)  # A patch makes its tensor only now.
     results.notes += _notes(reply, _changed_models(namespace, results) if reply.notes_by_part[PATCHES] else [])
     results.settings = reply.extras["random"]
@@ -214,6 +230,8 @@ def _decode(reply: Unpacker, results: Results, weights: list[int]) -> list[Patch
                 (unloaded if isinstance(reply.error_in(content), ImportError) else results.failures).append(text)
         elif name == VALUE:
             results.value = None if reply.problem(value) else value
+        elif name == REPLACEMENTS:
+            results.values[name] = [pair for pair in value if not reply.problem(pair)]
         elif problem := reply.problem(value):
             results.unloaded[name] = problem
             unloaded.append(f'"{name}" cannot be loaded here: {problem.rstrip(".")}.')

@@ -55,8 +55,9 @@ class _NumberingError(Exception):
 
 def refuse_numbering(tree: ast.Module, namespace: dict[str, Any], is_sent: Callable[[Any], bool]) -> None:
     """Raises `TrainerError` if a set of strings that `is_sent` goes straight to `enumerate`, `zip` or `list`."""
+    reader = _Reader(is_sent)
     try:
-        _Reader(is_sent).read(tree, _Scope(namespace))
+        reader.read(tree, _Scope(namespace))
     except _NumberingError as use:
         place, expression, function, value = use.args
         path = Walker(namespace, into_classes=True).locate({n: v for n, v in namespace.items() if is_sent(v)}, value)
@@ -65,11 +66,17 @@ def refuse_numbering(tree: ast.Module, namespace: dict[str, Any], is_sent: Calla
             f"{place} passes the set {named} to {function}(). A set of strings has another order in a job, so the "
             f"result would not be this notebook's. Use sorted({expression}), there and wherever else its order matters."
         ) from None
+    finally:
+        # A scope and its functions hold each other, and would keep the notebook's values alive.
+        for scope in reader.scopes:
+            scope.own, scope.outer = {}, {}
 
 
 class _Reader:
     def __init__(self, is_sent: Callable[[Any], bool]) -> None:
         self._is_sent = is_sent
+        self.scopes: list[_Scope] = []
+        """Those in which a function has been defined."""
         self._assigned: dict[tuple[int, str], list[Any]] = {}
         """The attributes that the code has set so far, by their owner's id and their name."""
         self._calls: dict[tuple[Any, ...], Any] = {}
@@ -79,6 +86,7 @@ class _Reader:
         match node:
             case ast.FunctionDef() | ast.AsyncFunctionDef():
                 scope.own[node.name] = [_Function(node, scope)]
+                self.scopes.append(scope)
             case ast.Assign(targets, value):
                 self._assign_all(targets, value, scope)
             case ast.AnnAssign(target, _, value) | ast.NamedExpr(target, value) if value:

@@ -188,6 +188,8 @@ class Submission:
         if self.payload:
             for warning in self.payload.warnings():
                 console.warn(warning)
+            for note in self.payload.notes():
+                console.note(note)
             if self.backend.is_remote:
                 library_checks.note_missing_secrets(self.payload, plan.own_env)
             plan.device_bytes, plan.asks_for_gpus = self.payload.device_sizes, bool(spec.gpus)

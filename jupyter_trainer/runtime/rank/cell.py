@@ -66,7 +66,8 @@ class Cell:
         placement.begin_job(package.about.get("devices", ()), this_job.local_rank if plan.world_size > 1 else None)
         inputs = Unpacker(package, store, namespace, Ledger(keeps_batches=True))
         state.restore_early(inputs.extras["ambient"])
-        own_modules.import_all(inputs.extras["imports"])
+        with own_modules.as_in_notebook(package.about.get("edited", {})):
+            own_modules.import_all(inputs.extras["imports"])
         self._load(inputs)
         own_modules.apply(own_modules.take_from(namespace))
         self.ledger = inputs.ledger
@@ -183,6 +184,7 @@ class Cell:
             extras = {"random": self._settings.changes(), "compiled": artifacts and store.put(artifacts)}
             package = self._reply.pack(store, self._value, self._words, **extras)
             self._describe_process(package.about)
+            package.about["losses"] = [*package.about.get("losses", ()), *self._reply.unseen_changes]
             paths.hand_over(package.about, self.namespace)
         results = [*package.about["sizes"], *package.about.get("changed", ())]
         package.about["scalars"] = small_values.among({name: self.namespace.get(name) for name in results})
@@ -199,7 +201,10 @@ class Cell:
         about["environment"] = (
             self._process.variables(literals | self._shell.variables_set) if self._plan.only is None else {}
         )
-        about["warnings"] += self._process.warnings() + lone_ranks.warnings(self.namespace, about["changed"], words)
+        if self._plan.only is None and (folder := self._process.new_folder()):
+            about["folder"] = paths.in_notebook(folder)
+            about["is_folder_in_project"] = about["folder"] != folder
+        about["warnings"] += lone_ranks.warnings(self.namespace, about["changed"], words)
 
 
 def _adjust_to_job(library: libraries.Library) -> None:

@@ -81,11 +81,13 @@ def _install() -> None:
     # A debugger's user would step into them.
     when_imported("debugpy", lambda _: vars(builtins).update({_AFTER_STATEMENT: bool, _IN_LOOP: bool}))
     lifetimes.after_dropping_tensors(partial(_Moment, 0.05))
-    collect, look = gc.collect, _Moment(1, share=0.1, with_cycles=True)
+    collect, before, after = gc.collect, _Moment(1, share=0.1, with_cycles=True), _Moment(1, share=0.1)
 
     @functools.wraps(collect)
     def look_and_collect(*arguments: Any, **options: Any) -> int:
-        look()
-        return collect(*arguments, **options)
+        before()
+        collected = collect(*arguments, **options)
+        after()  # The memory of what has just been collected is free only now.
+        return collected
 
     gc.collect = look_and_collect

@@ -2,6 +2,7 @@
 
 import os
 import re
+from contextlib import suppress
 
 _OF_THE_JOB = re.compile(r"MASTER_.*|.*RANK|.*WORLD_SIZE|.*_VISIBLE_DEVICES|TF_CONFIG|PATH|PYTHONPATH|LD_.*")
 
@@ -21,7 +22,8 @@ class ProcessState:
             if name not in self._secrets and not _OF_THE_JOB.fullmatch(name)
         }
 
-    def warnings(self) -> list[str]:
-        if not os.path.isdir(os.curdir) or os.path.samefile(os.curdir, self._folder):
-            return []
-        return ["The cell's change of the working folder lasted only for the job. Make it in a plain cell."]
+    def new_folder(self) -> str | None:
+        """Give the working folder, if the cell has changed it."""
+        with suppress(FileNotFoundError):  # The cell has removed it.
+            return None if os.getcwd() == self._folder else os.getcwd()
+        return None

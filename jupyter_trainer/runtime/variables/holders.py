@@ -5,7 +5,7 @@ Any doubt makes an object count as held by someone else, which only keeps it ali
 
 import sys
 from collections import Counter
-from collections.abc import Container, Iterable
+from collections.abc import Collection, Container, Iterable
 from dataclasses import dataclass
 from types import FrameType, ModuleType
 from typing import Any
@@ -34,6 +34,19 @@ class Pins:
     numbers: list[int]
     batches: list[tuple[int, int, bool]]
     """The first number and the length of each batch, and whether any container in it is pinned."""
+    to_delete: list[str]
+    to_assign: list[str]
+    """These variables were not sent, and hold inputs. The cell deletes or assigns them."""
+    numbers_after: list[int]
+    """What is still pinned once it has done so to all of them."""
+
+    def advance(self, namespace: dict[str, Any]) -> bool:
+        """For the job: unpin what only those variables held, if the time for that has come."""
+        is_due = namespace.keys().isdisjoint(self.to_delete) and namespace.keys() >= set(self.to_assign)
+        if not is_due or self.numbers == self.numbers_after:
+            return False
+        self.numbers = self.numbers_after
+        return True
 
 
 def reference_counts(objects: list[Any]) -> list[int]:
@@ -51,7 +64,7 @@ class Graph:
     """The references among a ledger's objects and whatever lies between them."""
 
     def __init__(self, ledger: Ledger, namespace: dict[str, Any]) -> None:
-        self._numbered, self._walker = ledger.numbers, Walker(namespace)
+        self._numbered, self._namespace, self._walker = ledger.numbers, namespace, Walker(namespace)
 
     def children(self, objects: Iterable[Any]) -> list[Any]:
         """List what they hold, with repeats, but for the numbers and texts that have no number."""
@@ -71,9 +84,13 @@ class Graph:
         ends = next(iter(items)), next(reversed(items))
         return all(type(each) in _PLAIN and id(each) not in self._numbered for each in ends)
 
-    def references_from(self, roots: list[Any]) -> Counter[int]:
-        """Count by id what the roots hold, also through objects of ours and through any that nothing else holds."""
-        counts, entered, level = Counter[int](), set(map(id, roots)), roots
+    def references_from(self, roots: list[Any], named: Iterable[str] = ()) -> Counter[int]:
+        """Count by id what the roots and the `named` variables hold.
+
+        That includes what they hold through objects of ours, and through any that nothing else holds.
+        """
+        values = [self._namespace[name] for name in named if name in self._namespace]
+        counts, entered, level = Counter[int](map(id, values)), set(map(id, roots)), [*roots, values]
         while level:
             level = self.children(level)
             counts.update(map(id, level))
@@ -86,7 +103,13 @@ class Graph:
                 if count <= counts[id(obj)] or str(type(obj).__module__).startswith("jupyter_trainer.")
             ]
             entered.update(map(id, level))
+        counts.subtract(map(id, values))  # That list is about to go.
         return counts
+
+    def reaches(self, value: Any, keys: set[int]) -> bool:
+        """Tell whether it is or holds one of the objects with those ids, by a way outside the ledger."""
+        outside = self.reached([value], skip=self._numbered)
+        return not keys.isdisjoint(map(id, [value, *self.children(outside.values())]))
 
     def reached(self, level: list[Any], skip: Container[int] = ()) -> dict[int, Any]:
         """Give those objects and all that they reach by id, but not through those in `skip`."""
@@ -97,17 +120,35 @@ class Graph:
         return found
 
 
-def pins_of(ledger: Ledger, namespace: dict[str, Any], sent: Iterable[str], sender: Any) -> Pins:
-    """For the notebook, once it has packed the variables `sent`. What the `sender` holds does not pin anything."""
-    objects = list(map(ledger.objects.__getitem__, ledger.numbers.values()))
-    known = Graph(ledger, namespace).references_from([sender, own_tables, *objects])
-    known.update(id(namespace[name]) for name in sent if name in namespace)
-    counts = zip(ledger.numbers.items(), reference_counts(objects), strict=True)
-    numbers = [number for (key, number), count in counts if count > known[key]]
+def pins_of(
+    ledger: Ledger, namespace: dict[str, Any], sender: Any, sent: Collection[str], deleted: set[str], assigned: set[str]
+) -> Pins:
+    """For the notebook, once it has packed the variables `sent` for a cell that deletes and assigns those names.
+
+    What the `sender` holds does not pin anything.
+    """
+    graph, objects = Graph(ledger, namespace), list(map(ledger.objects.__getitem__, ledger.numbers.values()))
+
+    def pinned_but_by(variables: Iterable[str]) -> dict[int, int]:
+        known = graph.references_from([sender, own_tables, *objects], variables)
+        counts = zip(ledger.numbers.items(), reference_counts(objects), strict=True)
+        return {key: number for (key, number), count in counts if count > known[key]}
+
+    pinned = pinned_but_by(sent)
+    data = {id(obj) for obj in objects if id(obj) in pinned and not is_definition(obj)}
+    unsent = (name for name in (deleted | assigned).difference(sent) if name in namespace)
+    leaving = [name for name in unsent if graph.reaches(namespace[name], data)]
+    after = pinned_but_by([*sent, *leaving]) if leaving else pinned
     held_once = next(map(sys.getrefcount, [object()])) + 1
     shared = [max(map(sys.getrefcount, batch.objects)) > held_once for batch in ledger.batches]
     batches = zip(ledger.batches, shared, strict=True)
-    return Pins(numbers, [(batch.numbers.start, len(batch.objects), is_pinned) for batch, is_pinned in batches])
+    return Pins(
+        numbers=list(pinned.values()),
+        batches=[(batch.numbers.start, len(batch.objects), is_pinned) for batch, is_pinned in batches],
+        to_delete=[name for name in leaving if name in deleted],
+        to_assign=[name for name in leaving if name not in deleted],
+        numbers_after=list(after.values()),
+    )
 
 
 def unpinned(ledger: Ledger, pins: Pins) -> list[Any]:

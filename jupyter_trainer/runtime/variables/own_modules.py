@@ -10,10 +10,11 @@ import os
 import pickle
 import sys
 from collections.abc import Callable, Container, Iterable, Iterator
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from functools import partial
 from importlib import import_module
+from importlib.machinery import SourceFileLoader
 from pathlib import Path
 from types import ModuleType
 from typing import Any
@@ -44,6 +45,7 @@ class _Import:
 
 
 _imports: dict[str, _Import] = {}
+_notebooks_texts: dict[str, bytes] = {}
 
 
 def watch() -> None:
@@ -72,13 +74,14 @@ def is_users_class(cls: type) -> bool:
 def _remember(module: ModuleType) -> None:
     if len(_imports) < _MOST_MODULES or module.__name__ in _imports:
         looks = {path: (value, _contents_of(value)) for path, value in _globals_of(module)}
-        _imports[module.__name__] = _Import(module, _source_of(module), looks)
+        _imports[module.__name__] = _Import(module, source_of(module), looks)
 
 
 def settle() -> None:
     """Count all modules as fresh in their present state."""
     for each in _current():
         _remember(each.module)
+        _imports[each.module.__name__].source = each.source
 
 
 def _current() -> list[_Import]:
@@ -127,10 +130,35 @@ def _contents_of(value: Any) -> Any:
     return file.hash.digest()
 
 
-def _source_of(module: ModuleType) -> bytes:
+def source_of(module: ModuleType) -> bytes:
+    """Give the text that an import would run now."""
     with suppress(OSError):  # It has been removed, which the job's import will say.
-        return hashlib.sha256(Path(module.__file__ or "").read_bytes()).digest()
+        return _notebooks_texts.get(module.__name__) or Path(module.__file__ or "").read_bytes()
     return b""
+
+
+def imported_text(module: str) -> bytes:
+    return _imports[module].source
+
+
+@contextmanager
+def as_in_notebook(texts: dict[str, str]) -> Iterator[None]:
+    """Import those modules from these texts, which the notebook has imported, and not from their edited files."""
+    loader: Any = SourceFileLoader
+    from_file = loader.get_code
+
+    def get_code(self: SourceFileLoader, name: str) -> Any:
+        text = _notebooks_texts.get(name)
+        return self.source_to_code(text, self.path) if text else from_file(self, name)
+
+    # Each character stands for a byte, so that the file's own encoding holds.
+    _notebooks_texts.update({name: text.encode("latin-1") for name, text in texts.items()})
+    loader.get_code = get_code
+    try:
+        yield
+    finally:
+        loader.get_code = from_file
+        _notebooks_texts.clear()
 
 
 def imported() -> dict[str, Path]:
@@ -140,7 +168,7 @@ def imported() -> dict[str, Path]:
 
 def edited(modules: Iterable[str]) -> list[str]:
     """Those whose files are no longer what was imported."""
-    return [name for name in modules if _source_of(_imports[name].module) != _imports[name].source]
+    return [name for name in modules if name in _imports and source_of(_imports[name].module) != _imports[name].source]
 
 
 def changes(modules: Iterable[str]) -> dict[str, Any]:

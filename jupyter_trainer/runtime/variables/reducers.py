@@ -9,6 +9,7 @@ import pickle
 import sys
 import traceback
 import weakref
+from enum import Enum
 from pathlib import PurePath
 from types import CellType, CodeType, FunctionType, MemberDescriptorType, MethodType
 from typing import IO, TYPE_CHECKING, Any
@@ -18,7 +19,7 @@ import cloudpickle
 from .. import libraries
 from ..imports import loaded
 from ..libraries import Library
-from . import bytecode, caches, classes, exceptions, functions, passwords, paths, singletons
+from . import bytecode, caches, classes, exceptions, functions, left_out, passwords, paths, singletons
 from .bulk import CONTAINERS
 from .definitions import is_importable
 from .ledger import ENVIRON, NAMESPACE, STDERR, STDOUT, UNPACKER, Ledger
@@ -44,7 +45,7 @@ def has_plain_state(cls: type) -> bool:
 
 def pickles_itself(cls: type) -> bool:
     """Whether such objects choose what is pickled of them, in a way that we know nothing of."""
-    return not has_plain_state(cls) and not _reducers_for(cls, libraries.imported())
+    return not has_plain_state(cls) and _reducers_for(cls, libraries.imported()) in ((), (left_out.reduce_whole,))
 
 
 def set_attribute(obj: Any, name: str, value: Any) -> None:
@@ -202,6 +203,8 @@ def _reducers_for(cls: type, known: tuple[Library, ...]) -> tuple[Reducer, ...]:
             found.append(_reduce_plain)
         elif not found and _forgets_attributes(cls):
             found.append(_reduce_with_attributes)
+        elif not found and cls.__flags__ & HEAP_TYPE and cls.__dictoffset__ and not issubclass(cls, Enum):
+            found.append(left_out.reduce_whole)
     return tuple(found)
 
 

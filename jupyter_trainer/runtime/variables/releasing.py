@@ -57,6 +57,8 @@ class Releaser:
         self.bound.update(dict.fromkeys(moved, GONE))
         if not self.pins:
             return False
+        if self.pins.advance(self.namespace):
+            self._watched = None
         if dead := self._dead(self.pins, with_cycles):
             self._forget(dead, self.pins)
         unused = [number for number, block in self.ledger.blocks.items() if _is_unused(block)]

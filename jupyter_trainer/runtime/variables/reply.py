@@ -16,13 +16,13 @@ from .ledger import Ledger
 from .memory import Block, Piece, for_each
 from .packing import Package, Packer, UnsendableError
 from .patches import Patch, Unsent, in_brief
-from .references import Walker, with_graphs
+from .references import Walker
 from .releasing import Releaser
 from .store import Store
-from .tracking import Tracker
+from .tracking import UNPICKLABLE_THERE, Tracker
 
-VALUE, PATCHES = "#value", "#patches"
-"""The parts that are not variables: the cell's last expression, and lists of patches."""
+VALUE, PATCHES, REPLACEMENTS = "#value", "#patches", "#replacements"
+"""The parts that are not variables: the cell's last expression, lists of patches, and the successors of objects."""
 
 _PYTHONS_OWN = {"__annotations__", "__annotate__", "__conditional_annotations__", "__doc__", "__warningregistry__"}
 _GENERATED = re.compile(r"__.*[^_]_?|.*_\d{6,}_c\d+")
@@ -49,6 +49,8 @@ class Reply:
         self._warnings: list[str] = []
         self._unsent: dict[str, Any] = {}
         """The values and changed objects that did not travel whole, by the warning that says so."""
+        self.unseen_changes: list[str] = []
+        """Says which objects have changed in a way that their own pickling hides."""
         self._unread = ""
         """Which inputs' changes are lost with a device that has failed."""
 
@@ -61,6 +63,7 @@ class Reply:
         """`value` is the last expression or None; `words` are those of the cell's code."""
         helpers = (each.__code__ for each in self._definitions if isinstance(each, FunctionType))
         variables = self._variables(words.union(*map(names.words, helpers)))
+        sent = self._ledger.copy()
         patches, stuck, replaced = self._tracker.changes()
         packer = Packer(self._namespace, self._ledger, is_reply=True, is_portable=self._is_portable)
         kept = {
@@ -80,7 +83,8 @@ class Reply:
         lost = [obj for obj in stuck if packer.objection(obj)]
         inside_lost = self._reached_from(lost)
         patches = [patch for patch in patches if id(patch.target) not in inside_lost]
-        self._warn_of_replacements([obj for obj in stuck if id(obj) not in inside_lost], variables)
+        if self._only is None:
+            self._add_replacements(packer, sent, replaced - inside_lost)
 
         blocks = {number: block for number, block in self._ledger.blocks.items() if block.writable and block.intact}
         if self._only is not None:
@@ -102,7 +106,6 @@ class Reply:
             losses=losses,
             refilled=refilled,
             ranks=this_job.world_size,
-            without_graphs=with_graphs(variables),
             weights=self._new_weights(packer),
         )
         return package
@@ -153,21 +156,24 @@ class Reply:
     def _reached_from(self, roots: Iterable[Any]) -> set[int]:
         return {id(obj) for root in roots for obj, _ in self._walker.walk(root)}
 
-    def _warn_of_replacements(self, objects: list[Any], variables: dict[str, Any]) -> None:
-        for obj in objects[:5]:
-            if path := self._path(variables, obj):
-                self._warnings.append(
-                    f"{path} is a new {type(obj).__name__}, as the old one cannot be changed in place. "
-                    "References to it that the job did not receive keep the old value."
-                )
+    def _add_replacements(self, packer: Packer, sent: Ledger, replaced: set[int]) -> None:
+        """Tell the notebook what has taken the place of each object, for the holders of it that were not sent."""
+        numbers = [sent.numbers[key] for key in replaced if key in sent.numbers]
+        if pairs := [
+            [number, sent.objects[number]] for number in numbers if not packer.objection(sent.objects[number])
+        ]:
+            packer.add(REPLACEMENTS, pairs)
 
     def _warn_of_unseen(self, variables: dict[str, Any], skipped: set[int]) -> None:
         for obj, reason in self._tracker.unseen()[:5]:
             if id(obj) not in skipped and (path := self._path(variables, obj)):
-                self._warnings.append(
+                (self._warnings if reason == UNPICKLABLE_THERE else self.unseen_changes).append(
                     f"What the cell did to {path} did not come back, as {reason}. "
                     "Assign what you need of it to a variable in the cell."
                 )
+
+    def _warn_of_replacements(self, objects: list[Any], variables: dict[str, Any]) -> None:
+        pass
 
     def _is_wanted(self, name: str) -> bool:
         return name not in _PYTHONS_OWN if self._only is None else name in self._only

@@ -21,6 +21,7 @@ from ..imports import loaded
 from .bulk import CONTAINERS, RUN, without_collecting
 from .functions import FUNCTION_FIELDS
 from .ledger import Batch, Ledger
+from .left_out import restore_whole
 from .memory import Atlas, Span, block_of
 from .own_modules import is_users_class
 from .patches import Patch, can_refill, can_set_state, is_written_in_python
@@ -36,6 +37,7 @@ _ABSENT = object()
 GONE = object()
 """Takes the place of an object that the cell has dropped, and that has been freed."""
 _UNPICKLABLE = "unpicklable"
+UNPICKLABLE_THERE = "it cannot be pickled there"
 
 
 class _CannotPatchError(Exception):
@@ -242,7 +244,7 @@ class _Pickled(_Snapshot):
     def unseen(self, prints: _Fingerprints) -> str | None:
         """If it pickles as it did, why it may have changed all the same."""
         if self.before[0] == _UNPICKLABLE:
-            return "it cannot be pickled there"
+            return UNPICKLABLE_THERE
         now = _plain_data_of(self.target, prints.ledger)
         changed = [name for name, look in now.items() if self._data.get(name, look) != look]
         if changed and self._examine(prints)[1:3] == self.before[:2]:
@@ -279,7 +281,7 @@ class _Pickled(_Snapshot):
             patch.recipe = (make, arguments)
         if setter is restore_attributes or not (setter or hasattr(cls, "__setstate__")):
             patch.attributes = flatten_state(state)
-        elif setter or can_set_state(target):
+        elif (setter and setter is not restore_whole) or can_set_state(target):
             patch.state, patch.setter = state, setter
         else:
             raise _CannotPatchError
