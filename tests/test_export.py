@@ -89,7 +89,7 @@ def test_script_has_the_notebooks_values_and_keeps_its_names_apart(kernel, folde
         "seen.append('--rate' in sys.argv)\n"
         "os.chdir('/')"
     )
-    kernel.run("%train export --param rate -o run.py")
+    kernel.run(f"os.chdir({str(folder)!r})\n%train export --param rate -o run.py")
     python("-S", "run.py", "--rate", "0.5", cwd=folder)
     results = json.loads((folder / "outputs/results.json").read_text())
     assert results["seen"] == kernel.value("seen") == [0.1, 0.5, 20, 2, "fast", 0.134, False]
