@@ -65,11 +65,11 @@ class JobProject:
     def describe_in(self, plan: Plan) -> None:
         """Tell the agents how the job's files relate to the notebook's."""
         said, layout = self._search.mentions, self.backend.layout
-        plan.project = asdict(self.for_agents())
+        plan.project = asdict(self._for_agents())
         plan.data_texts = sorted(filter(self._would_be_moved, said.data - said.texts - said.paths.whole))
         plan.is_alone = layout.root == remote.IN_CONTAINER.root and not layout.is_on_users_disk
 
-    def for_agents(self) -> Project:
+    def _for_agents(self) -> Project:
         sent, said = self.sent, self._search.mentions
         self._note_size()
         texts = {
@@ -89,8 +89,6 @@ class JobProject:
             expected=sorted(filter(self._is_expected, used))[:_MOST_NAMED],
             named=sorted(outside, key=lambda text: (text not in said.paths.whole, text))[:_MOST_NAMED],
             words=sorted({word[0] for text in said.literals if (word := _WORD.match(text))})[:_MOST_NAMED],
-            data=sorted(text for text in said.data - said.texts - said.paths.whole if self._would_be_moved(text)),
-            is_alone=self.backend.layout.root == remote.IN_CONTAINER.root and not self.backend.layout.is_on_users_disk,
         )
 
     def _would_be_moved(self, text: str) -> bool:

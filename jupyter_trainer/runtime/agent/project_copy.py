@@ -42,7 +42,7 @@ class ProjectCopy:
         """What the latest scan has passed over."""
         self.without_room: list[str] = []
         """The files that `pack` had to leave out, as the disk was full."""
-        self._strays = StrayFiles(self._project, work)
+        self._strays = StrayFiles(self._project, work, is_alone=plan.is_alone)
         self._first_scan = Path(args.folder, "as-sent.json")
         self._may_retry, self._is_lasting = bool(plan.retries), bool(plan.session)
 

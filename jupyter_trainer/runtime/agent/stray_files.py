@@ -24,8 +24,8 @@ _SYSTEM = ["/bin", "/etc", "/lib", "/lib64", "/run", "/sbin", "/usr", "/var"]
 class StrayFiles:
     """Make it before the job's code runs."""
 
-    def __init__(self, project: Project, work: Path) -> None:
-        self._project, self._work = project, work
+    def __init__(self, project: Project, work: Path, *, is_alone: bool) -> None:
+        self._project, self._work, self._is_alone = project, work, is_alone
         self._common = {Path(os.path.expanduser("~")), Path(tempfile.gettempdir()), Path("/tmp"), *work.parents}
         self._there_before = set(filter(os.path.lexists, self._places(project.named)))
 
@@ -41,9 +41,9 @@ class StrayFiles:
         for place in named | self._places(held) | self._named_by_words():
             if archives.is_mounted(Path(os.path.realpath(place)), [*skipped, *_NEVER]) or ".cache" in place.parts:
                 continue
-            enters_all = self._project.is_alone and not archives.is_mounted(place, _SYSTEM)
+            enters_all = self._is_alone and not archives.is_mounted(place, _SYSTEM)
             for path in _new_files(place, skipped, since_ns, enters_all=enters_all):
-                is_own = self._project.is_alone or path == place or place in made
+                is_own = self._is_alone or path == place or place in made
                 (own if is_own else uncertain).add(path)
         return sorted(own), sorted(uncertain - own)
 
@@ -59,7 +59,7 @@ class StrayFiles:
     def _named_by_words(self) -> set[Path]:
         """Find what the job may have put in the home folder, the temporary one, or one above its working folder."""
         places, beginnings = set[Path](), tuple(self._project.words)
-        for folder in self._common if self._project.is_alone else ():
+        for folder in self._common if self._is_alone else ():
             with suppress(OSError):  # The job could not have written there either.
                 places.update(folder / name for name in os.listdir(folder) if name.startswith(beginnings))
         return places - self._common

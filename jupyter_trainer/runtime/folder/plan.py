@@ -58,10 +58,6 @@ class Project:
     """The paths outside the root that the job names, and may write to."""
     words: list[str] = field(default_factory=list)
     """The texts in its code that may begin the name of a file."""
-    data: list[str] = field(default_factory=list)
-    """The texts in its inputs that only look like paths in the root, and so stay as they are."""
-    is_alone: bool = False
-    """Whether the job has its instances' file systems to itself, so that it has written whatever is new there."""
 
     def root_around(self, working_dir: Path) -> Path:
         return working_dir.parents[self.depth - 1] if self.depth else working_dir

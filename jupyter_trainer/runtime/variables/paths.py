@@ -49,7 +49,7 @@ def begin_job(layout: Layout, plan: Plan) -> None:
     """Call it in the working folder, before the inputs are loaded."""
     global _job
     project, work, earlier = Project(**plan.project or {}), Path.cwd(), _job.value_files if _job else {}
-    data = {*project.data, *(_job.data if _job else ())}
+    data = {*plan.data_texts, *(_job.data if _job else ())}
     _job = _Job(layout, project, Remote(**plan.remote or {}), str(work), str(project.root_around(work)), earlier)
     _job.data = data
     lasting = Layout(Path(plan.session["folder"])) if plan.session else layout
