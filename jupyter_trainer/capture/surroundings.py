@@ -2,7 +2,6 @@
 
 import ast
 import sys
-from itertools import filterfalse
 from pathlib import Path
 from typing import Any
 
@@ -11,7 +10,7 @@ from ..runtime.libraries.unlisted.effects import path_of
 from ..runtime.variables import inputs, own_modules
 from ..runtime.variables.inputs import Needs
 from ..runtime.variables.packing import Packer
-from . import autoreload, environment, history
+from . import environment, history
 from .library_settings import LibrarySettings
 from .modules import find_modules
 
@@ -38,11 +37,6 @@ class Surroundings:
         self.imports = list(dict.fromkeys([*used, *effects]))
         """The modules for the job to import ahead of the cell."""
         self._pack_state(packer, needs, used, LibrarySettings(packer, needs, cell))
-        for name in filterfalse(autoreload.has_followed, own_modules.edited(used)):
-            self.warnings.append(
-                f"{own[name].name} has been edited since this kernel imported it, and the job runs the new code. "
-                f"Use importlib.reload({name}) or %autoreload to have the same here."
-            )
 
     def _pack_state(self, packer: Packer, needs: Needs, modules: list[str], settings: LibrarySettings) -> None:
         state = own_modules.changes(modules)
