@@ -58,7 +58,9 @@ def compare(kernel, seed, setup=""):
     kernel.run(f"%train end s{seed} --discard")
 
 
-@pytest.mark.parametrize("seed", [0, 1, *(pytest.param(seed, marks=pytest.mark.slow) for seed in range(2, 6 * ROUNDS))])
+@pytest.mark.parametrize(
+    "seed", [0, 1, *(pytest.param(seed, marks=pytest.mark.slow) for seed in sorted({66, *range(2, 6 * ROUNDS)}))]
+)
 def test_random_notebook(kernel, seed):
     compare(kernel, seed)
 
@@ -150,6 +152,12 @@ def compare_eventful(kernel, new_kernel, seed, setup=""):
 @pytest.mark.parametrize("seed", range(4000, 4000 + 4 * ROUNDS))
 def test_eventful_notebook(kernel, new_kernel, seed):
     compare_eventful(kernel, new_kernel, seed)
+
+
+@pytest.mark.thorough
+@pytest.mark.parametrize("seed", range(6000, 6000 + ROUNDS))
+def test_eventful_notebook_with_arrays_of_several_chunks(kernel, new_kernel, seed):
+    compare_eventful(kernel, new_kernel, seed, "WIDTH = 100_000")
 
 
 @pytest.mark.thorough

@@ -71,6 +71,8 @@ def _follow(job: Job, ledger: Ledger | None, view: "_View", forwarder: "_Interru
         brought = delivery.to_waiting_cell(job.folder, shell.user_ns, ledger)
     elif has_variables and job.folder.results.exists():
         brought = delivery.pull(job.folder, shell.user_ns)
+    if has_variables and not is_in_session:
+        state = delivery.state_after(job.folder, brought)
     view.conclude(state, [*brought.changed, *brought.variables, *written], brought.kept)
     if is_in_session and state.status is not Status.COMPLETE and (loss := replies.loss_after(job.folder, state)):
         if state.error is None:

@@ -39,9 +39,15 @@ def needs_of_plain_cell(tree: ast.Module) -> Needs:
     if _only_runs_magics(needs.words):
         in_text = set(names.identifiers(needs.literals))
         needs.possible = [name for name in needs.possible if name not in in_text]
-    code = compile(
-        ast.fix_missing_locations(module), "<cell>", "exec", ast.PyCF_ALLOW_TOP_LEVEL_AWAIT, dont_inherit=True
-    )
+    return _with_computed_names(needs, module)
+
+
+def needs_of_job(tree: ast.Module) -> Needs:
+    return _with_computed_names(needs_of(tree), tree)
+
+
+def _with_computed_names(needs: Needs, tree: ast.Module) -> Needs:
+    code = compile(ast.fix_missing_locations(tree), "<cell>", "exec", ast.PyCF_ALLOW_TOP_LEVEL_AWAIT, dont_inherit=True)
     if reaches_any_variable(code):
         # A value that cannot be fetched is no obstacle, so long as its placeholder can refuse by itself.
         (needs.certain if asks_types(code) else needs.possible).append(_ANY)

@@ -1,6 +1,7 @@
 """A session's cell, with only what the session lacks or the notebook has changed."""
 
 import os
+from collections.abc import Collection
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -10,9 +11,10 @@ from ...options.spec import JobSpec
 from ...runtime.folder.layout import Layout
 from ...runtime.imports import loaded
 from ...runtime.libraries import state
-from ...runtime.session.counterparts import CONTENTS, PackerForRanks
+from ...runtime.session.counterparts import CONTENTS, PackerForRanks, is_of_the_session
 from ...runtime.session.saving import SHARED
 from ...runtime.session.shared import FIRST_OF_THE_SESSION, Changes, changed_memory
+from ...runtime.session.successors import SUCCESSORS
 from ...runtime.variables import own_modules
 from ...runtime.variables.inputs import Needs
 from ...runtime.variables.ledger import Ledger
@@ -61,6 +63,18 @@ class SessionPayload(Payload):
         if reach.kept_within_reach([*needs.certain, *needs.possible], self.namespace):
             needs.possible += sorted(self._tie.later_reads - {*needs.certain})
             needs.imports |= self._tie.imports
+
+    def _jobs_names(self) -> Collection[str]:
+        bound = self._tie.agreed.shared.bound
+        return {*self.sent, *(name for name, value in bound.items() if self.namespace.get(name, STALE) is value)}
+
+    def _may_free(self, ledger: Ledger) -> bool:
+        """A queued cell may name any shared object, and ranks must agree on which those are."""
+        return self._is_awaited and not self._has_ranks and super()._may_free(ledger)
+
+    def _arrives_from_notebook(self, obj: Any) -> bool:
+        number = self._tie.agreed.shared.ledger.numbers.get(id(obj), 0)
+        return not is_of_the_session(number) and super()._arrives_from_notebook(obj)
 
     def write(self, layout: Layout, store: Store) -> int:
         """Nothing counts as sent before `note_sent`."""
@@ -119,6 +133,10 @@ class SessionPayload(Payload):
             packer.add(PATCHES, in_brief(changes.patches) if packer.may_bundle else changes.patches)
         if self._has_ranks and (contents := _contents(changes.ledger, self._writes)):
             packer.add(CONTENTS, contents)
+        if changes.replaced and self._tie.session.about.kept:
+            earlier = self._tie.agreed.shared.ledger
+            anew = {n: earlier.objects[n] for key in changes.replaced if (n := earlier.numbers.get(key)) is not None}
+            packer.add(SUCCESSORS, {number: obj for number, obj in anew.items() if not packer.objection(obj)})
         if self._restoration:
             shared = self._restoration.shared
             is_whole = not packer.objection(shared)
@@ -132,8 +150,7 @@ class SessionPayload(Payload):
             return
         walker = Walker(self.namespace, into_classes=True)
         variables = {name: self.namespace[name] for name in self._tie.agreed.shared.bound if name in self.namespace}
-        reasons = [(obj, "it cannot be changed in place") for obj in changes.stuck]
-        reasons += [(obj, error.explain("it", obj, self.namespace)) for obj, error in changes.obstacles]
+        reasons = [(obj, error.explain("it", obj, self.namespace)) for obj, error in changes.obstacles]
         for obj, reason in reasons[:5]:
             if path := walker.locate(variables, obj):
                 console.warn(

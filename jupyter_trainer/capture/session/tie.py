@@ -26,7 +26,7 @@ from .placeholder import Kept, placeholders
 
 STALE = object()
 """Bound to a name for which the session has another value than the notebook."""
-_WORTH_RELEASING = 64 << 20
+_WORTH_RELEASING = 1 << 20
 
 
 @dataclass

@@ -25,7 +25,7 @@ from ..variables.patches import in_order
 from ..variables.reply import PATCHES
 from ..variables.store import Store
 from ..variables.unpacking import Unpacker
-from . import counterparts, saving
+from . import counterparts, saving, successors
 from .health import failed_gpu
 from .kept import KeptValue
 from .reloading import Reloader, Reloads
@@ -73,7 +73,8 @@ class SessionCell(Cell):
         memory.is_portable, memory.is_remote = self.is_portable, link.is_remote
         self._place(set(package.about["devices"]))
         reloads = from_fields(package.about["session"].get("reloads", {}), Reloads)
-        memory.reloader.follow(reloads, is_same_kernel=bool(package.about["session"]["follows"]))
+        with own_modules.as_in_notebook(package.about.get("edited", {})):
+            memory.reloader.follow(reloads, is_same_kernel=bool(package.about["session"]["follows"]))
         shared = self._shared_with(package.about["session"])
         unsent = shared.unsent()
         arrived, settings = self._receive(package, shared)
@@ -84,6 +85,8 @@ class SessionCell(Cell):
                 shared.collect()
             shared.settle(unsent)
             self._reply = SessionReply(shared, memory.kept, self._plan, self.is_portable)
+            releaser = self._releaser = self._new_releaser(package.about.get("pins"))
+            releaser.forgotten, releaser.forgotten_blocks = shared.forgotten, shared.forgotten_blocks
         shared.suspects.clear()
         self._settings = state.Tracker(settings)
         arrival = libraries.Arrival(True, self._plan.world_size > 1, asks_for_gpus=self._plan.asks_for_gpus)
@@ -127,7 +130,8 @@ class SessionCell(Cell):
             counterparts.enter_own(ways, namespace, shared.ledger)
         inputs = counterparts.UnpackerForRanks(package, Store(self._layout.data), namespace, shared.ledger)
         state.restore_early(inputs.extras["ambient"])
-        own_modules.import_all(inputs.extras["imports"])
+        with own_modules.as_in_notebook(package.about.get("edited", {})):
+            own_modules.import_all(inputs.extras["imports"])
         values = dict(inputs.load())
         for name, value in values.items():
             if problem := inputs.problem(value):
@@ -137,6 +141,8 @@ class SessionCell(Cell):
                 link.tell({"kind": "note", "text": f"{name}: {note}."})
         restored = self._restored(inputs, values.pop(saving.SHARED)) if inputs.extras["restored"] else {}
         patches, contents = values.pop(PATCHES, []), values.pop(counterparts.CONTENTS, [])
+        earlier, anew = shared.ledger.objects, values.pop(successors.SUCCESSORS, {})
+        anew = {id(earlier[number]): obj for number, obj in anew.items() if number in earlier}
         self._memory.last_package = ""  # If a change fails half-way, both sides must begin anew.
         blocks, writes = inputs.ledger.blocks, inputs.extras["writes"]
         writes = {number: writes[number] for number in writes if number in blocks and blocks[number].intact}
@@ -149,6 +155,11 @@ class SessionCell(Cell):
         own_modules.apply(own_modules.take_from(values))
         namespace.update(restored)
         self._bind(shared, dict.fromkeys(inputs.extras["placeholders"]), values, about["deleted"])
+        for path in successors.put_in_place(anew, namespace) if anew else ():
+            text = (
+                f"{path} does not see the notebook's change to what it holds. Make it again in a cell of the session."
+            )
+            link.tell({"kind": "note", "text": text, "is_warning": True})
         singletons.fasten(inputs.extras["anchors"], inputs.ledger)
         own_modules.settle()
         self._helpers = [each.__code__ for each in inputs.built if hasattr(each, "__code__")]
@@ -177,7 +188,8 @@ class SessionCell(Cell):
             self._memory.kept.pop(name, None)
         values = {name: None for name in to_delete if name not in self.namespace} | values
         self.namespace.update(values)
-        shared.bind(values, deleted)
+        # One that the session has restored is new to the notebook, which must hear of its deletion all the same.
+        shared.bind({name: object() for name in to_delete if name not in shared.bound} | values, deleted)
 
     def run(self) -> None:
         if not self._session.save_to:

@@ -16,7 +16,6 @@ from collections import defaultdict
 from collections.abc import Container, Iterator
 from contextlib import suppress
 from dataclasses import dataclass, field
-from pathlib import Path
 from types import CellType, FunctionType, GetSetDescriptorType, MemberDescriptorType, ModuleType
 from typing import Any
 
@@ -55,14 +54,14 @@ class Reloader:
         after_each_import(own_modules._is_own, self._remember)
 
     def _remember(self, module: ModuleType) -> None:
-        self._texts[module.__name__] = _text_of(module)
+        self._texts[module.__name__] = own_modules.source_of(module)
 
     def follow(self, notebook: Reloads, *, is_same_kernel: bool) -> None:
         earlier, self._runs = self._runs if is_same_kernel else {}, notebook.runs
         for name in own_modules.imported():
             module, run = sys.modules[name], notebook.runs.get(name)
             is_rerun = run is not None and earlier.get(name, run) != run
-            text = _text_of(module)
+            text = own_modules.source_of(module)
             if name in notebook.failed or not text or (text == self._texts.get(name, text) and not is_rerun):
                 continue
             linecache.checkcache(module.__file__)
@@ -89,12 +88,6 @@ class Reloader:
         for name, new in list(scope.items()):
             for old in list(self._earlier.get((module.__name__, name), ())):
                 _upgrade(old, new, is_patch=False)
-
-
-def _text_of(module: ModuleType) -> bytes:
-    with suppress(OSError):  # It has been removed, and the module stays as it is.
-        return Path(module.__file__ or "").read_bytes()
-    return b""
 
 
 def _patch(module: ModuleType, before: ast.Module, now: ast.Module) -> None:

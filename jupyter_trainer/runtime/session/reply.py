@@ -14,7 +14,7 @@ from ..variables.definitions import is_import
 from ..variables.ledger import SCALARS, Ledger
 from ..variables.packing import Package, Packer, UnsendableError
 from ..variables.patches import in_brief
-from ..variables.references import Walker, with_graphs
+from ..variables.references import Walker
 from ..variables.reply import PATCHES, VALUE, Reply
 from ..variables.store import Store
 from . import counterparts
@@ -60,7 +60,6 @@ class SessionReply(Reply):
             submodules = names.submodules(self._sent.values(), words)
             package: Package = packer.finish(store, writes=writes, submodules=submodules, **extras)
         self._warn_of_unseen(variables, changes.replaced)
-        self._warn_of_replacements(changes.stuck, variables)
         self._describe(package.about, packer, changes, variables, writes)
         numbers, blocks = packer.ledger.numbers, packer.ledger.blocks
         new_blocks = blocks.keys() - shared.ledger.blocks.keys() if copies else ()
@@ -90,6 +89,7 @@ class SessionReply(Reply):
             elif self._before.get(name, self) is not obj or (is_outdated and name not in self._kept):
                 self._send_or_keep(packer, name, obj, must_go=id(obj) in changes.replaced)
         self._refilled = self._add_module_state(packer)
+        self._add_replacements(packer, self._ledger, changes.replaced)
         if value is not None and self._plan.only is None and self._goes(self._measure(packer, VALUE, value)):
             packer.add(VALUE, value)
 
@@ -153,7 +153,6 @@ class SessionReply(Reply):
             unread=self._unread,
             refilled=self._refilled,
             ranks=this_job.world_size,
-            without_graphs=with_graphs(self._sent),
             session={
                 "dropped": self._shared.dropped_by(changes),
                 "staying": list(self._staying),
