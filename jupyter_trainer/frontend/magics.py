@@ -13,8 +13,8 @@ from .. import backends, console, interrupts
 from ..capture.errors import show_syntax_error_plainly
 from ..capture.payload import Payload
 from ..capture.pip_lines import with_packages_of
-from ..capture.scope import needs_of
 from ..capture.session.placeholder import placeholders
+from ..capture.session.reach import needs_of_job
 from ..capture.source import Source, cell_source
 from ..client import bindings, sweeping
 from ..client.job import Job
@@ -127,7 +127,7 @@ def _source_of(cell: str, shell: Any) -> Source:
 def _fetch_for(source: Source, also: Sequence[str], namespace: dict[str, Any], session: str | None = None) -> None:
     """Fetch the kept values that the cell needs, unless it is to run where they are."""
     if any(where.session != session or where.loss for where in placeholders(namespace).values()):
-        needs = needs_of(source.tree)
+        needs = needs_of_job(source.tree)
         needs.certain += also
         fetching.fetch_for(needs, namespace, but_of=session)
 
