@@ -144,7 +144,7 @@ class Cell:
         if self._plan.shows_value and isinstance(last, ast.Expr):
             tree.body[-1] = ast.copy_location(ast.Assign([ast.Name(VALUE, ast.Store())], last.value), last)
         if self._releaser:
-            freeing.prepare(tree, self.namespace.keys())
+            freeing.prepare(tree, self.namespace)
         flags = self._plan.future_flags | ast.PyCF_ALLOW_TOP_LEVEL_AWAIT
         code = compile(ast.fix_missing_locations(tree), path, "exec", flags, dont_inherit=True)
         self._words = names.words(code) | {text for text in names.literals(code) if text.startswith("__")}

@@ -11,7 +11,7 @@ import math
 import os
 import threading
 import time
-from collections.abc import Container, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cache, partial
@@ -20,6 +20,7 @@ from typing import Any
 from ..imports import when_imported
 from ..libraries.pytorch import lifetimes
 from ..variables import drops
+from ..variables.ledger import SCALARS
 from ..variables.releasing import Releaser
 from . import link
 
@@ -50,16 +51,27 @@ class _Moment:
             _lock.release()
 
 
-def prepare(tree: ast.Module, inputs: Container[str]) -> None:
-    """Add the looks to a cell's code."""
+def prepare(tree: ast.Module, namespace: dict[str, Any]) -> None:
+    """Add the looks to a cell's code. A tight loop would feel them, so there they follow only a likely drop."""
+    inputs = {name for name, value in namespace.items() if type(value) not in SCALARS}
 
     def look_after(statement: ast.stmt, is_repeated: bool) -> ast.expr | None:
-        is_head = isinstance(statement, ast.ImportFrom) or isinstance(getattr(statement, "value", None), ast.Constant)
-        if drops.may_drop(statement, inputs) or isinstance(statement, ast.Delete) or not (is_repeated or is_head):
-            return ast.Call(ast.Name(_IN_LOOP if is_repeated else _AFTER_STATEMENT, ast.Load()), [], [])
+        match statement:
+            case ast.ImportFrom() | ast.Expr(ast.Constant()):  # Nothing may come before `from __future__`.
+                return None
+            case _ if not is_repeated:
+                return _call_of(_AFTER_STATEMENT)
+            case ast.Delete():
+                return _call_of(_IN_LOOP)
+            case ast.Assign([ast.Name(name)]) if name in inputs:
+                return _call_of(_IN_LOOP)
         return None
 
     drops.follow_statements(tree, look_after)
+
+
+def _call_of(name: str) -> ast.expr:
+    return ast.Call(ast.Name(name, ast.Load()), [], [])
 
 
 @contextmanager

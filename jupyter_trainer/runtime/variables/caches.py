@@ -1,7 +1,7 @@
 """A function's `lru_cache` travels with its entries, in both directions.
 
 CPython has no way to read or set those. The collector's view of the object shows them, and they are set by calling it
-while another function answers. Checked against `_functoolsmodule.c` of Python 3.10 to 3.14.
+while another function answers. Checked with Python 3.10 to 3.13.
 """
 
 from __future__ import annotations
