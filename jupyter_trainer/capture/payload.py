@@ -65,8 +65,9 @@ class Payload:
         self.packer = Packer(namespace, Ledger(keeps_batches=True), is_portable=is_portable)
         self.sent, self.left_behind = inputs.pack(self.packer, self.needs, extra=extra, done=self._there_already())
         self._surroundings = Surroundings(self.packer, self.needs, source.tree)
-        if of_classes(self.packer.ledger.objects.values(), lambda cls: issubclass(cls, (set, frozenset))):
-            set_order.refuse_numbering(source.tree, namespace | (extra or {}), self._arrives_from_notebook)
+        objects = self.packer.ledger.objects.values()
+        if of_classes(objects, lambda cls: issubclass(cls, (set, frozenset))):
+            set_order.refuse_numbering(source.tree, namespace | (extra or {}), objects, self._arrives_from_notebook)
         edited = filterfalse(autoreload.has_followed, own_modules.edited(self._surroundings.imports))
         self._edited = {name: own_modules.imported_text(name) for name in edited}
         self._sizes = self.packer.sizes()

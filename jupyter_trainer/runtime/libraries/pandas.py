@@ -22,7 +22,7 @@ def _reduce_frame(frame: Any, out: Outbound) -> Reduction:
     """A frame travels with its very arrays, so that it goes on sharing memory with those that were taken from it.
 
     Frames also share memory with one another until one is written to. Each block says whether that holds of it.
-    The names of the block manager are those of pandas 2.2 to 3.1.
+    The names of the block manager have been checked with pandas 2.2 and 3.1.
     """
     make, arguments, state, *_ = frame.__reduce_ex__(PROTOCOL)
     blocks = frame._mgr.blocks

@@ -43,12 +43,6 @@ def is_leaf(tensor: Any) -> bool:
         return False
 
 
-def with_graphs(variables: dict[str, Any]) -> list[str]:
-    """The names of the tensors that autograd has a graph for."""
-    tensor = loaded("torch.Tensor")
-    return [name for name, value in variables.items() if issubclass(type(value), tensor) and not is_leaf(value)]
-
-
 class Walker:
     """Walks object graphs, but not into modules, the notebook's namespace or imported classes."""
 

@@ -172,9 +172,6 @@ class Reply:
                     "Assign what you need of it to a variable in the cell."
                 )
 
-    def _warn_of_replacements(self, objects: list[Any], variables: dict[str, Any]) -> None:
-        pass
-
     def _is_wanted(self, name: str) -> bool:
         return name not in _PYTHONS_OWN if self._only is None else name in self._only
 
