@@ -19,13 +19,13 @@ if TYPE_CHECKING:
 
 @dataclass
 class _Device:
-    """Arrives as the other side's device for `label`, in the `form` that it had: "int", "str" or "device"."""
+    """Arrives as the other side's device for its label, in the form that it had: "int", "str" or "device"."""
 
-    label: str
-    form: str
+    _label: str
+    _form: str
 
     def __reduce__(self) -> Reduction:
-        return rebuild_device, (THE_UNPACKER, self.label, self.form)
+        return rebuild_device, (THE_UNPACKER, self._label, self._form)
 
 
 class _Displaced(str):
