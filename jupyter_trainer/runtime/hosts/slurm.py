@@ -70,7 +70,8 @@ def run(command: list[str], env: dict[str, str] | None = None) -> str:
     except subprocess.TimeoutExpired:
         raise TrainerError(f"{command[0]} has timed out.") from None
     if done.returncode:
-        said = " ".join(line.removeprefix(f"{command[0]}: error: ").strip() for line in done.stderr.splitlines())
+        lines = (done.stderr or done.stdout).splitlines()
+        said = " ".join(line.removeprefix(f"{command[0]}: error: ").strip() for line in lines)
         raise (TrainerError if _UNSURE.search(said) else PermanentError)(f"{command[0]} says: {said.rstrip('.')}.")
     return done.stdout
 
@@ -140,7 +141,7 @@ def _ask_for(number: str, cluster: str) -> dict[str, str] | None:
     try:
         text = run(["scontrol", *_on(cluster), "--all", "--oneliner", "show", "job", number])
     except TrainerError as error:
-        if "Invalid job id" in str(error):
+        if re.search(r"Invalid job id|Job \S+ not found", str(error)):  # The second is for a task of an array.
             return None
         raise TrainerError(str(error)) from None
     found = dict(reversed(re.findall(r"\b(JobState|TimeLimit|Reason)=(\S+)", text)))
