@@ -7,7 +7,6 @@ from __future__ import annotations
 
 import io
 import re
-from collections.abc import Callable
 from functools import lru_cache
 from types import FunctionType
 from typing import Any
@@ -51,15 +50,17 @@ def reduce_whole(obj: Any, out: Outbound) -> Reduction | None:
         return make, arguments, state, items, pairs, setter
     # Where something has to be made anew, what `__setstate__` sets may be about that, and so stands.
     is_exact = is_users and len(carried) == len(left)
-    return make, arguments, (state, setter, carried, is_exact), items, pairs, restore_whole
+    return make, arguments, (state, setter, cls.__name__, carried, is_exact), items, pairs, restore_whole
 
 
-def restore_whole(obj: Any, content: tuple[Any, Callable[[Any, Any], None] | None, dict[str, Any], bool]) -> None:
+def restore_whole(obj: Any, content: tuple[Any, Any, str, dict[str, Any], bool]) -> None:
     from .reducers import restore_attributes  # It imports this module.
 
-    (state, setter, carried, is_exact), before = content, attributes(obj)
+    (state, setter, name_of_class, carried, is_exact), before = content, attributes(obj)
     if state is not None:
         (setter or getattr(type(obj), "__setstate__", restore_attributes))(obj, state)
+    if type(obj).__name__ != name_of_class:  # It has chosen to arrive as something else.
+        return
     after = {} if is_exact else attributes(obj)
     spared = {name for name, value in after.items() if before.get(name, _ABSENT) is not value}
     restore_attributes(obj, {name: value for name, value in carried.items() if name not in spared})
