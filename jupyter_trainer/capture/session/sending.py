@@ -3,7 +3,7 @@
 import os
 from collections.abc import Collection
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, cast
 
 from ... import console
 from ...jobs.folder import JobFolder
@@ -18,7 +18,7 @@ from ...runtime.session.successors import SUCCESSORS
 from ...runtime.variables import own_modules
 from ...runtime.variables.inputs import Needs
 from ...runtime.variables.ledger import Ledger
-from ...runtime.variables.memory import Piece
+from ...runtime.variables.memory import Atlas, Piece, Span
 from ...runtime.variables.packing import Packer
 from ...runtime.variables.patches import in_brief
 from ...runtime.variables.references import Walker
@@ -38,8 +38,14 @@ class Restoration:
 
     saved: Layout
     names: list[str]
-    shared: dict[int, Any]
-    """The objects that the notebook had in common with that one, by their numbers there."""
+    shared: Ledger
+    """The objects and memory that the notebook had in common with that one, by their numbers there."""
+
+    def places_in(self, ledger: Ledger) -> list[tuple[int, int, int]]:
+        """For each block of that memory: its number, that of the block which now has it, and its offset there."""
+        atlas, old = Atlas(ledger.blocks), self.shared.blocks
+        places = {number: atlas.find(cast(Span, old[number])) for number in old if old[number].intact}
+        return [(number, place.block, place.offset) for number, place in places.items() if place]
 
 
 class SessionPayload(Payload):
@@ -99,6 +105,7 @@ class SessionPayload(Payload):
             "dropped": shared.dropped_by(changes),
             "ways": agreed.ways,
             "reloads": self._reloads,
+            "restored_blocks": self._restoration.places_in(self._packer.ledger) if self._restoration else [],
             "may_be_followed": not self._is_awaited,
         }
         return self._store(package, layout)
@@ -138,7 +145,7 @@ class SessionPayload(Payload):
             anew = {n: earlier.objects[n] for key in changes.replaced if (n := earlier.numbers.get(key)) is not None}
             packer.add(SUCCESSORS, {number: obj for number, obj in anew.items() if not packer.objection(obj)})
         if self._restoration:
-            shared = self._restoration.shared
+            shared = self._restoration.shared.objects
             is_whole = not packer.objection(shared)
             packer.add(SHARED, {number: obj for number, obj in shared.items() if is_whole or not packer.objection(obj)})
         for name, value in self._news.items():

@@ -167,7 +167,7 @@ class SessionSubmission(Submission):
         )
         if unsaved:
             console.warn(f"Not everything could be saved: {'; '.join(unsaved.values())}. Make that again.")
-        return Restoration(ended, names, saved.common_ledger(ended).objects) if names else None
+        return Restoration(ended, names, saved.common_ledger(ended)) if names else None
 
     def start(self) -> Job:
         session, tie = self.session, self._tie

@@ -139,7 +139,7 @@ class SessionCell(Cell):
                 raise TrainerError(f"The session cannot load {what}: {problem}. {advice_on_loading(problem)}")
             for note in inputs.notes_by_part[name] if link.rank == 0 and name in about["names"] else ():
                 link.tell({"kind": "note", "text": f"{name}: {note}."})
-        restored = self._restored(inputs, values.pop(saving.SHARED)) if inputs.extras["restored"] else {}
+        restored = self._restored(inputs, values.pop(saving.SHARED), about) if inputs.extras["restored"] else {}
         patches, contents = values.pop(PATCHES, []), values.pop(counterparts.CONTENTS, [])
         earlier, anew = shared.ledger.objects, values.pop(successors.SUCCESSORS, {})
         anew = {id(earlier[number]): obj for number, obj in anew.items() if number in earlier}
@@ -168,11 +168,13 @@ class SessionCell(Cell):
         shared.note_received(inputs.ledger, writes, about["dropped"])
         return sorted(arrived), inputs.extras["ambient"]
 
-    def _restored(self, inputs: Unpacker, shared: dict[int, Any]) -> dict[str, Any]:
-        """Load the variables that an ended session has saved, with the notebook's objects in them."""
+    def _restored(self, inputs: Unpacker, shared: dict[int, Any], about: dict[str, Any]) -> dict[str, Any]:
+        """Load the variables that an ended session has saved, with the notebook's objects and memory in them."""
         (package, names), ledger = inputs.extras["restored"], Ledger()
         ledger.objects = dict(shared)
         saved = saving.SavedValues(Package.from_bytes(inputs.store.get(package)), inputs.store, self.namespace, ledger)
+        for earlier, number, offset in about["restored_blocks"]:
+            ledger.blocks[earlier], saved.offsets[earlier] = inputs.ledger.blocks[number], offset
         values = {name: saved.value(name) for name in names}
         for name, value in values.items():
             if problem := saved.problem(value):

@@ -81,6 +81,8 @@ class SavedValues(Unpacker):
         self._known, self._known_blocks = dict(package.about["known"]), dict(package.about["known_blocks"])
         self._parts = {name: part for part, (name, _, _) in enumerate(self._index["parts"])}
         self._values: dict[int, Any] = {}
+        self.offsets: dict[int, int] = {}
+        """Where a shared block's bytes begin, if they have since become part of a larger block."""
 
     def value(self, name: str) -> Any:
         """Ask `problem` before using it."""
@@ -101,5 +103,7 @@ class SavedValues(Unpacker):
 
     def place(self, claim: int) -> tuple[Block, Place]:
         block, place = super().place(claim)
-        own = self._shared.blocks.get(self._known_blocks.get(place.block, -1))
-        return (own, place._replace(alone=False)) if own and own.intact else (block, place)
+        own = self._shared.blocks.get(number := self._known_blocks.get(place.block, -1))
+        if not (own and own.intact):
+            return block, place
+        return own, place._replace(alone=False, offset=place.offset + self.offsets.get(number, 0))
