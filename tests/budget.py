@@ -63,10 +63,11 @@ _THOROUGH = (
     r"large_arrays.*\[docker-200000000|summary_writer_goes_on.*\[folders|only_workers_get_gpus.*tfjob",
 )
 
-OF_HOSTS = ("test_ssh.py", "test_slurm.py")
+OF_HOSTS = ("test_ssh.py", "test_slurm.py", "test_slurm_faults.py")
 _CORE_OF_HOSTS = (
     r"sample_of_the_promise.*(fit_changes|module_and_data|work_before|shell_char)|values_stay_and_changes|port_of_any_node|break_read_step|scalars_of_all_nodes"
     r"|command_from_a_shell|test_tutorial|inputs_leave_while.*-\]|fine_tune_runs_twice.*lora-ssh"
+    r"|shows_its_time_limit"
 )
 """Of the tests that SSH hosts and Slurm share with other backends, CI runs only these there."""
 
