@@ -17,10 +17,11 @@ from ..runtime.variables.memory import for_each
 from ..runtime.variables.packing import Package
 from ..runtime.variables.patches import Patch, in_order
 from ..runtime.variables.references import Walker
-from ..runtime.variables.reply import PATCHES, REPLACEMENTS, VALUE
+from ..runtime.variables.reply import PATCHES, VALUE
 from ..runtime.variables.store import Store
+from ..runtime.variables.successors import SUCCESSORS, put_in_place
 from ..runtime.variables.unpacking import Unpacker
-from . import compiled, replacing, returned
+from . import compiled, returned
 from .copied_parts import CopiedParts
 
 _log = logging.getLogger(__name__)
@@ -183,10 +184,9 @@ def _receive(layout: Layout, namespace: dict[str, Any], results: Results, spared
             results.failures.append(f"A change to {where} could not be made: {type(error).__name__}: {error}.")
     if parts:
         results.losses += parts.problems(results.changed, results.values)
-    replacements = results.values.pop(REPLACEMENTS, ())
-    if replacements and not results.inputs:
-        pairs = [(reply.ledger.objects[old], new) for old, new in replacements if old in reply.ledger.objects]
-        results.losses += replacing.replace_everywhere(pairs, namespace, results.values, results.deleted)
+    successors, earlier = results.values.pop(SUCCESSORS, {}), reply.ledger.objects
+    if successors and not results.inputs:
+        _replace([(earlier[n], new) for n, new in successors.items() if n in earlier], namespace, results)
     _settle(reply, results, has_several_ranks=package.about.get("ranks", 1) > 1)
     results.environment = package.about.get("environment", {})
     reply.keep_notes(PATCHES)  # A patch makes its tensor only now.
@@ -194,6 +194,17 @@ def _receive(layout: Layout, namespace: dict[str, Any], results: Results, spared
     results.settings = reply.extras["random"]
     if artifacts := reply.extras.get("compiled"):
         compiled.keep(reply.store.get(artifacts))
+
+
+def _replace(pairs: list[tuple[Any, Any]], namespace: dict[str, Any], results: Results) -> None:
+    """Give the new objects to the holders of the old ones that the job was not sent."""
+    before = {name: value for name, value in namespace.items() if name not in results.deleted} | results.values
+    after = dict(before)
+    results.losses += [
+        f"{path} keeps its old value, which cannot be changed in place. Name its holder in the cell too."
+        for path in put_in_place(pairs, after, namespace)
+    ]
+    results.values |= {name: value for name, value in after.items() if value is not before[name]}
 
 
 def _settle(reply: Unpacker, results: Results, *, has_several_ranks: bool) -> None:
@@ -230,8 +241,8 @@ def _decode(reply: Unpacker, results: Results, weights: list[int]) -> list[Patch
                 (unloaded if isinstance(reply.error_in(content), ImportError) else results.failures).append(text)
         elif name == VALUE:
             results.value = None if reply.problem(value) else value
-        elif name == REPLACEMENTS:
-            results.values[name] = [pair for pair in value if not reply.problem(pair)]
+        elif name == SUCCESSORS:
+            results.values[name] = {number: new for number, new in value.items() if not reply.problem(new)}
         elif problem := reply.problem(value):
             results.unloaded[name] = problem
             unloaded.append(f'"{name}" cannot be loaded here: {problem.rstrip(".")}.')

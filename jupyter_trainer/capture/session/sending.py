@@ -14,7 +14,6 @@ from ...runtime.libraries import state
 from ...runtime.session.counterparts import CONTENTS, PackerForRanks, is_of_the_session
 from ...runtime.session.saving import SHARED
 from ...runtime.session.shared import FIRST_OF_THE_SESSION, Changes, changed_memory
-from ...runtime.session.successors import SUCCESSORS
 from ...runtime.variables import own_modules
 from ...runtime.variables.inputs import Needs
 from ...runtime.variables.ledger import Ledger
@@ -24,6 +23,7 @@ from ...runtime.variables.patches import in_brief
 from ...runtime.variables.references import Walker
 from ...runtime.variables.reply import PATCHES
 from ...runtime.variables.store import Store
+from ...runtime.variables.successors import SUCCESSORS
 from .. import autoreload, history
 from ..payload import Payload
 from ..source import Source

@@ -17,7 +17,7 @@ from ..protocol import messages
 from ..rank import link
 from ..rank.cell import Cell, advice_on_loading
 from ..rank.process_state import ProcessState
-from ..variables import own_modules, placement, singletons
+from ..variables import own_modules, placement, singletons, successors
 from ..variables.definitions import is_definition, is_shells_own
 from ..variables.ledger import Ledger
 from ..variables.packing import Package
@@ -25,7 +25,7 @@ from ..variables.patches import in_order
 from ..variables.reply import PATCHES
 from ..variables.store import Store
 from ..variables.unpacking import Unpacker
-from . import counterparts, saving, successors
+from . import counterparts, saving
 from .health import failed_gpu
 from .kept import KeptValue
 from .reloading import Reloader, Reloads
@@ -142,7 +142,7 @@ class SessionCell(Cell):
         restored = self._restored(inputs, values.pop(saving.SHARED), about) if inputs.extras["restored"] else {}
         patches, contents = values.pop(PATCHES, []), values.pop(counterparts.CONTENTS, [])
         earlier, anew = shared.ledger.objects, values.pop(successors.SUCCESSORS, {})
-        anew = {id(earlier[number]): obj for number, obj in anew.items() if number in earlier}
+        anew = [(earlier[number], obj) for number, obj in anew.items() if number in earlier]
         self._memory.last_package = ""  # If a change fails half-way, both sides must begin anew.
         blocks, writes = inputs.ledger.blocks, inputs.extras["writes"]
         writes = {number: writes[number] for number in writes if number in blocks and blocks[number].intact}
@@ -155,7 +155,7 @@ class SessionCell(Cell):
         own_modules.apply(own_modules.take_from(values))
         namespace.update(restored)
         self._bind(shared, dict.fromkeys(inputs.extras["placeholders"]), values, about["deleted"])
-        for path in successors.put_in_place(anew, namespace) if anew else ():
+        for path in successors.put_in_place(anew, namespace, namespace) if anew else ():
             text = (
                 f"{path} does not see the notebook's change to what it holds. Make it again in a cell of the session."
             )

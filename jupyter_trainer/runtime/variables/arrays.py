@@ -83,7 +83,7 @@ def rebuild_array(
     order = _order(shape, strides, dtype.itemsize) if strides or not shape else "C"
     if block.copy_of and block.copy_of[1].strides:
         view = thin_slices.view_in(block, thin_slices.Strided(place.offset + start, shape, strides))
-        array = np.ndarray.__new__(cls, shape, dtype, thin_slices.memory_of(block), view.start, view.strides)
+        array = np.ndarray.__new__(cls, shape, dtype, thin_slices.memory_of(block.copy_of[0]), view.start, view.strides)
     elif order and place.alone and block.owner is None and not block.map():
         # An array that owns its memory can do more, such as resize.
         array = np.ndarray.__new__(cls, shape, dtype, order=order)
@@ -107,6 +107,23 @@ def _order(shape: tuple[int, ...], strides: tuple[int, ...], itemsize: int) -> s
 
 def restore_array(array: Any, state: dict[str, Any]) -> None:
     vars(array).update(state)
+
+
+def same_view(view: Any, old: Any, new: Any) -> Any:
+    """If `view` lies in the array `old`, give the same view of `new`, which takes its place. Otherwise None."""
+    import numpy as np
+
+    if not (view.nbytes and old.nbytes) or view.dtype.hasobject or old.dtype != new.dtype:
+        return None
+    part, before, after = _span(view), _span(old), _span(new)
+    is_inside = before.address <= part.address and part.address + part.size <= before.address + before.size
+    if not is_inside or before.address == after.address:
+        return None
+    layout = thin_slices.Strided(view.ctypes.data - before.address, view.shape, view.strides)
+    start, shape, strides = thin_slices.moved(layout, before.layout(), after.layout())
+    twin = np.ndarray(shape, view.dtype, thin_slices.memory_of(after), start, strides)
+    twin.flags.writeable = view.flags.writeable
+    return twin
 
 
 def whole_of(array: Any) -> Any:

@@ -19,10 +19,11 @@ from .patches import Patch, Unsent, in_brief
 from .references import Walker
 from .releasing import Releaser
 from .store import Store
+from .successors import SUCCESSORS
 from .tracking import UNPICKLABLE_THERE, Tracker
 
-VALUE, PATCHES, REPLACEMENTS = "#value", "#patches", "#replacements"
-"""The parts that are not variables: the cell's last expression, lists of patches, and the successors of objects."""
+VALUE, PATCHES = "#value", "#patches"
+"""The parts that are not variables: the cell's last expression, and lists of patches."""
 
 _PYTHONS_OWN = {"__annotations__", "__annotate__", "__conditional_annotations__", "__doc__", "__warningregistry__"}
 _GENERATED = re.compile(r"__.*[^_]_?|.*_\d{6,}_c\d+")
@@ -159,10 +160,8 @@ class Reply:
     def _add_replacements(self, packer: Packer, sent: Ledger, replaced: set[int]) -> None:
         """Tell the notebook what has taken the place of each object, for the holders of it that were not sent."""
         numbers = [sent.numbers[key] for key in replaced if key in sent.numbers]
-        if pairs := [
-            [number, sent.objects[number]] for number in numbers if not packer.objection(sent.objects[number])
-        ]:
-            packer.add(REPLACEMENTS, pairs)
+        if anew := {number: sent.objects[number] for number in numbers if not packer.objection(sent.objects[number])}:
+            packer.add(SUCCESSORS, anew)
 
     def _warn_of_unseen(self, variables: dict[str, Any], skipped: set[int]) -> None:
         for obj, reason in self._tracker.unseen()[:5]:

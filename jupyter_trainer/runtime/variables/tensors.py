@@ -194,10 +194,26 @@ def _view_of_slice(block: Block, place: Place, dtype: Any, layout: Any) -> Any:
     if isinstance(original, torch.Tensor):
         storage = original.untyped_storage()
     else:
-        storage = torch.frombuffer(thin_slices.memory_of(block), dtype=torch.uint8).untyped_storage()
+        storage = torch.frombuffer(thin_slices.memory_of(block.copy_of[0]), dtype=torch.uint8).untyped_storage()
     tensor = torch.empty(0, dtype=dtype, device=storage.device)
     tensor.set_(storage, start // size, shape, [stride // size for stride in strides])
     return tensor.conj() if isinstance(original, torch.Tensor) and original.is_conj() else tensor
+
+
+def same_view(view: Any, old: Any, new: Any) -> Any:
+    """If `view` lies in the tensor `old`, give the same view of `new`, which takes its place. Otherwise None."""
+    if not (is_ordinary(view) and is_ordinary(old) and view.numel() and view.dtype == old.dtype == new.dtype):
+        return None
+    here, before, after = (memory.extent(each) if not each.is_cpu else _on_host(each) for each in (view, old, new))
+    if here != before or before == after or view.requires_grad:
+        return None
+    layouts = (thin_slices.Strided(each.storage_offset(), each.shape, each.stride()) for each in (view, old, new))
+    start, shape, strides = thin_slices.moved(*layouts)
+    return new.detach().as_strided(shape, strides, start)
+
+
+def _on_host(tensor: Any) -> tuple[None, int, int]:
+    return None, tensor.untyped_storage().data_ptr(), tensor.untyped_storage().nbytes()
 
 
 def _tensor_in(block: Block, place: Place, device: str | None, dtype: Any, layout: Any, is_pinned: bool) -> Any:

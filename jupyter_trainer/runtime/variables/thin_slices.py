@@ -11,7 +11,7 @@ from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 if TYPE_CHECKING:
-    from .memory import Block
+    from .memory import Block, Span
 
 
 class Strided(NamedTuple):
@@ -34,19 +34,24 @@ def compact(shape: Sequence[int], strides: Sequence[int], itemsize: int) -> tupl
     return tuple(new), itemsize + sum(stride * (length - 1) for stride, length in zip(new, shape, strict=True))
 
 
-def memory_of(block: Block) -> Any:
-    """Give the host's memory under the slice that `block` is a copy of, as a buffer that keeps it alive."""
-    assert block.copy_of
-    original = block.copy_of[0]
+def memory_of(original: Span) -> Any:
+    """Give the host's memory under a slice, as a buffer that keeps it alive."""
     buffer: Any = (ctypes.c_char * original.size).from_address(original.address)
     buffer.owner = original.owner()
     return buffer
 
 
 def view_in(block: Block, view: Strided) -> Strided:
-    """Turn the layout of a view of that copy into the layout of the same view in the slice's own memory."""
+    """Turn the layout of a view of the copy in `block` into that of the same view in the slice's own memory."""
     assert block.copy_of
     original, copy = (span.layout() for span in block.copy_of)
+    return moved(view, copy, original)
+
+
+def moved(view: Strided, copy: Strided, original: Strided) -> Strided:
+    """Turn the layout of a view of `copy` into that of the same view of `original`. They may be laid out alike."""
+    if tuple(copy.strides) == tuple(original.strides):
+        return view._replace(start=view.start - copy.start + original.start)
     axes = zip(copy.strides, original.strides, original.shape, strict=True)
     widest_first = sorted(((step, stride) for step, stride, length in axes if step and length > 1), reverse=True)
 
