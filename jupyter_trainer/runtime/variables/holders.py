@@ -77,8 +77,8 @@ class Graph:
         return [each for each in found if type(each) not in _LEAVES or id(each) in self._numbered]
 
     def _is_bulk(self, obj: Any) -> bool:
-        """Tell whether it looks like a long list or dict of built-in data, which would take long to go through."""
-        if type(obj) not in (list, dict) or len(obj) < MANY:
+        """Tell whether it looks like a long container of built-in data, which would take long to go through."""
+        if type(obj) not in (list, tuple, dict) or len(obj) < MANY:
             return False
         items = obj.values() if type(obj) is dict else obj
         ends = next(iter(items)), next(reversed(items))
