@@ -42,6 +42,7 @@ def test_each_run_has_a_new_process_and_sees_what_has_changed(probe, library, fo
     assert len(probe.kernel.command("top job")["warm"]) <= 1
     for number in (1, 2):
         (folder / "mine.py").write_text(f"number = {number}")
+        kernel.run("import sys; sys.modules.pop('mine', None);")
         probe.kernel.run(f"wanted = {number}")
         assert probe(f"import mine; assert mine.number == wanted == {number}")[0]
     library.with_name("newcomer.py").touch()
