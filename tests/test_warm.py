@@ -42,7 +42,6 @@ def test_each_run_has_a_new_process_and_sees_what_has_changed(probe, library, fo
     assert len(probe.kernel.command("top job")["warm"]) <= 1
     for number in (1, 2):
         (folder / "mine.py").write_text(f"number = {number}")
-        kernel.run("import sys; sys.modules.pop('mine', None);")
         probe.kernel.run(f"wanted = {number}")
         assert probe(f"import mine; assert mine.number == wanted == {number}")[0]
     library.with_name("newcomer.py").touch()
@@ -184,6 +183,7 @@ def test_remote_instances_are_used_again_with_an_empty_folder_and_the_data_that_
     runs = []
     for number in (1, 2):
         (folder / "mine.py").write_text(f"number = {number}")
+        kernel.run("import sys; sys.modules.pop('mine', None);")
         assert kernel.run(cell).stdout.count("False") == 2
         runs.append([*kernel.value("facts"), kernel.command("get")["bytes_sent"]])
     (first, second), (pool,) = runs, pools()
