@@ -80,7 +80,8 @@ def test_environment_is_set_before_imports(probe, folder):
 
 def test_warm_job_inherits_what_a_cold_one_does(new_kernel):
     kernel = new_kernel()
-    show = "\nprint(os.umask(0o22), resource.getrlimit(resource.RLIMIT_NOFILE)[0], os.nice(0), os.environ.get(name))"
+    show = "\nos.umask(mask := os.umask(0o22))"
+    show += "\nprint(mask, resource.getrlimit(resource.RLIMIT_NOFILE)[0], os.nice(0), os.environ.get(name))"
     kernel.run("import os, resource; name = 'TORCHINDUCTOR_CACHE_DIR'")
     seen = set()
     for change, options in (

@@ -86,6 +86,8 @@ class Trouble:
 
     cause: Cause
     text: str
+    is_fault: bool = False
+    """Whether it is a bug in this package or in the backend."""
 
 
 @dataclass(frozen=True)
@@ -229,8 +231,9 @@ def _after_trouble(job: Facts, seen: Observation | None, lead: State, waited: Wa
     # Only a job that has nothing to lose is ended for trouble of ours. Any other may well be training.
     is_restarting = job.phase is Phase.RESTARTING
     may_have_begun = job.has_been_reached or job.is_unwatched or job.shares_files
-    # Without a word from its backend, nothing is known of a job. It may hold a place in a queue.
-    has_nothing_to_lose = is_restarting or bool(seen and not seen.is_queued and not may_have_begun)
+    # A job whose backend does not answer may hold a place in a queue. One whose backend has a fault cannot be run.
+    may_be_ended = not seen.is_queued if seen else trouble.is_fault
+    has_nothing_to_lose = is_restarting or (may_be_ended and not may_have_begun)
     if trouble.cause is Cause.PERMANENT:
         if waited.in_trouble < CONFIRM_S:
             return Wait()

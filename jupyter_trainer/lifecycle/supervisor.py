@@ -200,7 +200,7 @@ class Supervisor:
         """Tell what kind of trouble an error is, and log it unless it is the same as the last."""
         is_ours = isinstance(error, RefusedError) or not isinstance(error, (TrainerError, OSError))
         if is_ours:
-            trouble = Trouble(Cause.PERMANENT, diagnostics.describe_fault(error))
+            trouble = Trouble(Cause.PERMANENT, diagnostics.describe_fault(error), is_fault=True)
         elif disk.is_full(error):
             trouble = Trouble(Cause.DISK_FULL, f"The disk of {home.home()} is full")
         elif isinstance(error, environment.NotHereError):
