@@ -35,6 +35,15 @@ from jupyter_trainer.options.spec import all_options, backend_entry_points
 
 PROGRAMS = Path(sys.executable).parent
 BEGAN = time.monotonic()
+_RESET_ENVIRONMENT = """
+import os, psutil
+from jupyter_trainer.capture.environment import changed_variables
+for name in changed_variables():
+    del os.environ[name]
+    if (first := psutil.Process().environ().get(name)) is not None:
+        os.environ[name] = first
+"""
+"""A job names the variables that were set in its kernel, so one test's must not be there in the next."""
 
 
 @pytest.fixture(scope="session", autouse=True)
@@ -211,6 +220,7 @@ def kernel(_spare, folder, tmp_path_factory):
     env = {name: os.environ[name] for name in ("JUPYTER_TRAINER_HOME", "JUPYTER_CONFIG_DIR")}
     users = f"[name for name, module in sys.modules.items() if {str(tmp_path_factory.getbasetemp())!r} in repr(module)]"
     _spare[0].run(f"import sys; [sys.modules.pop(name) for name in {users}];")
+    _spare[0].run(_RESET_ENVIRONMENT)
     _spare[0].run(f"import os; os.chdir({str(folder)!r}); os.environ.update({env})\n%train config --reset")
     # `%reset` collects garbage twice, which is slow once torch is imported. Once is enough.
     _spare[0].run("import gc; gc.freeze()\n%reset -f\nimport gc; gc.unfreeze(); gc.collect(); del gc")
