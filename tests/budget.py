@@ -3,7 +3,7 @@
 import re
 from collections import Counter
 
-from backends import HOSTS, REMOTE
+from tests.support.backends import HOSTS, REMOTE
 
 _SLOW_BUT_FIRST = (
     r"trains_and_evaluates\[quickstart|simulated_gpu\[notebook_without_a_gpu_trains|submit_and_read_back",

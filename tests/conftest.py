@@ -6,10 +6,18 @@ import time
 from collections import Counter
 from pathlib import Path
 
-import budget
-import plugins
 import pytest
-from backends import (
+from filelock import FileLock
+
+from jupyter_trainer.client import warm
+from jupyter_trainer.client.registry import stored_jobs
+from jupyter_trainer.client.sessions import upkeep
+from jupyter_trainer.jobs import sessions
+from jupyter_trainer.options import config
+from jupyter_trainer.options.spec import all_options, backend_entry_points
+from tests import budget
+from tests.support import plugins
+from tests.support.backends import (
     HOST_PYTHON,
     HOSTS,
     IMAGE,
@@ -21,17 +29,9 @@ from backends import (
     where,
     why_absent,
 )
-from cluster import Tenant, nvidia_class
-from filelock import FileLock
-from kernel import Kernel
-from server import Server
-
-from jupyter_trainer.client import warm
-from jupyter_trainer.client.registry import stored_jobs
-from jupyter_trainer.client.sessions import upkeep
-from jupyter_trainer.jobs import sessions
-from jupyter_trainer.options import config
-from jupyter_trainer.options.spec import all_options, backend_entry_points
+from tests.support.cluster import Tenant, nvidia_class
+from tests.support.kernel import Kernel
+from tests.support.server import Server
 
 PROGRAMS = Path(sys.executable).parent
 BEGAN = time.monotonic()
@@ -267,8 +267,9 @@ def cli():
 @pytest.fixture
 def new_lab(new_server, folder):
     """JupyterLab in Chromium. An error in the page that names the extension fails the test."""
-    from lab import CHROMIUM, QUIET, Lab
     from playwright.sync_api import sync_playwright
+
+    from tests.support.lab import CHROMIUM, QUIET, Lab
 
     if not CHROMIUM:
         (pytest.fail if IS_REQUIRED else pytest.skip)("there is no Chromium on the PATH")

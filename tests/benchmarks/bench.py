@@ -8,7 +8,8 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 import psutil
-from kernel import Kernel
+
+from tests.support.kernel import Kernel
 
 
 class Bench:

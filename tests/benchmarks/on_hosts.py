@@ -8,11 +8,12 @@ import sys
 import time
 from pathlib import Path
 
-from backends import HOST_PYTHON, LOGIN, SSH_CONFIG, configure, host_of, ssh, where
 from bench import Bench, cell_s, seconds
 from elsewhere import SIZE
-from hosts import folder_on
 from on_this_machine import ANSWERED, LOAD, SUBMITIT
+
+from tests.support.backends import HOST_PYTHON, LOGIN, SSH_CONFIG, configure, host_of, ssh, where
+from tests.support.hosts import folder_on
 
 
 def _new_connection(*command, data=b""):
@@ -42,7 +43,7 @@ def ssh_host(bench):
 def slurm(bench):
     row, script = bench.row("Slurm, cold, from the login node", "submitit", 1), Path(__file__).resolve()
     with folder_on(LOGIN) as there:
-        command = f"PYTHONPATH={script.parents[1]} {HOST_PYTHON} {script} {bench.rounds}"
+        command = f"PYTHONPATH={script.parents[2]} {HOST_PYTHON} {script} {bench.rounds}"
         printed = ssh(LOGIN, f"cd {there}; export HOME=$PWD/home; mkdir home; {command}")
     row.ours, row.theirs = json.loads(printed.splitlines()[-1])
 

@@ -1,9 +1,10 @@
 """The workloads of real data, real models and real packages."""
 
-from backends import IMAGE, KUBECONFIG
 from bench import cell_s
 from on_this_machine import ANSWERED, LOAD
 from tenfold import ARRAY, tenfold
+
+from tests.support.backends import IMAGE, KUBECONFIG
 
 CLAIM = "training-data"
 ROWS = "rows = [{{'id': n, 'text': f'row {{n}}', 'score': n / 7}} for n in range({})]"

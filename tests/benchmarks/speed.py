@@ -6,7 +6,6 @@ import sys
 import tempfile
 from pathlib import Path
 
-import devices
 import elsewhere
 import in_a_session
 import on_a_gpu
@@ -14,13 +13,14 @@ import on_hosts
 import on_this_machine as here
 import pytest
 import real_work
-from backends import IMAGE, remove_package_volumes, why_absent
 from bench import Bench
 
 from jupyter_trainer.client import warm
 from jupyter_trainer.client.registry import stored_jobs
 from jupyter_trainer.client.sessions import upkeep
 from jupyter_trainer.jobs import home, sessions
+from tests.support import devices
+from tests.support.backends import IMAGE, remove_package_volumes, why_absent
 
 WORKLOADS = {
     each.__name__: each

@@ -1,0 +1,82 @@
+"""The promise on devices other than the CPU: whole notebooks, with and without their `%%train` lines."""
+
+import json
+import re
+import tomllib
+from importlib.util import find_spec
+from pathlib import Path
+
+import pytest
+
+from tests.support import devices
+
+CASES = Path(__file__).parent.with_name("cases")
+SECOND, GPU, MORE, REAL = (
+    tomllib.loads((CASES / name).read_text(encoding="utf-8"))
+    for name in ("second_device.toml", "gpu.toml", "more_gpu.toml", "real_gpu.toml")
+)
+GPU |= MORE
+REFUSED = {"timing_events_and_streams": 'Cannot send "start": start is a torch.cuda.streams.Event.'}
+
+
+def play(kernel, case, *, is_plain):
+    return [kernel.attempt(re.sub(r"\A%%train.*\n", "", code) if is_plain else code) for code in case["cells"]]
+
+
+def shown(cells, case):
+    """An error's message may have the GPU's free memory in it."""
+    seen = [[cell.stdout, cell.displays, cell.error and cell.error[0]] for cell in cells]
+    quiet = [case.get("quiet") and code.startswith("%%train") for code in case["cells"]]
+    return json.dumps([each[2:] if is_quiet else each for each, is_quiet in zip(seen, quiet, strict=True)], indent=1)
+
+
+@pytest.fixture
+def compare(new_kernel, folder, tmp_path):
+    def check(name, case, **env):
+        for package in case.get("needs", "").split():
+            if not find_spec(package):
+                pytest.skip(f"{package} is not installed")
+        (plain_folder := tmp_path / "plain").mkdir()
+        for where in (plain_folder, folder):
+            for path, text in case.get("files", {}).items():
+                (where / path).parent.mkdir(exist_ok=True)
+                (where / path).write_text(text)
+        kernel = new_kernel(plain_folder, **env | case.get("plain_env", {}))
+        plain = play(kernel, case, is_plain=True)
+        kernel.close()
+        errors = [cell.traceback for cell in plain if cell.error]
+        assert len(errors) == name.endswith("_error"), errors
+        cells = play(new_kernel(**env | case.get("kernel_env", {})), case, is_plain=False)
+        if name in REFUSED:
+            assert REFUSED[name] in cells[1].error[1]
+            return
+        assert shown(cells, case) == shown(plain, case), "".join(cell.traceback + cell.said() for cell in cells)
+        assert not [cell.warnings for cell in cells if cell.warnings]
+        assert [cell.stderr for cell in cells if "could not be carried" in cell.stderr] == []
+
+    return check
+
+
+@pytest.mark.parametrize("name", SECOND)
+def test_case_on_a_second_device(name, compare):
+    compare(name, SECOND[name])
+
+
+@pytest.mark.gpu
+@pytest.mark.timeout(600)
+@pytest.mark.parametrize("name", GPU | REAL)
+def test_case_on_a_real_gpu(name, compare):
+    compare(name, (GPU | REAL)[name], **devices.environment("real"))
+
+
+def simulated_marks_of(name):
+    needs = set(GPU[name].get("needs", "").split()) - {"cupy"}
+    is_main = name == "notebook_without_a_gpu_trains_in_two_cells"
+    return [pytest.mark.outside] if needs else [] if is_main else [pytest.mark.slow]
+
+
+@pytest.mark.parametrize("name", [pytest.param(name, marks=simulated_marks_of(name)) for name in GPU])
+def test_case_on_a_simulated_gpu(name, compare):
+    """Triton interprets its kernels here, and CuPy is a stand-in."""
+    case = GPU[name] | {"needs": GPU[name].get("needs", "").replace("cupy", "")}
+    compare(name, case, PYTHONPATH=str(devices.simulated()), CUDA_VISIBLE_DEVICES="0", TRITON_INTERPRET="1")

@@ -1,0 +1,102 @@
+"""The shape of the package, and docs that must match it."""
+
+import ast
+import os
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+from jupyter_trainer.backends import Backend, bundle, remote
+from jupyter_trainer.frontend.commands import COMMANDS
+from jupyter_trainer.options.parser import describe
+from jupyter_trainer.options.spec import OPTIONS, backend_entry_points
+
+ROOT = Path(__file__).parents[2]
+LAYERS = [
+    "earlier_names",
+    "errors",
+    "interrupts",
+    "runtime",
+    "console",
+    "options",
+    "jobs",
+    "capture",
+    "backends",
+    "lifecycle",
+    "client",
+    "pipelines",
+    "frontend",
+    "server",
+]
+
+
+def imports(path):
+    """Absolute names, each with whether it is imported when the module is."""
+    tree, package = ast.parse(path.read_text()), path.relative_to(ROOT).parts[:-1]
+    for node in ast.walk(tree):
+        if isinstance(node, ast.Import):
+            yield from ((alias.name.split("."), node in tree.body) for alias in node.names)
+        elif isinstance(node, ast.ImportFrom):
+            base = [*package[: len(package) - node.level + 1]] if node.level else []
+            module = node.module.split(".") if node.module else []
+            yield from (([*base, *module, alias.name], node in tree.body) for alias in node.names)
+
+
+def test_imports_point_downwards():
+    for rank, layer in enumerate(LAYERS):
+        (top,) = (ROOT / "jupyter_trainer").glob(f"{layer}*")
+        for path in top.rglob("*.py") if top.is_dir() else [top]:
+            used = {name[1] for name, _ in imports(path) if name[0] == "jupyter_trainer"}
+            assert used <= {*LAYERS[: rank + 1], "__version__"}, path
+
+
+def test_runtime_needs_only_the_standard_library_and_cloudpickle():
+    paths = list((ROOT / "jupyter_trainer/runtime").rglob("*.py"))
+    needed = {name[0] for path in paths for name, at_import in imports(path) if at_import}
+    assert needed - set(sys.stdlib_module_names) == {"cloudpickle", "jupyter_trainer"}
+
+
+def test_files_on_bars_and_widgets_load_without_fork():
+    """A notebook loads them once it has imported tqdm or ipywidgets, and Windows has no `register_at_fork`."""
+    code = (
+        "import os, random, threading; del os.register_at_fork\n"
+        "from jupyter_trainer.runtime.libraries import ipywidgets, tqdm"
+    )
+    subprocess.run([sys.executable, "-c", code], cwd=ROOT, check=True)
+
+
+def test_nothing_above_the_backends_names_one():
+    """Exports are left out: they write Kubernetes manifests for other tools, whichever backend the job was on."""
+    names = {name for name, entry in backend_entry_points().items() if entry.module.startswith("jupyter_trainer.")}
+    for layer in {*LAYERS[LAYERS.index("backends") + 1 :]} - {"pipelines"}:
+        for path in (ROOT / "jupyter_trainer" / layer).rglob("*.py"):
+            texts = {node.value for node in ast.walk(ast.parse(path.read_text())) if isinstance(node, ast.Constant)}
+            modules = {part for name, _ in imports(path) if name[0] == "jupyter_trainer" for part in name}
+            assert not names & (texts | modules), path
+
+
+def test_backend_must_have_six_methods():
+    assert Backend.__abstractmethods__ == {"render", "start", "inspect", "connect", "remove", "check"}
+
+
+def test_bundle_has_only_the_runtime_and_leaves_a_secret_room():
+    ours = {name.split("/")[1] for name in bundle.files() if name.startswith("jupyter_trainer/")}
+    assert ours == {"__init__.py", "earlier_names.py", "errors.py", "runtime"}
+    assert len(bundle.zipped()) + remote.CARRIED_BYTES < 0.85 * 2**20
+
+
+def test_reference_has_every_option_and_command():
+    """`UPDATE_DOCS=1 pytest tests/unit/test_project.py` writes the table of options."""
+    path = ROOT / "docs/reference.md"
+    rows = ["| Group | Option | Meaning |", "|---|---|---|"]
+    for option in OPTIONS.values():
+        usage = f"{'/'.join(option.flags)} {option.metavar}".strip().replace("|", r"\|")
+        rows.append(f"| {option.group} | `{usage}` | {describe(option)} |")
+    text = path.read_text()
+    updated = re.sub(r"\| Group \| Option.*?\n\n", lambda _: "\n".join(rows) + "\n\n", text, count=1, flags=re.DOTALL)
+    if os.environ.get("UPDATE_DOCS"):
+        path.write_text(text := updated)
+    assert rows[-1] in text
+    assert text == updated
+    assert all(f"| `{name}" in text for name in COMMANDS)
