@@ -2,7 +2,6 @@ import os
 import signal
 import subprocess
 import sys
-import time
 from collections import Counter
 from pathlib import Path
 
@@ -15,8 +14,7 @@ from jupyter_trainer.client.sessions import upkeep
 from jupyter_trainer.jobs import sessions
 from jupyter_trainer.options import config
 from jupyter_trainer.options.spec import all_options, backend_entry_points
-from tests import budget
-from tests.support import plugins
+from tests.support import plugins, tiers
 from tests.support.backends import (
     HOST_PYTHON,
     HOSTS,
@@ -34,7 +32,6 @@ from tests.support.kernel import Kernel
 from tests.support.server import Server
 
 PROGRAMS = Path(sys.executable).parent
-BEGAN = time.monotonic()
 _RESET_ENVIRONMENT = """
 import os, psutil
 from jupyter_trainer.capture.environment import changed_variables
@@ -90,16 +87,6 @@ def home(tmp_path, monkeypatch, _tenants):
     remove_package_volumes(tmp_path / "home")
 
 
-def pytest_addoption(parser):
-    parser.addoption("--minutes", type=float, help="start no test after that long, and take the most telling first")
-
-
-@pytest.hookimpl(tryfirst=True)
-def pytest_runtest_setup(item):
-    if (minutes := item.config.getoption("minutes")) and time.monotonic() - BEGAN > 60 * minutes:
-        pytest.skip(f"NOT RUN, as the {minutes:g} minutes of --minutes were up")
-
-
 def pytest_terminal_summary(terminalreporter):
     reasons = Counter(
         report.longrepr[2].removeprefix("Skipped: ") for report in terminalreporter.stats.get("skipped", ())
@@ -119,37 +106,16 @@ def pytest_runtest_makereport():
     return report
 
 
-@pytest.hookimpl(wrapper=True)
-def pytest_collection_modifyitems(config, items):
-    _mark(items)
-    yield  # Meanwhile pytest selects by those marks.
-    if config.getoption("minutes"):
-        items[:] = budget.most_telling_first(items)
-
-
-def _mark(items):
-    """Keep the plain run within five minutes, and CI within 50 minutes. CONTRIBUTING.md explains the markers."""
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    """This runs before pytest selects by markers."""
     for item in items:
-        marks, backends = {mark.name for mark in item.iter_markers()}, item.get_closest_marker("backends")
-        if marks & set(HOSTS):
-            item.add_marker(pytest.mark.slow)
-            if item.path.name not in budget.OF_HOSTS and not budget.is_core_of_hosts(item.name):
-                item.add_marker(pytest.mark.thorough)
-        if budget.is_beyond_the_plain_run(item.name) or (marks & set(REMOTE) and "smoke" not in marks):
-            item.add_marker(pytest.mark.slow)
-        is_repeat = backends and "docker" in (backends.args or REMOTE) and marks & {"podman", "kubernetes"}
-        if budget.is_beyond_ci(item.name):
-            item.add_marker(pytest.mark.thorough)
-        if is_repeat and "core" not in marks and item.path.name != "test_containers.py":
-            item.add_marker(pytest.mark.thorough)
+        tiers.apply(item)
 
 
 def pytest_generate_tests(metafunc):
     if mark := metafunc.definition.get_closest_marker("backends"):
-        names = mark.args or ("local", *REMOTE)
-        # What holds both without an engine and on a cluster is the behaviour of all backends.
-        if "kubernetes" in names and {"local", "folders"} & set(names) and mark.kwargs.get("on_hosts", True):
-            names = (*names, *HOSTS)
+        names = tiers.backends_of(mark)
         metafunc.parametrize("backend", [pytest.param(n, marks=getattr(pytest.mark, n)) for n in names], indirect=True)
 
 

@@ -121,6 +121,7 @@ def test_engine_behind_ssh(backend, sshd, new_kernel):
 
 
 @on_both
+@pytest.mark.ci_on("docker", "podman")
 def test_image_with_a_user_that_is_not_root(backend, kernel):
     api = engine(backend)
     base = api.create_container("python:3.11-slim")["Id"]
@@ -137,6 +138,7 @@ def test_image_with_a_user_that_is_not_root(backend, kernel):
 
 
 @on_both
+@pytest.mark.ci_on("docker", "podman")
 def test_data_is_mounted_and_what_is_written_there_is_the_users(kernel, tmp_path):
     shared, fixed = tmp_path / "shared", tmp_path / "fixed"
     for each in (shared, fixed):
@@ -156,6 +158,7 @@ def test_data_is_mounted_and_what_is_written_there_is_the_users(kernel, tmp_path
 
 
 @on_both
+@pytest.mark.ci_on("docker", "podman")
 def test_named_volume(backend, kernel):
     name = engine(backend).create_volume(f"trainer-test-{os.getpid()}")["Name"]
     try:
@@ -166,6 +169,7 @@ def test_named_volume(backend, kernel):
 
 
 @on_both
+@pytest.mark.ci_on("docker", "podman")
 def test_results_are_fetched_from_a_container_that_has_stopped_waiting(backend, cli, home, folder):
     cli("submit", "--name", "late", "--hold", "0", "sleep 2; echo done | tee out")
     eventually(lambda: leftovers(backend, selector(home, "late"))[0]["State"] == "exited")
@@ -178,6 +182,7 @@ def test_results_are_fetched_from_a_container_that_has_stopped_waiting(backend, 
 @pytest.mark.parametrize(
     ("node", "action", "message"), [(0, "kill", "was killed"), (1, "remove", "worker-1 (was|ended)")]
 )
+@pytest.mark.ci_on("docker", "podman")
 def test_container_that_is_taken_away(backend, kernel, home, node, action, message):
     kernel.start("%%train --name lost --nodes 2\nimport time; print('in'); time.sleep(600)")
     kernel.until(lambda cell: cell.stdout.count("in") == 2)
@@ -300,6 +305,7 @@ def test_proxies_of_dockers_config_reach_the_job_beneath_its_own(new_kernel, tmp
 
 
 @on_both
+@pytest.mark.ci_on("docker", "podman")
 def test_packages_are_installed_once_for_an_image_until_clean(backend, kernel):
     def installs(options=""):
         kernel.run(f"%%train --packages six {options}\nimport six")

@@ -165,7 +165,7 @@ def test_job_ends_with_its_chief(kernel):
 
 
 @cluster
-@pytest.mark.parametrize("kind", ["job", "tfjob"], indirect=True)
+@pytest.mark.parametrize("kind", ["job", pytest.param("tfjob", marks=pytest.mark.thorough)], indirect=True)
 @pytest.mark.usefixtures("usual_runtime_class")
 def test_only_workers_get_gpus_and_each_role_its_image(kernel, kind, home):
     options = f"--kind {kind} --chief --ps 1 --gpus 1 --no-gpu-check --ps-image python:3.12-slim --keep-instances"

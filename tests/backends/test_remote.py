@@ -72,7 +72,7 @@ def assert_nothing_is_left(backend, home, job):
     eventually(lambda: not leftovers(backend, selector(home, job)))
 
 
-@pytest.mark.core
+@pytest.mark.ci_on("docker", "podman", "kubernetes")
 def test_files_go_in_and_come_back(kernel, folder, backend, home):
     for name in ("data/a.csv", "data/.hidden", "unnamed.txt", "extra/b.bin", "lib/deep.py", "parts/p1.txt", ".env"):
         (folder / name).parent.mkdir(parents=True, exist_ok=True)
@@ -132,6 +132,8 @@ wire.Channel.send, wire.Channel.receive = slow_send, slow_receive
 
 
 @on_all
+@pytest.mark.ci_on("folders")
+@pytest.mark.slow
 def test_large_payload_shows_progress_and_crosses_the_link_once(kernel):
     kernel.run(METERED_LINK)
     try:
@@ -147,7 +149,7 @@ def test_large_payload_shows_progress_and_crosses_the_link_once(kernel):
 
 
 @on_all
-@pytest.mark.core
+@pytest.mark.slow
 def test_quiet_job_is_asked_for_news_only_now_and_then(new_kernel):
     kernel = new_kernel()
     kernel.run(
@@ -206,7 +208,7 @@ def test_function_without_source_cannot_cross_pythons(kernel):
     assert re.search(r"hidden\(\) was compiled by Python 3.1\d.*Python 3.10.*--image", message)
 
 
-@pytest.mark.core
+@pytest.mark.ci_on("docker", "podman", "kubernetes")
 def test_gpu_without_a_device_fails_before_the_cell(kernel, backend, tmp_path_factory):
     line = "%%train --gpus 1" + " --runtime-class none" * (backend == "kubernetes")
     with cdi_lock(tmp_path_factory):
@@ -215,7 +217,7 @@ def test_gpu_without_a_device_fails_before_the_cell(kernel, backend, tmp_path_fa
     assert kernel.run(f"{line} --no-gpu-check\nprint('ran')").stdout == "ran\n"
 
 
-@pytest.mark.core
+@pytest.mark.ci_on("docker", "podman", "kubernetes")
 def test_limits_and_shared_memory(kernel):
     code = "\nimport shutil; print(shutil.disk_usage('/dev/shm').total)"
     assert int(kernel.run("%%train" + code).stdout) > 1 << 30
@@ -226,7 +228,7 @@ def test_limits_and_shared_memory(kernel):
     assert kernel.run("%%train --shm 96Mi --cpu 0.5" + code + quota).stdout.split() == [str(96 << 20), "50000"]
 
 
-@pytest.mark.core
+@pytest.mark.ci_on("docker", "podman", "kubernetes")
 def test_out_of_memory_is_reported_with_the_limit(kernel):
     hog = "b'x' * 10**9"
     assert "ran out of memory at its limit of 200Mi" in kernel.refusal(f"%%train --memory 200Mi\nbig = {hog}")
@@ -236,15 +238,15 @@ def test_out_of_memory_is_reported_with_the_limit(kernel):
     assert "ran out of memory at its limit of 200Mi" in cell.said() + cell.traceback
 
 
-@pytest.mark.core
+@pytest.mark.ci_on("docker", "podman", "kubernetes")
 def test_image_that_does_not_exist_fails_at_once(kernel):
     assert re.search(
         "image no-such-image:1 .*Check --image", kernel.refusal("%%train --image no-such-image:1\n1"), re.DOTALL
     )
 
 
-@pytest.mark.core
 @on_all
+@pytest.mark.ci_on("folders", "docker", "kubernetes")
 def test_secrets_and_users_text(kernel, home):
     kernel.run("import os; os.environ['TOKEN'] = 'hunter' + '2'")
     line = "%%train --name safe --secret-env TOKEN -e 'TEXT=$(TOKEN) $$ `id`'"
@@ -255,9 +257,9 @@ def test_secrets_and_users_text(kernel, home):
     assert not [path for path in (home / "jobs").rglob("*") if path.is_file() and b"hunter2" in path.read_bytes()]
 
 
-@pytest.mark.core
-@pytest.mark.smoke
 @on_all
+@pytest.mark.ci_on("folders", "docker", "podman", "kubernetes")
+@pytest.mark.plain_on("docker", "kubernetes")
 def test_job_outlives_its_kernel(new_kernel, backend, home):
     first = new_kernel()
     first.run("class Model: weight = 0\nmodel = Model()")
@@ -274,7 +276,6 @@ def test_job_outlives_its_kernel(new_kernel, backend, home):
     assert_nothing_is_left(backend, home, "night")
 
 
-@pytest.mark.core
 @on_all
 def test_second_interrupt_kills_and_delete_leaves_nothing(kernel, backend, home):
     kernel.start(f"%%train --name deaf\n{UNTIL_INTERRUPTED}; print('two'); __import__('time').sleep(600)")
@@ -291,6 +292,8 @@ def test_second_interrupt_kills_and_delete_leaves_nothing(kernel, backend, home)
 
 
 @on_all
+@pytest.mark.ci_on("folders", "docker", "ssh", "slurm")
+@pytest.mark.slow
 def test_command_from_a_shell_runs_and_waits_for_its_reader(cli, folder, backend, home):
     (folder / "train.py").write_text(
         "import steps\nfrom jupyter_trainer import this_job\nopen('out', 'w').write(steps.WORD)"

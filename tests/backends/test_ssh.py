@@ -42,6 +42,7 @@ def test_two_hosts_train_one_model(kernel, home):
 
 
 @pytest.mark.backends("ssh", "slurm")
+@pytest.mark.ci_on("ssh", "slurm")
 def test_one_connection_caches_and_nothing_left_after_clean(new_kernel, backend, tmp_path):
     host = BOXES[0] if backend == "ssh" else LOGIN
     with own_home(host, tmp_path) as (home, env):
@@ -62,6 +63,7 @@ def test_one_connection_caches_and_nothing_left_after_clean(new_kernel, backend,
 
 
 @pytest.mark.backends("ssh", "slurm")
+@pytest.mark.ci_on("ssh", "slurm")
 def test_job_outlives_its_connection_and_its_kernel_and_its_results_wait_on_disk(new_kernel, backend, home):
     host, kernel = BOXES[0] if backend == "ssh" else LOGIN, new_kernel()
     with folder_on(host) as there:
@@ -118,6 +120,7 @@ def test_free_gpus_are_picked_and_shown(kernel):
 
 
 @pytest.mark.backends("ssh", "slurm")
+@pytest.mark.ci_on("ssh", "slurm")
 def test_setup_and_python_are_the_jobs_and_their_faults_are_named(kernel, backend):
     cell = kernel.run(
         "%%train --setup 'export WORD=\"a b\"; cd /' -e 'OTHER=$x \"y'\n"

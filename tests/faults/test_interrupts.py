@@ -15,7 +15,7 @@ from tests.support import plugins
 from tests.support.backends import REMOTE, leftovers
 from tests.support.kernel import eventually
 
-pytestmark = [pytest.mark.backends("local", "folders", *REMOTE), pytest.mark.core, pytest.mark.timeout(1800)]
+pytestmark = [pytest.mark.backends("local", "folders", *REMOTE), pytest.mark.timeout(1800)]
 ROUNDS = int(os.environ.get("TEST_ROUNDS", 1))
 INPUTS = "import random; data = random.Random(1).randbytes(3_000_000)"
 BODY = "import time; print('begun'); time.sleep(0.2); back = data[::-1]; print('done')"
@@ -68,6 +68,7 @@ def scene(backend, tmp_path, cli):
     return Scene(backend, tmp_path, cli)
 
 
+@pytest.mark.slow
 def test_interrupt_at_any_moment_ends_the_job(scene, new_kernel):
     kernel = new_kernel()
     kernel.run(INPUTS)
@@ -89,6 +90,7 @@ def test_interrupt_at_any_moment_ends_the_job(scene, new_kernel):
     scene.check_and_clean(tried, reasons=["Stopped: Interrupted", "Stopped: Killed", "Stopped: Stopped"])
 
 
+@pytest.mark.slow
 def test_kernel_that_is_killed_at_any_moment_leaves_a_true_status(scene, new_kernel):
     kernel = new_kernel()
     kernel.run(INPUTS)

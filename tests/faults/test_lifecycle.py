@@ -83,6 +83,7 @@ def statuses(kernel):
 
 
 @on_folders
+@pytest.mark.slow
 def test_supervisor_of_a_deleted_job_leaves_the_next_of_its_name_alone(moody, new_kernel, cli, home):
     first, second = new_kernel(), new_kernel()
     moody("inspect", "Observation(waiting='Pending')")
@@ -105,6 +106,7 @@ def test_supervisor_of_a_deleted_job_leaves_the_next_of_its_name_alone(moody, ne
         process.kill()
 
 
+@pytest.mark.slow
 def test_deleting_a_name_twice_never_takes_another_job(cli):
     for name in ("exp", "exp-1"):
         cli("submit", "--name", name, "true")
@@ -137,6 +139,7 @@ def test_warm_pod_never_tidies_a_volume_of_the_users(kernel, folder, below):
 
 
 @on_folders
+@pytest.mark.slow
 def test_interrupts_while_the_backend_makes_instances_end_the_job(moody, new_kernel, home):
     kernel = new_kernel()
     moody("start", "gate('starting')")
@@ -168,7 +171,7 @@ def test_launch_that_cannot_be_undone_is_a_failed_job_that_clean_finishes(moody,
 
 
 @pytest.mark.backends("docker", "podman", "kubernetes")
-@pytest.mark.core
+@pytest.mark.ci_on("docker", "kubernetes")
 def test_clean_finds_by_label_only_what_this_home_has_lost(new_kernel, backend, home, tmp_path, cli, monkeypatch):
     kernel, labels = new_kernel(), {}
     for name, options in (("lost", "--nodes 2"), ("forgotten", ""), ("kept", "")):
@@ -189,6 +192,7 @@ def test_clean_finds_by_label_only_what_this_home_has_lost(new_kernel, backend, 
     shutil.copytree(tmp_path / "forgotten", home / "jobs/forgotten")
 
 
+@pytest.mark.slow
 def test_interrupt_stops_a_replay(kernel):
     kernel.run("%%train --background --as job\nfor number in range(4000): display(number)\nanswer = 1")
     # Each display takes so long that the replay cannot end by itself.
@@ -211,6 +215,7 @@ def test_interrupt_stops_a_replay(kernel):
 
 
 @on_folders
+@pytest.mark.slow
 def test_permanent_error_fails_a_new_job_and_spares_one_that_trains(moody, new_kernel, home):
     kernel = new_kernel()
     moody("connect", "throw(PermanentError('You may not.'))")
@@ -249,6 +254,7 @@ def test_timeout_ends_a_job_whose_result_blocks_in_pickling(kernel):
 
 
 @on_folders
+@pytest.mark.slow
 def test_fault_in_a_backend_is_in_the_jobs_log(moody, new_kernel):
     kernel = new_kernel()
     kernel.run("%%train -b local --name sound\n1")
@@ -263,6 +269,7 @@ def test_fault_in_a_backend_is_in_the_jobs_log(moody, new_kernel):
 
 
 @on_folders
+@pytest.mark.slow
 def test_backend_that_is_gone_or_broken_harms_only_its_own_jobs(cli, tmp_path, monkeypatch):
     cli("submit", "--name", "orphan", "sleep 600")
     cli("submit", "--name", "sound", "-b", "local", "true")
@@ -298,6 +305,7 @@ def test_lead_refuses_what_it_does_not_know_and_tells_its_version(kernel):
 # Looking does not act with the looker's environment.
 
 
+@pytest.mark.slow
 def test_attempt_has_the_jobs_environment_or_waits(new_kernel, cli, home, monkeypatch):
     kernel = new_kernel(FLAVOUR="kernel")
     kernel.start(
@@ -315,6 +323,7 @@ def test_attempt_has_the_jobs_environment_or_waits(new_kernel, cli, home, monkey
     eventually(lambda: cli("logs") == "kernel False\n" * 2)
 
 
+@pytest.mark.slow
 def test_retry_in_the_kernel_has_the_environment_of_the_first_attempt(new_kernel, home):
     kernel = new_kernel(FLAVOUR="first")
     kernel.run(f"%%train --name long --retries 1 --background\nimport os; print(os.environ['FLAVOUR']); {SLEEP}")
@@ -330,6 +339,7 @@ def test_retry_in_the_kernel_has_the_environment_of_the_first_attempt(new_kernel
 
 @pytest.mark.backends("folders", "kubernetes")
 @pytest.mark.parametrize("skew_s", [3600, -3600])
+@pytest.mark.slow
 def test_notebook_whose_clock_is_an_hour_off(new_kernel, skew_s):
     kernel = new_kernel()
     kernel.run(f"import time; real = time.time; time.time = lambda: real() + {skew_s}")
@@ -349,6 +359,7 @@ def as_a_plain_user(*words):
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="needs setpriv")
+@pytest.mark.slow
 def test_read_only_checkpoints_are_deleted_and_a_read_only_home_is_named(kernel, home):
     kernel.run(
         "%%train --name frozen\nfrom jupyter_trainer import this_job\n"
@@ -392,6 +403,7 @@ def test_job_can_be_deleted_from_a_full_disk(new_kernel, home):
 
 
 @on_folders
+@pytest.mark.slow
 def test_backends_own_option_is_in_the_one_table(kernel, tmp_path, cli):
     (tmp_path / "other").mkdir()
     cell = kernel.run("%%train --scratch ../other\nimport os; print(os.getcwd())")

@@ -19,6 +19,7 @@ from jupyter_trainer.runtime.warm.spawning import pid_in
 from tests.support.backends import engine, folders_place, kubectl, leftovers, objects, selector
 from tests.support.cluster import on_test_bed
 from tests.support.kernel import eventually
+from tests.support.tiers import marks_for
 
 WARM = "--keep-warm 5m"
 MODEL = """
@@ -81,10 +82,8 @@ def holding_crds(tmp_path_factory):
         yield lambda options: "trainjob" in options and stack.enter_context(lock)
 
 
-def case(backend, *values, is_in_ci=True):
-    return pytest.param(
-        backend, *values, marks=[getattr(pytest.mark, backend), *[pytest.mark.thorough] * (not is_in_ci)]
-    )
+def case(backend, *values, tier="plain"):
+    return pytest.param(backend, *values, marks=[getattr(pytest.mark, backend), *marks_for("", tier)])
 
 
 @pytest.mark.parametrize(
@@ -94,22 +93,22 @@ def case(backend, *values, is_in_ci=True):
         case("local", "", 2, 0, "killed", 10),
         case("local", "", 2, 1, "killed", 15),
         case("folders", "", 2, 0, "killed", 10),
-        case("folders", "", 2, 1, "evicted", 15),
-        case("folders", WARM, 1, 0, "evicted", 15),
+        case("folders", "", 2, 1, "evicted", 15, tier="ci"),
+        case("folders", WARM, 1, 0, "evicted", 15, tier="ci"),
         case("docker", "", 2, 0, "killed", 10),
-        case("docker", "", 2, 1, "evicted", 15, is_in_ci=False),
-        case("docker", WARM, 2, 1, "evicted", 15),
-        case("docker", WARM, 1, 0, "killed", 10, is_in_ci=False),
-        case("podman", "", 2, 0, "evicted", 15, is_in_ci=False),
+        case("docker", "", 2, 1, "evicted", 15, tier="thorough"),
+        case("docker", WARM, 2, 1, "evicted", 15, tier="thorough"),
+        case("docker", WARM, 1, 0, "killed", 10, tier="thorough"),
+        case("podman", "", 2, 0, "evicted", 15, tier="thorough"),
         case("kubernetes", "", 2, 0, "evicted", 15),
-        case("kubernetes", "", 2, 1, "evicted", 15, is_in_ci=False),
-        case("kubernetes", WARM, 2, 0, "evicted", 15, is_in_ci=False),
-        case("kubernetes", "--kind pytorchjob", 2, 1, "evicted", 15),
-        case("kubernetes", "--kind pytorchjob", 2, 0, "evicted", 15, is_in_ci=False),
-        case("kubernetes", "--kind tfjob", 1, 0, "evicted", 15),
-        case("kubernetes", "--kind tfjob --storage training-data", 2, 0, "evicted", 15, is_in_ci=False),
+        case("kubernetes", "", 2, 1, "evicted", 15, tier="thorough"),
+        case("kubernetes", WARM, 2, 0, "evicted", 15, tier="thorough"),
+        case("kubernetes", "--kind pytorchjob", 2, 1, "evicted", 15, tier="thorough"),
+        case("kubernetes", "--kind pytorchjob", 2, 0, "evicted", 15, tier="thorough"),
+        case("kubernetes", "--kind tfjob", 1, 0, "evicted", 15, tier="thorough"),
+        case("kubernetes", "--kind tfjob --storage training-data", 2, 0, "evicted", 15, tier="thorough"),
         case("kubernetes", "--kind trainjob", 2, 0, "evicted", 15),
-        case("kubernetes", "--kind trainjob", 2, 1, "evicted", 15, is_in_ci=False),
+        case("kubernetes", "--kind trainjob", 2, 1, "evicted", 15, tier="thorough"),
     ],
     indirect=["backend"],
 )
@@ -147,6 +146,7 @@ def test_job_on_storage_retries_and_ends_without_a_notebook(new_kernel, home):
 
 
 @pytest.mark.backends("local", "folders")
+@pytest.mark.plain_on("local")
 def test_retries_run_out_and_are_not_spent_on_an_exception(kernel, backend, home):
     cell = kernel.start(
         "%%train --name long --retries 1\nfrom jupyter_trainer import this_job\nimport time\n"

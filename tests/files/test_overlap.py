@@ -54,8 +54,10 @@ def let_go(tmp_path, how=""):
 
 
 @everywhere
-@pytest.mark.core
-@pytest.mark.parametrize("options", ["", "--keep-warm 1m --nodes 2"])
+@pytest.mark.parametrize(
+    "options", ["", pytest.param("--keep-warm 1m --nodes 2", marks=pytest.mark.ci_on("docker", "kubernetes"))]
+)
+@pytest.mark.ci_on("docker", "kubernetes", "ssh", "slurm")
 def test_inputs_leave_while_others_are_still_hashed(half_stored, tmp_path, options):
     kernel = half_stored(options)
     let_go(tmp_path)
@@ -190,7 +192,6 @@ def hold_hashing():
 
 
 @everywhere
-@pytest.mark.core
 @pytest.mark.parametrize("options", ["", "--session overlap --keep-above 1G"])
 def test_results_arrive_while_others_are_still_hashed(kernel, options):
     port = 30_000 + os.getpid() % 2000

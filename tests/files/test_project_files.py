@@ -34,8 +34,8 @@ def write(root, files):
         (root / name).write_text(text)
 
 
-@pytest.mark.core
 @pytest.mark.backends("folders", "docker", "kubernetes")
+@pytest.mark.ci_on("folders", "docker", "kubernetes")
 def test_usual_layout_of_a_project(new_kernel, root):
     package = (
         "from pathlib import Path\ndef config(name): return (Path(__file__).parents[2] / 'configs' / name).read_text()"

@@ -20,6 +20,7 @@ def stack():
 
 @slow
 @pytest.mark.backends("folders", "docker", "kubernetes")
+@pytest.mark.ci_on("folders")
 def test_large_checkpoint_is_sent_to_the_next_run(kernel, folder):
     kernel.run("import os; output = 'out'")
     kernel.run("%%train\nos.mkdir(output); open(output + '/weights', 'wb').write(b'w' * 120_000_000);")

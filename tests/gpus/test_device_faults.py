@@ -6,10 +6,10 @@ Most run on the simulated GPU, and with `scripts/gpu` on a real one.
 import pytest
 
 from tests.gpus.test_real_gpu import JOIN, TWO_NODES
-from tests.libraries.test_libraries import needs
 from tests.sessions.test_sessions import IN, status
 from tests.support import devices
 from tests.support.kernel import Kernel
+from tests.support.tiers import needs
 
 SIMULATED = pytest.param("cuda", marks=pytest.mark.slow)
 on_both = pytest.mark.parametrize("device", [SIMULATED, devices.REAL])
@@ -44,7 +44,7 @@ def test_tensors_of_another_kind_of_device_go_to_the_jobs_gpu_and_back(new_kerne
     ]
 
 
-@needs("accelerate")
+@needs("accelerate", "thorough")
 @pytest.mark.parametrize("layout", ["{'0': 1, '1': 0}", "{'0': 'cuda:1', '1': 'cpu'}"], ids=["two GPUs", "offload"])
 def test_hooks_of_a_device_map_follow_the_weights(new_kernel, layout):
     kernel = new_kernel(**devices.environment("cuda"), CUDA_VISIBLE_DEVICES="0,1")
@@ -80,7 +80,7 @@ def test_tensors_that_a_cuda_graph_has_overwritten_do_not_cost_the_model(new_ker
     assert kernel.value(facts) == [True, None, 1, True]
 
 
-@needs("bitsandbytes")
+@needs("bitsandbytes", "thorough")
 def test_state_of_a_paged_optimizer_is_in_managed_memory_wherever_its_weights_are_on_a_gpu(new_kernel):
     """Only NVIDIA's runtime has such memory, so the notebook replaces the function that hands it out."""
     kernel = new_kernel(**devices.environment("cuda") | {"CUDA_VISIBLE_DEVICES": ""})
@@ -184,7 +184,7 @@ def test_scaler_from_before_the_extension_is_refused_and_the_advice_works(folder
     assert kernel.run(cell).result == "8"
 
 
-@needs("jax")
+@needs("jax", "thorough")
 @pytest.mark.parametrize("device", ["cpu", devices.REAL])
 def test_jax_leaves_room_on_the_gpu_for_the_other_side(new_kernel, device):
     kernel = new_kernel(**devices.environment(device) if device == "real" else {})
@@ -198,7 +198,7 @@ def test_jax_leaves_room_on_the_gpu_for_the_other_side(new_kernel, device):
     assert kernel.run("%%train\nos.environ['XLA_PYTHON_CLIENT_PREALLOCATE']").result == "'true'"
 
 
-@needs("bitsandbytes peft transformers")
+@needs("bitsandbytes peft transformers", "thorough")
 @pytest.mark.timeout(600)
 def test_pretrained_model_of_four_bits_is_tuned_as_in_plain_cells(new_kernel):
     """bitsandbytes has kernels for the CPU, so these are its real layers."""

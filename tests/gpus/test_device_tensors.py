@@ -122,7 +122,9 @@ def test_tensors_of_the_second_gpu_go_to_a_job_with_one_and_back(with_gpus):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("visible", ["0,1", ""], ids=["notebook with GPUs", "notebook without"])
+@pytest.mark.parametrize(
+    "visible", [pytest.param("0,1", marks=pytest.mark.thorough), ""], ids=["notebook with GPUs", "notebook without"]
+)
 def test_each_rank_gets_its_own_gpu_and_opens_no_other(with_gpus, log, visible):
     kernel = with_gpus(CUDA_VISIBLE_DEVICES=visible)
     kernel.run(TRAINING + "%train config --env CUDA_VISIBLE_DEVICES=0,1")
@@ -146,6 +148,7 @@ def test_each_rank_gets_its_own_gpu_and_opens_no_other(with_gpus, log, visible):
 @pytest.mark.backends("local", "docker")
 @pytest.mark.usefixtures("libraries")
 @pytest.mark.slow
+@pytest.mark.ci_on("local")
 def test_sharded_model_and_its_optimizer_come_back_whole_from_two_nodes(kernel, folder, home):
     """To a notebook without GPUs, after the process group has been destroyed."""
     shutil.copytree(devices.simulated(), folder / "gpus", ignore=shutil.ignore_patterns("__pycache__"))
@@ -165,7 +168,7 @@ def test_sharded_model_and_its_optimizer_come_back_whole_from_two_nodes(kernel, 
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("keeps_parameters", [False, True])
+@pytest.mark.parametrize("keeps_parameters", [pytest.param(False, marks=pytest.mark.thorough), True])
 def test_model_of_the_older_fsdp_comes_back_and_its_optimizer_is_named(with_gpus, keeps_parameters):
     kernel = with_gpus()
     kernel.run(TRAINING)
@@ -263,6 +266,7 @@ def test_change_that_cannot_be_applied_raises_and_pull_brings_it_later(kernel):
     assert kernel.value("model.weight") == 7
 
 
+@pytest.mark.slow
 def test_lost_model_is_an_error_but_a_lost_holder_of_one_is_not(kernel, folder):
     kernel.run("import sys, threading, torch")
     made = "%%train --name made\nmodel = torch.nn.Linear(1, 1)\n"

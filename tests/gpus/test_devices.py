@@ -2,20 +2,15 @@
 
 import json
 import re
-import tomllib
 from importlib.util import find_spec
-from pathlib import Path
 
 import pytest
 
 from tests.support import devices
+from tests.support.tiers import marks_of, read_cases
 
-CASES = Path(__file__).parent.with_name("cases")
-SECOND, GPU, MORE, REAL = (
-    tomllib.loads((CASES / name).read_text(encoding="utf-8"))
-    for name in ("second_device.toml", "gpu.toml", "more_gpu.toml", "real_gpu.toml")
-)
-GPU |= MORE
+SECOND, REAL = read_cases("second_device.toml"), read_cases("real_gpu.toml")
+GPU = read_cases("gpu.toml", "more_gpu.toml")
 REFUSED = {"timing_events_and_streams": 'Cannot send "start": start is a torch.cuda.streams.Event.'}
 
 
@@ -57,7 +52,7 @@ def compare(new_kernel, folder, tmp_path):
     return check
 
 
-@pytest.mark.parametrize("name", SECOND)
+@pytest.mark.parametrize("name", [pytest.param(name, marks=marks_of(case)) for name, case in SECOND.items()])
 def test_case_on_a_second_device(name, compare):
     compare(name, SECOND[name])
 
@@ -69,14 +64,10 @@ def test_case_on_a_real_gpu(name, compare):
     compare(name, (GPU | REAL)[name], **devices.environment("real"))
 
 
-def simulated_marks_of(name):
-    needs = set(GPU[name].get("needs", "").split()) - {"cupy"}
-    is_main = name == "notebook_without_a_gpu_trains_in_two_cells"
-    return [pytest.mark.outside] if needs else [] if is_main else [pytest.mark.slow]
+SIMULATED = {name: case | {"needs": case.get("needs", "").replace("cupy", "")} for name, case in GPU.items()}
 
 
-@pytest.mark.parametrize("name", [pytest.param(name, marks=simulated_marks_of(name)) for name in GPU])
+@pytest.mark.parametrize("name", [pytest.param(name, marks=marks_of(case)) for name, case in SIMULATED.items()])
 def test_case_on_a_simulated_gpu(name, compare):
     """Triton interprets its kernels here, and CuPy is a stand-in."""
-    case = GPU[name] | {"needs": GPU[name].get("needs", "").replace("cupy", "")}
-    compare(name, case, PYTHONPATH=str(devices.simulated()), CUDA_VISIBLE_DEVICES="0", TRITON_INTERPRET="1")
+    compare(name, SIMULATED[name], PYTHONPATH=str(devices.simulated()), CUDA_VISIBLE_DEVICES="0", TRITON_INTERPRET="1")

@@ -87,6 +87,7 @@ def test_top_shows_each_gpu_with_its_memory_load_and_user(machine):
     assert machine.run("%train top job").said().startswith("No job is running.")
 
 
+@pytest.mark.slow
 def test_card_has_the_use_of_the_jobs_own_gpus(machine, folder):
     rows = "0, GPU-0abc, 5, 10, 100\n2, GPU-2abc, 87, 2048, 16384\n3, GPU-3abc, [N/A], 1, 16384"
     (folder / "nvidia-smi").write_text(f"#!/bin/sh\necho '{rows}'")
@@ -97,6 +98,7 @@ def test_card_has_the_use_of_the_jobs_own_gpus(machine, folder):
     assert [(gpu["load"], gpu["memory"]) for gpu in usage["gpus"]] == [(87, 2 << 30), (None, 1 << 20)]
 
 
+@pytest.mark.slow
 def test_session_holds_its_gpus_from_cell_to_cell(machine):
     assert machine.run("%%train --session s --gpus 2" + SHOW).stdout == "2,3\n"
     assert machine.run("%%train --session s" + SHOW).stdout == "2,3\n"
@@ -106,6 +108,7 @@ def test_session_holds_its_gpus_from_cell_to_cell(machine):
     assert machine.run("%%train --gpus 1" + SHOW).stdout == "2\n"
 
 
+@pytest.mark.slow
 def test_gpus_and_mig_slices_are_handed_out_by_uuid(machine, folder):
     (folder / "pynvml.py").write_text(NVML + MIG)
     show = "\nimport os; print(os.environ['CUDA_VISIBLE_DEVICES'])"
@@ -117,6 +120,7 @@ def test_gpus_and_mig_slices_are_handed_out_by_uuid(machine, folder):
     assert machine.command("top node")["gpus_total"] == 1
 
 
+@pytest.mark.slow
 def test_kernels_own_gpu_is_known_where_the_driver_gives_the_hosts_process_ids(machine, folder):
     (folder / "pynvml.py").write_text(NVML + HOSTS_IDS)
     assert "0 of 2 here are free" in machine.refusal("%%train --gpus 1" + SHOW)
@@ -124,6 +128,7 @@ def test_kernels_own_gpu_is_known_where_the_driver_gives_the_hosts_process_ids(m
     assert machine.run("%%train --gpus 1" + SHOW).stdout.startswith("GPU-02")
 
 
+@pytest.mark.slow
 def test_torch_that_is_too_new_for_the_driver_is_named(machine, folder):
     cell = machine.run(
         f"%%train --gpus 1\nimport ctypes, sys, types; ctypes.CDLL({str(devices.stub_driver(folder))!r})\n"

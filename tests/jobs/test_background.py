@@ -65,6 +65,7 @@ def test_a_sent_job_keeps_no_variable_alive(kernel):
 
 
 @pytest.mark.backends
+@pytest.mark.ci_on("local")
 def test_class_redefined_meanwhile_is_untouched(kernel):
     kernel.run(MODEL)
     kernel.run("%%train --background --as job\nmade = Model(); Model.trained = True")
@@ -79,6 +80,7 @@ def test_class_redefined_meanwhile_is_untouched(kernel):
 
 
 @pytest.mark.parametrize("runs_class_cell_again", [False, True])
+@pytest.mark.slow
 def test_new_kernel_attaches_after_the_first_was_killed(new_kernel, folder, runs_class_cell_again):
     first = new_kernel()
     first.run(MODEL)
@@ -98,6 +100,7 @@ def test_new_kernel_attaches_after_the_first_was_killed(new_kernel, folder, runs
     assert second.value("(scale := 10) and model.predict()") == 40
 
 
+@pytest.mark.slow
 def test_job_of_a_dead_kernel_can_be_stopped_from_a_shell(new_kernel, cli):
     first = new_kernel()
     first.start(f"%%train --name orphan\nepoch = 3; print('in')\n{WAIT}")

@@ -15,6 +15,7 @@ def status(cli, name):
     return json.loads(cli("get", name, "--json"))["status"]
 
 
+@pytest.mark.slow
 def test_submit_and_read_back(cli, folder):
     (folder / "train.py").write_text(
         "import sys\nfrom jupyter_trainer import this_job\nfor i in range(3): print(this_job.rank, i, *sys.argv[1:])"
@@ -42,6 +43,7 @@ def test_submit_in_a_notebook_leaves_the_command_to_the_shell(kernel):
     assert kernel.cell.stdout == "mine {x}\n"
 
 
+@pytest.mark.slow
 def test_taken_name_gets_a_suffix_and_means_the_latest(cli):
     for word in ("first", "second"):
         cli("submit", "--name", "run", "--", "echo", word)
@@ -49,6 +51,7 @@ def test_taken_name_gets_a_suffix_and_means_the_latest(cli):
     assert [cli("logs", name, "-f") for name in ("run", "run-2", "run-1")] == ["second\n", "second\n", "first\n"]
 
 
+@pytest.mark.slow
 def test_stop_delete_and_clean(cli, home):
     for name in ("stopped", "deleted", "running"):
         cli("submit", "--name", name, f"echo $$ > {name}; {WAIT}")
@@ -77,6 +80,7 @@ def test_bad_command(cli, words, code, message):
     assert message in cli(*words, code=code)
 
 
+@pytest.mark.slow
 def test_damaged_job_does_not_hide_the_others_and_can_be_deleted(cli, home):
     for name in ("good", "bad"):
         cli("submit", "--name", name, "true")

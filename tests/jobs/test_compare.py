@@ -12,6 +12,7 @@ CELL = "\nfor step in range(3): this_job.report(step, loss=rate / (step + 1))\ns
 
 
 @pytest.mark.parametrize("session", ["", "--session s"])
+@pytest.mark.slow
 def test_runs_are_compared_by_what_differs_with_no_pickle(kernel, cli, home, session):
     kernel.run(SETUP)
     kernel.run(f"%%train --name a {session}{CELL}")
@@ -34,6 +35,7 @@ def test_runs_are_compared_by_what_differs_with_no_pickle(kernel, cli, home, ses
     assert [(line["name"], len(line["points"])) for line in chart["lines"]] == [("a", 3), ("b", 0)]
 
 
+@pytest.mark.slow
 def test_wide_sweep_drops_nothing_and_a_smaller_rerun_leaves_no_stale_trial(kernel):
     body = "\nthis_job.report(**{f'm{i}': i for i in range(14)}); this_job.report(val_acc=n / 10, m0=1 / n)"
     kernel.run("from jupyter_trainer import this_job")
@@ -52,6 +54,8 @@ def test_wide_sweep_drops_nothing_and_a_smaller_rerun_leaves_no_stale_trial(kern
 
 
 @pytest.mark.backends("local", "folders", "docker", "kubernetes")
+@pytest.mark.ci_on("local", "folders")
+@pytest.mark.slow
 def test_saved_job_has_no_secret_and_is_pulled_in_another_home(new_kernel, backend, tmp_path, home):
     kernel = new_kernel(API_LOGIN="first-secret")
     kernel.run(SETUP)

@@ -5,8 +5,10 @@ import sys
 
 import nbformat
 import pexpect
+import pytest
 
 
+@pytest.mark.slow
 def test_failed_job_stops_a_headless_run(folder):
     sources = ["%load_ext jupyter_trainer", "%%train\n1 / 0", "open('later', 'w')"]
     nbformat.write(nbformat.v4.new_notebook(cells=list(map(nbformat.v4.new_code_cell, sources))), "failing.ipynb")

@@ -14,6 +14,7 @@ def stored_bytes(home):
     return sum({path.stat().st_ino: path.stat().st_size for path in files}.values())
 
 
+@pytest.mark.slow
 def test_old_jobs_lose_their_data_and_keep_the_rest(kernel, home):
     shutil.unpack_archive(FORMATS / "1.zip", home / "jobs")
     kernel.run("%train pull trained")
@@ -41,6 +42,7 @@ def test_jobs_that_cannot_be_trimmed_are_said_to_fill_it(kernel):
 
 
 @pytest.mark.parametrize("earlier", ["data", "jobs"])
+@pytest.mark.slow
 def test_job_does_not_look_at_what_earlier_ones_have_stored(new_kernel, home, earlier):
     kernel = new_kernel()
     kernel.run(f"import sys, numpy as np; model = np.zeros({MB}, 'u1')")

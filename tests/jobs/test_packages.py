@@ -16,6 +16,7 @@ def wheel(folder, name, version, code=""):
     return path
 
 
+@pytest.mark.slow
 def test_packages_lie_over_the_kernels_own_and_are_cached(kernel, folder, home):
     wheel(folder, "extra", "1.0")
     wheel(folder, "tabulate", "99.0")
@@ -38,6 +39,7 @@ def test_packages_lie_over_the_kernels_own_and_are_cached(kernel, folder, home):
     assert not [path for path in (home / "environments").iterdir() if path.is_dir()]
 
 
+@pytest.mark.slow
 def test_package_that_cannot_be_installed_stops_the_job_before_the_cell(kernel, folder):
     message = kernel.refusal("%%train -e PIP_NO_INDEX=1 --packages no-such-thing\nopen('ran', 'w')")
     assert "No matching distribution found for no-such-thing" in message

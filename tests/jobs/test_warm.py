@@ -36,6 +36,7 @@ def probe(library, new_kernel):
     return run
 
 
+@pytest.mark.slow
 def test_each_run_has_a_new_process_and_sees_what_has_changed(probe, library, folder):
     assert probe("import seaborn, builtins; seaborn.release += 1; builtins.left = 1") == [True, None, 2]
     assert probe("import builtins; assert not hasattr(builtins, 'left')") == [True, None, 1]
@@ -52,6 +53,7 @@ def test_each_run_has_a_new_process_and_sees_what_has_changed(probe, library, fo
     assert probe() == [False, None, "mine"]
 
 
+@pytest.mark.slow
 def test_only_a_module_further_up_the_path_is_a_shadow(probe, tmp_path):
     """The other is as in a virtual environment that lies over another."""
     (other := tmp_path / "other/site-packages").mkdir(parents=True)
@@ -64,6 +66,7 @@ def test_only_a_module_further_up_the_path_is_a_shadow(probe, tmp_path):
     assert f"imported ahead, as {other}/seaborn.py has the name" in probe.kernel.run("%train get").said()
 
 
+@pytest.mark.slow
 def test_environment_is_set_before_imports(probe, folder):
     assert probe("import os; os.environ['RANK'], os.environ.get('A'), 'B' in os.environ") == [True, None, 1]
     assert probe("import os; os.environ['THREADS'] = '1'") == [False, "1", 1]
@@ -78,6 +81,7 @@ def test_environment_is_set_before_imports(probe, folder):
     assert probe(options="--keep-warm 0") == [False, "5", 1]
 
 
+@pytest.mark.slow
 def test_warm_job_inherits_what_a_cold_one_does(new_kernel):
     kernel = new_kernel()
     show = "\nos.umask(mask := os.umask(0o22))"
@@ -107,12 +111,14 @@ def test_warm_job_inherits_what_a_cold_one_does(new_kernel):
     ],
     ids=["starts CUDA", "starts a thread", "prints"],
 )
+@pytest.mark.slow
 def test_library_that_a_fork_would_harm_is_imported_by_the_job(probe, library, habit, output):
     library.write_text(LIBRARY + habit)
     assert [probe()[0], probe()[0], probe.cell.stdout] == [False, False, output]
     assert "as importing seaborn fails, prints" in probe.kernel.run("%train get").said()
 
 
+@pytest.mark.slow
 def test_unseeded_generators_differ_between_runs_and_files_are_flushed(new_kernel, folder):
     kernel, draws = new_kernel(), []
     for _ in range(2):
@@ -160,6 +166,7 @@ def test_large_array_is_stored_once_and_its_changes_come_back(kernel, home):
 
 @pytest.mark.backends("local", "folders", "docker")
 @pytest.mark.usefixtures("libraries")
+@pytest.mark.ci_on("local", "folders")
 def test_inputs_and_results_are_freed_without_a_collection(kernel):
     kernel.run("import gc, weakref, numpy as np; gc.disable(); x = np.ones(100_000)")
     kernel.run("%%train --dry-run\ny = x + 1")
@@ -173,7 +180,8 @@ def instances(backend, pool):
 
 
 @pytest.mark.backends("folders", "docker", "podman", "kubernetes")
-@pytest.mark.core
+@pytest.mark.ci_on("folders", "docker", "kubernetes")
+@pytest.mark.slow
 def test_remote_instances_are_used_again_with_an_empty_folder_and_the_data_that_they_have(kernel, backend, folder):
     cell = (
         "%%train --keep-warm 5m --nodes 2\nimport os, socket, mine\n"
@@ -244,6 +252,8 @@ Channel.send, Channel.authenticate = noting(Channel.send), noting(Channel.authen
 
 @pytest.mark.backends("folders", "docker", "kubernetes", on_hosts=False)
 @pytest.mark.parametrize("options", ["--keep-warm 1m", pytest.param("--session s", marks=pytest.mark.slow)])
+@pytest.mark.ci_on("folders")
+@pytest.mark.slow
 def test_warm_job_asks_only_for_its_news_and_its_release(new_kernel, backend, options):
     kernel = new_kernel()
     kernel.run(NOTE_REQUESTS + "count = 0")

@@ -29,12 +29,14 @@ JOINED = "import os, time, torch, torch.distributed as dist\ndist.init_process_g
 
 @pytest.mark.backends(*REMOTE)
 @pytest.mark.usefixtures("libraries")
-@pytest.mark.core
+@pytest.mark.ci_on("docker", "kubernetes")
 def test_ddp_trains_the_notebooks_model_across_nodes(kernel):
     train_with_ddp(kernel, "--nodes 2", 2)
 
 
-@pytest.mark.parametrize(("options", "world"), [("--nproc 2", 2), ("--nodes 2 --nproc 2", 4)])
+@pytest.mark.parametrize(
+    ("options", "world"), [("--nproc 2", 2), pytest.param("--nodes 2 --nproc 2", 4, marks=pytest.mark.slow)]
+)
 def test_ddp_trains_the_notebooks_model(kernel, options, world):
     train_with_ddp(kernel, options, world)
 
@@ -72,6 +74,7 @@ def train_with_ddp(kernel, options, world):
     assert kernel.value("[model is original, torch.allclose(model.weight, alone.weight, atol=1e-5)]") == [True, True]
 
 
+@pytest.mark.slow
 def test_ranks_get_torchruns_environment(kernel, folder):
     (folder / "show.py").write_text(
         "import json, os\njson.dump(dict(os.environ), open(os.environ['RANK'] + '.json', 'w'))"
@@ -89,6 +92,7 @@ def test_ranks_get_torchruns_environment(kernel, folder):
     assert not {"JPY_PARENT_PID", "JPY_SESSION_NAME"} & ours.keys()
 
 
+@pytest.mark.slow
 def test_all_ranks_start_from_the_notebooks_generators(kernel):
     draw = "print(random.random(), np.random.rand(), torch.rand(1).item())"
     seed = "import random, numpy as np, torch; random.seed(1); np.random.seed(2); torch.manual_seed(3);"
@@ -103,6 +107,7 @@ def test_all_ranks_start_from_the_notebooks_generators(kernel):
 @pytest.mark.backends("local", "docker")
 @pytest.mark.usefixtures("libraries")
 @pytest.mark.slow
+@pytest.mark.ci_on("local")
 def test_loader_workers_find_notebook_classes_without_running_the_cell_again(kernel):
     kernel.run(
         "import torch\noffset = 100\nclass Numbers(torch.utils.data.Dataset):\n"
@@ -140,6 +145,7 @@ def test_rank_that_raises_is_the_one_shown(kernel, options):
 
 @pytest.mark.backends
 @pytest.mark.usefixtures("libraries")
+@pytest.mark.slow
 def test_rank_that_is_killed_is_named_with_its_signal(kernel):
     message = kernel.refusal(f"%%train --nodes 2\n{JOINED}if rank == 1: os.kill(os.getpid(), 9)\ndist.barrier()")
     assert "Rank 1 was killed by SIGKILL (signal 9)" in message

@@ -8,8 +8,9 @@ from dataclasses import dataclass
 import pytest
 from filelock import FileLock
 
-from tests.libraries.test_libraries import IMAGE, OFFLINE, marks_for
+from tests.libraries.test_libraries import IMAGE, OFFLINE
 from tests.support.backends import HOST_PYTHON, HOSTS
+from tests.support.tiers import marks_for
 
 COMMON = """
 import hashlib, json, pathlib, torch, transformers
@@ -135,7 +136,7 @@ def cases():
         for name, case in FINE_TUNES.items():
             marks = [
                 getattr(pytest.mark, backend),
-                *marks_for(f"datasets {case.needs}", in_ci=(name, backend) == IN_CI),
+                *marks_for(f"datasets {case.needs}", "ci" if (name, backend) == IN_CI else "thorough"),
             ]
             yield pytest.param(name, backend, marks=marks)
 

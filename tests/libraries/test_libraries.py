@@ -3,25 +3,16 @@
 import json
 import os
 import shutil
-import tomllib
-from functools import reduce
-from importlib.util import find_spec
-from pathlib import Path
 
 import pytest
 
 from tests.support.backends import why_absent
+from tests.support.tiers import marks_of, read_cases
 
-CASES = tomllib.loads(Path(__file__).parent.with_name("cases").joinpath("libraries.toml").read_text(encoding="utf-8"))
+CASES = read_cases("libraries.toml")
 OFFLINE = {"MLFLOW_DISABLE_TELEMETRY": "true", "WANDB_MODE": "offline", "WANDB_ERROR_REPORTING": "false"}
 IMAGE = os.environ.get("TEST_LIBRARIES_IMAGE")
 """One that has the kernel's releases of the extra `libraries`."""
-IN_THE_TEST_EXTRA = {"torch", "pandas", "matplotlib", "tensorboard", "sklearn", "tqdm", "ipywidgets"}
-IN_CI = {
-    *("accelerate_accumulates_gradients", "keras_part_of_a_model_is_trained_with_it", "jax_keeps_64_bits"),
-    *("lightgbm_dataset_can_be_trained_on_again", "xgboost_dmatrix_from_an_earlier_cell"),
-    "environment_registered_in_an_earlier_cell",
-}
 IN_A_SESSION = "--session s --keep-above 2k"
 
 
@@ -35,25 +26,7 @@ def play(kernel, case, first_line):
     return cell, json.dumps([*own, cell.error, after.stdout, after.error], indent=1)
 
 
-def marks_for(needs, *, in_ci=False):
-    """For a test that needs those packages. CI has time for only a few that need the extra `libraries`."""
-    modules = {package.partition("-")[0] for package in needs.split()}
-    if modules <= IN_THE_TEST_EXTRA:
-        return [pytest.mark.slow]
-    absent = sorted(name for name in modules if not find_spec(name))
-    skip = pytest.mark.skipif(bool(absent), reason=f"{', '.join(absent)} is not installed")
-    return [pytest.mark.outside, skip] if in_ci else [pytest.mark.outside, skip, pytest.mark.thorough]
-
-
-def needs(packages, *, in_ci=False):
-    """Give a test those marks."""
-    return lambda test: reduce(lambda marked, mark: mark(marked), marks_for(packages, in_ci=in_ci), test)
-
-
-@pytest.mark.parametrize(
-    "name",
-    [pytest.param(name, marks=marks_for(case.get("needs", ""), in_ci=name in IN_CI)) for name, case in CASES.items()],
-)
+@pytest.mark.parametrize("name", [pytest.param(name, marks=marks_of(case)) for name, case in CASES.items()])
 @pytest.mark.parametrize("session", ["", pytest.param(IN_A_SESSION, marks=pytest.mark.thorough, id="session")])
 def test_case(name, session, new_kernel, tmp_path):
     case = CASES[name]

@@ -1,18 +1,13 @@
 """The libraries' own recipes give the same with and without `%%train`, here and in a container."""
 
 import shutil
-import tomllib
-from pathlib import Path
 
 import pytest
 
-from tests.libraries.test_libraries import IMAGE, OFFLINE, marks_for, play
+from tests.libraries.test_libraries import IMAGE, OFFLINE, play
+from tests.support.tiers import marks_of, read_cases
 
-RECIPES = tomllib.loads(Path(__file__).parent.with_name("cases").joinpath("recipes.toml").read_text(encoding="utf-8"))
-IN_CI = {
-    *("transformers_with_lora_on_a_dataset", "lightning_in_15_minutes", "optuna_study_in_memory"),
-    "flax_train_state_with_fields_of_its_own",
-}
+RECIPES = read_cases("recipes.toml")
 in_a_container = [
     pytest.mark.docker,
     pytest.mark.thorough,
@@ -23,9 +18,7 @@ _plain = {}
 
 @pytest.mark.timeout(400)
 @pytest.mark.parametrize("backend", ["local", pytest.param("docker", marks=in_a_container)], indirect=True)
-@pytest.mark.parametrize(
-    "name", [pytest.param(name, marks=marks_for(case["needs"], in_ci=name in IN_CI)) for name, case in RECIPES.items()]
-)
+@pytest.mark.parametrize("name", [pytest.param(name, marks=marks_of(case)) for name, case in RECIPES.items()])
 def test_recipe(name, backend, new_kernel, folder, tmp_path):
     env = OFFLINE | {"HF_HOME": str(tmp_path / "cache")}
     if name not in _plain:

@@ -2,7 +2,8 @@
 
 import pytest
 
-from tests.libraries.test_libraries import OFFLINE, marks_for, needs
+from tests.libraries.test_libraries import OFFLINE
+from tests.support.tiers import marks_for, needs
 
 pytestmark = pytest.mark.timeout(300)
 MLFLOW = "mlflow sqlalchemy alembic"
@@ -15,8 +16,10 @@ run.log({"loss": 3})
 
 def on_both(packages):
     """A local job, and a remote one, which CI has time for."""
-    remote = pytest.param("folders", marks=[pytest.mark.folders, *marks_for(packages, in_ci=True)])
-    return pytest.mark.parametrize("backend", [pytest.param("local", marks=marks_for(packages)), remote], indirect=True)
+    remote = pytest.param("folders", marks=[pytest.mark.folders, *marks_for(packages)])
+    return pytest.mark.parametrize(
+        "backend", [pytest.param("local", marks=marks_for(packages, "thorough")), remote], indirect=True
+    )
 
 
 def waiting_and_pulled(kernel, code):
@@ -46,7 +49,7 @@ def test_active_mlflow_run_gets_the_jobs_metrics_and_artifacts(new_kernel, backe
     assert kernel.value("[each.data.params for each in mlflow.search_runs(output_format='list')]") == [{"lr": "1"}, {}]
 
 
-@needs(MLFLOW)
+@needs(MLFLOW, "thorough")
 @pytest.mark.backends("folders")
 def test_mlflow_run_that_the_notebook_logs_to_meanwhile_loses_nothing_in_silence(new_kernel):
     kernel = new_kernel(**OFFLINE)
@@ -75,7 +78,7 @@ def test_active_wandb_run_gets_the_jobs_metrics_once(new_kernel, backend):
     assert kernel.value("wandb.run is None")
 
 
-@needs("wandb")
+@needs("wandb", "thorough")
 def test_wandb_run_that_has_ended_here_is_named_and_the_advice_works(new_kernel):
     kernel = new_kernel(**OFFLINE)
     kernel.run(WANDB)
@@ -90,6 +93,7 @@ def test_wandb_run_that_has_ended_here_is_named_and_the_advice_works(new_kernel)
 
 @pytest.mark.slow
 @pytest.mark.backends("local", "folders")
+@pytest.mark.ci_on("local")
 def test_summary_writer_goes_on_in_the_job_and_after_it(kernel):
     kernel.run(
         "from torch.utils.tensorboard import SummaryWriter\n"
@@ -119,7 +123,7 @@ def test_log_file_gets_the_jobs_lines_once_and_in_order(new_kernel, folder):
     assert (folder / "own.log").read_text() == "both\nafter\n"
 
 
-@needs("mlflow")
+@needs("mlflow", "thorough")
 @pytest.mark.backends("folders")
 def test_credential_stays_here_and_is_named_and_the_advice_works(new_kernel, home):
     kernel = new_kernel(MLFLOW_TRACKING_TOKEN="t0ken-of-the-test", **OFFLINE)

@@ -2,8 +2,9 @@
 
 import pytest
 
-from tests.libraries.test_libraries import OFFLINE, marks_for, needs
+from tests.libraries.test_libraries import OFFLINE
 from tests.support import devices
+from tests.support.tiers import marks_for, needs
 from tests.watching.test_cards import last_values
 
 pytestmark = pytest.mark.timeout(400)
@@ -70,7 +71,7 @@ PREPARE = "accelerator, prepared, optimizer, loader = prepare()\n"
 def shapes(packages, in_ci):
     """The job's options and where the trainer is made."""
     both = [(shape, place) for shape in ("--nproc 2", "--nodes 2") for place in ("earlier", "in the cell")]
-    params = [pytest.param(*each, marks=marks_for(packages, in_ci=each == in_ci)) for each in both]
+    params = [pytest.param(*each, marks=marks_for(packages, "ci" if each == in_ci else "thorough")) for each in both]
     return pytest.mark.parametrize(("shape", "place"), params)
 
 
@@ -119,14 +120,14 @@ def test_lightning_trainer_trains_one_model_and_goes_on_here(new_kernel, folder,
     assert kernel.value("[trainer.global_step, trainer.world_size]") == [24, 1]
 
 
-@needs("lightning")
+@needs("lightning", "thorough")
 def test_lightning_trainer_for_one_device_on_each_rank_is_named(new_kernel):
     (kernel := new_kernel(**OFFLINE)).run(LIGHTNING)
     cell = kernel.run("%%train --nproc 2\nmake(devices=1).fit(model, loader)")
     assert "would train alone. Leave out `devices`" in cell.said()
 
 
-@needs("accelerate")
+@needs("accelerate", "thorough")
 def test_accelerates_prepared_objects_are_refused_and_the_advice_works(new_kernel, folder):
     (kernel := new_kernel(**OFFLINE)).run(ACCELERATE + PREPARE)
     refusal = kernel.refusal("%%train --nproc 2\ntrain()")
@@ -152,7 +153,7 @@ def test_ranks_that_each_train_alone_are_named_and_the_advice_works(kernel):
     assert not kernel.run(f"%%train --nproc 2\n{joined}; dist.destroy_process_group()").warnings
 
 
-@needs("transformers accelerate")
+@needs("transformers accelerate", "thorough")
 @pytest.mark.parametrize("place", ["earlier", "in the cell"])
 def test_hugging_face_trainer_from_a_laptop_uses_the_jobs_gpu(laptop, folder, place):
     laptop.run(TRANSFORMERS)
@@ -162,7 +163,7 @@ def test_hugging_face_trainer_from_a_laptop_uses_the_jobs_gpu(laptop, folder, pl
     assert laptop.value("score") == pytest.approx(laptop.value("loss_of(model)"), rel=1e-4)
 
 
-@needs("lightning")
+@needs("lightning", "thorough")
 @pytest.mark.parametrize("place", ["earlier", "in the cell"])
 def test_lightning_trainer_from_a_laptop_uses_the_jobs_gpu(laptop, folder, place):
     laptop.run(LIGHTNING)
@@ -172,7 +173,7 @@ def test_lightning_trainer_from_a_laptop_uses_the_jobs_gpu(laptop, folder, place
     assert laptop.value("scores['loss']") == pytest.approx(laptop.value("loss_of(model)"), rel=1e-4)
 
 
-@needs("accelerate")
+@needs("accelerate", "thorough")
 @pytest.mark.parametrize("place", ["earlier", "in the cell"])
 def test_accelerator_from_a_laptop_uses_the_jobs_gpu(laptop, folder, place):
     laptop.run(ACCELERATE)

@@ -29,7 +29,7 @@ def accuracy(name):
 @pytest.mark.parametrize(
     ("name", "least"),
     [
-        ("quickstart", 95),
+        pytest.param("quickstart", 95, marks=pytest.mark.slow),
         pytest.param("pytorch_nodes", 85, marks=pytest.mark.slow),
         pytest.param("sweep", 95, marks=pytest.mark.slow),
         pytest.param("lora_session", 85, marks=needs("peft")),

@@ -87,6 +87,7 @@ def test_other_magics_are_refused_by_name(kernel, cell, magic):
 
 
 @pytest.mark.backends
+@pytest.mark.ci_on("local")
 def test_time_can_cover_the_cell(kernel):
     kernel.run("a = 2")
     cell = kernel.run("%%train\n%%time\nb = a + 1\nb")
@@ -147,6 +148,7 @@ def test_second_interrupt_kills(kernel):
 
 
 @pytest.mark.backends
+@pytest.mark.slow
 def test_timeout_fails_the_job_and_keeps_its_work(kernel):
     assert "--timeout of 6 s" in kernel.refusal("%%train --timeout 6s\nimport time; done = 1; time.sleep(600)")
     assert (kernel.value("done"), kernel.command("get")["status"]) == (1, "Failed")

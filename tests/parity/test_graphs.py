@@ -19,7 +19,7 @@ def outcome(kernel, first, cell, observed):
     return kernel.value(f"[describe(parts) for parts in zip({observed})]")
 
 
-@pytest.mark.parametrize("first", range(0, 200, 40))
+@pytest.mark.parametrize("first", [0, 40, *(pytest.param(first, marks=pytest.mark.slow) for first in (80, 120, 160))])
 def test_waiting_cell_changes_the_graph_in_place(kernel, first):
     kernel.run(GRAPHS)
     plain = outcome(kernel, first, [CELL], "graphs, aliases, made")
@@ -27,7 +27,7 @@ def test_waiting_cell_changes_the_graph_in_place(kernel, first):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("device", ["lazy", "cuda", devices.REAL])
+@pytest.mark.parametrize("device", [pytest.param("lazy", marks=pytest.mark.thorough), "cuda", devices.REAL])
 def test_graph_of_a_devices_tensors_is_changed_in_place_and_pulled(new_kernel, device):
     kernel = new_kernel(**devices.environment(device))
     kernel.run(f"{GRAPHS}\nimport torch; DEVICE = {devices.torch_name(device)!r}")
@@ -72,6 +72,7 @@ EDITS = (
 
 
 @pytest.mark.parametrize("options", ["", "--session s"])
+@pytest.mark.slow
 def test_one_change_among_thousands_of_containers_is_found(kernel, options):
     described = "repr([rows, aliases, rows[1500]['pair'][1][0] is aliases[0], rows[1900]['grown'] is grown])"
     outcomes = []

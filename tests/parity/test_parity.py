@@ -2,18 +2,14 @@
 
 import json
 import re
-import tomllib
-from pathlib import Path
 
 import pytest
 from filelock import FileLock
 
 from tests.support import devices
+from tests.support.tiers import EVERY_BACKEND, marks_for, read_cases
 
-PARITY, MORE = (
-    tomllib.loads(Path(__file__).parent.with_name("cases").joinpath(name).read_text(encoding="utf-8"))
-    for name in ("parity.toml", "more.toml")
-)
+PARITY, MORE = read_cases("parity.toml"), read_cases("more.toml")
 
 
 def play(kernel, where, case, first_line):
@@ -58,14 +54,13 @@ def compare(new_kernel, folder, tmp_path, tmp_path_factory, worker_id, request):
     return check
 
 
+def sample_marks_of(case):
+    """The cases of the plain run are the sample that CI runs on every backend."""
+    return pytest.mark.ci_on(*EVERY_BACKEND) if case.get("tier") == "plain" else marks_for("", case.get("tier", "ci"))
+
+
 @pytest.mark.backends
-@pytest.mark.parametrize(
-    "name",
-    [
-        pytest.param(name, marks=() if re.search("numpy|pandas|torch|sklearn", str(case)) else pytest.mark.core)
-        for name, case in PARITY.items()
-    ],
-)
+@pytest.mark.parametrize("name", [pytest.param(name, marks=sample_marks_of(case)) for name, case in PARITY.items()])
 def test_sample_of_the_promise(name, compare, backend, request):
     # Most run as a user's first cell would, in the default image.
     if "needs" in PARITY[name]:
@@ -74,7 +69,7 @@ def test_sample_of_the_promise(name, compare, backend, request):
 
 
 @pytest.mark.parametrize(
-    "name", [pytest.param(name, marks=pytest.mark.slow if is_heavy(case) else ()) for name, case in MORE.items()]
+    "name", [pytest.param(name, marks=marks_for("", case.get("tier", "ci"))) for name, case in MORE.items()]
 )
 def test_harder_case(name, compare):
     compare(name, MORE[name], alone="alone" in MORE[name])
@@ -94,9 +89,16 @@ ON_A_DEVICE = {name: case for name, case in (PARITY | MORE).items() if "import t
 @pytest.mark.parametrize(
     ("name", "device"),
     # Also in a plain cell, the lazy device draws some layers' initial weights anew each time that it uses them.
-    [(name, "cuda") for name in ON_A_DEVICE]
+    [
+        pytest.param(name, "cuda", marks=marks_for("", case.get("tier_on_a_device", "ci")))
+        for name, case in ON_A_DEVICE.items()
+    ]
     + [pytest.param(name, "real", marks=pytest.mark.gpu) for name in ON_A_DEVICE]
-    + [(name, "lazy") for name in ON_A_DEVICE if not re.search("tied|hooks", name)],
+    + [
+        pytest.param(name, "lazy", marks=pytest.mark.thorough)
+        for name in ON_A_DEVICE
+        if not re.search("tied|hooks", name)
+    ],
 )
 def test_case_with_its_tensors_on_a_device(name, device, compare):
     # A loader's workers cannot hand over a device's tensors.

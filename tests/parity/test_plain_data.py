@@ -132,6 +132,7 @@ def test_an_inner_tuple_is_replaced_with_the_array_that_it_holds(kernel):
     assert kernel.value("[rows[5][0][0] is array, len(array)]") == [True, 3]
 
 
+@pytest.mark.slow
 def test_an_item_that_a_module_or_an_exception_holds_stays_that_item(kernel, folder):
     (folder / "chosen.py").write_text("BEST = {'id': 0}")
     kernel.run("import chosen; rows = [{'id': n} for n in range(1200)]; rows[7] = chosen.BEST")
@@ -205,6 +206,7 @@ def _rows_that_share(rng):
     return root, records[:: rng.choice([1, 500])]
 
 
+@pytest.mark.slow
 def test_rows_arrive_with_all_that_they_share_whether_in_pieces_or_whole(monkeypatch):
     joined, join = [], plain_data._join
     monkeypatch.setattr(plain_data, "_join", lambda *given: joined.append(1) or join(*given))

@@ -9,19 +9,14 @@ A case of `cases/silent*.toml` has `cells`, or else `before`, a `cell` to run as
 
 import re
 import shutil
-import tomllib
-from pathlib import Path
 
 import pytest
 
-from tests.libraries.test_libraries import IN_A_SESSION, marks_for
+from tests.libraries.test_libraries import IN_A_SESSION
 from tests.support.backends import IS_REQUIRED, why_absent
+from tests.support.tiers import marks_of, read_cases
 
-CASES = {
-    name: case
-    for path in sorted(Path(__file__).parent.with_name("cases").glob("silent*.toml"))
-    for name, case in tomllib.loads(path.read_text(encoding="utf-8")).items()
-}
+CASES = read_cases("silent*.toml")
 
 
 def cells_of(case, options):
@@ -40,7 +35,7 @@ def play(kernel, case, cells):
 
 def runs():
     for name, case in CASES.items():
-        marks = marks_for(case.get("needs", ""), in_ci=True)
+        marks = marks_of(case)
         yield pytest.param(name, "", marks=marks, id=name)
         if "cell" in case:
             yield pytest.param(name, IN_A_SESSION, marks=[*marks, pytest.mark.thorough], id=f"{name}-session")

@@ -45,6 +45,7 @@ def test_long_chain_is_named_and_crashes_nothing_under_a_high_recursion_limit(ne
 
 
 @pytest.mark.backends
+@pytest.mark.ci_on("local")
 def test_one_bad_result_costs_no_other(kernel):
     kernel.run("class Model: pass\nmodel, table = Model(), {'stream': 'old'}")
     cell = kernel.run(
@@ -81,6 +82,7 @@ def test_input_that_the_job_cannot_load_is_named(kernel):
 
 
 @pytest.mark.backends
+@pytest.mark.ci_on("local")
 def test_name_error_suggests_in_which_mends_it(kernel):
     kernel.run("hidden = 7")
     code = "\nprint(eval('hid' + 'den'.lower()))"
@@ -104,6 +106,7 @@ def test_out_brings_only_those_names_and_their_changes(kernel):
 
 
 @pytest.mark.backends
+@pytest.mark.ci_on("local")
 def test_no_return_changes_nothing_but_still_shows_and_raises(kernel):
     kernel.run("items = []\nclass Mine(Exception): pass")
     assert kernel.run("%%train --no-return\nitems.append(1); new = 1; items").result == "[1]"
@@ -113,7 +116,9 @@ def test_no_return_changes_nothing_but_still_shows_and_raises(kernel):
 
 @pytest.mark.backends
 @pytest.mark.usefixtures("libraries")
-@pytest.mark.parametrize("size", [200_000, 2_000_000, 200_000_000])
+@pytest.mark.parametrize(
+    "size", [200_000, 2_000_000, pytest.param(200_000_000, marks=[pytest.mark.slow, pytest.mark.ci_on("local")])]
+)
 def test_large_arrays_go_and_come_back_intact(kernel, size):
     kernel.run(f"import numpy as np; sent = np.random.default_rng(0).integers(256, size={size}, dtype='u1')")
     kernel.run("%%train\nback = sent[::-1].copy()")

@@ -97,6 +97,7 @@ def test_script_has_the_notebooks_values_and_keeps_its_names_apart(kernel, folde
     assert (results["types"], results["json"]) == ([1, 2], {"a": 1})
 
 
+@pytest.mark.slow
 def test_command_is_exported_with_its_arguments_as_inputs(cli, folder):
     cli("submit", "--timeout", "2", "echo one")
     cli("export", "-o", "run.py")

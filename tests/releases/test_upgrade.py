@@ -38,7 +38,7 @@ def old_kernel(release, new_kernel):
 
 
 @pytest.mark.backends("local", "docker", "kubernetes", on_hosts=False)
-@pytest.mark.core
+@pytest.mark.ci_on("local", "docker", "kubernetes")
 def test_job_that_it_started_is_attached_and_those_that_it_stored_open(old_kernel, kernel, backend, home):
     old = old_kernel()
     old.run("import os\nclass Model: weight = 0\nmodel, data = Model(), os.urandom(1_000_000)")
@@ -65,6 +65,7 @@ def test_job_that_it_started_is_attached_and_those_that_it_stored_open(old_kerne
     assert kernel.value("[status.is_final, lines.s]") == [True, "a"]
 
 
+@pytest.mark.slow
 def test_backend_that_was_written_for_it_works_on_both(old_kernel, new_kernel, tmp_path):
     source = (Path(__file__).parents[1] / "support/earlier_backend.py").read_text()
     plugins.install(site := tmp_path / "site", "earlier_backend", source, "earlier = earlier_backend:EarlierBackend")

@@ -1,8 +1,11 @@
 """Sessions, away from the usual path: what lasts besides values, inspection, interrupts and advice."""
 
+import pytest
+
 from tests.sessions.test_sessions import IN, SMALL
 
 
+@pytest.mark.slow
 def test_tasks_last_and_what_stayed_can_be_inspected_but_not_mistaken(kernel):
     kernel.run(
         SMALL + "import asyncio; big = [0] * 900; go = asyncio.Event()\n"
@@ -31,6 +34,7 @@ def test_tasks_last_and_what_stayed_can_be_inspected_but_not_mistaken(kernel):
     assert ". Run the cell that made it again" in kernel.refusal("len(big)")
 
 
+@pytest.mark.slow
 def test_new_kernel_gets_the_small_variables_with_a_saved_value(kernel, new_kernel):
     kernel.run(SMALL + "log = [1]; big = [log] * 900")
     kernel.run("%train end s")

@@ -121,6 +121,7 @@ def test_full_disk_is_named_and_the_value_comes_once_there_is_room(new_kernel, c
 
 
 @pytest.mark.backends("folders", "docker", *HOSTS)
+@pytest.mark.ci_on("folders")
 def test_file_that_the_notebook_deletes_is_gone_in_the_session(kernel, folder):
     (folder / "notes.txt").write_text("sent")
     look = IN + "print([os.path.exists(name) for name in ('notes.txt', 'ckpt', 'ckpt/1/last.bin')])"

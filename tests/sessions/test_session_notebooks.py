@@ -58,9 +58,8 @@ def compare(kernel, seed, setup=""):
     kernel.run(f"%train end s{seed} --discard")
 
 
-@pytest.mark.parametrize(
-    "seed", [0, 1, *(pytest.param(seed, marks=pytest.mark.slow) for seed in sorted({66, *range(2, 6 * ROUNDS)}))]
-)
+@pytest.mark.slow
+@pytest.mark.parametrize("seed", sorted({66, *range(6 * ROUNDS)}))
 def test_random_notebook(kernel, seed):
     compare(kernel, seed)
 

@@ -31,8 +31,9 @@ def status(kernel):
     return [session["status"] for session in kernel.command("sessions")]
 
 
-@pytest.mark.core
 @pytest.mark.backends(*EVERYWHERE)
+@pytest.mark.ci_on("local", "folders", "docker", "kubernetes", "ssh", "slurm")
+@pytest.mark.plain_on("local")
 def test_values_stay_and_changes_cross_both_ways(kernel, backend, home, folder):
     kernel.run("history = []; rate = 1\ndef step(model): model.weights[0] += rate; model.log.append(rate)")
     cell = kernel.run(
@@ -66,6 +67,7 @@ def test_values_stay_and_changes_cross_both_ways(kernel, backend, home, folder):
     eventually(lambda: backend == "local" or not leftovers(backend, label))
 
 
+@pytest.mark.slow
 def test_plain_cells_assign_redefine_and_delete(kernel):
     kernel.run("scale, gone = 1, 0\ndef act(x): return x * scale")
     kernel.run(SMALL + "big = [lambda x: act(x)] * 900; print(gone)")
@@ -95,12 +97,14 @@ def test_magic_fetches_only_what_its_own_code_reaches(new_kernel):
     assert kernel.run("Report().size()").result == "900"
 
 
+@pytest.mark.slow
 def test_kept_value_is_fetched_for_a_function_that_looks_it_up_by_text(kernel):
     kernel.run("def sizes(): return len(globals()['a']), eval('len(b)')")
     kernel.run(SMALL + "a, b, c = (list(range(size)) for size in (900, 800, 700))")
     assert (kernel.run("sizes()").result, kept(kernel)) == ("(900, 800)", {"c"})
 
 
+@pytest.mark.slow
 def test_kept_value_is_fetched_for_magics_jobs_and_other_sessions_and_never_acts_as_itself(kernel):
     kernel.run(SMALL + "a, b, c, d, e, f = (list(range(n, 900)) for n in range(6))")
     assert kernel.run("%%train\nprint(len(a))").stdout == "900\n"
@@ -118,6 +122,7 @@ def test_kept_value_is_fetched_for_magics_jobs_and_other_sessions_and_never_acts
     assert (kept(kernel), kernel.value("[len(e), len(f)]")) == (set(), [896, 895])
 
 
+@pytest.mark.slow
 def test_shape_is_fixed_and_a_default_session_is_only_for_cells(kernel):
     kernel.run("%%train --session s --nproc 2 --env MODE=a\nimport os; process = os.getpid()")
     assert "was started with --nproc 2" in kernel.refusal("%%train --session s --nproc 3\n1")
@@ -134,6 +139,7 @@ def test_shape_is_fixed_and_a_default_session_is_only_for_cells(kernel):
 
 
 @pytest.mark.backends("local", "folders", "docker", "kubernetes")
+@pytest.mark.plain_on("local")
 def test_exception_and_interrupt_leave_it_alive_and_a_lost_process_is_told(kernel):
     kernel.run("%%train --session s --keep-above 1k --name maker\nimport os, time; big = [0] * 900")
     assert kernel.attempt(IN + "big[0] = 1; step = 1; 1 / 0").error[0] == "ZeroDivisionError"
@@ -173,6 +179,7 @@ def test_instance_that_is_lost_between_cells_is_told(kernel, backend, home):
 
 
 @pytest.mark.backends("local", "folders", "docker", "kubernetes")
+@pytest.mark.slow
 def test_it_outlives_the_kernel_and_cells_take_turns(new_kernel, folder):
     first = new_kernel()
     first.run(SMALL + "import time; big = [0] * 900; order = []")
@@ -199,6 +206,7 @@ def test_background_cell_is_pulled_and_the_notebooks_later_changes_hold(kernel):
 
 
 @pytest.mark.backends("local", "docker", "podman", "kubernetes")
+@pytest.mark.slow
 def test_idle_session_saves_and_ends(kernel, backend, home):
     if backend == "kubernetes":
         configure(storage="training-data")
@@ -222,6 +230,7 @@ def test_idle_session_saves_and_ends(kernel, backend, home):
 
 
 @pytest.mark.backends("folders", "kubernetes", on_hosts=False)
+@pytest.mark.slow
 def test_without_a_place_to_save_it_says_so_and_waits_out_its_hold(kernel):
     cell = kernel.run("%%train --session s --keep-above 1k --keep-warm 0 --hold 6s\nbig = [0] * 900")
     assert "has no place to save" in cell.said()
@@ -230,6 +239,7 @@ def test_without_a_place_to_save_it_says_so_and_waits_out_its_hold(kernel):
     assert "idle for all of its --hold" in kernel.refusal("big[0]")
 
 
+@pytest.mark.slow
 def test_session_whose_first_cell_cannot_start_is_gone_and_unsent_changes_are_sent_again(kernel, folder):
     assert "pip could not" in kernel.refusal("%%train --session s --nproc 2 --packages ./nothing-here\n1")
     assert kernel.command("sessions") == []
@@ -240,6 +250,7 @@ def test_session_whose_first_cell_cannot_start_is_gone_and_unsent_changes_are_se
     assert kernel.run(IN + "big[0]").result == "[1]"
 
 
+@pytest.mark.slow
 def test_own_modules_and_settings_follow_the_notebook(new_kernel, folder):
     (folder / "settings.py").write_text("RATE = 1\nSEEN = []\ndef note(): SEEN.append(RATE)")
     kernel = new_kernel()
@@ -264,6 +275,7 @@ def test_del_frees_a_fetched_array_and_what_was_written_to_it_still_arrives(kern
 
 
 @pytest.mark.backends("local", "docker", "kubernetes")
+@pytest.mark.slow
 def test_cell_is_a_job_with_a_debugger_tensorboard_and_files(kernel, folder):
     (folder / "rate.txt").write_text("1")
     kernel.run(f"data = {scalar('loss', 1, 0.5)}")

@@ -16,6 +16,7 @@ def last_values(job):
 
 
 @pytest.mark.backends("local", "kubernetes")
+@pytest.mark.ci_on("local")
 def test_card_is_live_while_its_cell_waits(kernel):
     cell = kernel.start(
         "%%train --nodes 2\nimport time\nfrom jupyter_trainer import this_job\nheld = b'x' * 100_000_000\n"

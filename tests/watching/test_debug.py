@@ -39,6 +39,7 @@ def in_a_shell(*words, **options):
 
 
 @EVERYWHERE
+@pytest.mark.ci_on("local", "docker", "ssh", "slurm")
 def test_break_read_step_and_continue_in_the_cell_and_in_a_module(kernel, folder):
     (folder / "helpers.py").write_text(HELPERS)
     kernel.run("import helpers\nstart = 20")
@@ -62,6 +63,8 @@ def test_break_read_step_and_continue_in_the_cell_and_in_a_module(kernel, folder
 
 
 @EVERYWHERE
+@pytest.mark.ci_on("local")
+@pytest.mark.slow
 def test_job_that_runs_is_attached_to_left_and_attached_to_again(kernel, backend):
     kernel.run(f"%%train --background --as job\nimport sys; print('debugpy' in sys.modules, sys.gettrace())\n{LOOP}")
     eventually(lambda: kernel.value("job.logs()") == ["False None"])
@@ -82,6 +85,8 @@ def test_job_that_runs_is_attached_to_left_and_attached_to_again(kernel, backend
 
 
 @EVERYWHERE
+@pytest.mark.ci_on("local")
+@pytest.mark.slow
 def test_breakpoint_and_error_each_hold_the_job(kernel):
     kernel.run("def ratio(top):\n    bottom = top - 4\n    return top / bottom")
     cell = kernel.start("%%train --debug-on-error\nkept = 4\nbreakpoint()\nratio(kept)")
@@ -104,6 +109,7 @@ def test_breakpoint_and_error_each_hold_the_job(kernel):
 @pytest.mark.backends("local", "kubernetes")
 @pytest.mark.usefixtures("libraries")
 @pytest.mark.slow
+@pytest.mark.ci_on("local")
 def test_chosen_rank_is_debugged_while_the_others_wait_past_their_timeout(kernel):
     kernel.start(
         "%%train --nodes 2 --debug --debug-rank 1\nimport datetime, torch, torch.distributed as dist\n"
@@ -121,6 +127,7 @@ def test_chosen_rank_is_debugged_while_the_others_wait_past_their_timeout(kernel
 
 @EVERYWHERE
 @pytest.mark.slow
+@pytest.mark.ci_on("local")
 def test_debugger_stays_attached_while_its_user_thinks(kernel):
     kernel.start("%%train --nodes 2 --debug --debug-rank 1\nanswer = 42\nbreakpoint()")
     editor = Editor(offered(kernel)[0])
@@ -149,7 +156,7 @@ def test_running_job_of_another_python_is_debugged(kernel, python):
 
 @pytest.mark.backends("docker")
 @pytest.mark.slow
-@pytest.mark.parametrize("python", ["3.11", "3.12"])
+@pytest.mark.parametrize("python", [pytest.param("3.11", marks=pytest.mark.thorough), "3.12"])
 @pytest.mark.parametrize("line", ["breakpoint()", "pass"])
 def test_interrupt_ends_a_paused_job_and_keeps_its_variables(kernel, python, line):
     kernel.start(f"%%train --debug --image python:{python}-slim\nkept = 1\n{line}\nkept = 2")
@@ -172,6 +179,7 @@ def test_breakpoint_keeps_its_meaning_while_debugpy_is_being_loaded(kernel, fold
     assert kernel.value("job.status") == "Complete"
 
 
+@pytest.mark.slow
 def test_every_wait_for_a_debugger_ends(kernel):
     cell = kernel.attempt(
         "%%train --debug --debug-on-error --debug-timeout 0.3\nfor i in range(1000): breakpoint()\n{}['key']"
@@ -195,6 +203,7 @@ def test_failed_ranks_are_kept_for_as_long_as_the_client_asks(kernel):
     assert kernel.finish().error == ("KeyError", "'key'")
 
 
+@pytest.mark.slow
 def test_breakpoint_as_last_statement_stops_there_and_not_after_detaching(kernel):
     cell = kernel.start("%%train\ndef last(n):\n    inner = n; breakpoint()\nfor i in range(3): last(i)\nbreakpoint()")
     editor = Editor(offered(kernel)[0])
@@ -225,6 +234,7 @@ def test_uncaught_exception_stops_a_client_that_asks_and_an_interrupt_hides_the_
     assert "pydevd" not in kernel.cell.traceback
 
 
+@pytest.mark.slow
 def test_forked_worker_runs_past_breakpoints(kernel):
     kernel.start(
         "%%train --debug\nimport multiprocessing\ndef work(n):\n    breakpoint()\n    return n + 1\n"
@@ -236,6 +246,7 @@ def test_forked_worker_runs_past_breakpoints(kernel):
     assert "passed over in a child process" in kernel.cell.stderr
 
 
+@pytest.mark.slow
 def test_what_cannot_be_debugged_is_explained(kernel, cli):
     assert "Give one from 0 to 1" in kernel.refusal("%%train --nproc 2 --debug-rank 2\n1")
     assert "debugpy.listen" in cli("submit", "--debug", "true", code=2)
@@ -246,6 +257,7 @@ def test_what_cannot_be_debugged_is_explained(kernel, cli):
     assert "has no rank 1" in cli("debug", "--rank", "1", code=2)
 
 
+@pytest.mark.slow
 def test_kernel_with_other_internals_gets_the_editors_route(new_kernel):
     kernel = new_kernel()
     kernel.run("get_ipython().kernel.do_debug_request = lambda request: None")

@@ -4,12 +4,12 @@ import json
 
 import pytest
 
-from tests.libraries.test_libraries import needs
 from tests.support.backends import REMOTE
 from tests.support.kernel import WIDGET
+from tests.support.tiers import needs
 
 WAIT = "while not os.path.exists('go'): time.sleep(0.02)"
-ALSO_IN_A_SESSION = pytest.mark.parametrize("session", ["", "--session s"])
+ALSO_IN_A_SESSION = pytest.mark.parametrize("session", ["", pytest.param("--session s", marks=pytest.mark.slow)])
 
 
 def shown(kernel, cell):
@@ -38,6 +38,7 @@ def test_bar_is_a_live_widget_and_a_line_of_the_log(kernel, folder, cli, session
 
 
 @pytest.mark.parametrize("updates", [20_000, pytest.param(1_000_000, marks=pytest.mark.thorough)])
+@pytest.mark.slow
 def test_many_updates_make_a_small_journal(kernel, home, updates):
     cell = kernel.run(
         "%%train --name many\nfrom tqdm.notebook import trange\nimport ipywidgets\n"
@@ -141,7 +142,7 @@ def test_pip_line_installs_what_the_image_lacks(kernel):
     assert cell.stdout == "True\n"
 
 
-@needs("rich", in_ci=True)
+@needs("rich")
 def test_richs_bar_is_a_widget(kernel):
     cell = kernel.run("%%train\nfrom rich.progress import track\nfor _ in track(range(3), 'Fitting'): pass")
     assert ["100%" in json.dumps(each["outputs"]) for each in shown(kernel, cell)] == [True]
@@ -170,7 +171,7 @@ model.fit(np.ones((4, 1)), np.ones(4), epochs=3, verbose=0);""",
 
 
 @pytest.mark.parametrize("library", TRAINERS)
-@needs("transformers lightning keras")
+@needs("transformers lightning keras", "thorough")
 def test_trainer_has_curves_and_its_own_progress_display(new_kernel, library):
     kernel = new_kernel()
     cell = kernel.run(f"%%train{TRAINERS[library]}")

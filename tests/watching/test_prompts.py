@@ -9,12 +9,13 @@ from tests.support.kernel import eventually
 from tests.watching.test_debug import offered
 
 EVERYWHERE = pytest.mark.backends("local", "folders", "docker", "podman", "kubernetes")
-ALSO_IN_A_SESSION = pytest.mark.parametrize("session", ["", "--session s"])
+ALSO_IN_A_SESSION = pytest.mark.parametrize("session", ["", pytest.param("--session s", marks=pytest.mark.slow)])
 PASSWORD = "correct horse"
 
 
 @EVERYWHERE
 @ALSO_IN_A_SESSION
+@pytest.mark.plain_on("local")
 def test_ranks_are_asked_once_and_a_password_is_stored_nowhere(kernel, home, session):
     kernel.run("from getpass import getpass")
     cell = kernel.start(
@@ -31,6 +32,7 @@ def test_ranks_are_asked_once_and_a_password_is_stored_nowhere(kernel, home, ses
     assert not [path for path in home.rglob("*") if path.is_file() and PASSWORD.encode() in path.read_bytes()]
 
 
+@pytest.mark.slow
 def test_background_job_says_that_it_asks_and_attach_answers(kernel, cli):
     kernel.run("%%train --background --name asks\nage = int(input('Age? '))")
     eventually(lambda: "Waiting for input, which `%train attach asks`" in cli("get"))
@@ -53,6 +55,7 @@ def test_without_a_front_end_it_fails_as_the_plain_cell_does(kernel):
 
 
 @pytest.mark.parametrize("line", ["input()", "breakpoint()"])
+@pytest.mark.slow
 def test_interrupt_ends_a_prompt_and_keeps_the_variables(kernel, line):
     kernel.start(f"%%train\nkept = 1\n{line}\nkept = 2")
     kernel.asked()
@@ -62,6 +65,8 @@ def test_interrupt_ends_a_prompt_and_keeps_the_variables(kernel, line):
 
 @EVERYWHERE
 @ALSO_IN_A_SESSION
+@pytest.mark.ci_on("local", "folders")
+@pytest.mark.plain_on("local")
 def test_pdb_reads_steps_and_changes_and_then_examines_a_failure(kernel, session):
     kernel.run("def ratio(top):\n    bottom = top - 4\n    return top / bottom")
     cell = kernel.start(f"%%train --debug-on-error {session}\na = 1\nbreakpoint()\na += 1\nb = a * 2\nratio(b)")
@@ -72,6 +77,7 @@ def test_pdb_reads_steps_and_changes_and_then_examines_a_failure(kernel, session
     assert (cell.stderr, cell.warnings, kernel.value("b")) == ("", "", 4)
 
 
+@pytest.mark.slow
 def test_pdb_stops_in_each_round_and_quits_and_steps_off_the_end(kernel):
     cell = kernel.start("%%train\nfor i in range(3): breakpoint()")
     kernel.reply_to_pdb("c", "p 'round', i", "quit")
@@ -83,6 +89,7 @@ def test_pdb_stops_in_each_round_and_quits_and_steps_off_the_end(kernel):
     assert (kernel.finish().error, kernel.value("end")) == (None, 1)
 
 
+@pytest.mark.slow
 def test_editor_takes_over_from_pdb_on_the_port_that_the_server_gives_too(kernel, new_server):
     server = new_server()
     cell = kernel.start("%%train --name held\nbreakpoint()\nn = 1\nn = 2\nn = 3")
@@ -100,6 +107,8 @@ def test_editor_takes_over_from_pdb_on_the_port_that_the_server_gives_too(kernel
 
 
 @EVERYWHERE
+@pytest.mark.ci_on("local", "folders")
+@pytest.mark.slow
 def test_continue_lets_all_ranks_go_on_and_withdraws_the_prompt(kernel, cli):
     kernel.start("%%train --nproc 2\nfor i in range(3): breakpoint()")
     assert kernel.asked()["prompt"].endswith("] (Pdb) ")

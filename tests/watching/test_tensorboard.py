@@ -19,6 +19,8 @@ def values(url, run, tag):
 
 
 @pytest.mark.backends("local", "docker", "kubernetes")
+@pytest.mark.ci_on("local", "docker", "ssh", "slurm")
+@pytest.mark.slow
 def test_scalars_of_all_nodes_are_served_during_the_run_and_after_it(kernel, backend, home):
     kernel.run(f"first, last = {scalar('loss', 1, 0.5)}, {scalar('loss', 2, 0.25)}")
     # The second record is written in two parts, the last of them just before the end.
@@ -82,6 +84,7 @@ def test_jobs_are_compared_from_a_shell_until_it_is_interrupted(kernel):
     assert not served(url)
 
 
+@pytest.mark.slow
 def test_tensorboard_ends_with_its_kernel_and_its_absence_is_explained(new_kernel):
     kernel = new_kernel()
     kernel.run("%%train --as job\n1")
