@@ -6,6 +6,7 @@ import sys
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 from functools import lru_cache
+from pathlib import Path
 from typing import Any
 
 from ..errors import TrainerError
@@ -15,12 +16,13 @@ from ..runtime.libraries.unlisted import known
 from ..runtime.libraries.unlisted.effects import effects_of, may_set, path_of
 from ..runtime.libraries.unlisted.places import value_at
 from ..runtime.libraries.unlisted.uses import Step, Use, resolved, steps_in
-from ..runtime.variables import own_modules
-from ..runtime.variables.definitions import is_definition
+from ..runtime.variables import names, own_modules
+from ..runtime.variables.bulk import of_classes
+from ..runtime.variables.definitions import is_definition, is_import
 from ..runtime.variables.inputs import Needs
 from ..runtime.variables.packing import Packer
 from ..runtime.variables.singletons import is_of_a_module
-from . import environment, history
+from . import environment, history, module_settings, stale
 
 _SCALARS = (bool, int, float, complex, str, bytes, type(None))
 
@@ -35,7 +37,9 @@ class _Reading:
     helpers: dict[Use, None] = field(default_factory=dict)
     """Those in functions, also of the cells that have run as jobs."""
     names: set[str] = field(default_factory=set)
-    """Those that plain cells have used, so that a function with such a name may have been called."""
+    """The words of plain cells. A function with such a name may have been called."""
+    job_names: set[str] = field(default_factory=set)
+    """The words of the cells that have run as jobs."""
 
 
 _latest = [_Reading()]
@@ -52,9 +56,12 @@ def _read_history(namespace: dict[str, Any]) -> _Reading:
         reading = _latest[0] = _Reading()
     for text in cells[len(reading.cells) :]:
         plain, in_jobs = (_uses_in(_steps_of(text, in_jobs=each), reading.paths, namespace) for each in (False, True))
-        reading.plain |= dict.fromkeys(plain)
+        for use in plain:  # The latest call of a setter comes last.
+            reading.plain.pop(use, None)
+            reading.plain[use] = None
         reading.helpers |= dict.fromkeys(use for use in (*plain, *in_jobs) if use.owner)
-        reading.names |= _names_in(text)
+        reading.names |= _words_in(text, in_jobs=False)
+        reading.job_names |= _words_in(text, in_jobs=True)
         reading.cells.append(text)
     return reading
 
@@ -62,21 +69,41 @@ def _read_history(namespace: dict[str, Any]) -> _Reading:
 class LibrarySettings:
     """Reads the earlier cells, and the job's own `cell`."""
 
-    def __init__(self, packer: Packer, needs: Needs, cell: ast.Module) -> None:
-        self._packer, self._needs = packer, needs
+    def __init__(self, packer: Packer, needs: Needs, cell: ast.Module, session: Path | None) -> None:
+        self._packer, self._needs, self._cell, self._session = packer, needs, cell, session
         reading = _read_history(packer.namespace)
         self._paths, helpers = dict(reading.paths), list(reading.helpers)
         self._earlier = [use for use in (*reading.plain, *helpers) if not use.owner or use.owner in reading.names]
+        words = module_settings.with_aliases(reading.names, self._paths)
+        self._earlier += module_settings.uses_behind(words, reading.job_names)
         self._own = _uses_in(steps_in(cell), self._paths, packer.namespace)
-        self._own += [use for use in helpers if use.owner in needs.words or use.owner in packer.names]
-        made = {use.path for use in self._earlier}
-        unlisted.to_watch[:] = dict.fromkeys([*(self._for_the_job(use, made) for use in self._own), *helpers])
+        sent = packer.names
+        self._own += [use for use in helpers if use.owner in needs.words or use.owner in sent]
+        words = module_settings.with_aliases(needs.words, self._paths)
+        self._own += module_settings.uses_behind(words, self._classes_on_hand(reading), needs.imports)
+        unlisted.to_watch[:] = dict.fromkeys([*map(self._for_the_job, self._own), *helpers])
 
-    def _for_the_job(self, use: Use, made: set[str]) -> Use:
-        """The job warns of a call whose effect it cannot bring back, unless an earlier cell has `made` that too."""
+    def _classes_on_hand(self, reading: _Reading) -> set[str]:
+        """Name the classes of which the job may have instances. A session also keeps what its cells have made."""
+        classes = of_classes(self._packer.ledger.objects.values(), lambda cls: issubclass(cls, type))
+        return {base.__name__ for cls in classes for base in cls.__mro__} | (
+            reading.job_names if self._session else set()
+        )
+
+    def _for_the_job(self, use: Use) -> Use:
+        """Have the job report a call whose effect it cannot bring back, unless the notebook has that effect too."""
         if use.kind != "do" or not self._is_about_the_library(use):
             return use
-        return use._replace(kind="call") if use.path in made and self._hides(use) else use._replace(subject="")
+        return use._replace(kind="call") if self._is_repeat(use) else use._replace(subject="", owner="")
+
+    def _is_repeat(self, use: Use) -> bool:
+        """Tell whether the latest plain call of a hidden setter was the same. A seed's generator moves on, though."""
+        latest = [each.text for each in self._earlier if each.path == use.path and each.kind == "do"][-1:]
+        if latest != [use.text] or "seed" in use.path.lower() or not self._hides(use):
+            return False
+        read = names.reads(compile(f"async def _(): print({use.text})", "<call>", "exec"))
+        values = (self._packer.namespace.get(name, vars(builtins).get(name)) for name in read)
+        return all(is_definition(value) or is_import(value) for value in values)
 
     def _is_about_the_library(self, use: Use) -> bool:
         """A setter that is handed one of the notebook's objects changes that, as `nnx.update(model, state)` does."""
@@ -92,10 +119,10 @@ class LibrarySettings:
         """Give the settings to send to a job that uses those libraries. Raises `TrainerError` if it would lack one."""
         self._refuse_hidden(used)
         self._refuse_copies()
-        names = [*(name for use in self._earlier for name in effects_of(use).places), *unlisted.arrived]
-        repeated = {name for use in self._own for name in effects_of(use).places} if names else set()
+        places = [*(name for use in self._earlier for name in effects_of(use).places), *unlisted.arrived]
+        repeated = {name for use in self._own for name in effects_of(use).places} if places else set()
         found = {}
-        for name, value in unlisted.present(list(dict.fromkeys(names))).items():
+        for name, value in unlisted.present(list(dict.fromkeys(places))).items():
             library, label = name.partition(":")[0].partition(".")[0], unlisted.label(name)
             if unlisted.is_credential(name, value):
                 problem = "it is a credential, which a job's folder does not store. Give it with --secret-env, and set"
@@ -125,6 +152,9 @@ class LibrarySettings:
     def _refuse_hidden(self, used: set[str]) -> None:
         hidden = [path for use in self._earlier for path in self._hides(use) if path.partition(".")[0] in used]
         repeated = {path for use in self._own for path in effects_of(use).hidden} if hidden else set()
+        if stale.has_any():
+            repeated |= {path for use in self._own for path in (use.path, *effects_of(use).hidden)}
+            stale.check_job(self._cell, used, repeated, self._session)
         if missing := [path for path in dict.fromkeys(hidden) if path not in repeated]:
             raise TrainerError(
                 f"An earlier cell has called {', '.join(missing)}. What that sets stays inside the library, where it "
@@ -154,6 +184,5 @@ def _steps_of(cell: str, *, in_jobs: bool) -> list[Step]:
 
 
 @lru_cache(maxsize=4096)
-def _names_in(cell: str) -> set[str]:
-    statements = history.code_of(cell, in_jobs=False)
-    return {node.id for statement in statements for node in ast.walk(statement) if isinstance(node, ast.Name)}
+def _words_in(cell: str, *, in_jobs: bool) -> set[str]:
+    return module_settings.words_in(history.code_of(cell, in_jobs=in_jobs))

@@ -43,6 +43,9 @@ _WORTH_FREEING_BYTES = 1 << 20
 class Payload:
     """Pickles the inputs when it is made, and raises `TrainerError` if one cannot travel."""
 
+    _session: Path | None = None
+    """The folder of the session that is to run it."""
+
     def __init__(
         self,
         source: Source,
@@ -64,7 +67,7 @@ class Payload:
         self._widen(self.needs)
         self.packer = Packer(namespace, Ledger(keeps_batches=True), is_portable=is_portable)
         self.sent, self.left_behind = inputs.pack(self.packer, self.needs, extra=extra, done=self._there_already())
-        self._surroundings = Surroundings(self.packer, self.needs, source.tree)
+        self._surroundings = Surroundings(self.packer, self.needs, source.tree, self._session)
         objects = self.packer.ledger.objects.values()
         if of_classes(objects, lambda cls: issubclass(cls, (set, frozenset))):
             set_order.refuse_numbering(source.tree, namespace | (extra or {}), objects, self._arrives_from_notebook)

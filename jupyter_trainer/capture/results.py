@@ -3,6 +3,7 @@
 import json
 import logging
 import os
+from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any
@@ -23,6 +24,9 @@ from ..runtime.variables.successors import SUCCESSORS, put_in_place
 from ..runtime.variables.unpacking import Unpacker
 from . import compiled, returned
 from .copied_parts import CopiedParts
+
+BEFORE_PULL = "_before_pull"
+"""The variable that keeps the notebook's values which results have displaced."""
 
 _log = logging.getLogger(__name__)
 
@@ -55,7 +59,11 @@ class Results:
     failures: list[str] = field(default_factory=list)
     """Models and changes that the job's folder has, and that did not arrive. Each is worth an error."""
     losses: list[str] = field(default_factory=list)
-    """Likewise, models that the job could not save."""
+    """Likewise, models and changes that the job could not save."""
+    unsent: list[str] = field(default_factory=list)
+    """The variables that the cell has assigned, and whose values could not be saved."""
+    stale: dict[str, bool] = field(default_factory=dict)
+    """The settings that the job has made and could not send back."""
     is_partial: bool = False
     """Whether the job's folder has other values that could not be loaded here."""
     unread: str = ""
@@ -90,6 +98,16 @@ def in_place(layout: Layout, namespace: dict[str, Any], ledger: Ledger) -> Resul
     if folder := about.get("folder"):
         _enter(folder, about["is_folder_in_project"], results)
     return results
+
+
+def unbind_outdated(results: Results, namespace: dict[str, Any], at_sending: Mapping[str, Any]) -> None:
+    """Unbind the names whose new values did not arrive, so that no later cell takes the old ones for those."""
+    if results.failures or results.losses or results.unread:  # The cell raises, and its inputs serve for another try.
+        return
+    for name in (*results.unsent, *results.unloaded):
+        if name in namespace and at_sending.get(name, results) is namespace[name]:
+            namespace.setdefault(BEFORE_PULL, {})[name] = namespace.pop(name)
+            results.warnings.append(f'The earlier value of {name} is now {BEFORE_PULL}["{name}"].')
 
 
 def _enter(folder: str, is_in_project: bool, results: Results) -> None:
@@ -166,6 +184,7 @@ def _receive(layout: Layout, namespace: dict[str, Any], results: Results, spared
     results.warnings += package.about["warnings"]
     results.changed, results.deleted = package.about["changed"], package.about["deleted"]
     results.losses, results.unread = package.about.get("losses", []), package.about.get("unread", "")
+    results.unsent, results.stale = package.about.get("unsent", []), package.about.get("stale", {})
     reply = Unpacker(package, Store(layout.data), namespace, results.ledger)
     reply.broken.update(broken or {})
     results.sizes, results.reply = package.about["sizes"], reply if "session" in package.about else None
@@ -224,7 +243,7 @@ def _settle(reply: Unpacker, results: Results, *, has_several_ranks: bool) -> No
 def _decode(reply: Unpacker, results: Results, weights: list[int]) -> list[Patch]:
     """Put the values in `results`, and return the patches that are whole.
 
-    What cannot be loaded is a failure if it costs some of the `weights`. So is a change, unless a library is missing.
+    What cannot be loaded is a failure if it costs some of the `weights`. So is any change.
     """
     patches: list[Patch] = []
     unloaded: list[str] = []
@@ -237,8 +256,8 @@ def _decode(reply: Unpacker, results: Results, weights: list[int]) -> list[Patch
                 if not (problem := reply.problem(content)):
                     patches.append(patch)
                     continue
-                text = f"A change to {_where(patch.target, reply.namespace, results)} cannot be loaded here: {problem}."
-                (unloaded if isinstance(reply.error_in(content), ImportError) else results.failures).append(text)
+                where = _where(patch.target, reply.namespace, results)
+                results.failures.append(f"A change to {where} cannot be loaded here: {problem}.")
         elif name == VALUE:
             results.value = None if reply.problem(value) else value
         elif name == SUCCESSORS:

@@ -6,11 +6,10 @@ from pathlib import Path
 from typing import Any
 
 from ..runtime import libraries
-from ..runtime.libraries.unlisted.effects import path_of
 from ..runtime.variables import inputs, own_modules
 from ..runtime.variables.inputs import Needs
 from ..runtime.variables.packing import Packer
-from . import environment, history
+from . import environment, history, stale
 from .library_settings import LibrarySettings
 from .modules import find_modules
 
@@ -20,7 +19,7 @@ _MOST_FILES = 300
 class Surroundings:
     """Adds that state to the `packer`, and those imports to `needs`."""
 
-    def __init__(self, packer: Packer, needs: Needs, cell: ast.Module) -> None:
+    def __init__(self, packer: Packer, needs: Needs, cell: ast.Module, session: Path | None) -> None:
         self.warnings: list[str] = []
         self.sent: dict[str, Any] = {}
         own = own_modules.imported()
@@ -36,7 +35,7 @@ class Surroundings:
         used = _used_among(own, packer.modules | needs.imports)
         self.imports = list(dict.fromkeys([*used, *effects]))
         """The modules for the job to import ahead of the cell."""
-        self._pack_state(packer, needs, used, LibrarySettings(packer, needs, cell))
+        self._pack_state(packer, needs, used, LibrarySettings(packer, needs, cell, session))
 
     def _pack_state(self, packer: Packer, needs: Needs, modules: list[str], settings: LibrarySettings) -> None:
         state = own_modules.changes(modules)
@@ -46,7 +45,7 @@ class Surroundings:
             needs.literals.update(library.files())
             needs.imports.update(library.imports())
         sendable, objections = own_modules.sendable(state, packer.objection)
-        sendable |= settings.variables(_libraries_of(packer, needs) | _imported_by(modules))
+        sendable |= settings.variables(_libraries_of(packer, needs) | stale.libraries_of(modules))
         more = Needs(possible=list(sendable))
         sent, _ = inputs.pack(packer, more, extra=sendable, strict=False, done=packer.names) if sendable else ([], {})
         needs.imports |= more.imports
@@ -60,12 +59,6 @@ class Surroundings:
 
 def _libraries_of(packer: Packer, needs: Needs) -> set[str]:
     return {name.partition(".")[0] for name in packer.modules | needs.imports}
-
-
-def _imported_by(modules: list[str]) -> set[str]:
-    """Give the libraries that those modules of the user's have imported."""
-    paths = (path_of(value) for name in modules for value in list(vars(sys.modules[name]).values()))
-    return {path.partition(".")[0] for path in paths if path}
 
 
 def _used_among(own: dict[str, Path], imports: set[str]) -> list[str]:

@@ -8,12 +8,13 @@ from dataclasses import replace
 from typing import Any
 
 from .. import console
-from ..capture import errors, results, returned
+from ..capture import errors, results, returned, stale
 from ..capture.environment import missing_module_advice
 from ..capture.results import Results
 from ..errors import OptionError, TrainerError, did_you_mean
 from ..jobs import home_size
 from ..jobs.folder import JobFolder
+from ..jobs.sessions import session_of
 from ..runtime.folder import disk
 from ..runtime.folder.state import State
 from ..runtime.imports import loaded
@@ -26,7 +27,7 @@ from ..runtime.variables.packing import Package
 from . import bindings
 from .relayed import Orders
 
-BEFORE_PULL = "_before_pull"
+BEFORE_PULL = results.BEFORE_PULL
 
 
 @contextmanager
@@ -96,7 +97,7 @@ def pull(folder: JobFolder, namespace: dict[str, Any], names: Sequence[str] = ()
             advice = did_you_mean(name, brought.values) or f" It has: {', '.join(brought.values) or 'none'}."
             raise OptionError(f'Job {folder.name} has no result "{name}".{advice}')
     if names:
-        brought.module_state = {}
+        brought.module_state, brought.stale, brought.unsent, brought.unloaded = {}, {}, [], {}
         brought.values = {name: brought.values[name] for name in names if name in brought.values}
         brought.deleted = [name for name in brought.deleted if name in names]
     unchanged = bindings.of(folder.path)
@@ -151,6 +152,8 @@ def _bind(folder: JobFolder, namespace: dict[str, Any], brought: Results) -> Non
         namespace.pop(name, None)
     if (unchanged := bindings.of(folder.path)) is not None:
         unchanged.update(brought.values)
+        results.unbind_outdated(brought, namespace, unchanged)
+    stale.note(brought.stale, folder.name, session_of(folder).path if folder.spec.session else None)
     report(brought)
 
 
@@ -196,7 +199,7 @@ def require_whole(folder: JobFolder, brought: Results) -> None:
         pull = console.command(f"pull {folder.name}")
         advice = f"The job's folder keeps the results: once that is mended, {pull} brings them."
     elif brought.losses:
-        advice = "Mend that and run the cell again; or, if you do not need the value, `del` it at the cell's end."
+        advice = "Mend that and run the cell again; or, if you do not need what is named, `del` it at the cell's end."
     else:
         advice = "--env CUDA_LAUNCH_BLOCKING=1 shows the line that made it fail."
     more = f" There are {len(problems) - 3} more." if problems[3:] else ""

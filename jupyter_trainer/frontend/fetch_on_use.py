@@ -3,6 +3,7 @@
 import ast
 from typing import Any
 
+from ..capture import stale
 from ..capture.session import reach
 from ..capture.session import tie as ties
 from ..capture.session.placeholder import placeholders
@@ -37,6 +38,8 @@ class _Fetcher(ast.NodeTransformer):
                 tie.note_assigned(_surely_assigned(tree))
             if placeholders(namespace) and not _only_shows_a_name(tree):
                 fetching.fetch_for(reach.needs_of_plain_cell(tree), namespace)
+            if stale.has_any():
+                stale.check_plain_cell(tree, reach.needs_of_plain_cell(tree), namespace)
         except SyntaxError:
             pass  # The cell raises it by itself.
         except (Exception, KeyboardInterrupt) as error:

@@ -131,8 +131,8 @@ def test_part_that_the_cell_changes_apart_from_its_whole_is_an_error_and_the_adv
 
 def test_change_is_made_wholly_or_not_at_all(kernel):
     kernel.run("import threading\nclass Run: pass\nrun = Run(); run.step = 0; run.lock = None; log = []")
-    warnings = kernel.run("%%train\nrun.step = 1; run.lock = threading.Lock(); log.append(1)").warnings
-    assert "A change to run did not come back: run.lock is a threading.Lock" in warnings
+    error = kernel.refusal("%%train\nrun.step = 1; run.lock = threading.Lock(); log.append(1)")
+    assert "A change to run did not come back: run.lock is a threading.Lock" in error
     assert kernel.value("[run.step, run.lock, log]") == [0, None, [1]]
 
 

@@ -79,6 +79,16 @@ def test_active_wandb_run_gets_the_jobs_metrics_once(new_kernel, backend):
 
 
 @needs("wandb", "thorough")
+def test_session_logs_to_each_wandb_run_in_turn_and_names_its_own(new_kernel):
+    kernel = new_kernel(**OFFLINE)
+    for loss in (1, 2):
+        kernel.run(WANDB)
+        assert not kernel.run(f"%%train --session s\nwandb.log({{'loss': {loss}}})").warnings
+        assert kernel.value("wandb.run.summary['loss']") == loss
+    assert "is not active in the notebook" in kernel.run("%%train --session s\nwandb.init();").said()
+
+
+@needs("wandb", "thorough")
 def test_wandb_run_that_has_ended_here_is_named_and_the_advice_works(new_kernel):
     kernel = new_kernel(**OFFLINE)
     kernel.run(WANDB)

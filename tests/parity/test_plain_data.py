@@ -279,5 +279,5 @@ def test_ordered_dict_whose_key_has_changed_costs_no_other_result(kernel):
         "import collections, dataclasses\n@dataclasses.dataclass(unsafe_hash=True)\nclass Key: n: int\n"
         "key = Key(1); table = collections.OrderedDict({key: 1, Key(5): 2})"
     )
-    assert '"table" did not come back' in kernel.run("%%train\nkey.n = 2; size = len(table)").warnings
+    assert '"table" did not come back' in kernel.refusal("%%train\nkey.n = 2; size = len(table)")
     assert kernel.value("size") == 2

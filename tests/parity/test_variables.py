@@ -48,14 +48,25 @@ def test_long_chain_is_named_and_crashes_nothing_under_a_high_recursion_limit(ne
 @pytest.mark.ci_on("local")
 def test_one_bad_result_costs_no_other(kernel):
     kernel.run("class Model: pass\nmodel, table = Model(), {'stream': 'old'}")
-    cell = kernel.run(
+    cell = kernel.attempt(
         "%%train\nscore = 0.5\nrows = (x for x in [1])\n"
         "model.rows, model.loss = rows, 2\ntable.update(stream=rows, best=3)"
     )
     assert '"rows" did not come back: rows is a generator' in cell.warnings
-    assert "model.rows is a generator" in cell.warnings
-    assert "table['stream'] is a generator" in cell.warnings
+    assert "model.rows is a generator" in cell.error[1]
+    assert "table['stream'] is a generator" in cell.error[1]
     assert kernel.value("[score, vars(model), table]") == [0.5, {}, {"stream": "old", "best": 3}]
+    assert kernel.command("get")["status"] == "Failed"
+
+
+def test_name_whose_new_value_cannot_come_back_does_not_keep_its_old_one(kernel, folder):
+    (folder / "elsewhere").mkdir()
+    (folder / "elsewhere/foreign.py").write_text("class Thing: pass")
+    kernel.run("import sys; rows, thing = [1], 2")
+    code = "rows = (x for x in [3]); sys.path.append('elsewhere'); import foreign; thing = foreign.Thing(); del foreign"
+    assert '_before_pull["rows"]' in kernel.run(f"%%train\n{code}").warnings
+    assert [kernel.attempt(f"print({name})").error[0] for name in ("rows", "thing")] == ["NameError"] * 2
+    assert kernel.value("_before_pull") == {"rows": [1], "thing": 2}
     assert kernel.command("get")["status"] == "Complete"
 
 
@@ -164,9 +175,7 @@ def test_object_that_can_no_longer_travel_is_left_whole(kernel):
         "class Moody:\n    def __init__(self): self.parts = {'a': 1}\n    def __getstate__(self):\n"
         "        if not self.parts: raise RuntimeError('not now')\n        return dict(vars(self))\nmoody = Moody()"
     )
-    cell = kernel.run("%%train\nmoody.a = moody.parts.pop('a')")
-    assert '"moody" did not come back' in cell.warnings
-    assert "is a new" not in cell.warnings
+    assert '"moody" did not come back' in kernel.refusal("%%train\nmoody.a = moody.parts.pop('a')")
     assert kernel.value("vars(moody)") == {"parts": {"a": 1}}
 
 

@@ -55,7 +55,7 @@ class SessionPayload(Payload):
         self, source: Source, tie: Tie, spec: JobSpec, restoration: Restoration | None, *, is_portable: bool
     ) -> None:
         self._tie, self._has_ranks, self._is_awaited = tie, spec.world_size > 1, not spec.background
-        self._restoration = restoration
+        self._restoration, self._session = restoration, tie.session.path
         self.spared: set[str] = set()
         """The variables that the session is not to delete, although their names have moved on in the notebook."""
         super().__init__(source, tie.namespace, spec.inputs, is_portable=is_portable)

@@ -117,8 +117,9 @@ class Library:
     """Fits objects that have chosen a device or a number of processes to the place where they have arrived."""
     repeat: Callable[[Any], None] | None = None
     """Called in the notebook with each order that the job has given to `relay.send`."""
-    finish_cell: Callable[[dict[str, Any], bool], None] | None = None
-    """Called in every rank when its code has ended, with the namespace and whether it ran to its end."""
+    after_cell: Callable[[], list[str]] = list
+    """Called in rank 0 after each cell, in a session too. It says what the cell has left inside the library that the
+    notebook now lacks, which is an error."""
     before_exit: Callable[[], None] | None = None
     """Called in a rank that has saved its results, ahead of the exit handlers."""
 

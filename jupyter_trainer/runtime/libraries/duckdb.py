@@ -1,14 +1,14 @@
 """DuckDB. Checked with 2.0.
 
-`duckdb.sql` and its like work on a connection inside the library. What that holds cannot travel, in either direction.
+`duckdb.sql` and its like work on a connection inside the library. Its settings travel, and its tables cannot.
 """
 
 import re
 import sys
+from functools import cache
 from typing import Any
 
-from ...errors import TrainerError
-from . import Library
+from . import Library, Setting
 
 _OBJECTS = """
 select table_name from duckdb_tables() where not internal
@@ -24,6 +24,9 @@ union all select table_name from duckdb_tables() join duckdb_databases() using (
 """
 _SETTINGS = "select name, value from duckdb_settings()"
 _OF_THE_MACHINE = re.compile(r".*(thread|memory|directory|progress|profil|search_path|schema).*")
+_CREDENTIAL = re.compile(r".*(secret|password|token|_key).*")
+
+_reported: list[str] = []
 
 
 def _column(query: str) -> list[str]:
@@ -35,11 +38,27 @@ def _rows(connection: Any, query: str) -> list[tuple[Any, ...]]:
     return list(connection.sql(query).fetchall())
 
 
-def _changed_settings() -> list[str]:
-    duckdb = sys.modules["duckdb"]
-    with duckdb.connect() as fresh:
-        changed = dict(set(_rows(duckdb, _SETTINGS)) - set(_rows(fresh, _SETTINGS)))
-    return sorted(name for name in changed if not _OF_THE_MACHINE.fullmatch(name))
+@cache
+def _defaults() -> set[tuple[Any, ...]]:
+    with sys.modules["duckdb"].connect() as fresh:
+        return set(_rows(fresh, _SETTINGS))
+
+
+def _changed_settings() -> dict[str, str]:
+    changed = dict(set(_rows(sys.modules["duckdb"], _SETTINGS)) - _defaults())
+    return {name: changed[name] for name in sorted(changed) if not _OF_THE_MACHINE.fullmatch(name)}
+
+
+def _read_settings(duckdb: Any) -> dict[str, str]:
+    return {name: value for name, value in _changed_settings().items() if not _CREDENTIAL.fullmatch(name)}
+
+
+def _write_settings(duckdb: Any, settings: dict[str, str]) -> None:
+    present = _read_settings(duckdb)
+    for name in present.keys() - settings.keys():
+        duckdb.sql(f'reset "{name}"')
+    for name, value in settings.items() - present.items():
+        duckdb.sql(f'set "{name}" = ?', params=[value])
 
 
 def _obstacle(texts: set[str]) -> str | None:
@@ -52,18 +71,26 @@ def _obstacle(texts: set[str]) -> str | None:
             "frame in a plain cell, and use that."
         )
     code = " ".join(texts).lower()
-    if names := [name for name in _changed_settings() if name.lower() not in code]:
-        return f"duckdb's own connection has been SET to another {', '.join(names)}. Repeat that inside this cell."
+    if names := [name for name in _changed_settings() if _CREDENTIAL.fullmatch(name) and name.lower() not in code]:
+        return f"duckdb has been given {', '.join(names)}, which no job stores. SET that inside this cell."
     return None
 
 
-def _refuse_to_lose_tables(namespace: dict[str, Any], has_succeeded: bool) -> None:
-    saved = _column(_IN_FILES) if has_succeeded else []
-    if has_succeeded and (names := [name for name in _column(_OBJECTS) if name not in saved]):
-        raise TrainerError(
-            f"The cell has left {', '.join(names[:5])} in duckdb's own connection, which ends with the job. Keep such "
-            'tables in a file, with duckdb.connect("NAME.duckdb"); or drop them at the end of the cell.'
-        )
+def _lost_state() -> list[str]:
+    """Name what is new since the last cell, as a session's connection lasts."""
+    saved = _column(_IN_FILES)
+    names = [name for name in _column(_OBJECTS) if name not in saved and name not in _reported]
+    _reported[:] = _column(_OBJECTS)
+    if not names:
+        return []
+    return [
+        f"The cell has left {', '.join(names[:5])} in duckdb's own connection, which the notebook does not share. Keep "
+        'such tables in a file, with duckdb.connect("NAME.duckdb"); or drop them at the end of the cell.'
+    ]
 
 
-LIBRARY = Library(obstacle=_obstacle, finish_cell=_refuse_to_lose_tables)
+LIBRARY = Library(
+    settings={"duckdb's settings": Setting("duckdb", _read_settings, _write_settings, comes_back=True)},
+    obstacle=_obstacle,
+    after_cell=_lost_state,
+)

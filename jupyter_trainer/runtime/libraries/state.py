@@ -8,7 +8,6 @@ from functools import partial
 from typing import Any
 
 from ..imports import when_imported
-from ..rank import link
 from . import Library, Setting, imported, once_imported, unlisted
 
 States = dict[str, bytes]
@@ -66,8 +65,6 @@ class Tracker:
             self._before[name] = (setting, _read(name, setting))
 
     def changes(self) -> States:
-        for text in unlisted.take_warnings():
-            link.tell({"kind": "note", "text": text, "is_warning": True})
         changed = {}
         for name, (setting, before) in self._before.items():
             if (now := _read(name, setting)) and before and now != before:

@@ -27,6 +27,7 @@ _SETTINGS = ("WANDB_MODE", "WANDB_PROJECT", "WANDB_ENTITY", "WANDB_ERROR_REPORTI
 """For a run that the cell begins."""
 
 _twin: Any = None
+_noted: Any = None
 
 
 def _environment() -> dict[str, str | None]:
@@ -52,15 +53,14 @@ def _read(wandb: Any) -> dict[str, Any] | None:
 
 def _write(wandb: Any, state: dict[str, Any] | None) -> None:
     global _twin
-    if state is None or _twin is not None:
+    if state is None or (_twin is not None and _twin.id == state["identity"]["id"]):
         return
     # As in a notebook, an `init` in the cell then ends this run and begins another.
     wandb.setup(wandb.Settings(reinit="finish_previous"))
     cls = wandb.sdk.wandb_run.Run
-    for name in _REPEATED:
-        setattr(cls, name, _before(getattr(cls, name), _relay, name))
-    for name in _NOT_REPEATED:
-        setattr(cls, name, _before(getattr(cls, name), _say_that_it_is_lost, name))
+    for name in (*_REPEATED, *_NOT_REPEATED) if _twin is None else ():
+        setattr(cls, name, _before(getattr(cls, name), _relay if name in _REPEATED else _say_that_it_is_lost, name))
+    _twin = None  # A session may have the twin of an earlier run, whose end the notebook is not to repeat.
     quiet = wandb.Settings(silent=True, console="off", x_disable_stats=True, x_disable_meta=True)
     run = wandb.init(mode="offline", dir=link.scratch(), settings=quiet, config=state["config"], **state["identity"])
     run.summary.update(state["summary"])
@@ -136,11 +136,15 @@ def rebuild_part(name: str) -> Any:
     return getattr(import_module("wandb"), name)
 
 
-def _note_own_run(namespace: dict[str, Any], has_succeeded: bool) -> None:
+def _note_own_run() -> list[str]:
+    """Tell of a run that the cell began. Nothing of it is lost, as it has logged by itself."""
+    global _noted
     run = sys.modules["wandb"].run
-    if has_succeeded and run is not None and run is not _twin and link.rank == 0:
-        text = "The W&B run that the cell began ends with the job. To go on with a run, begin it in an earlier cell."
+    if run is not None and run is not _twin and run is not _noted:
+        _noted = run
+        text = "The W&B run that the cell began is not active in the notebook. To share one, begin it in a plain cell."
         link.tell({"kind": "note", "text": text})
+    return []
 
 
 LIBRARY = Library(
@@ -152,7 +156,7 @@ LIBRARY = Library(
     },
     environment=_environment,
     in_job=_leave_notebooks_service,
-    finish_cell=_note_own_run,
+    after_cell=_note_own_run,
     repeat=_repeat,
     secrets=("WANDB_API_KEY",),
     secrets_matter_to=("init",),

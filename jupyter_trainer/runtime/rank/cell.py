@@ -17,7 +17,7 @@ from ..folder.cache import Cache
 from ..folder.layout import Layout
 from ..folder.plan import CHOICES, Plan
 from ..imports import search_path
-from ..libraries import state
+from ..libraries import state, unlisted
 from ..libraries.pytorch import compiler_cache
 from ..protocol import event_files, messages
 from ..variables import names, own_modules, paths, placement, singletons, small_values
@@ -163,11 +163,11 @@ class Cell:
         return IdleGpuWatch(self._plan.idle_gpu_advice) if is_watched else nullcontext()
 
     def finish(self, *, has_succeeded: bool) -> None:
-        """Let the libraries do what they need all ranks for. Only the first call that is not interrupted counts."""
-        if not self._is_finished and self._plan.only != []:
-            for library in libraries.imported():
-                if library.finish_cell:
-                    library.finish_cell(self.namespace, has_succeeded)
+        """Gather sharded models in rank 0. Only the first call that is not interrupted counts."""
+        if not self._is_finished and self._plan.only != [] and sys.modules.get("torch"):
+            from ..libraries.pytorch import sharding
+
+            sharding.gather(self.namespace, has_succeeded)
         self._is_finished = True
 
     def save(self) -> None:
@@ -184,7 +184,9 @@ class Cell:
             extras = {"random": self._settings.changes(), "compiled": artifacts and store.put(artifacts)}
             package = self._reply.pack(store, self._value, self._words, **extras)
             self._describe_process(package.about)
-            package.about["losses"] = [*package.about.get("losses", ()), *self._reply.unseen_changes]
+            inside = [text for each in libraries.imported() for text in each.after_cell()]
+            package.about["losses"] = [*package.about.get("losses", ()), *self._reply.lost_changes, *inside]
+            package.about["stale"] = self._reply.stale | dict.fromkeys(unlisted.hidden_calls(), True)
             paths.hand_over(package.about, self.namespace)
         results = [*package.about["sizes"], *package.about.get("changed", ())]
         package.about["scalars"] = small_values.among({name: self.namespace.get(name) for name in results})

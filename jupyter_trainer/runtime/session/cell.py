@@ -198,7 +198,7 @@ class SessionCell(Cell):
             super().run()
 
     def finish(self, *, has_succeeded: bool) -> None:
-        """What the libraries do at the end of a job, they must not do here."""
+        """Leave sharded models as they are, for the session's next cell."""
 
     def save(self) -> None:
         variables = {name: value for name, value in self.namespace.items() if not is_shells_own(name, value)}

@@ -20,7 +20,7 @@ from .references import Walker
 from .releasing import Releaser
 from .store import Store
 from .successors import SUCCESSORS
-from .tracking import UNPICKLABLE_THERE, Tracker
+from .tracking import Tracker
 
 VALUE, PATCHES = "#value", "#patches"
 """The parts that are not variables: the cell's last expression, and lists of patches."""
@@ -49,9 +49,12 @@ class Reply:
         self._walker = Walker(namespace)
         self._warnings: list[str] = []
         self._unsent: dict[str, Any] = {}
-        """The values and changed objects that did not travel whole, by the warning that says so."""
-        self.unseen_changes: list[str] = []
-        """Says which objects have changed in a way that their own pickling hides."""
+        """The values that did not travel, by the warning that says so."""
+        self._unsent_names: list[str] = []
+        self.lost_changes: list[str] = []
+        """Says which of the notebook's objects have changed in a way that does not reach them."""
+        self.stale: dict[str, bool] = {}
+        """The modules' globals that have changed and cannot travel, as `capture.stale.note` takes them."""
         self._unread = ""
         """Which inputs' changes are lost with a device that has failed."""
 
@@ -105,6 +108,7 @@ class Reply:
             warnings=[text for text in self._warnings if text not in losses],
             unread=self._unread,
             losses=losses,
+            unsent=self._unsent_names,
             refilled=refilled,
             ranks=this_job.world_size,
             weights=self._new_weights(packer),
@@ -150,10 +154,6 @@ class Reply:
             if models.weights_in([value], self._namespace) - packer.ledger.numbers.keys()
         ]
 
-    def _warn_of_unsent(self, value: Any, warning: str) -> None:
-        self._warnings.append(warning)
-        self._unsent[warning] = value
-
     def _reached_from(self, roots: Iterable[Any]) -> set[int]:
         return {id(obj) for root in roots for obj, _ in self._walker.walk(root)}
 
@@ -166,7 +166,7 @@ class Reply:
     def _warn_of_unseen(self, variables: dict[str, Any], skipped: set[int]) -> None:
         for obj, reason in self._tracker.unseen()[:5]:
             if id(obj) not in skipped and (path := self._path(variables, obj)):
-                (self._warnings if reason == UNPICKLABLE_THERE else self.unseen_changes).append(
+                self.lost_changes.append(
                     f"What the cell did to {path} did not come back, as {reason}. "
                     "Assign what you need of it to a variable in the cell."
                 )
@@ -193,10 +193,15 @@ class Reply:
         try:
             packer.add(name, value)
         except UnsendableError as error:
-            is_leftover = isinstance(value, io.IOBase) and value.closed
-            if not is_leftover:
-                why = error.explain(name, value, self._namespace)
-                self._warn_of_unsent(value, f'"{name}" did not come back: {why}.')
+            if isinstance(value, io.IOBase) and value.closed:  # A `with` block has left it over.
+                return
+            text = f'"{name}" did not come back: {error.explain(name, value, self._namespace)}.'
+            if self._before.get(name, self) is value:
+                self.lost_changes.append(text)
+            else:
+                self._warnings.append(text)
+                self._unsent[text] = value
+                self._unsent_names.append(name)
 
     def _add_module_state(self, packer: Packer) -> list[str]:
         """Returns those of its variables that the cell has changed in place. Patches see to what the notebook sent."""
@@ -211,6 +216,7 @@ class Reply:
             packer.add(name, value)
         for name, error in objections.items():
             label = own_modules.label(name)
+            self.stale[label] = False
             self._warnings.append(f"{label} did not come back: {error.explain(label, state[name], self._namespace)}.")
         return refilled
 
@@ -238,7 +244,7 @@ class Reply:
             target = patches[0].target
             where = self._path(variables, target) or f"a {type(target).__name__}"
             why = error.explain(where, target, self._namespace)
-            self._warn_of_unsent(target, f"A change to {where} did not come back: {why}.")
+            self.lost_changes.append(f"A change to {where} did not come back: {why}.")
             if type(target) is dict:  # Its entries are values of their own.
                 pairs = [(key, Unsent if packer.objection(value) else value) for key, value in target.items()]
                 if not packer.objection(pairs):

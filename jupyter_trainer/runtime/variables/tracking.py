@@ -37,7 +37,6 @@ _ABSENT = object()
 GONE = object()
 """Takes the place of an object that the cell has dropped, and that has been freed."""
 _UNPICKLABLE = "unpicklable"
-UNPICKLABLE_THERE = "it cannot be pickled there"
 
 
 class _CannotPatchError(Exception):
@@ -244,7 +243,7 @@ class _Pickled(_Snapshot):
     def unseen(self, prints: _Fingerprints) -> str | None:
         """If it pickles as it did, why it may have changed all the same."""
         if self.before[0] == _UNPICKLABLE:
-            return UNPICKLABLE_THERE
+            return "it cannot be pickled there"
         now = _plain_data_of(self.target, prints.ledger)
         changed = [name for name, look in now.items() if self._data.get(name, look) != look]
         if changed and self._examine(prints)[1:3] == self.before[:2]:

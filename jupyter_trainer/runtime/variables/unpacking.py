@@ -164,15 +164,10 @@ class Unpacker:
 
     def problem(self, value: Any) -> str | None:
         """Why a loaded value is not whole, or None if it is."""
-        error = self.error_in(value)
-        return None if error is None else f"{type(error).__name__}: {error}{self._other_versions()}"
-
-    def error_in(self, value: Any) -> Exception | None:
-        """The exception behind `problem`."""
-        if self.broken:
-            for obj, _ in Walker(self.namespace, into_classes=True).walk(value):
-                if id(obj) in self.broken:
-                    return self.broken[id(obj)][1]
+        for obj, _ in Walker(self.namespace, into_classes=True).walk(value) if self.broken else ():
+            if id(obj) in self.broken:
+                error = self.broken[id(obj)][1]
+                return f"{type(error).__name__}: {error}{self._other_versions()}"
         return None
 
     def _other_versions(self) -> str:

@@ -29,6 +29,5 @@ LIBRARY = Library(
     },
     in_job=precision.note_arguments,
     settle=precision.settle,
-    finish_cell=sharding.gather,
     before_exit=compiler.dismiss_workers,
 )

@@ -25,12 +25,12 @@ _CREDENTIAL = re.compile(r"(key|token|secret|password|passwd|credentials?)\W*$",
 _UNSET = object()
 
 to_watch: list[Use] = []
-"""What the next job's code may set. In a job, all that it has been told of."""
+"""What the next job's code may set. In a job, what its present cell may."""
 arrived: dict[str, None] = {}
 """The places that the other side has set."""
 _values: dict[str, Any] = {}
 """Each place's value when it was last written, or last read for sending."""
-_hidden: list[str] = []
+_watched: set[Use] = set()
 
 
 def label(name: str) -> str:
@@ -85,9 +85,10 @@ def _is_near(use: Use, name: str) -> bool:
 
 def watch(uses: list[tuple[Any, ...]]) -> None:
     """In a job, note each place that those may set, before the cell can."""
-    for use in (Use(*fields) for fields in uses):
-        if use not in to_watch:
-            to_watch.append(use)
+    to_watch[:] = [Use(*fields) for fields in uses]
+    for use in to_watch:
+        if use not in _watched:
+            _watched.add(use)
             when_imported(use.library, partial(_watch_below, use))
 
 
@@ -100,10 +101,7 @@ def _watch_below(use: Use, module: Any) -> None:
         except Exception:
             when_imported(parent, partial(_watch_below, use))
             return
-    effects = effects_of(use)
-    _values.update({name: _read(name) for name in effects.places if name not in _values})
-    if not (use.owner or use.subject or use.path.endswith(".init") or known.changes_no_result(use.path)):
-        _hidden.extend(effects.hidden)
+    _values.update({name: _read(name) for name in effects_of(use).places if name not in _values})
 
 
 def settle() -> None:
@@ -118,10 +116,7 @@ def changes() -> dict[str, Any]:
     return {name: value for name, value in changed.items() if not is_credential(name, value)}
 
 
-def take_warnings() -> list[str]:
+def hidden_calls() -> list[str]:
     """Name the setters in the job's cell whose effect cannot come back."""
-    paths, _hidden[:] = dict.fromkeys(_hidden), []
-    return [
-        f"What {path} has set holds only in the job, as it cannot be read. Call it in a plain cell too."
-        for path in paths
-    ]
+    calls = (use for use in to_watch if not (use.owner or use.subject or use.path.endswith(".init")))
+    return [use.path for use in calls if not known.changes_no_result(use.path) and effects_of(use).hidden]

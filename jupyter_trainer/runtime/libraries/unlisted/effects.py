@@ -42,7 +42,7 @@ def may_set(use: Use) -> bool:
 def _looks_like_a_setting(use: Use) -> bool:
     last = use.path.rpartition(".")[2]
     is_setter = _SETTER.fullmatch(last) or _MAY_BE_SETTER.fullmatch(last) or places.is_irregular(use.path)
-    return bool(use.kind in ("assign", "refill") or last in _REFILLS or is_setter or _is_users(use))
+    return bool(use.kind in ("assign", "refill") or last in _REFILLS or is_setter)
 
 
 def _is_known(path: str) -> bool:
@@ -50,6 +50,7 @@ def _is_known(path: str) -> bool:
 
 
 def _is_users(use: Use) -> bool:
+    """Tell whether it is about the user's own module, whose globals travel whole."""
     return use.library in _own_packages(len(sys.modules))
 
 
@@ -61,7 +62,7 @@ def _own_packages(modules_imported: int) -> set[str]:
 
 def effects_of(use: Use, depth: int = _DEPTH) -> Effects:
     """A path that leads nowhere has none, as its statement cannot have run."""
-    if not _looks_like_a_setting(use) or use.library not in sys.modules:
+    if not _looks_like_a_setting(use) or use.library not in sys.modules or _is_users(use):
         return Effects()
     if _is_known(use.path):
         return Effects(is_known=True)
@@ -80,8 +81,6 @@ def _name_of(path: str, ending: str = "") -> str:
 
 
 def _of_assignment(use: Use) -> Effects:
-    if _is_users(use):  # Their globals travel whole.
-        return Effects()
     if use.kind == "refill":
         is_container = isinstance(places.value_at(use.path), places.CONTAINERS)
         return Effects([_name_of(use.path, "[:]")] if is_container else [])
@@ -91,8 +90,6 @@ def _of_assignment(use: Use) -> Effects:
 
 def _of_call(use: Use, depth: int) -> Effects:
     function, (whole, _, last) = places.value_at(use.path), use.path.rpartition(".")
-    if _is_users(use):
-        return _inside(function, whole, depth)
     if last in _REFILLS and isinstance(getattr(function, "__self__", None), places.CONTAINERS):
         return Effects([_name_of(whole, "[:]")])
     if _is_known(f"{getattr(function, '__module__', '')}.{last}") or _is_known(f"{use.path}({use.key!r})"):
@@ -140,7 +137,7 @@ def _inside(function: Any, whole: str, depth: int) -> Effects:
     for use in uses:
         effects = effects_of(use, depth - 1)
         found.places += effects.places
-        # A function of the user's that hands on a variable most likely has it changed, as a model by its weights.
+        # A function that hands on a variable most likely has it changed, as a model by its weights.
         is_about_a_variable = use.subject and "seed" not in use.path.lower()
         found.hidden += [] if is_about_a_variable or known.changes_no_result(use.path) else effects.hidden
         found.is_known |= effects.is_known

@@ -24,6 +24,8 @@ class Use(NamedTuple):
     """The variable that the first argument is, or is a part of."""
     owner: str = ""
     """The outermost function or class that it stands in."""
+    text: str = ""
+    """The call's arguments, if it is a statement."""
 
     @property
     def library(self) -> str:
@@ -96,7 +98,8 @@ def _call(call: ast.Call, kind: str, owner: str) -> Iterator[Use]:
         first = next(iter([*call.args, *(each.value for each in call.keywords)]), ast.Constant(None))
         key = first.value if isinstance(first, ast.Constant) and isinstance(first.value, str) and call.args else None
         names = (each.id for each in ast.walk(first) if isinstance(each, ast.Name))
-        yield Use(path, kind, key, next(names, ""), owner)
+        text = ", ".join(map(ast.unparse, [*call.args, *call.keywords])) if kind == "do" else ""
+        yield Use(path, kind, key, next(names, ""), owner, text)
 
 
 def _path_of(node: ast.AST) -> str | None:
