@@ -1,7 +1,10 @@
 """Each phase of a remote job, cut by each fault. It ends with all of its log and results, or says what was lost."""
 
 import re
+import subprocess
+import sys
 from contextlib import ExitStack
+from pathlib import Path
 
 import psutil
 import pytest
@@ -10,7 +13,7 @@ from jupyter_trainer.backends.remote import SCRATCH
 from jupyter_trainer.client.registry import stored_jobs
 from jupyter_trainer.jobs.folder import JobFolder
 from tests.support import faults
-from tests.support.backends import REMOTE, leftovers, selector
+from tests.support.backends import HOSTS, REMOTE, leftovers, selector
 from tests.support.kernel import eventually
 
 SIZE, LINES = 40_000_000, 3000
@@ -30,20 +33,33 @@ LOSSES = {
     "instance deleted": "was (removed|deleted|killed)|told to end",
     "its disk full": "disk is full before its inputs|could not be saved: .*No space left",
 }
-IN_CI = {
-    ("docker", "upload", "kernel killed"),
-    ("docker", "upload", "its disk full"),
-    ("docker", "run", "our disk full"),
-    ("docker", "download", "agent killed"),
-    ("kubernetes", "run", "token rotated"),
-    ("kubernetes", "download", "silent"),
-    ("kubernetes", "download", "instance deleted"),
+BACKENDS_IN_CI = {
+    "kernel killed": ("docker", "docker", "docker"),
+    "server killed": ("docker", "podman", "docker"),
+    "dropped": ("kubernetes", "docker", "podman"),
+    "silent": ("docker", "docker", "kubernetes"),
+    "token rotated": ("kubernetes", "kubernetes", "kubernetes"),
+    "our disk full": ("docker", "docker", "docker"),
+    "agent killed": ("docker", "kubernetes", "docker"),
+    "instance deleted": ("docker", "docker", "kubernetes"),
+    "its disk full": ("docker", "docker", "docker"),
 }
+"""Where CI causes each fault, in the order of `PHASES`. The other backends are `thorough`."""
+IN_CI = {(b, phase, fault) for fault, each in BACKENDS_IN_CI.items() for b, phase in zip(each, PHASES, strict=True)}
 CASES = [
     pytest.param(*case, marks=[getattr(pytest.mark, case[0]), *[pytest.mark.thorough] * (case not in IN_CI)])
     for case in ((b, p, f) for b in REMOTE for p in PHASES for f in (*HARMLESS, *LOSSES))
     if case[0] == "kubernetes" or case[2] != "token rotated"
 ]
+
+
+def test_ci_causes_every_fault_in_every_phase():
+    """pytest is asked what CI's step selects, so that no marker or hook can drop a fault unseen."""
+    (selection,) = re.findall(r'-m "(slow [^"]*)"', (Path(__file__).parents[2] / ".ci/run").read_text())
+    collect = [sys.executable, "-m", "pytest", "--collect-only", "--quiet", "-m", selection, f"{__file__}::test_fault"]
+    listed = subprocess.run(collect, capture_output=True, text=True, check=True).stdout
+    caused = set(re.findall(rf"test_fault\[(?:{'|'.join((*REMOTE, *HOSTS))})-(\w+)-(.*)\]", listed))
+    assert caused == {(phase, fault) for phase in PHASES for fault in (*HARMLESS, *LOSSES)}
 
 
 @pytest.mark.slow
