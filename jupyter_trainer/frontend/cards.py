@@ -15,6 +15,7 @@ from ..client.debugging import offers
 from ..client.job import Job
 from ..errors import JobNotFoundError, TrainerError
 from ..jobs import home
+from ..jobs.json_types import CardFacts
 from ..runtime.folder.state import State
 from .tables import elapsed
 from .views import JobView
@@ -62,7 +63,7 @@ class Card:
                 "debug": lambda: offers.facts_of(job),
                 "vscode": lambda: {"path": str(offers.add_to_vscode(job))},
             }
-            self._widget = Widget("card", self._facts(), actions)
+            self._widget = Widget("card", dict(self._facts()), actions)
             self._widget.show()
 
     def keep_live(self) -> None:
@@ -120,7 +121,7 @@ class Card:
         with self._pushing, suppress(JobNotFoundError):  # The card keeps what it showed last.
             self._widget.facts = self._widget.facts | self._facts() | ({"outcome": outcome} if outcome else {})
 
-    def _facts(self) -> dict[str, Any]:
+    def _facts(self) -> CardFacts:
         return {
             "job": self._view.facts(),
             "log": self._view.log(size=_PUSHED_LINES),

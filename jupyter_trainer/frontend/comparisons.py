@@ -21,7 +21,7 @@ _PARTS = ("params", "metrics", "results")
 
 
 def facts_of(runs: Sequence[Run]) -> dict[str, Any]:
-    """What the view shows. `labextension/src/model.ts` has its types."""
+    """Return what the view shows, in the form of `json_types.Comparison`."""
     rows = compare(runs)
     curves = {run.job.name: run.curves() for run in runs if any(row["name"] == run.job.name for row in rows)}
     names = list({name: None for each in curves.values() for name in each})

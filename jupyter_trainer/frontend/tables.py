@@ -9,6 +9,7 @@ import humanize
 
 from ..client.job import Job
 from ..jobs import summaries
+from ..jobs.json_types import Summary
 from ..runtime.folder.state import State
 
 _LISTED_METRICS = 3
@@ -48,7 +49,7 @@ def elapsed(job: Job, state: State) -> str:
     return span(_duration_s(job, state))
 
 
-def summary(job: Job) -> dict[str, Any]:
+def summary(job: Job) -> Summary:
     state, spec, record = job.state(), job.folder.spec, job.folder.record
     return {
         "name": job.name,
@@ -70,7 +71,7 @@ def summary(job: Job) -> dict[str, Any]:
 
 
 def with_metrics(job: Job) -> dict[str, Any]:
-    return summary(job) | {"metrics": summaries.for_json(summaries.last_metrics(job.folder))}
+    return {**summary(job), "metrics": summaries.for_json(summaries.last_metrics(job.folder))}
 
 
 def details(job: Job) -> dict[str, Any]:

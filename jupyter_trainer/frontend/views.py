@@ -1,14 +1,14 @@
-"""What a card or a tab shows of a job, as JSON. `labextension/src/model.ts` has its types."""
+"""This gathers what a card or a tab shows of a job, as JSON."""
 
 import math
 import threading
 from collections import OrderedDict, deque
 from contextlib import suppress
-from dataclasses import asdict
 from typing import Any
 
 from ..client import tensorboards
 from ..client.job import Job
+from ..jobs import json_types
 from ..jobs.curves import MAX_LINES, Charts
 from ..jobs.log_window import LINES, LogWindow
 from ..jobs.scalars import ScalarReader
@@ -29,16 +29,16 @@ class JobView:
         self._metrics, self._loads = Charts(), Charts()
         self._automatic: set[str] = set()
         """The metrics that a library has reported, and may have written to TensorBoard as well."""
-        self._usage: dict[int, Message] = {}
-        self._events: deque[Message] = deque(maxlen=_EVENTS)
+        self._usage: dict[int, json_types.Usage] = {}
+        self._events: deque[json_types.Event] = deque(maxlen=_EVENTS)
         self._windows: OrderedDict[Any, tuple[JournalReader, LogWindow]] = OrderedDict()
         self._has_ranks = len(job.ranks("all")) > 1
 
-    def facts(self) -> dict[str, Any]:
+    def facts(self) -> json_types.Job:
         job, spec = self.job, self.job.folder.spec
         # First, so that a final status never comes with less than the whole journal.
         summary = tables.summary(job)
-        instances = [asdict(each) for each in job.instances]
+        instances = job.instances
         with self._lock:
             for record in self._journal.read():
                 self._take(record)
@@ -47,17 +47,29 @@ class JobView:
                 hints.append(f"{left_out} more are in TensorBoard.")
             if self._metrics.lines_left_out:
                 hints.append(f"A chart has at most {MAX_LINES} lines. TensorBoard has the other ranks and runs.")
-            return summary | {
+            return {
+                **summary,
                 "image": spec.image,
                 "bytes_sent": job.folder.record.bytes_sent,
-                "instances": [each | {"usage": self._usage.get(node)} for node, each in enumerate(instances)],
+                "instances": [
+                    {
+                        "name": each.name,
+                        "role": each.role,
+                        "status": each.status,
+                        "node": each.node,
+                        "usage": self._usage.get(node),
+                    }
+                    for node, each in enumerate(instances)
+                ],
                 "charts": self._metrics.facts(),
                 "chart_hints": hints,
                 "loads": self._loads.facts(),
                 "events": list(self._events),
             }
 
-    def log(self, instance: str = "all", search: str = "", until: int | None = None, size: int = LINES) -> Any:
+    def log(
+        self, instance: str = "all", search: str = "", until: int | None = None, size: int = LINES
+    ) -> json_types.LogPage:
         key = (self.job.ranks(instance), search, math.inf if until is None else until, size)
         with self._log_lock:
             if key not in self._windows:
@@ -79,7 +91,11 @@ class JobView:
             for name, value in record["values"].items():
                 self._metrics.add(name, line, record["step"], value)
         elif kind == "usage":
-            self._usage[record["node"]] = {key: record.get(key) for key in ("cpu", "memory", "gpus")}
+            self._usage[record["node"]] = {
+                "cpu": record.get("cpu"),
+                "memory": record.get("memory"),
+                "gpus": record["gpus"],
+            }
             self._take_usage(record)
         elif kind in ("event", "note"):
             self._events.append({"time": record["time"], "kind": record.get("status", "Note"), "text": record["text"]})

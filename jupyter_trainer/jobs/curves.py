@@ -4,6 +4,8 @@ import math
 from collections import defaultdict
 from typing import Any
 
+from .json_types import Chart
+
 _POINTS = 240
 MAX_CHARTS, MAX_LINES = 24, 8
 
@@ -64,8 +66,7 @@ class Charts:
         else:
             self.lines_left_out.add(line)
 
-    def facts(self) -> list[dict[str, Any]]:
-        """`last` is text, since JSON has no NaN."""
+    def facts(self) -> list[Chart]:
         return [
             {
                 "name": name,

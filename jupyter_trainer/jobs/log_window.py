@@ -6,9 +6,9 @@ from bisect import bisect_right
 from collections import defaultdict, deque
 from collections.abc import Container
 from dataclasses import dataclass, field
-from typing import Any
 
 from ..runtime.protocol.wire import Message
+from .json_types import LogPage
 
 LINES, LINE_CHARS = 500, 2000
 _CURSOR_UP = "\x1b[A"
@@ -45,11 +45,7 @@ class LogWindow:
         elif record["kind"] == "setup" and record["node"] == 0:
             self._write((None, "stdout"), record["text"])
 
-    def page(self) -> dict[str, Any]:
-        """`lines` are [number, rank, text]. `matches` counts the earlier ones too, and `later` those after `until`.
-
-        `next_until` gives the next page.
-        """
+    def page(self) -> LogPage:
         unfinished = [
             (writer, text)
             for writer, cursor in self._cursors.items()
@@ -63,7 +59,7 @@ class LogWindow:
         return {
             "later": self._later + len(beyond),
             "next_until": self._next_until if is_next_full else self._total + len(unfinished),
-            "lines": [[number, rank, _cut(text)] for number, (rank, _), text in (*self._lines, *shown)],
+            "lines": [(number, rank, _cut(text)) for number, (rank, _), text in (*self._lines, *shown)],
             "total": self._total + len(unfinished),
             "matches": self._matches + len(shown),
         }

@@ -28,10 +28,10 @@ _FIRST_PORT = 12_000 + 200 * int(os.environ.get("PYTEST_XDIST_WORKER", "gw0").re
 _PORTS = iter(range(_FIRST_PORT, _FIRST_PORT + 200))
 
 
-def fetch(url, method="GET", headers=None):
+def fetch(url, method="GET", headers=None, body=b""):
     """The status and the body, straight from this machine's loopback."""
     opener = urllib.request.build_opener(urllib.request.ProxyHandler({}))
-    request = urllib.request.Request(url, b"" if method == "POST" else None, headers or {}, method=method)
+    request = urllib.request.Request(url, body if method == "POST" else None, headers or {}, method=method)
     try:
         with opener.open(request, timeout=90) as response:
             return response.status, response.read()
@@ -129,8 +129,9 @@ class Server:
     def open_in(self, page):
         page.goto(f"{self.url}lab?reset&token={self.token}")
 
-    def call(self, path, method="GET", status=200):
-        got, body = fetch(f"{self.url}jupyter-trainer/{path}", method, {"Authorization": f"token {self.token}"})
+    def call(self, path, method="GET", status=200, sent=None):
+        login, data = {"Authorization": f"token {self.token}"}, b"" if sent is None else json.dumps(sent).encode()
+        got, body = fetch(f"{self.url}jupyter-trainer/{path}", method, login, data)
         assert got == status, body
         return json.loads(body, parse_constant=lambda word: 1 / 0)
 

@@ -5,6 +5,7 @@ import os
 import re
 import subprocess
 import sys
+import tomllib
 from pathlib import Path
 
 from jupyter_trainer.backends import Backend, bundle, remote
@@ -13,22 +14,7 @@ from jupyter_trainer.options.parser import describe
 from jupyter_trainer.options.spec import OPTIONS, backend_entry_points
 
 ROOT = Path(__file__).parents[2]
-LAYERS = [
-    "earlier_names",
-    "errors",
-    "interrupts",
-    "runtime",
-    "console",
-    "options",
-    "jobs",
-    "capture",
-    "backends",
-    "lifecycle",
-    "client",
-    "pipelines",
-    "frontend",
-    "server",
-]
+(CONTRACT,) = tomllib.loads((ROOT / "pyproject.toml").read_text())["tool"]["importlinter"]["contracts"]
 
 
 def imports(path):
@@ -41,14 +27,6 @@ def imports(path):
             base = [*package[: len(package) - node.level + 1]] if node.level else []
             module = node.module.split(".") if node.module else []
             yield from (([*base, *module, alias.name], node in tree.body) for alias in node.names)
-
-
-def test_imports_point_downwards():
-    for rank, layer in enumerate(LAYERS):
-        (top,) = (ROOT / "jupyter_trainer").glob(f"{layer}*")
-        for path in top.rglob("*.py") if top.is_dir() else [top]:
-            used = {name[1] for name, _ in imports(path) if name[0] == "jupyter_trainer"}
-            assert used <= {*LAYERS[: rank + 1], "__version__"}, path
 
 
 def test_runtime_needs_only_the_standard_library_and_cloudpickle():
@@ -69,11 +47,16 @@ def test_files_on_bars_and_widgets_load_without_fork():
 def test_nothing_above_the_backends_names_one():
     """Exports are left out: they write Kubernetes manifests for other tools, whichever backend the job was on."""
     names = {name for name, entry in backend_entry_points().items() if entry.module.startswith("jupyter_trainer.")}
-    for layer in {*LAYERS[LAYERS.index("backends") + 1 :]} - {"pipelines"}:
+    layers = " ".join(CONTRACT["layers"]).split()
+    for layer in {*layers[: layers.index("backends")]} - {"pipelines"}:
         for path in (ROOT / "jupyter_trainer" / layer).rglob("*.py"):
             texts = {node.value for node in ast.walk(ast.parse(path.read_text())) if isinstance(node, ast.Constant)}
             modules = {part for name, _ in imports(path) if name[0] == "jupyter_trainer" for part in name}
             assert not names & (texts | modules), path
+
+
+def test_typescript_has_the_types_that_python_has():
+    subprocess.run([sys.executable, ROOT / "scripts/typescript-types", "--check"], check=True)
 
 
 def test_backend_must_have_six_methods():

@@ -45,7 +45,7 @@ def test_window_is_the_same_however_the_log_was_cut_up(seed):
     cuts = [0, *sorted(chance.sample(range(len(text)), 200)), len(text)]
     pieces = [text[start:end] for start, end in pairwise(cuts)]
     for search, until in (("", math.inf), ("LOSS", math.inf), ("", 777), ("step1", 1500)):
-        wanted = [[n, 0, line] for n, line in enumerate(lines, 1) if search.lower() in line and n <= until]
+        wanted = [(n, 0, line) for n, line in enumerate(lines, 1) if search.lower() in line and n <= until]
         page = window(*pieces, search=search, until=until)
         later = [n for n, line in enumerate(lines, 1) if search.lower() in line and n > until]
         next_until = later[499] if later[499:] else 3000

@@ -2,7 +2,7 @@
 
 import { URLExt } from '@jupyterlab/coreutils';
 import { ServerConnection } from '@jupyterlab/services';
-import type { Comparison, Debugging, Job, JobRef, LogPage, LogQuery, Place, Session, Summary, Warm } from '../model';
+import type { Comparison, Debugging, Job, JobRef, Listing, LogPage, LogQuery, Place } from '../model';
 
 const NO_EXTENSION =
   'The Jupyter server does not have jupyter-trainer. Install it where the server runs, and restart the server.';
@@ -13,7 +13,7 @@ class MissingJob extends Error {}
 export class Api {
   constructor(private readonly settings: ServerConnection.ISettings) {}
 
-  jobs(): Promise<{ jobs: Summary[]; warm: Warm[]; sessions: Session[] }> {
+  jobs(): Promise<Listing> {
     return this.request('GET', 'jobs');
   }
 

@@ -3,7 +3,7 @@
 import type { AnyModel } from '@anywidget/types';
 import { useCallback, useMemo, useRef, useState } from 'preact/hooks';
 import type { Bridge } from '../bridge';
-import { type Debugging, hasEnded, type Job, type LogPage, refOf } from '../model';
+import { type CardFacts, type Debugging, hasEnded, type Job, refOf } from '../model';
 import { actionsFor, type Handlers } from '../views/actions';
 import { plain } from '../views/ansi';
 import { Attach } from '../views/attach';
@@ -13,20 +13,8 @@ import type { LogSource } from '../views/log';
 import { usePolling } from '../views/polling';
 import { ask, useFacts } from './kernel';
 
-interface Facts {
-  job: Job;
-  log: LogPage;
-  /** Its cell is running, so the kernel hears no clicks. */
-  is_awaited: boolean;
-  /** Its cell shows the job's output itself. */
-  is_followed: boolean;
-  is_deleted?: boolean;
-  outcome?: string;
-  tensorboard_port: number | null;
-}
-
 export function CardWidget({ model }: { model: AnyModel }) {
-  const facts = useFacts<Facts>(model);
+  const facts = useFacts<CardFacts>(model);
   const [box, wasServed] = [useRef<HTMLDivElement>(null), useRef(false)];
   const [debugging, setDebugging] = useState<Debugging>();
   const { name, id } = facts.job;
@@ -69,7 +57,7 @@ function firstPane(job: Job, isFollowed: boolean): Pane | null {
   return !isFollowed || job.reason === 'Installing packages' ? 'Logs' : null;
 }
 
-function throughServer(lab: Bridge, { job, is_awaited }: Facts): Handlers {
+function throughServer(lab: Bridge, { job, is_awaited }: CardFacts): Handlers {
   const { resume, pull } = lab;
   return {
     continue: resume && (() => resume(refOf(job))),
@@ -81,7 +69,7 @@ function throughServer(lab: Bridge, { job, is_awaited }: Facts): Handlers {
   };
 }
 
-function throughKernel(model: AnyModel, { job, is_awaited, tensorboard_port }: Facts): Handlers {
+function throughKernel(model: AnyModel, { job, is_awaited, tensorboard_port }: CardFacts): Handlers {
   const open = async (port: number) => {
     const url = `http://127.0.0.1:${port}/`;
     window.open(url, '_blank', 'noopener');
@@ -99,7 +87,7 @@ function pushedLog(model: AnyModel): LogSource {
   return {
     isWhole: false,
     async read({ instance, search }) {
-      const page = (model.get('facts') as Facts).log;
+      const page = (model.get('facts') as CardFacts).log;
       const lines = page.lines.filter(
         ([, rank, text]) =>
           [String(rank), 'all'].includes(instance) && plain(text).toLowerCase().includes(search.toLowerCase()),

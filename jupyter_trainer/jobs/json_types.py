@@ -1,0 +1,213 @@
+"""The JSON that the server and the kernel give to the browser. A count that cannot be known is None.
+
+`scripts/typescript-types` makes `labextension/src/json_types.ts` from this file.
+"""
+
+from typing import Literal, NotRequired, TypedDict
+
+from ..runtime.status import Status
+
+
+class JobRef(TypedDict):
+    """The id tells a job from a later one of the same name."""
+
+    name: str
+    id: str
+
+
+class Summary(JobRef):
+    """A job `is_held` while it waits for a debugger. Its `work` is "cell", "function" or "command"."""
+
+    status: Status
+    backend: str
+    reason: str
+    progress: float | None
+    is_held: bool
+    attempt: int
+    work: str
+    notebook: str
+    nodes: int
+    nproc: int
+    gpus: int
+    created: str
+    duration_s: float
+
+
+class GpuUsage(TypedDict):
+    load: float | None
+    memory: int | None
+    memory_total: int | None
+
+
+class Usage(TypedDict):
+    cpu: float | None
+    memory: int | None
+    gpus: list[GpuUsage]
+
+
+class Instance(TypedDict):
+    name: str
+    role: str
+    status: Status
+    node: str | None
+    usage: Usage | None
+
+
+class Line(TypedDict):
+    """The `last` value is text, since JSON has no NaN."""
+
+    name: str
+    points: list[tuple[float, float]]
+    last: str
+
+
+class Chart(TypedDict):
+    name: str
+    lines: list[Line]
+
+
+class Event(TypedDict):
+    time: float
+    kind: str
+    text: str
+
+
+class Job(Summary):
+    image: str | None
+    bytes_sent: int
+    instances: list[Instance]
+    charts: list[Chart]
+    chart_hints: list[str]
+    loads: list[Chart]
+    events: list[Event]
+
+
+class LogPage(TypedDict):
+    """Each line is its number, its rank (None for pip) and its text.
+
+    `matches` counts those up to the page's end and `later` those after it. `next_until` gives the next page.
+    """
+
+    lines: list[tuple[int, int | None, str]]
+    total: int
+    matches: int
+    later: NotRequired[int]
+    next_until: NotRequired[int]
+
+
+class Run(JobRef):
+    status: Status
+    reason: str
+    work: str
+    params: dict[str, str | float | bool | None]
+    metrics: dict[str, str | float | bool | None]
+    results: dict[str, str | float | bool | None]
+
+
+class Comparison(TypedDict):
+    runs: list[Run]
+    columns: list[tuple[Literal["params", "metrics", "results"], str]]
+    charts: list[Chart]
+    hints: list[str]
+
+
+class LaunchConfig(TypedDict):
+    name: str
+
+
+class Debugging(TypedDict):
+    """An editor needs these to attach. `elsewhere` is the command for one on another machine."""
+
+    port: int
+    launch_config: LaunchConfig
+    source_path: str
+    elsewhere: str
+
+
+class Pool(TypedDict):
+    resource: str
+    total: int | None
+    allocated: int | None
+    free: int | None
+
+
+class Counts(TypedDict):
+    gpus_total: int | None
+    gpus_allocated: int | None
+    gpus_free: int | None
+
+
+class Device(TypedDict):
+    index: int
+    model: str
+    memory_used: int | None
+    memory_total: int | None
+    load: int | None
+    users: list[str]
+
+
+class Machine(Counts):
+    name: str
+    address: str
+    role: str
+    status: str
+    gpu_model: str
+    pools: list[Pool]
+    devices: list[Device]
+
+
+class Place(Counts):
+    place: str
+    nodes: list[Machine]
+    quotas: list[Pool]
+    own_use: int | None
+    notes: list[str]
+
+
+class Warm(TypedDict):
+    """These instances wait for a next job."""
+
+    name: str
+    backend: str
+    nodes: int
+    gpus: int
+    has: str
+    ends_in_s: int
+
+
+class Kept(TypedDict):
+    name: str
+    bytes: int
+    type: str
+    job: str
+    obstacle: str
+
+
+class Session(TypedDict):
+    """The `reason` says why it has ended."""
+
+    name: str
+    backend: str
+    status: Literal["Starting", "Running", "Idle", "Saved", "Lost"]
+    reason: str
+    gpus: int
+    idle_s: float
+    kept: list[Kept]
+
+
+class Listing(TypedDict):
+    jobs: list[Summary]
+    warm: list[Warm]
+    sessions: list[Session]
+
+
+class CardFacts(TypedDict):
+    """While a card `is_awaited`, the kernel hears no clicks. If it `is_followed`, its cell shows the log."""
+
+    job: Job
+    log: LogPage
+    is_awaited: bool
+    is_followed: bool
+    tensorboard_port: int | None
+    is_deleted: NotRequired[bool]
+    outcome: NotRequired[str]
