@@ -30,7 +30,7 @@ def simulated():
     torch, source = Path(metadata.distribution("torch").locate_file("torch")), HERE / "simulated"
     texts = b"".join(path.read_bytes() for path in sorted(source.glob("*.*")))
     key = hashlib.sha256(texts + metadata.version("torch").encode()).hexdigest()[:12]
-    folder = HERE.parents[1] / ".pytest_cache" / f"simulated-{key}"
+    folder = HERE.parents[2] / ".pytest_cache" / f"simulated-{key}"
     folder.parent.mkdir(exist_ok=True)
     with FileLock(folder.parent / "simulated.lock"):
         if not folder.exists():
