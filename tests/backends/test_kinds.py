@@ -179,7 +179,9 @@ def test_only_workers_get_gpus_and_each_role_its_image(kernel, kind, home):
 
 
 @cluster
-@pytest.mark.parametrize("kind", KINDS, indirect=True)
+@pytest.mark.parametrize(
+    "kind", [KINDS[0], *(pytest.param(kind, marks=pytest.mark.thorough) for kind in KINDS[1:])], indirect=True
+)
 def test_session_lasts_and_is_saved(kernel, kind, home):
     kernel.run(
         f"%%train --session s --keep-above 1k --kind {kind} --nodes 2\n"

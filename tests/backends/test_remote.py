@@ -150,6 +150,7 @@ def test_large_payload_shows_progress_and_crosses_the_link_once(kernel):
 
 @on_all
 @pytest.mark.slow
+@pytest.mark.ci_on("folders")
 def test_quiet_job_is_asked_for_news_only_now_and_then(new_kernel):
     kernel = new_kernel()
     kernel.run(
@@ -292,7 +293,7 @@ def test_second_interrupt_kills_and_delete_leaves_nothing(kernel, backend, home)
 
 
 @on_all
-@pytest.mark.ci_on("folders", "docker", "ssh", "slurm")
+@pytest.mark.ci_on("folders", "ssh", "slurm")
 @pytest.mark.slow
 def test_command_from_a_shell_runs_and_waits_for_its_reader(cli, folder, backend, home):
     (folder / "train.py").write_text(

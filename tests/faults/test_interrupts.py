@@ -91,6 +91,7 @@ def test_interrupt_at_any_moment_ends_the_job(scene, new_kernel):
 
 
 @pytest.mark.slow
+@pytest.mark.ci_on("local", "folders")
 def test_kernel_that_is_killed_at_any_moment_leaves_a_true_status(scene, new_kernel):
     kernel = new_kernel()
     kernel.run(INPUTS)

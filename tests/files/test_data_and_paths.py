@@ -95,6 +95,7 @@ def test_name_among_other_texts_still_sends_its_files(kernel, value):
 
 @slow
 @pytest.mark.backends("folders", "docker", "kubernetes")
+@pytest.mark.ci_on("folders")
 def test_job_with_a_vocabulary_returns_its_checkpoint_and_nothing_else(kernel, folder, home):
     kernel.run(f"import os; vocabulary = {dict.fromkeys(TOKENS, 0)}; slashes = '//'")
     cell = kernel.run(

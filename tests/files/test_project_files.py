@@ -35,7 +35,7 @@ def write(root, files):
 
 
 @pytest.mark.backends("folders", "docker", "kubernetes")
-@pytest.mark.ci_on("folders", "docker", "kubernetes")
+@pytest.mark.ci_on("folders", "kubernetes")
 def test_usual_layout_of_a_project(new_kernel, root):
     package = (
         "from pathlib import Path\ndef config(name): return (Path(__file__).parents[2] / 'configs' / name).read_text()"
@@ -182,6 +182,7 @@ def test_interrupt_waits_until_a_file_is_whole(tmp_path):
 @slow
 @pytest.mark.backends("folders", "docker")
 @pytest.mark.parametrize("place", ["project/data", "elsewhere"])
+@pytest.mark.ci_on("folders")
 def test_memmap_travels_with_its_file_both_ways(kernel, root, tmp_path, home, place, backend, libraries):
     write(tmp_path, {"project/pyproject.toml": "", f"{place}/unused": ""})
     kernel.run(MEMMAP.format(str(path := tmp_path / place / "rows.bin")))

@@ -50,6 +50,7 @@ def test_file_for_which_there_was_no_room_comes_with_pull(stack, new_kernel, tmp
 
 @pytest.mark.backends("folders", "docker")
 @pytest.mark.parametrize("hours", [2, -2])
+@pytest.mark.ci_on("folders")
 def test_file_comes_back_whatever_its_date(kernel, folder, hours):
     for name in ("out.txt", "kept.txt"):
         (folder / name).write_text("old")

@@ -41,6 +41,7 @@ def test_every_combination_runs_in_turn_and_only_the_best_is_pulled(kernel):
 @pytest.mark.backends("folders", "docker", "podman", "kubernetes", on_hosts=False)
 @pytest.mark.parametrize("nodes", [1, pytest.param(2, marks=pytest.mark.thorough)])
 @pytest.mark.slow
+@pytest.mark.ci_on("folders")
 def test_shared_data_crosses_the_link_once(kernel, backend, home, nodes):
     kernel.run("import os; data = os.urandom(20_000_000)")
     line = f"%%train --name big --as sweep --background --sweep at=range(2) --max-parallel 1 --nodes {nodes}"

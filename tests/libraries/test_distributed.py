@@ -132,6 +132,7 @@ def test_spawned_pool_finds_notebook_functions(kernel):
 @pytest.mark.backends
 @pytest.mark.usefixtures("libraries")
 @pytest.mark.parametrize("options", [pytest.param("--nproc 2", marks=pytest.mark.thorough), "--nodes 2"])
+@pytest.mark.ci_on("local")
 def test_rank_that_raises_is_the_one_shown(kernel, options):
     cell = kernel.attempt(
         f"%%train {options}\n{JOINED}before = 1\ntry:\n    if rank == 1: raise ValueError('bad batch')\n"
@@ -146,6 +147,7 @@ def test_rank_that_raises_is_the_one_shown(kernel, options):
 @pytest.mark.backends
 @pytest.mark.usefixtures("libraries")
 @pytest.mark.slow
+@pytest.mark.ci_on("local")
 def test_rank_that_is_killed_is_named_with_its_signal(kernel):
     message = kernel.refusal(f"%%train --nodes 2\n{JOINED}if rank == 1: os.kill(os.getpid(), 9)\ndist.barrier()")
     assert "Rank 1 was killed by SIGKILL (signal 9)" in message

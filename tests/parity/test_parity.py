@@ -56,7 +56,9 @@ def compare(new_kernel, folder, tmp_path, tmp_path_factory, worker_id, request):
 
 def sample_marks_of(case):
     """The cases of the plain run are the sample that CI runs on every backend."""
-    return pytest.mark.ci_on(*EVERY_BACKEND) if case.get("tier") == "plain" else marks_for("", case.get("tier", "ci"))
+    if case.get("tier") == "plain":
+        return [pytest.mark.ci_on(*EVERY_BACKEND)]
+    return [*marks_for("", case.get("tier", "ci")), *[pytest.mark.ci_on("local")] * is_heavy(case)]
 
 
 @pytest.mark.backends

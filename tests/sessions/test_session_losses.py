@@ -104,6 +104,7 @@ def test_fetch_takes_the_value_of_the_session_that_it_names(new_kernel):
 
 @pytest.mark.backends("local", "folders", "docker", *HOSTS)
 @pytest.mark.parametrize("room", [2_000_000, 0])
+@pytest.mark.ci_on("local", "folders")
 def test_full_disk_is_named_and_the_value_comes_once_there_is_room(new_kernel, cli, home, room):
     with ExitStack() as stack:
         faults.small_disk(home, stack)

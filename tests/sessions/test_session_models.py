@@ -13,6 +13,7 @@ SAME = "torch.allclose(model.weight, alone.weight, atol=1e-5)"
 
 @pytest.mark.usefixtures("libraries")
 @pytest.mark.backends("local", "docker", "podman", "kubernetes")
+@pytest.mark.ci_on("local")
 def test_group_and_ddp_model_last_and_each_rank_has_its_own_variables(kernel, backend):
     kernel.run(MODEL)
     size = "--nproc 2" if backend == "local" else "--nodes 2"

@@ -59,7 +59,10 @@ def compare(kernel, seed, setup=""):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("seed", sorted({66, *range(6 * ROUNDS)}))
+@pytest.mark.parametrize(
+    "seed",
+    [0, 1, 2, 66, *(pytest.param(seed, marks=pytest.mark.thorough) for seed in range(3, 6 * ROUNDS) if seed != 66)],
+)
 def test_random_notebook(kernel, seed):
     compare(kernel, seed)
 

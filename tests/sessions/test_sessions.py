@@ -140,6 +140,7 @@ def test_shape_is_fixed_and_a_default_session_is_only_for_cells(kernel):
 
 @pytest.mark.backends("local", "folders", "docker", "kubernetes")
 @pytest.mark.plain_on("local")
+@pytest.mark.ci_on("local", "folders")
 def test_exception_and_interrupt_leave_it_alive_and_a_lost_process_is_told(kernel):
     kernel.run("%%train --session s --keep-above 1k --name maker\nimport os, time; big = [0] * 900")
     assert kernel.attempt(IN + "big[0] = 1; step = 1; 1 / 0").error[0] == "ZeroDivisionError"
@@ -180,6 +181,7 @@ def test_instance_that_is_lost_between_cells_is_told(kernel, backend, home):
 
 @pytest.mark.backends("local", "folders", "docker", "kubernetes")
 @pytest.mark.slow
+@pytest.mark.ci_on("local", "folders")
 def test_it_outlives_the_kernel_and_cells_take_turns(new_kernel, folder):
     first = new_kernel()
     first.run(SMALL + "import time; big = [0] * 900; order = []")

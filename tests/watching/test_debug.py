@@ -39,7 +39,7 @@ def in_a_shell(*words, **options):
 
 
 @EVERYWHERE
-@pytest.mark.ci_on("local", "docker", "ssh", "slurm")
+@pytest.mark.ci_on("local", "docker", "ssh")
 def test_break_read_step_and_continue_in_the_cell_and_in_a_module(kernel, folder):
     (folder / "helpers.py").write_text(HELPERS)
     kernel.run("import helpers\nstart = 20")

@@ -16,6 +16,7 @@ PASSWORD = "correct horse"
 @EVERYWHERE
 @ALSO_IN_A_SESSION
 @pytest.mark.plain_on("local")
+@pytest.mark.ci_on("local", "folders")
 def test_ranks_are_asked_once_and_a_password_is_stored_nowhere(kernel, home, session):
     kernel.run("from getpass import getpass")
     cell = kernel.start(
