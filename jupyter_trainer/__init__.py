@@ -7,6 +7,7 @@ from . import earlier_names
 from .errors import JobNotFoundError, OptionError, TrainerError
 from .runtime.context import this_job
 from .runtime.status import Status
+from .version import __version__ as __version__
 
 if TYPE_CHECKING:
     from .client import (
@@ -26,7 +27,6 @@ if TYPE_CHECKING:
         TrainJobTemplate,
     )
 
-__version__ = "0.1.0"
 __all__ = [
     "Annotations",
     "ContainerBackendConfig",

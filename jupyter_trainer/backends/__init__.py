@@ -1,4 +1,4 @@
-"""Backends start instances that run the agent. They register under the entry point `jupyter_trainer.backends`."""
+"""Backends start instances that run the worker. They register under the entry point `jupyter_trainer.backends`."""
 
 from collections.abc import Iterator
 from contextlib import suppress
@@ -6,7 +6,6 @@ from dataclasses import replace
 from pathlib import Path
 from typing import TypeVar
 
-from .. import earlier_names
 from ..errors import OptionError, PermanentError, did_you_mean
 from ..jobs.diagnostics import catching_faults
 from ..jobs.folder import JobFolder
@@ -51,14 +50,6 @@ def backend_for(spec: JobSpec, notebook_folder: Path | None = None) -> Backend:
     backend = backend_class(spec.backend)(spec)
     if notebook_folder:
         backend.notebook_folder = notebook_folder
-    if spec.session:
-        from .sessions import BesideSession, WithinSession
-
-        return (BesideSession if backend.layout.shares_files else WithinSession)(backend)
-    if spec.keep_warm and not backend.layout.shares_files:
-        from .pooled import PooledBackend
-
-        return PooledBackend(backend)
     return backend
 
 
@@ -74,6 +65,3 @@ def each_with(capability: type[Capability], spec: JobSpec) -> Iterator[tuple[str
         with suppress(PermanentError):  # One that cannot be loaded is in the log, and `doctor` names it.
             if issubclass(cls := backend_class(name), capability):
                 yield name, cls(replace(spec, backend=name))
-
-
-earlier_names.restore_renamed()

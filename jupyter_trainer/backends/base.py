@@ -28,7 +28,7 @@ _ONLY_NOTED = names_in("Where", "Placement") | {
 }
 MASK = "********"
 SILENCE_S = 20
-"""After this long without a byte, a stream counts as broken. A lead answers every second, a tunnel every five."""
+"""After this long without a byte, a stream counts as broken. A worker sends one every few seconds."""
 
 
 @dataclass(frozen=True)
@@ -88,9 +88,7 @@ class Backend(ABC):
     @cached_property
     def layout(self) -> InstanceLayout:
         """What its instances are like. It is also asked of stored jobs, so it checks nothing."""
-        from .earlier import layout_of
-
-        return layout_of(self)
+        return InstanceLayout()
 
     @abstractmethod
     def render(self, name: str) -> list[dict[str, Any]]:

@@ -13,7 +13,7 @@ import cloudpickle
 
 from ..jobs.home import private_folder
 
-_SHIPPED = ("__init__.py", "earlier_names.py", "errors.py", "runtime")
+_SHIPPED = ("__init__.py", "earlier_names.py", "errors.py", "version.py", "runtime")
 _ONLY_FOR_HOSTS = "jupyter_trainer/runtime/hosts/"
 _FIND_THE_REST = b"""
 

@@ -29,12 +29,6 @@ class Releases(Protocol):
 
 
 @runtime_checkable
-class ExpectsCalls(Protocol):
-    def expect_call(self, folder: JobFolder) -> None:
-        """Not needed, and not called: `connect` itself is called ahead of the next job in warm instances."""
-
-
-@runtime_checkable
 class Introduces(Protocol):
     def introduce(self, folder: JobFolder, other: JobFolder) -> str | None:
         """Let the job reach the lead of `other`. Returns its host name there, unless its own address will do."""
@@ -78,8 +72,11 @@ class Tidies(Protocol):
 
 @runtime_checkable
 class Prepares(Protocol):
-    def prepare(self, folder: JobFolder, secrets: dict[str, str]) -> None:
-        """Do for a job in warm instances or a session what `start` does for others, and an instance cannot."""
+    def prepare(self, folder: JobFolder, secrets: dict[str, str]) -> list[dict[str, str]] | None:
+        """Do for a job in warm instances or a session what `start` does for others, and an instance cannot.
+
+        The local backend returns each node's environment variables.
+        """
 
 
 @runtime_checkable
@@ -135,33 +132,12 @@ class CountsGpus(Protocol):
         """Count the GPUs of its place, now."""
 
 
-@dataclass(frozen=True)
-class IdleWorker:
-    """Something that waits for a next job."""
-
-    name: str
-    has: str
-    """Its image, or the libraries that it has imported."""
-    idle_until: float
-    nodes: int = 1
-    gpus: int = 0
-
-
-@runtime_checkable
-class KeepsWorkers(Protocol):
-    def idle_workers(self) -> list[IdleWorker]:
-        """List what it keeps warm by itself, without pools."""
-
-    def end_idle_workers(self) -> None: ...
-
-
 def place_of(backend: Backend) -> str:
     return backend.place() if isinstance(backend, HasPlaces) else backend.spec.backend
 
 
-def prepare(backend: Backend, folder: JobFolder, secrets: dict[str, str]) -> None:
-    if isinstance(backend, Prepares):
-        backend.prepare(folder, secrets)
+def prepare(backend: Backend, folder: JobFolder, secrets: dict[str, str]) -> list[dict[str, str]] | None:
+    return backend.prepare(folder, secrets) if isinstance(backend, Prepares) else None
 
 
 def capacity_of(backend: Backend) -> Capacity:

@@ -10,7 +10,7 @@ from typing import Any
 
 from ..errors import TrainerError
 from ..runtime import driver
-from ..runtime.agent.usage import is_visible
+from ..runtime.worker.usage import is_visible
 from .capacity import Capacity, Device, GpuCount, Machine
 
 

@@ -4,8 +4,8 @@ import hashlib
 import json
 from dataclasses import asdict, dataclass
 
-from ..runtime.agent.agent_args import AgentArgs
 from ..runtime.processes import python_command
+from ..runtime.worker.arguments import WorkerArgs
 
 
 def version_check(what: str) -> str:
@@ -88,13 +88,13 @@ class InstanceLayout:
         image: str = "",
         keeps_packages: bool = False,
     ) -> list[str]:
-        """The command of one instance. `AgentArgs` explains the arguments.
+        """The command of one instance. `WorkerArgs` explains the arguments.
 
         What is installed for `image` is kept on the storage, or on the volume of a backend that `keeps_packages`.
         """
         volume = self.storage if storage else keeps_packages and self.packages
         lasting = f"{volume}/jupyter-trainer-packages-{hashlib.sha256(image.encode()).hexdigest()[:8]}"
-        args = AgentArgs(
+        args = WorkerArgs(
             folder=self.run,
             node=node,
             node_variable=self.node_variable,
@@ -109,5 +109,5 @@ class InstanceLayout:
             is_restarted=is_restarted,
             lasting_environments=lasting if volume and image else None,
         )
-        *start, code = python_command(self.python, f"{self.boot}/runtime.zip", "agent")
+        *start, code = python_command(self.python, f"{self.boot}/runtime.zip", "worker")
         return [*start, version_check("The image") + code, json.dumps(asdict(args))]

@@ -1,11 +1,12 @@
-"""Runs each node as an agent process on this machine, working straight in the job's folder."""
+"""Runs each node as a worker process on this machine, working straight in the job's folder."""
 
+import json
 import os
 import shutil
 import socket
 import sys
 from contextlib import nullcontext
-from dataclasses import dataclass, field
+from dataclasses import asdict, dataclass, field
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -16,16 +17,14 @@ from filelock import FileLock
 from ..errors import OptionError, TrainerError, last_line
 from ..jobs import home, sessions
 from ..jobs.folder import JobFolder
-from ..runtime.agent.agent_args import AgentArgs
 from ..runtime.folder.layout import load, load_if_there, save
 from ..runtime.folder.plan import Plan
-from ..runtime.processes import is_locked, unseen_by_debugger
+from ..runtime.processes import detach, hold_lock, is_locked, python_command, unseen_by_debugger
 from ..runtime.protocol.network import LOOPBACK
 from ..runtime.protocol.wire import Stream
-from ..runtime.warm import spawning
+from ..runtime.worker.arguments import WorkerArgs
 from . import bundle, gpu_room, gpus, processes
 from .base import MASK, SILENCE_S, Backend, Finding, Observation
-from .capabilities import IdleWorker
 from .capacity import Capacity
 from .instance_layout import InstanceLayout
 
@@ -73,37 +72,49 @@ class LocalBackend(Backend):
     def start(self, folder: JobFolder, secrets: dict[str, str]) -> None:
         if os.name != "posix":
             raise TrainerError("The local backend needs Linux or macOS. Use WSL, or another --backend.")
+        with socket.create_server((LOOPBACK, 0)) as listener:
+            port = listener.getsockname()[1]
+            for node, env in enumerate(self._claim(folder, secrets, port, has_gpus=True)):
+                self._spawn(folder, node, env, port, None if node else listener.fileno())
+
+    def prepare(self, folder: JobFolder, secrets: dict[str, str]) -> list[dict[str, str]]:
+        """A session has its GPUs for life, while each job of a warm worker picks its own."""
+        bundle.unpacked()  # For `clean`, which goes by the last use.
+        return self._claim(folder, secrets, port=0, has_gpus=not self.spec.session)
+
+    def _claim(
+        self, folder: JobFolder, inherited: dict[str, str], port: int, *, has_gpus: bool
+    ) -> list[dict[str, str]]:
+        """Note where the job runs and which GPUs it has. Returns each node's environment variables."""
         # Two kernels must not pick the same GPU.
-        turn: Any = FileLock(home.home() / "gpus.lock") if self.spec.gpus else nullcontext()
-        with turn, socket.create_server((LOOPBACK, 0)) as listener:
-            agents = _Agents(host=socket.gethostname(), port=listener.getsockname()[1], gpus=[])
+        turn: Any = FileLock(home.home() / "gpus.lock") if self.spec.gpus and has_gpus else nullcontext()
+        with turn:
+            agents = _Agents(host=socket.gethostname(), port=port, gpus=[])
             if earlier := _agents(folder):
                 agents.gpus, agents.uuids = earlier.gpus, earlier.uuids
-            else:
+            elif has_gpus:
                 picked = self._pick_gpus()
                 agents.gpus, agents.uuids = [gpu.index for gpu in picked], [gpu.uuid for gpu in picked]
                 gpu_room.require(load(folder.plan, Plan).device_bytes, self.spec, agents.gpus)
             save(folder.path / "local.json", agents)
-            for node in range(self.spec.size):
-                self._spawn(folder, agents, node, secrets, None if node else listener.fileno())
+        names = agents.uuids or [str(index) for index in agents.gpus]
+        return [self._environment(inherited, node, names) for node in range(self.spec.size)]
 
-    def _spawn(
-        self, folder: JobFolder, agents: _Agents, node: int, inherited: dict[str, str], listener: int | None
-    ) -> None:
-        args = AgentArgs(
-            folder=str(folder.path),
-            node=node,
-            lead_host=LOOPBACK,
-            lead_port=agents.port,
-            lead_listens=True,
-            listener=listener,
-            environments=str(home.private_folder("environments")),
-            cache=str(home.cache_folder()),
-        )
-        picked = agents.uuids or [str(index) for index in agents.gpus]
-        env, root = self._environment(inherited, node, picked), str(bundle.unpacked())
-        with unseen_by_debugger():
-            spawning.start_agent(args, load(folder.plan, Plan), root, env, _lock_path(folder, node), home.warm_folder())
+    def _spawn(self, folder: JobFolder, node: int, env: dict[str, str], port: int, listener: int | None) -> None:
+        with hold_lock(_lock_path(folder, node)) as lock, folder.last_words.open("ab") as log, unseen_by_debugger():
+            args = WorkerArgs(
+                folder=str(folder.path),
+                node=node,
+                lead_host=LOOPBACK,
+                lead_port=port,
+                lead_listens=True,
+                listener=listener,
+                lock=lock.fileno(),
+                environments=str(home.private_folder("environments")),
+                cache=str(home.cache_folder()),
+            )
+            command = [*python_command(sys.executable, str(bundle.unpacked()), "worker"), json.dumps(asdict(args))]
+            detach(command, env, "/", log, lock, *args.descriptors)
 
     def _pick_gpus(self) -> list[gpus.Gpu]:
         if not self.spec.gpus:
@@ -138,7 +149,7 @@ class LocalBackend(Backend):
     def connect(self, folder: JobFolder) -> Stream:
         agents = _agents(folder)
         if not agents or not _agent_lives(folder, 0):
-            raise ConnectionError("the job's agent is not running")
+            raise ConnectionError("the job's worker is not running")
         return socket.create_connection((LOOPBACK, agents.port), timeout=SILENCE_S)
 
     def remove(self, folder: JobFolder) -> None:
@@ -173,36 +184,31 @@ class LocalBackend(Backend):
     def capacity(self) -> Capacity:
         return gpus.capacity(claimed_gpus())
 
-    def idle_workers(self) -> list[IdleWorker]:
-        return [
-            IdleWorker(f"warm-{path.name[:5]}", has=", ".join(server.libraries) or "Python", idle_until=until)
-            for path, server in spawning.servers_in(home.warm_folder()).items()
-            if (until := server.idle_until)
-        ]
-
-    def end_idle_workers(self) -> None:
-        # Also one that has only just seen its job end. Jobs that run need their server no more.
-        for path in spawning.servers_in(home.warm_folder()):
-            spawning.end_server(path)
-        for mark in home.warm_folder().glob("*.unfit"):
-            mark.unlink(missing_ok=True)
-
 
 def _describe_death(folder: JobFolder) -> str:
-    log = folder.path / "agent.log"
+    log = folder.last_words
     last_words = last_line(log.read_text(errors="replace")) if log.exists() else ""
     cause = f"its last words were: {last_words}" if last_words else "it was killed, or the machine restarted"
-    return f"The job's agent ended before the job did; {cause}. Run the job again."
+    return f"The job's worker ended before the job did; {cause}. Run the job again."
 
 
 def claimed_gpus() -> dict[int, str]:
     """The local jobs and sessions that run, as in "job exp", by the indices of their GPUs."""
-    alive = [folder for path in (home.home() / "jobs").glob("*") if _agent_lives(folder := JobFolder(path), 0)]
-    # An agent outlives its job by a moment.
+    jobs = map(JobFolder, (home.home() / "jobs").glob("*"))
+    alive = [folder for folder in jobs if _agent_lives(folder, 0) or _is_being_launched(folder)]
+    # A worker outlives its job by a moment.
     running = [folder for folder in alive if folder.exists and not folder.state().status.is_final]
     holders = [(each, f"job {each.name}") for each in running]
-    holders += [(each, f"session {each.title}") for each in sessions.all_sessions() if _agent_lives(each, 0)]
+    holders += [(each, f"session {each.title}") for each in sessions.all_sessions() if _is_held(each)]
     return {index: name for each, name in holders if (agents := _agents(each)) for index in agents.gpus}
+
+
+def _is_being_launched(folder: JobFolder) -> bool:
+    return folder.launching.exists() and folder.is_locked()
+
+
+def _is_held(session: sessions.SessionFolder) -> bool:
+    return _agent_lives(session, 0) or any(map(_is_being_launched, session.unfinished_jobs()))
 
 
 def _agents(folder: JobFolder) -> _Agents | None:

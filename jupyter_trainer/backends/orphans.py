@@ -12,7 +12,7 @@ from ..jobs import home, sessions
 from ..jobs.diagnostics import catching_faults
 from ..options.spec import JobSpec, names_in
 from ..runtime.folder.layout import write_atomically
-from . import backend_class, covers, pooled
+from . import backend_class, covers
 from .capabilities import LabelsInstances, Tidies
 
 _log = logging.getLogger(__name__)
@@ -62,7 +62,7 @@ def _remove_in(spec: JobSpec, older_than_s: float) -> bool:
     assert isinstance(backend, LabelsInstances)
     found = backend.labelled_jobs(home_mark())
     # Only now, as a job is stored before its instances are made. A record that cannot be read raises.
-    stored = [*home.folders(), *pooled.pools(), *sessions.all_sessions()]
+    stored = [*home.folders(), *home.pool_folders(), *sessions.all_sessions()]
     known = {each.record.id for each in stored} | {path.stem for path in _places().glob("*.spared")}
     for job_id in found - known:
         backend.remove_labelled(job_id)

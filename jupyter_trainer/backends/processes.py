@@ -9,20 +9,17 @@ from pathlib import Path
 
 from ..errors import TrainerError
 from ..runtime.folder.scratch import Scratch
-from ..runtime.processes import INSTANCE_MARK, hold_lock, is_locked, unseen_by_debugger
-from ..runtime.warm import spawning
+from ..runtime.processes import INSTANCE_MARK, detach, hold_lock, is_locked, pid_in, unseen_by_debugger
 
 __all__ = ["end_agent", "end_instance", "end_strays", "is_locked", "start_agent"]
 
-_DEATH_S = 120
-"""A warm agent cannot be killed before its server has imported the libraries."""
+_DEATH_S = 30
 
 
 def start_agent(command: list[str], env: dict[str, str], root: Path) -> None:
     """Run an agent in the folder `root`, with its `lock` and its `log` there. It outlives the caller."""
     with hold_lock(root / "lock") as lock, (root / "log").open("ab") as log, unseen_by_debugger():
-        pid = spawning.detach(command, env | {INSTANCE_MARK: str(root)}, str(root), log.fileno(), [lock.fileno()])
-        spawning.write_pid(lock.fileno(), pid)
+        detach(command, env | {INSTANCE_MARK: str(root)}, root, log, lock)
 
 
 def end_instance(root: Path) -> None:
@@ -37,7 +34,7 @@ def end_agent(lock: Path) -> None:
     deadline = time.monotonic() + _DEATH_S
     while is_locked(lock):
         # While its lock is held the process lives, so the id cannot have passed to another.
-        if pid := spawning.pid_in(lock):
+        if pid := pid_in(lock):
             with suppress(ProcessLookupError):  # It has just ended.
                 os.kill(pid, signal.SIGKILL)
         if time.monotonic() > deadline:

@@ -10,11 +10,11 @@ from pathlib import Path, PurePosixPath
 from ..errors import OptionError, last_line
 from ..jobs.folder import JobFolder
 from ..options.spec import Group, JobSpec
-from ..runtime.agent.workdir import BOOT_ENV, BOOT_JOB, BOOT_SECRET
 from ..runtime.folder.layout import Layout
 from ..runtime.protocol import transfer
 from ..runtime.status import EXIT_CODES, Status
 from ..runtime.variables.bytecode import RELEASE
+from ..runtime.worker.workdir import BOOT_ENV, BOOT_JOB, BOOT_SECRET
 from . import bundle
 from .instance_layout import InstanceLayout
 
@@ -80,7 +80,7 @@ def review_working_dir(spec: JobSpec) -> None:
         raise OptionError(f"--working-dir {spec.working_dir} must be an absolute path in the image.")
 
 
-def job_archive(folder: JobFolder, *, with_secret: bool = False, may_carry: bool = True) -> tuple[bytes, bool]:
+def job_archive(folder: JobFolder, *, may_carry: bool = True) -> tuple[bytes, bool]:
     """The plan, and whether the payload is with it. A small one is, so that the job can start without the notebook."""
     may_carry = may_carry and not folder.storing.exists()
     sizes = transfer.listing(folder.path)
@@ -92,8 +92,6 @@ def job_archive(folder: JobFolder, *, with_secret: bool = False, may_carry: bool
     with zipfile.ZipFile(job, "w", zipfile.ZIP_DEFLATED) as archive:
         for name in sizes if is_carried else [folder.plan.name]:
             archive.write(folder.path / name, name)
-        if with_secret:
-            archive.write(folder.secret, folder.secret.name)
         if is_carried:
             archive.writestr(folder.delivered.name, "")
     return job.getvalue(), is_carried

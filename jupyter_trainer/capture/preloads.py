@@ -9,7 +9,7 @@ from contextlib import suppress
 from importlib.util import find_spec
 from pathlib import Path
 
-from ..runtime.warm.preloading import LIBRARIES
+from ..runtime.worker.preloading import LIBRARIES
 from .modules import find_modules
 from .payload import Payload
 

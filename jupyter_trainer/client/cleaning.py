@@ -8,12 +8,13 @@ from contextlib import suppress
 from pathlib import Path
 
 from .. import console
-from ..backends import backend_of, orphans
+from ..backends import orphans
 from ..errors import JobNotFoundError, TrainerError
 from ..jobs import home, sessions
 from ..jobs.diagnostics import catching_faults
 from ..jobs.folder import JobFolder
 from ..runtime.folder import disk
+from ..workers.choice import backend_of
 from .job import Job
 from .registry import stored_jobs
 from .sessions import upkeep

@@ -17,11 +17,11 @@ from .. import console
 from ..errors import TrainerError
 from ..jobs import home, home_size, summaries
 from ..jobs.folder import FORMAT, JobFolder, Record
-from ..lifecycle import supervision
 from ..options import values
 from ..runtime.folder import archives, disk
 from ..runtime.folder.layout import from_json
 from ..runtime.folder.state import State
+from ..workers import supervision
 from .job import Job
 
 _RECORD = "job.json"

@@ -11,20 +11,21 @@ from functools import cached_property, partial
 from typing import Any
 
 from .. import console
-from ..backends import Backend, backend_of, orphans
+from ..backends import Backend, orphans
 from ..backends.base import Observation
 from ..capture import results
 from ..capture.payload import RESULT
 from ..errors import OptionError, TrainerError
 from ..jobs import home, logs
 from ..jobs.folder import DamagedJobError, JobFolder
-from ..lifecycle import supervision
-from ..lifecycle.phase import Phase
 from ..runtime.folder import disk
 from ..runtime.folder.journal import JournalReader
 from ..runtime.folder.state import State
 from ..runtime.protocol.wire import Message
 from ..runtime.status import Status
+from ..workers import supervision
+from ..workers.choice import backend_of
+from ..workers.phase import Phase
 from . import bindings, delivery, stopping, tensorboards
 from .debugging.opening import open_session
 from .debugging.session import DebugSession

@@ -9,13 +9,14 @@ from pathlib import Path, PurePosixPath
 from humanize import naturalsize
 
 from .. import console
-from ..backends import backend_for, remote
+from ..backends import remote
 from ..capture import project
 from ..capture.files import FileSearch
 from ..capture.payload import Payload
 from ..options.spec import JobSpec
 from ..runtime.folder import archives
 from ..runtime.folder.plan import Plan, Project
+from ..workers.choice import backend_for
 
 _MOST_NAMED = 200
 _NOTED_BYTES = 10**9

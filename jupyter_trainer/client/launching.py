@@ -8,12 +8,12 @@ from contextlib import contextmanager, suppress
 from .. import console, interrupts
 from ..errors import TrainerError
 from ..jobs.folder import JobFolder
-from ..lifecycle import supervision
-from ..lifecycle.phase import EndRequest
-from ..lifecycle.supervisor import NOT_REMOVED
 from ..runtime.folder import disk
 from ..runtime.folder.journal import JournalReader
 from ..runtime.status import Status
+from ..workers import supervision
+from ..workers.phase import EndRequest
+from ..workers.supervisor import NOT_REMOVED
 from .job import Job
 
 

@@ -10,10 +10,10 @@ from ..backends import Backend, Observation
 from ..errors import TrainerError
 from ..jobs.diagnostics import catching_faults
 from ..jobs.folder import JobFolder
-from ..lifecycle.mirror import call
 from ..runtime.folder.state import State
 from ..runtime.protocol import messages, tunnels
 from ..runtime.protocol.wire import Channel, Message
+from ..workers.choice import call
 
 _DIAL_WAIT_S = 60
 

@@ -6,11 +6,11 @@ from contextlib import suppress
 from .. import console
 from ..errors import TrainerError
 from ..jobs.diagnostics import catching_faults
-from ..lifecycle import supervision
-from ..lifecycle.mirror import call
-from ..lifecycle.phase import EndRequest, Phase
 from ..runtime.protocol import messages
 from ..runtime.status import Status
+from ..workers import supervision
+from ..workers.choice import call
+from ..workers.phase import EndRequest, Phase
 from .lead_calls import LeadCalls
 
 _POLL_S = 0.01

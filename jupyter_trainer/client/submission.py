@@ -12,7 +12,7 @@ from pathlib import Path
 from filelock import BaseFileLock
 
 from .. import console, interrupts
-from ..backends import backend_class, backend_for, orphans, pooled, remote
+from ..backends import backend_class, orphans, remote
 from ..backends import environment as instance_environment
 from ..backends.capabilities import StartsSweeps
 from ..capture import code, environment, files, hash_seeds, project
@@ -24,7 +24,6 @@ from ..jobs import home, home_size
 from ..jobs.diagnostics import catching_faults
 from ..jobs.folder import JobFolder, Record
 from ..jobs.summaries import Sketch
-from ..lifecycle import supervision
 from ..options.requirements import requirements_text
 from ..options.spec import JobSpec, names_in
 from ..runtime.folder import disk
@@ -34,11 +33,13 @@ from ..runtime.folder.plan import Plan, Remote
 from ..runtime.folder.state import State
 from ..runtime.protocol import transfer
 from ..runtime.variables.store import Store
+from ..version import __version__
+from ..workers import choice, pools, supervision
+from ..workers.choice import backend_for
 from . import gpu_checks, launching, library_checks, tensorboards
 from .job import Job
 from .job_project import JobProject
 
-_KEEP_WARM_HERE_S = 300
 _EARLY_START_BYTES = 32 << 20
 """Inputs that take long enough to store for the launch to begin first."""
 
@@ -100,18 +101,13 @@ class Submission:
             retries=spec.retries,
             secret_env=list(spec.secret_env),
             hash_seed=hash_seeds.for_job(),
-            keep_warm_s=self._keep_warm_s(),
+            keep_warm_s=0 if spec.session else choice.keep_warm_s(self.backend),
             store_bytes=spec.store_size,
             own_env=[*spec.env, *spec.secret_env, *layout.own_variables],
             remote=asdict(self._remote()) if self.backend.is_remote else None,
         )
         for note in notes:
             console.note(note)
-
-    def _keep_warm_s(self) -> float:
-        if self.spec.keep_warm is not None:
-            return self.spec.keep_warm
-        return 0 if self.backend.is_remote else _KEEP_WARM_HERE_S
 
     def _remote(self) -> Remote:
         spec, layout = self.spec, self.backend.layout
@@ -277,7 +273,7 @@ class Submission:
     def launch(self, folder: JobFolder, lock: BaseFileLock) -> None:
         """Launch a stored job, whose `lock` the caller holds. Call it with interrupts held; one ends the job."""
         if self.backend.is_remote and not self.spec.keep_warm:
-            pooled.make_room(self.spec)
+            pools.make_room(self.spec)
         orphans.note_place(self.spec)
         is_early = folder.storing.exists()
         launched = supervision.launch(folder, self.backend, lock, self._variables)
@@ -354,6 +350,7 @@ class Submission:
             bytes_sent=size,
             id=secrets.token_hex(8),
             notebook=notebook.name if notebook.suffix == ".ipynb" else "",
+            release=__version__,
             may_be_trimmed=self.spec.name is None,
         )
         folder.write_record(record)

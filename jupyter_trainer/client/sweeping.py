@@ -17,12 +17,12 @@ from ..backends import InstanceLayout
 from ..errors import OptionError, TrainerError
 from ..jobs import home
 from ..jobs.folder import JobFolder
-from ..lifecycle import supervision
-from ..lifecycle.phase import EndRequest
 from ..options import values
 from ..options.spec import JobSpec
 from ..runtime import limits
 from ..runtime.status import Status
+from ..workers import supervision
+from ..workers.phase import EndRequest
 from .job import Job
 from .submission import Submission
 from .sweep import Sweep

@@ -5,11 +5,12 @@ from collections.abc import Callable
 from dataclasses import replace
 
 from .. import console
-from ..backends import Finding, backend_of
+from ..backends import Finding
 from ..capture.payload import call_payload
 from ..errors import TrainerError
 from ..options.spec import JobSpec
 from ..runtime import driver
+from ..workers.choice import backend_of
 from .job import Job
 from .submission import Submission
 

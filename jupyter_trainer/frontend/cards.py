@@ -1,8 +1,10 @@
 """A job's card: a live widget, and below it one line of text that is saved with the notebook.
 
-The widget hides that line while it lives. Otherwise the JupyterLab extension turns the line into a card.
+The widget hides that line while it lives. Otherwise the JupyterLab extension turns the line into a card. A job
+that is over before anyone could watch it gets only the line.
 """
 
+import sys
 import threading
 import time
 from contextlib import suppress
@@ -20,6 +22,7 @@ from ..runtime.folder.state import State
 from .tables import elapsed
 from .views import JobView
 
+_UNSEEN_S, _LOOK_S = 0.1, 0.001
 _PUSH_S, _PUSHED_LINES, _SAVED_METRICS = 0.5, 200, 6
 
 
@@ -42,17 +45,29 @@ def pull_for_button(name: str, job_id: str) -> None:
     print("\n".join(said))
 
 
+def is_over_at_once(job: Job) -> bool:
+    """Give a job that has just been started a moment to end."""
+    if f"{__package__}.widgets" not in sys.modules and console.has_front_end():
+        return False  # That import is slow, and is best made while the first job starts.
+    deadline = time.monotonic() + _UNSEEN_S
+    while not job.folder.state().status.is_final:
+        if time.monotonic() > deadline:
+            return False
+        time.sleep(_LOOK_S)
+    return True
+
+
 class Card:
     """Shown when made. While it `is_awaited`, its cell shows the job's output, and the kernel hears no clicks."""
 
-    def __init__(self, job: Job, *, is_awaited: bool) -> None:
+    def __init__(self, job: Job, *, is_awaited: bool, has_widget: bool = True) -> None:
         self._job, self._view, self._is_awaited = job, JobView(job), is_awaited
         self._line = console.LiveText("status")
         self._widget: Any = None
         self._was_awaited = is_awaited
         self._pushing = threading.Lock()
         self._is_cleared = False
-        if console.has_front_end():
+        if has_widget and console.has_front_end():
             from .widgets import Action, Widget
 
             actions: dict[str, Action] = {
@@ -71,7 +86,7 @@ class Card:
         state = self._job.state()
         if not self._is_awaited:
             self._describe(state)
-        elif console.in_kernel():
+        elif console.in_kernel() and not state.status.is_final:
             self.report(state)  # So that the line comes straight after the widget.
         if self._widget:
             console.start_thread(self._push_until_over, name="card")
@@ -134,7 +149,7 @@ class Card:
         return f"Job {self._job.name} ({self._job.backend}): {state.status}"
 
     def _last_metrics(self) -> str:
-        charts = self._view.facts()["charts"] if console.in_kernel() else []
+        charts = self._view.charts() if console.in_kernel() else []
         return ", ".join(f"{chart['name'][:40]} {chart['lines'][0]['last']}" for chart in charts[:_SAVED_METRICS])
 
     def _html(self, text: str, metrics: str = "") -> str:

@@ -17,14 +17,14 @@ from ..client.relayed import Orders
 from ..client.sessions import fetching, replies
 from ..errors import TrainerError
 from ..jobs.logs import Interleaver, rank_prefix
-from ..lifecycle import supervision
 from ..runtime.folder.journal import JournalReader
 from ..runtime.folder.state import State
 from ..runtime.libraries import relay
 from ..runtime.protocol.wire import Message
 from ..runtime.status import Status
 from ..runtime.variables.ledger import Ledger
-from .cards import Card
+from ..workers import supervision
+from .cards import Card, is_over_at_once
 from .debugging.offer import Offer
 from .links import announce_tensorboard
 from .prompts import Prompter
@@ -38,7 +38,7 @@ _ROOM_WAIT_S = 3
 """After the user has made room, the job needs a moment to notice."""
 
 
-def follow(job: Job, ledger: Ledger | None = None) -> Any:
+def follow(job: Job, ledger: Ledger | None = None, *, is_new: bool = False) -> Any:
     """Show the job to its end, and return the cell's last expression.
 
     With the `ledger` of the inputs, changes are made in place.
@@ -47,7 +47,7 @@ def follow(job: Job, ledger: Ledger | None = None) -> Any:
     forwarder = _InterruptForwarder(job)
     # Interrupts go to the job, and none can leave the results half applied.
     with interrupts.forwarded(forwarder.forward):
-        card, offer = Card(job, is_awaited=True), Offer(job)
+        card, offer = Card(job, is_awaited=True, has_widget=not (is_new and is_over_at_once(job))), Offer(job)
         try:
             return _follow(job, ledger, _View(job, card, offer, forwarder), forwarder)
         finally:

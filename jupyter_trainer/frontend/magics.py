@@ -158,7 +158,7 @@ def _see_through(job: Job, submission: Submission, ledger: Ledger | None, shell:
     if spec.bind_as:
         namespace[spec.bind_as] = job
     if not spec.background:
-        return follow(job, ledger)
+        return follow(job, ledger, is_new=True)
     if hasattr(shell, "kernel"):
         cards.show(job)
     if spec.tensorboard:

@@ -40,9 +40,7 @@ class JobView:
         summary = tables.summary(job)
         instances = job.instances
         with self._lock:
-            for record in self._journal.read():
-                self._take(record)
-            hints = self._take_scalars()
+            hints = self._catch_up()
             if left_out := len(self._metrics.left_out):
                 hints.append(f"{left_out} more are in TensorBoard.")
             if self._metrics.lines_left_out:
@@ -66,6 +64,17 @@ class JobView:
                 "loads": self._loads.facts(),
                 "events": list(self._events),
             }
+
+    def charts(self) -> list[json_types.Chart]:
+        with self._lock:
+            self._catch_up()
+            return self._metrics.facts()
+
+    def _catch_up(self) -> list[str]:
+        """Read what is new. Returns hints about what cannot be charted."""
+        for record in self._journal.read():
+            self._take(record)
+        return self._take_scalars()
 
     def log(
         self, instance: str = "all", search: str = "", until: int | None = None, size: int = LINES

@@ -45,6 +45,8 @@ class Record:
     """Its file's name, where the kernel knows it."""
     may_be_trimmed: bool = False
     """Whether `--home-size` may take its data once that has been pulled."""
+    release: str = ""
+    """Of the package that has submitted it, and so of its worker. Releases before 0.2.0 stored none."""
     format: int = FORMAT
 
 
@@ -83,6 +85,12 @@ class JobFolder(Layout):
     """Names the job from which a trial's lead can have its inputs."""
     pool = Entry("pool")
     """Names the pool whose warm instances the job runs in."""
+    entered = Entry("entered")
+    """Exists once the worker of its pool or session has the job."""
+    turned_away = Entry("turned-away")
+    """Exists once that worker has said that it has the job no more."""
+    reopened = Entry("reopened")
+    """Exists once this release has started a worker for what another has left."""
     relayed = Entry("relayed")
     """Says how far into the journal the job's orders to its notebook have been carried out."""
     sketch = Entry("sketch.json")

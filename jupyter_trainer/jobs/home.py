@@ -52,8 +52,8 @@ def value_files() -> Path:
     return private_folder("files")
 
 
-def warm_folder() -> Path:
-    return home() / "warm"
+def pool_folders() -> list[JobFolder]:
+    return [JobFolder(path.parent) for path in sorted((home() / "pools").glob("*/job.json"))]
 
 
 def fresh_name(stem: str) -> str:

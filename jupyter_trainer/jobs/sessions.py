@@ -7,6 +7,7 @@ import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
+from functools import cache
 from typing import Any
 
 import psutil
@@ -53,8 +54,6 @@ class About:
     later_reads: list[str] = field(default_factory=list)
     imports: list[str] = field(default_factory=list)
     """These two are those of the ties so far."""
-    loads_bundles: bool = False
-    """Whether its runtime, which is that of the release that began it, knows `plain_data.py`."""
     is_launched: bool = False
     has_run: bool = False
     """Whether any cell has begun in it."""
@@ -70,7 +69,12 @@ class About:
 
 
 def this_kernel() -> str:
-    return _name_of(psutil.Process(os.getpid()))
+    return _own_name(os.getpid())
+
+
+@cache
+def _own_name(pid: int) -> str:
+    return _name_of(psutil.Process(pid))
 
 
 def _name_of(process: psutil.Process) -> str:
@@ -79,6 +83,8 @@ def _name_of(process: psutil.Process) -> str:
 
 def _lives(kernel: str) -> bool:
     """A kernel that cannot be seen from here, as in another container, counts as gone: that only saves too much."""
+    if kernel == this_kernel():
+        return True
     try:
         process = psutil.Process(int(kernel.partition(" ")[0]))
         return _name_of(process) == kernel and process.status() != psutil.STATUS_ZOMBIE
@@ -111,6 +117,13 @@ class SessionFolder(JobFolder):
                 if repr(about) != before:
                     save(self._about, about)
 
+    def update(self, **fields: Any) -> None:
+        """Set those fields of `about`. Mostly they are so already, and then no lock is taken."""
+        known = vars(self.about)
+        if any(known[name] != value for name, value in fields.items()):
+            with self.changing() as about:
+                vars(about).update(fields)
+
     def begin(self, about: About) -> None:
         save(self._about, about)
 
@@ -139,7 +152,7 @@ class SessionFolder(JobFolder):
 
     @property
     def plan_of_hosts(self) -> InSession:
-        return InSession(**load(self.plan, Plan).session or {})
+        return load(self.plan, Plan).in_session
 
     @property
     def has_unseen_results(self) -> bool:
@@ -218,7 +231,7 @@ def named(title: str) -> list[SessionFolder]:
 
 def session_of(job: JobFolder) -> SessionFolder:
     """That of a job, whether or not it still exists."""
-    stored = InSession(**load(job.plan, Plan).session or {})
+    stored = load(job.plan, Plan).in_session
     return SessionFolder(home.home() / "sessions" / stored.folder.rpartition("/")[2])
 
 

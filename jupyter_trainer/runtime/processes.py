@@ -5,8 +5,10 @@ import os
 import signal
 import socket
 import stat
+import subprocess
 import sys
 import threading
+from collections.abc import Collection
 from contextlib import AbstractContextManager, nullcontext, suppress
 from glob import glob
 from pathlib import Path
@@ -14,11 +16,11 @@ from typing import IO, Any
 
 _PR_SET_CHILD_SUBREAPER = 36
 _PROGRAMS = {
-    "agent": "agent.main",
+    "worker": "worker.main",
     "rank": "rank.main",
     "lasting rank": "session.rank",
     "install": "hosts.install",
-    "forkserver": "warm.forkserver",
+    "template": "worker.template_main",
 }
 RUNTIME_ROOT = str(Path(__file__).parents[2])
 INSTANCE_MARK = "JUPYTER_TRAINER_INSTANCE"
@@ -131,12 +133,60 @@ def is_locked(path: Path, *, wait: bool = False) -> bool:
     return False
 
 
-def kill_descendants() -> None:
-    if sys.platform == "linux":
-        try:
-            os.waitid(os.P_ALL, 0, os.WEXITED | os.WNOHANG | os.WNOWAIT)
-        except ChildProcessError:
-            return  # Without a look at every process of the machine.
-    for process in descendants():
+def pid_in(lock: Path) -> int | None:
+    """Read the id of the process that holds the lock."""
+    text = lock.read_text() if is_locked(lock) else ""
+    return int(text) if text.endswith("\n") else None
+
+
+def detach(
+    command: list[str], env: dict[str, str], folder: Path | str, log: IO[bytes], lock: IO[str], *inherited: int
+) -> None:
+    """Start a process that outlives this one. It holds `lock` while it lives, and its id is written there."""
+    process = subprocess.Popen(
+        command,
+        env=env,
+        cwd=folder,
+        stdin=subprocess.DEVNULL,
+        stdout=log,
+        stderr=log,
+        pass_fds={lock.fileno(), *inherited},
+        start_new_session=True,
+    )
+    threading.Thread(target=process.wait, daemon=True).start()
+    os.write(lock.fileno(), b"%d\n" % process.pid)
+
+
+def children() -> set[int]:
+    """Find this process's children, on most systems without a look at every process of the machine."""
+    me = os.getpid()
+    if not os.path.exists(f"/proc/{me}/task/{me}/children"):
+        return {process for process, facts in descendants().items() if int(facts[1]) == me}
+    found: set[int] = set()
+    for thread in os.listdir(f"/proc/{me}/task"):
+        with suppress(OSError), open(f"/proc/{me}/task/{thread}/children", "rb", buffering=0) as file:  # It has ended.
+            found.update(map(int, file.read().split()))
+    return found
+
+
+def kill_descendants(but: Collection[int] = ()) -> None:
+    if children().difference(but):
+        _kill(descendants().keys() - but)
+
+
+def kill_helpers() -> None:
+    """Kill the descendants, such as pip, that are in this process's own group. Ranks have groups of their own."""
+    _kill([process for process, facts in descendants().items() if int(facts[2]) == os.getpgrp()])
+
+
+def _kill(processes: Collection[int]) -> None:
+    for process in processes:
         with suppress(ProcessLookupError, PermissionError):  # It has ended, or has become another user's.
             os.kill(process, signal.SIGKILL)
+
+
+def reap_orphans(but: Collection[int]) -> None:
+    """Let go of the adopted children that have ended. Those in `but` are waited for elsewhere."""
+    for child in children().difference(but):
+        with suppress(ChildProcessError):  # Another thread was first.
+            os.waitpid(child, os.WNOHANG)

@@ -14,7 +14,7 @@ import pytest
 
 from jupyter_trainer import TrainerClient
 from jupyter_trainer.backends import backend_for
-from jupyter_trainer.lifecycle.mirror import call
+from jupyter_trainer.runtime.protocol import network
 from tests.support.backends import ADMIN, kubectl, leftovers, objects, selector
 from tests.support.cluster import PATCH, flat_config, nvidia_class, on_test_bed
 from tests.support.kernel import eventually
@@ -33,8 +33,11 @@ def test_no_port_forward_of_many_is_lost_in_its_handshake(kernel):
     kernel.until(lambda cell: cell.stdout)
     folder = TrainerClient().get_job("busy").folder
 
+    backend = backend_for(folder.spec)
+
     def fetch_cell(_):
-        with call(folder, backend_for(folder.spec)) as channel:
+        with network.connection_over(backend.connect(folder), folder.secret.read_bytes()) as connection:
+            channel = connection.open()
             channel.send({"kind": "cell"})
             return channel.receive()[1]
 

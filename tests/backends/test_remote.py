@@ -154,7 +154,7 @@ def test_large_payload_shows_progress_and_crosses_the_link_once(kernel):
 def test_quiet_job_is_asked_for_news_only_now_and_then(new_kernel):
     kernel = new_kernel()
     kernel.run(
-        "import time; from jupyter_trainer.lifecycle.mirror import Mirror; asked, sync = [], Mirror.sync\n"
+        "import time; from jupyter_trainer.workers.mirror import Mirror; asked, sync = [], Mirror.sync\n"
         "Mirror.sync = lambda *given, **named: asked.append(time.monotonic()) or sync(*given, **named)"
     )
     kernel.run("%%train\ntime.sleep(2)")

@@ -12,11 +12,11 @@ from pathlib import Path
 import pytest
 
 from jupyter_trainer import JobNotFoundError
-from jupyter_trainer.backends.pooled import pools
 from jupyter_trainer.client.registry import find_job, stored_jobs
-from jupyter_trainer.lifecycle.mirror import call
+from jupyter_trainer.runtime.processes import pid_in
 from jupyter_trainer.runtime.protocol import wire
-from jupyter_trainer.runtime.warm.spawning import pid_in
+from jupyter_trainer.workers.choice import call
+from jupyter_trainer.workers.pools import pools
 from tests.support import faults, plugins
 from tests.support.backends import engine, folders_place, leftovers, selector
 from tests.support.kernel import eventually
@@ -290,13 +290,12 @@ def test_backend_that_is_gone_or_broken_harms_only_its_own_jobs(cli, tmp_path, m
 
 
 @on_folders
-def test_lead_refuses_what_it_does_not_know_and_tells_its_version(kernel):
+def test_lead_refuses_what_it_does_not_know(kernel):
     kernel.run(f"%%train --background\n{SLEEP}")
     (job,) = stored_jobs()
     eventually(job.logs)
     for request, words in (({"kind": "teleport"}, "does not know the request"), ({"kind": "sync"}, "TypeError")):
         with call(job.folder, job._backend) as channel:
-            assert channel.peer_version == wire.VERSION
             channel.send(request)
             with pytest.raises(wire.RefusedError, match=words):
                 channel.receive()

@@ -11,11 +11,11 @@ import pytest
 from docker.errors import APIError
 from filelock import FileLock
 
-from jupyter_trainer.backends.pooled import pools
 from jupyter_trainer.client.registry import stored_jobs
+from jupyter_trainer.runtime.processes import pid_in
 from jupyter_trainer.runtime.protocol import checkpoints
 from jupyter_trainer.runtime.protocol.wire import Channel
-from jupyter_trainer.runtime.warm.spawning import pid_in
+from jupyter_trainer.workers.pools import pools
 from tests.support.backends import engine, folders_place, kubectl, leftovers, objects, selector
 from tests.support.cluster import on_test_bed
 from tests.support.kernel import eventually

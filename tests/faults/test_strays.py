@@ -27,7 +27,7 @@ def test_killed_agent_leaves_no_process_and_no_shared_memory(kernel, options):
     )
     block, socket, *pids = kernel.until(lambda cell: cell.stdout.endswith("\n")).stdout.split()
     psutil.Process(int(pids[-1])).parent().kill()
-    assert "agent ended before the job did" in kernel.finish().error[1]
+    assert "worker ended before the job did" in kernel.finish().error[1]
     eventually(lambda: all(is_gone(int(pid)) for pid in pids))
     assert not [path for path in (Path("/dev/shm", block), Path(socket).parent) if path.exists()]
 

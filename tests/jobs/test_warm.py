@@ -6,7 +6,7 @@ import sys
 import psutil
 import pytest
 
-from jupyter_trainer.backends.pooled import pools
+from jupyter_trainer.workers.pools import pools
 from tests.support.backends import leftovers
 from tests.support.kernel import eventually
 
@@ -130,7 +130,7 @@ def test_unseeded_generators_differ_between_runs_and_files_are_flushed(new_kerne
 
 def test_local_workers_are_shown_and_end_when_idle_or_cleaned(kernel):
     for option, ending in (("--keep-warm 1s", "pass"), ("", "%train clean")):
-        cell = kernel.run(f"%%train {option}\nimport numpy, psutil\nserver = psutil.Process().parent().ppid()")
+        cell = kernel.run(f"%%train {option}\nimport numpy, psutil\nserver = psutil.Process().ppid()")
         server = psutil.Process(kernel.value("server"))
         if not option:
             (warm,) = eventually(lambda: kernel.command("top job")["warm"])
@@ -238,6 +238,7 @@ def test_clean_counts_shared_data_once(kernel):
 
 NOTE_REQUESTS = """
 import threading
+from jupyter_trainer.runtime.protocol.connection import SharedChannel
 from jupyter_trainer.runtime.protocol.wire import Channel
 requests = []
 def noting(method):
@@ -246,7 +247,7 @@ def noting(method):
             requests.append(message.get("kind", "more") if type(message) is dict else "handshake")
         return method(channel, message, *more, **options)
     return note
-Channel.send, Channel.authenticate = noting(Channel.send), noting(Channel.authenticate)
+SharedChannel.send, Channel.authenticate = noting(SharedChannel.send), noting(Channel.authenticate)
 """
 
 
@@ -265,8 +266,7 @@ def test_warm_job_asks_only_for_its_news_and_its_release(new_kernel, backend, op
         assert kernel.value("count - before") == 1
         return set(kernel.value("requests"))
 
-    # On a busy machine, the channel that is opened ahead may be late for a job.
-    eventually(lambda: requests_of_a_job() == {"enter", "sync", "release"})
+    assert requests_of_a_job() == {"enter", "sync", "release"}
     assert kernel.value("job.instances[0].node") == kernel.value("first.instances[0].node")
     assert kernel.attempt(f"%%train {options}\ncount = -1; raise KeyError('back')").error == ("KeyError", "'back'")
     kernel.run(f"%%train {options}\nimport os; open('made', 'w').write('file'); large = os.urandom(300_000)")

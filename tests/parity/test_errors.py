@@ -157,5 +157,5 @@ def test_timeout_fails_the_job_and_keeps_its_work(kernel):
 def test_killed_agent_fails_the_job_and_takes_its_processes_along(kernel):
     pids = start_tree(kernel, "time.sleep(600)")
     psutil.Process(pids[-1]).parent().kill()
-    assert "agent ended before the job did" in kernel.finish().error[1]
+    assert "worker ended before the job did" in kernel.finish().error[1]
     eventually(lambda: all(map(is_gone, pids)))

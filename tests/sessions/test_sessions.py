@@ -6,6 +6,7 @@ import signal
 
 import pytest
 
+from jupyter_trainer.client.registry import stored_jobs
 from tests.support.backends import REMOTE, configure, engine, host_of, kubectl, leftovers, ssh
 from tests.support.editor import Editor
 from tests.support.events import WRITE, scalar
@@ -58,7 +59,7 @@ def test_values_stay_and_changes_cross_both_ways(kernel, backend, home, folder):
     assert "Fetched model" in cell.said()
     kernel.run(IN + "step(model)")
     assert kernel.value("model.weights[0]") == 10
-    assert len(kernel.command("list")) == 3
+    assert len([job for job in stored_jobs() if not job.folder.record.is_adopted]) == 3
 
     assert "cannot save all that it keeps: counter is a generator" in kernel.refusal("%train end s")
     (label,) = labels(home)

@@ -23,7 +23,7 @@ DISK_MB = 200
 KILL_AGENT = """
 import glob, os
 for path in glob.glob('/proc/[0-9]*/cmdline'):
-    if b'runtime.' + b'agent' in open(path, 'rb').read():
+    if b'runtime.' + b'worker.main' in open(path, 'rb').read():
         os.kill(int(path.split('/')[2]), 9)
         break
 """

@@ -5,11 +5,11 @@ from dataclasses import replace
 import pytest
 
 from jupyter_trainer.backends import Observation
-from jupyter_trainer.lifecycle.decide import Cause, End, Facts, NewLead, StandAside, Step, Trouble, Wait, Waited, decide
-from jupyter_trainer.lifecycle.phase import EndRequest, Phase
 from jupyter_trainer.runtime.folder.state import State
 from jupyter_trainer.runtime.retries import RetryPolicy
 from jupyter_trainer.runtime.status import Status
+from jupyter_trainer.workers.decide import Cause, End, Facts, NewLead, StandAside, Step, Trouble, Wait, Waited, decide
+from jupyter_trainer.workers.phase import EndRequest, Phase
 
 STARTING = Facts(phase=Phase.STARTING, policy=RetryPolicy(0, 2), start_timeout_s=100, hold_s=1000)
 RUNNING = replace(STARTING, phase=Phase.RUNNING, has_been_reached=True)

@@ -10,11 +10,11 @@ from contextlib import suppress
 import pytest
 
 from jupyter_trainer import CustomTrainer, LocalProcessBackendConfig, TrainerClient
-from jupyter_trainer.runtime.agent import payload_tree
 from jupyter_trainer.runtime.folder.cache import Cache
 from jupyter_trainer.runtime.folder.layout import Layout
 from jupyter_trainer.runtime.protocol import messages, network, transfer
 from jupyter_trainer.runtime.protocol.wire import Channel
+from jupyter_trainer.runtime.worker import payload_tree
 
 
 def test_caller_with_another_secret_cannot_stop_a_job():
@@ -137,22 +137,22 @@ def test_node_whose_parent_is_gone_gets_the_payload_from_the_lead(tmp_path):
     with network.listen(0, is_shared=False) as gone:
         parent = messages.Source(network.LOOPBACK, gone.getsockname()[1])
 
-    def answer(connection, channel):
+    def answer(channel):
         if isinstance(messages.decode(channel.receive()[0]), messages.Source):
             channel.send(parent.encode())
         else:
             transfer.send(channel, lead.path)
 
     def call_lead():
-        return network.dial(network.LOOPBACK, listener.getsockname()[1], b"secret")[1]
+        return network.dial(network.LOOPBACK, listener.getsockname()[1], b"secret").open()
 
     lead, node = Layout(tmp_path / "lead"), Layout(tmp_path / "node")
     for each in (lead, node):
         each.path.mkdir()
-        each.secret.write_bytes(b"secret")
     lead.inputs.write_bytes(b"the inputs")
     network.serve(listener := network.listen(0, is_shared=False), b"secret", answer)
-    payload_tree.fetch(node, Cache(), network.LOOPBACK, call_lead)
+    with network.listen(0, is_shared=False) as own:
+        payload_tree.fetch(node, Cache(), own, payload_tree.Place(network.LOOPBACK, b"secret", call_lead))
     assert node.inputs.read_bytes() == b"the inputs"
 
 
@@ -180,20 +180,3 @@ def test_slow_link_gets_compressed_what_shrinks(tmp_path, distinct, least, most)
         sending.join()
     assert (copy / "inputs").read_bytes() == data
     assert least <= link.sent / len(data) <= most
-
-
-def test_receiver_of_an_earlier_release_gets_nothing_compressed(tmp_path):
-    (tmp_path / "inputs").write_bytes(data := bytes(3 << 20))
-    ours, theirs = socket.socketpair()
-    with Channel(ours) as receiver, Channel(Narrow(theirs)) as sender:
-        (sending := threading.Thread(target=transfer.send, args=(sender, tmp_path))).start()
-        receiver.receive()
-        receiver.send({"from": {"inputs": 0}})
-        arrived = b""
-        while len(arrived) < len(data):
-            header, body = receiver.receive()
-            assert not header
-            arrived += body
-        receiver.send({})
-        sending.join()
-    assert arrived == data

@@ -11,10 +11,10 @@ from typing import Any
 from ... import console
 from ...errors import OptionError, TrainerError, root_cause
 from ...jobs.folder import JobFolder
-from ...runtime.agent.workdir import describe_out_of_memory
 from ...runtime.folder.layout import load, load_if_there, save
 from ...runtime.folder.plan import Plan, Project
 from ...runtime.protocol.wire import Stream
+from ...runtime.worker.workdir import describe_out_of_memory
 from .. import environment, gpus, orphans, remote
 from ..base import MASK, Backend, Finding, Observation
 from ..capacity import Capacity

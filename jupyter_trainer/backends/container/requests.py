@@ -9,7 +9,7 @@ from typing import Any
 
 from ...errors import OptionError
 from ...options.spec import JobSpec
-from ...runtime.agent.lead import TERM_GRACE_S
+from ...runtime.worker.lead import TERM_GRACE_S
 from .. import remote
 
 GPUS_LABEL = "jupyter-trainer/gpus"

@@ -14,15 +14,17 @@ from humanize import naturalsize
 from ... import console
 from ...errors import OptionError, TrainerError
 from ...jobs.folder import JobFolder
-from ...runtime.agent.agent_args import AgentArgs
-from ...runtime.agent.workdir import BOOT_ENV
 from ...runtime.hosts.folders import NAME
 from ...runtime.processes import python_command
 from ...runtime.protocol import ahead, transfer
 from ...runtime.protocol.network import LOOPBACK
+from ...runtime.protocol.wire import Channel
+from ...runtime.worker.arguments import WorkerArgs
+from ...runtime.worker.workdir import BOOT_ENV
 from .. import bundle, orphans, remote
 from ..base import Backend, Finding
 from ..instance_layout import version_check
+from ..resuming import resuming
 from .link import Host, Link, link_to
 
 DRY_BASE = f"/home/USER/{NAME}"
@@ -32,6 +34,18 @@ HONOURS = frozenset(
 )
 SETUP_FAILED = "The job's --setup has failed"
 _SHOWN_BYTES = 1 << 20
+
+
+def _send_payload(link: Link, channel: Channel, folder: JobFolder, progress: transfer.Progress) -> None:
+    try:
+        size = ahead.send_while(folder.storing, channel, progress)
+        size += transfer.send(channel, folder.path, progress, is_cached=True)
+    except (ConnectionError, KeyError):
+        link.reply(channel)  # It says why it has stopped taking them, if it still can.
+        raise
+    link.reply(channel)
+    folder.write_record(replace(folder.record, bytes_sent=min(size, folder.record.bytes_sent)))
+    folder.delivered.touch()
 
 
 class HostBackend(Backend):
@@ -81,17 +95,19 @@ class HostBackend(Backend):
     def place(self) -> str:
         return f"{self.spec.backend} {' '.join(host.title for host in self.hosts)}"
 
-    def agent_args(self, base: str, job_id: str, node: int, **others: Any) -> AgentArgs:
+    def agent_args(self, base: str, job_id: str, node: int, **others: Any) -> WorkerArgs:
         root = f"{base}/jobs/{job_id}/{node}"
-        args = AgentArgs(f"{root}/run", node, LOOPBACK, 0, f"{base}/environments", f"{root}/boot", cache=f"{base}/data")
+        args = WorkerArgs(
+            f"{root}/run", node, LOOPBACK, 0, f"{base}/environments", f"{root}/boot", cache=f"{base}/data"
+        )
         return replace(args, home=base, **others)
 
-    def program(self, base: str, python: str, name: str = "agent") -> list[str]:
+    def program(self, base: str, python: str, name: str = "worker") -> list[str]:
         """The command that runs one of the runtime's programs, but for its argument."""
         *start, code = python_command(python, f"{base}/runtimes/{bundle.key()}", name)
         return [*start, version_check(python) + code]
 
-    def stage(self, link: Link, folder: JobFolder, nodes: list[int], payload_to: str | None) -> None:
+    def stage(self, host: Host, folder: JobFolder, nodes: list[int], payload_to: str | None) -> None:
         """Make the folders of those nodes, and send what the host lacks of the job's payload."""
         boot = remote.boot_files(folder, {}, may_carry=False) | {BOOT_ENV: json.dumps(dict(self.spec.env)).encode()}
         del boot["runtime.zip"]
@@ -99,7 +115,7 @@ class HostBackend(Backend):
         job = {"job_id": folder.record.id, "mark": orphans.home_mark(), "key": bundle.key(), "nodes": nodes}
         shown = console.LiveText("status")
 
-        def progress(done: int, total: int) -> None:
+        def show_progress(done: int, total: int) -> None:
             if folder.end_request.exists():
                 raise TrainerError("The upload was interrupted.")
             if total > _SHOWN_BYTES and (
@@ -107,23 +123,19 @@ class HostBackend(Backend):
             ):
                 shown.show_status(f"Sending {console.progress_bar(done, total)}")
 
-        with link.begin("stage", boot=list(boot), payload=payload, **job) as channel:
-            for data in boot.values():
-                channel.send({}, data)
-            link.reply(channel)
-            if payload:
-                try:
-                    size = ahead.send_while(folder.storing, channel, progress)
-                    size += transfer.send(channel, folder.path, progress, is_cached=True)
-                except (ConnectionError, KeyError):
-                    link.reply(channel)  # It says why it has stopped taking them, if it still can.
-                    raise
+        def send(progress: transfer.Progress) -> None:
+            link = self.link(host)
+            with link.begin("stage", boot=list(boot), payload=payload, **job) as channel:
+                for data in boot.values():
+                    channel.send({}, data)
                 link.reply(channel)
-                folder.write_record(replace(folder.record, bytes_sent=min(size, folder.record.bytes_sent)))
-                folder.delivered.touch()
+                if payload:
+                    _send_payload(link, channel, folder, progress)
+
+        resuming(send, show_progress)
         shown.show("")
 
-    def start_reader(self, folder: JobFolder, args: AgentArgs) -> None:
+    def start_reader(self, folder: JobFolder, args: WorkerArgs) -> None:
         """Start an agent on the first host that hands over what an ended lead has left."""
         link, job_id = self.link(), folder.record.id
         port = link.ask("listen", job_id=job_id, is_shared=False)["port"]

@@ -12,9 +12,10 @@ from functools import cached_property
 from typing import IO, Any
 
 from ...errors import PermanentError, TrainerError
-from ...runtime.hosts.streams import READY, Stream, Streams
+from ...runtime.hosts.pipes import READY, Pipes
 from ...runtime.processes import unseen_by_debugger
-from ...runtime.protocol.wire import Channel, Message
+from ...runtime.protocol.connection import ChannelStream, Connection, SharedChannel
+from ...runtime.protocol.wire import Channel, Message, Stream
 from .. import bundle
 from ..base import SILENCE_S
 from . import refusals
@@ -85,7 +86,9 @@ class Link:
                 watchdog.cancel()
         assert self._process.stdin
         assert self._process.stdout
-        self.streams = Streams(self._process.stdout, self._process.stdin, SILENCE_S)
+        self._pipes = Pipes(self._process.stdout, self._process.stdin)
+        self.connection = Connection(self._pipes)
+        self.connection.idle_s = _IDLE_S
         threading.Thread(target=self._close_when_over, name=f"host {host.title}", daemon=True).start()
 
     def _load_helper(self, pythons: list[str]) -> None:
@@ -102,10 +105,9 @@ class Link:
         _skip_to(READY, source)
 
     def _close_when_over(self) -> None:
-        streams = self.streams
-        while not streams.is_over.wait(10):
-            if not streams.is_in_use and time.monotonic() - streams.used_at > _IDLE_S:
-                streams.end()
+        while not self.connection.is_over.wait(1):
+            if self._pipes.silent_s > SILENCE_S:
+                break
         self._process.kill()
         self._close_pipes()
 
@@ -115,9 +117,9 @@ class Link:
             assert self._process.stdin
             self._process.stdin.close()
 
-    def begin(self, request: str, **arguments: Any) -> Channel:
+    def begin(self, request: str, **arguments: Any) -> SharedChannel:
         """Make a request whose channel is then the caller's."""
-        channel = Channel(self.streams.open())
+        channel = self.connection.open()
         channel.send({"do": request, **arguments})
         return channel
 
@@ -133,17 +135,15 @@ class Link:
             return self.reply(channel)["value"]
 
     def connect(self, request: str, job_id: str) -> Stream:
-        """Open a stream to a job's lead."""
+        """Open a stream to a job's first worker."""
         channel = self.begin(request, job_id=job_id)
         try:
             self.reply(channel)
         except BaseException:
             channel.close()
             raise
-        stream = channel.stream
-        assert isinstance(stream, Stream)
-        stream.timeout_s = SILENCE_S
-        return stream
+        channel.timeout_s = SILENCE_S
+        return ChannelStream(channel)
 
     @cached_property
     def facts(self) -> dict[str, Any]:
@@ -189,7 +189,7 @@ def link_to(host: Host, pythons: list[str], *, is_awaited: bool = False) -> Link
     """The process's link, made anew if it has broken. Unless someone waits for it, a failure stands for a while."""
     slot = _slots.setdefault((host, os.getpid()), _Slot())
     with slot.lock:
-        if slot.link and not slot.link.streams.is_over.is_set():
+        if slot.link and not slot.link.connection.is_over.is_set():
             return slot.link
         is_awaited = is_awaited or threading.current_thread() is threading.main_thread()
         if slot.failure and not is_awaited and time.monotonic() - slot.failed_at < slot.pause_s:

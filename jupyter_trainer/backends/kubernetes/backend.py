@@ -11,9 +11,9 @@ from typing import Any
 from ...errors import OptionError, TrainerError, did_you_mean
 from ...jobs.folder import JobFolder, Record
 from ...options.spec import names_in
-from ...runtime.agent.workdir import BOOT_SECRET
 from ...runtime.folder.layout import from_json, load_if_there, save
 from ...runtime.protocol.wire import Stream
+from ...runtime.worker.workdir import BOOT_SECRET
 from .. import orphans, remote
 from ..base import MASK, Backend, Finding, Observation
 from ..capabilities import DiscoveredJob, Runtime

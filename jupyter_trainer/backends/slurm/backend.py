@@ -12,10 +12,10 @@ from ... import console
 from ...errors import OptionError, TrainerError
 from ...jobs.folder import JobFolder
 from ...options.spec import Option
-from ...runtime.agent.agent_args import NODE, AgentArgs
 from ...runtime.folder.layout import load
 from ...runtime.folder.plan import Plan
 from ...runtime.protocol.wire import Stream
+from ...runtime.worker.arguments import NODE, WorkerArgs
 from .. import remote
 from ..base import Finding, Observation
 from ..capacity import Capacity
@@ -88,7 +88,7 @@ class SlurmBackend(HostBackend):
             raise OptionError("On Slurm all nodes are alike, so a chief or --ps would hold GPUs too. Drop one of them.")
         return super().review(also_noted)
 
-    def _agent_args(self, base: str, job_id: str, *, is_pool: bool) -> AgentArgs:
+    def _agent_args(self, base: str, job_id: str, *, is_pool: bool) -> WorkerArgs:
         """Those of node 0. The others add their task's number to its own, and to the names of its folders."""
         job = f"{base}/jobs/{job_id}"
         return self.agent_args(
@@ -140,12 +140,14 @@ class SlurmBackend(HostBackend):
         for folder in folders:
             self._handle(folder).touch()
             lead = f"{base}/jobs/{folder.record.id}/{'0/run' if is_pool else 'lead'}"
-            self.stage(link, folder, [0], lead)
+            self.stage(self.hosts[0], folder, [0], lead)
         self.prepare(folders[0], secrets)
         text = self._script(base, name, job_ids, load(folders[0].plan, Plan), size, is_array=is_array)
         own = {"GLOO_SOCKET_IFNAME": "lo"} if self.spec.size == 1 else {}
         try:
-            link.ask("submit", job_ids=job_ids, script=text, env={**own, **self.spec.env, **secrets}, is_array=is_array)
+            self.link().ask(
+                "submit", job_ids=job_ids, script=text, env={**own, **self.spec.env, **secrets}, is_array=is_array
+            )
         except TrainerError as error:
             if "sbatch says" not in str(error) or not error.is_permanent:
                 raise

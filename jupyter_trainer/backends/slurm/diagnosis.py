@@ -4,8 +4,8 @@ import re
 from typing import Any
 
 from ...options.spec import JobSpec
-from ...runtime.agent.workdir import describe_out_of_memory
 from ...runtime.hosts.slurm import ENDED
+from ...runtime.worker.workdir import describe_out_of_memory
 from .. import remote
 from ..base import Observation
 from .script import BEGINS, NO_RUNNER

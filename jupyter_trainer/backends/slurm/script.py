@@ -6,9 +6,9 @@ import shlex
 from dataclasses import asdict, dataclass
 
 from ...options.spec import JobSpec
-from ...runtime.agent.agent_args import AgentArgs
 from ...runtime.hosts.slurm import CHANGED
 from ...runtime.session import time_limit
+from ...runtime.worker.arguments import WorkerArgs
 from .. import remote
 
 JOB = "@JOB@"
@@ -93,7 +93,7 @@ class Batch:
     job_ids: list[str]
     base: str
     command: list[str]
-    args: AgentArgs
+    args: WorkerArgs
     """Those of node 0, with `JOB` in its paths."""
     setup: str
     binds: list[str]

@@ -63,7 +63,7 @@ class SshBackend(HostBackend):
         self._handle(folder).touch()
         for index, link in enumerate(links):
             lead = None if index else self.agent_args(link.facts["base"], folder.record.id, 0).folder
-            self.stage(link, folder, list(range(index, self.spec.size, len(links))), lead)
+            self.stage(self.hosts[index], folder, list(range(index, self.spec.size, len(links))), lead)
         self._spawn_all(folder, secrets)
 
     def _spawn_all(self, folder: JobFolder, secrets: dict[str, str]) -> None:

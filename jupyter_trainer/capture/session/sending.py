@@ -112,9 +112,7 @@ class SessionPayload(Payload):
 
     def _new_packer(self, ledger: Ledger) -> Packer:
         kind = PackerForRanks if self._has_ranks else Packer
-        packer = kind(self.namespace, ledger, is_portable=self.packer.is_portable)
-        packer.may_bundle = self._tie.session.about.loads_bundles
-        return packer
+        return kind(self.namespace, ledger, is_portable=self.packer.is_portable)
 
     def _fill(self, packer: Packer, changes: Changes) -> None:
         bound = self._tie.agreed.shared.bound

@@ -5,10 +5,10 @@ from contextlib import suppress
 from typing import Any
 
 from ... import console
-from ...backends import session_hosts
 from ...errors import TrainerError
 from ...jobs import sessions
 from ...jobs.sessions import SessionFolder
+from ...workers import session_workers
 from . import saved, upkeep
 
 _SOON_S = 120
@@ -32,7 +32,7 @@ def _renew_or_await_end(session: SessionFolder) -> None:
     shown, heard_at = console.LiveText("status"), time.monotonic()
     while not session.about.ending and time.monotonic() - heard_at < _LEAVING_S:
         with suppress(OSError, TrainerError):  # It has left. If it is only out of reach, the job will say so.
-            if session_hosts.renew(session):
+            if session_workers.renew(session):
                 break
             heard_at = time.monotonic()
             shown.show_status(f"Session {session.title} is saving its values")
@@ -44,10 +44,8 @@ def _renew_or_await_end(session: SessionFolder) -> None:
 def save(session: SessionFolder) -> dict[str, Any] | None:
     """Have a live session write its variables out. Returns the `about` of that package, or None if it could not."""
     shown = console.LiveText("status")
-    if session_hosts.is_elsewhere(session):  # That of an `end` that was cut off is out of date.
-        session.results.unlink(missing_ok=True)
     try:
-        return session_hosts.save(session, lambda: shown.show_status(f"Session {session.title} is saving its values"))
+        return session_workers.save(session, lambda: shown.show_status(f"Session {session.title} is saving its values"))
     except OSError as error:
         raise TrainerError(f"Session {session.title} does not answer ({error}), and goes on. Try again.") from None
     finally:
@@ -57,8 +55,8 @@ def save(session: SessionFolder) -> dict[str, Any] | None:
 def finish(session: SessionFolder, why: str) -> None:
     """End a session that has just saved. Its instances are removed only once that is on this machine."""
     saved.package_of(session)
-    session_hosts.note_end(session, why, is_lost=False)
-    session_hosts.release(session)
+    session_workers.note_end(session, why, is_lost=False)
+    session_workers.release(session)
 
 
 def retire(session: SessionFolder) -> str:

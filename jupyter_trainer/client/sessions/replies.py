@@ -4,7 +4,6 @@ import time
 from contextlib import suppress
 
 from ... import console, interrupts
-from ...backends import session_hosts
 from ...capture.results import Results
 from ...capture.session import tie as ties
 from ...capture.session.receiving import Receipt, give_up
@@ -12,9 +11,9 @@ from ...capture.session.tie import Tie
 from ...errors import JobNotFoundError, TrainerError
 from ...jobs.folder import JobFolder
 from ...jobs.sessions import SessionFolder, reply_of, session_of, this_kernel
-from ...lifecycle import supervision
 from ...runtime.folder.state import State
 from ...runtime.status import Status
+from ...workers import session_workers, supervision
 from .. import delivery
 from ..job import Job
 from ..relayed import Orders
@@ -110,8 +109,7 @@ def _take_first(tie: Tie) -> Results:
             tie.cut(is_session_newer=True)
     session.unfinished_jobs()
     deleted_files.note_exchanged(session, folder)
-    with session.changing() as about:
-        about.kernel = this_kernel()
+    session.update(kernel=this_kernel())
     if tie.predecessor:
         upkeep.remove(tie.predecessor)
         tie.predecessor = None
@@ -129,11 +127,15 @@ def _take_first(tie: Tie) -> Results:
 
 def loss_after(folder: JobFolder, state: State) -> str:
     """For a job that has not completed: if its session has been lost or spoilt, all that is to be said about that."""
-    session = session_of(folder)
+    return loss_of(session_of(folder), state.reason, asks_backend=state.error is None)
+
+
+def loss_of(session: SessionFolder, failure: str, *, asks_backend: bool = True) -> str:
+    """The same for any `failure` of a cell."""
     with suppress(TrainerError, OSError):  # It has been removed, or its next cell finds out.
-        if f"Session {session.title} has ended" in state.reason:
+        if f"Session {session.title} has ended" in failure:
             _await_end(session)
-        upkeep.survey(session, asks_backend=state.error is None)
+        upkeep.survey(session, asks_backend=asks_backend)
         if session.exists and session.about.is_lost:
             return upkeep.account_of_loss(session)
         if session.about.failed_device and not (session.about.ending or session.about.jobs):
@@ -143,5 +145,5 @@ def loss_after(folder: JobFolder, state: State) -> str:
 
 def _await_end(session: SessionFolder) -> None:
     deadline = time.monotonic() + _CLOSING_S
-    while not (session.about.ending or session_hosts.look(session).is_over) and time.monotonic() < deadline:
+    while not (session.about.ending or session_workers.look(session).is_over) and time.monotonic() < deadline:
         time.sleep(0.1)

@@ -5,7 +5,6 @@ from dataclasses import asdict
 from typing import Any
 
 from ... import console
-from ...backends import session_hosts
 from ...capture.session import room
 from ...capture.session import tie as ties
 from ...capture.session.placeholder import placeholders, replace_everywhere
@@ -20,6 +19,7 @@ from ...runtime.session.saving import SavedValues
 from ...runtime.variables.ledger import Ledger
 from ...runtime.variables.packing import Package
 from ...runtime.variables.store import Store
+from ...workers import session_workers
 from . import upkeep
 
 
@@ -33,7 +33,7 @@ def package_of(session: SessionFolder) -> Package:
     if session.about.ending:
         upkeep.await_last_jobs(session)
     try:
-        session_hosts.bring_saved(session, progress)
+        session_workers.bring_saved(session, progress)
     except (TrainerError, OSError) as error:
         if disk.is_full(error):
             raise
@@ -47,7 +47,7 @@ def package_of(session: SessionFolder) -> Package:
             about.ending, about.is_lost = f"{about.ending or 'it has ended'}, and it could not save", True
         raise TrainerError(upkeep.account_of_loss(session))
     if session.about.ending and not session.released.exists():
-        session_hosts.release(session)
+        session_workers.release(session)
     package = Package.from_bytes(session.results.read_bytes())
     if session.about.unreported and (tables := package.about.get("session")):
         with session.changing() as about:

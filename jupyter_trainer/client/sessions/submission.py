@@ -9,7 +9,7 @@ from typing import Any
 from filelock import BaseFileLock
 
 from ... import console, interrupts
-from ...backends import backend_for, session_hosts
+from ...backends import backend_for
 from ...capture.session import room
 from ...capture.session import tie as ties
 from ...capture.session.placeholder import placeholders
@@ -23,12 +23,12 @@ from ...jobs.sessions import About, SessionFolder, this_kernel
 from ...options.spec import JobSpec
 from ...options.values import as_job_name
 from ...runtime.folder.plan import InSession
+from ...version import __version__
+from ...workers import choice, session_workers
 from .. import delivery
 from ..job import Job
 from ..submission import Submission
 from . import closing, deleted_files, replies, saved, shape, upkeep
-
-_AGENTS_WARM_S = 300
 
 
 def current(title: str) -> SessionFolder | None:
@@ -72,17 +72,13 @@ class SessionSubmission(Submission):
         self._is_new = not found or bool(self._ended)
         self.session = found if found and not self._is_new else _new_folder(title)
         if self._whole.storage:
-            backend_for(self._whole).review()
+            choice.backend_for(self._whole).review()
         # The claim is for what the session saves. Each job's results are fetched as they are without one.
         super().__init__(replace(self._whole, storage=None), stem)
         self._tie = ties.existing(self.session.path) or Tie(namespace, self.session)
         if not self._is_new:
             lines = (self.session.about.requirements + self.plan.requirements).splitlines(keepends=True)
             self.plan.requirements = "".join(dict.fromkeys(lines))
-
-    def _keep_warm_s(self) -> float:
-        """That of the server that forks the agents. The ranks are the session's."""
-        return _AGENTS_WARM_S
 
     def take_source(self, source: Source, fetch: Sequence[str] = ()) -> None:
         tie = self._tie
@@ -112,19 +108,17 @@ class SessionSubmission(Submission):
                 self._take(source)
             removed = deleted_files.of(self.session)
         self.plan.removed_files = removed
-        self.plan.preload, self.plan.cold_reason, self.plan.device_bytes = [], "", {}
+        self.plan.device_bytes = {}
         if not self._is_new:  # A later cell may well leave the GPUs alone.
             self.plan.idle_gpu_advice = ""
-        ahead = [] if self._is_new or self.backend.is_remote else upkeep.running_jobs(self.session)
         self.plan.session = asdict(
             InSession(
                 self.spec.session or "",
                 str(self.session.path),
                 idle_s=self.spec.keep_warm or 0,
                 hold_s=self.spec.hold,
-                can_save=session_hosts.can_save(backend_for(self._whole)),
+                can_save=session_workers.can_save(backend_for(self._whole)),
                 keep_above=self.spec.keep_above,
-                after=[str(job.path / "node-0.lock") for job in ahead],
                 fetch=list(fetch),
                 room=room.free_bytes() if fetch else 0,
             )
@@ -176,9 +170,11 @@ class SessionSubmission(Submission):
                 self._store_session()
             try:
                 job = super().start()
-            except BaseException:
+            except BaseException as error:
                 if self._is_new and session.exists and not session.about.has_run:
                     upkeep.remove(session)
+                elif isinstance(error, TrainerError) and (loss := replies.loss_of(session, str(error))):
+                    raise TrainerError(loss) from None
                 raise
             ties.keep(tie)
             tie.predecessor = tie.predecessor or self._ended
@@ -193,7 +189,7 @@ class SessionSubmission(Submission):
         session, spec = self.session, self.spec
         session.path.mkdir(mode=0o700)
         session.secret.write_text(secrets.token_hex(32))
-        session.begin(About(used=time.time(), kernel=this_kernel(), loads_bundles=True))
+        session.begin(About(used=time.time(), kernel=this_kernel()))
         record = Record(
             name=session.name,
             family=spec.session or "",
@@ -203,6 +199,7 @@ class SessionSubmission(Submission):
             folder=str(self.backend.notebook_folder),
             options=shape.shape_of(self._whole) | ({"root": spec.root} if spec.root else {}),
             id=secrets.token_hex(8),
+            release=__version__,
         )
         session.write_record(record)
         _ = session.record  # It is then known for as long as a placeholder names it.
@@ -211,9 +208,10 @@ class SessionSubmission(Submission):
         """A job that is interrupted here may yet have run, so it counts as sent from now on."""
         tie = self._tie
         self._payload.note_sent(folder)
-        with self.session.changing() as about:
-            about.tie, about.later_reads, about.imports = tie.id, sorted(tie.later_reads), sorted(tie.imports)
-            about.options = {name: value for name, value in self._whole.chosen().items() if name in shape.LASTING}
+        lasting = {name: value for name, value in self._whole.chosen().items() if name in shape.LASTING}
+        self.session.update(
+            tie=tie.id, later_reads=sorted(tie.later_reads), imports=sorted(tie.imports), options=lasting
+        )
         try:
             super()._launch_or_discard(folder, lock)
         except BaseException:

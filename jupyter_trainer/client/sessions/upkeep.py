@@ -8,15 +8,14 @@ from pathlib import Path
 from typing import Any
 
 from ... import backends, console
-from ...backends import session_hosts
 from ...capture.session import tie
 from ...capture.session.placeholder import describe, placeholders
 from ...errors import JobNotFoundError, OptionError, TrainerError, did_you_mean
 from ...jobs import home, sessions
 from ...jobs.folder import JobFolder
 from ...jobs.sessions import SessionFolder
-from ...lifecycle import supervision
 from ...runtime.folder import disk
+from ...workers import session_workers, supervision
 from ..job import POLL_S, Job
 
 _timers: dict[Path, threading.Timer] = {}
@@ -69,12 +68,12 @@ def survey(session: SessionFolder, *, asks_backend: bool = True) -> None:
     if not (about.has_run or jobs):
         return remove(session)
     if not about.ending and (asks_backend or time.time() > about.ends_at):
-        session_hosts.look(session)
+        session_workers.look(session)
     if time.time() > about.ends_at and not session.plan_of_hosts.can_save:
         _end_if_needless(session)
     about = session.about
     if about.ending and not jobs and not session.released.exists() and (about.is_lost or not has_values(session)):
-        session_hosts.release(session)
+        session_workers.release(session)
     return None
 
 
@@ -83,7 +82,7 @@ def _end_if_needless(session: SessionFolder) -> None:
     with suppress(TimeoutError), sessions.turn(session.title).acquire(timeout=0):  # It is just being given a cell.
         has_fetched = any(each.has_stayed for each in session.copied.values())
         if has_fetched and not has_values(session):
-            session_hosts.note_end(session, "it was idle", is_lost=False)
+            session_workers.note_end(session, "it was idle", is_lost=False)
 
 
 def survey_when_idle(session: SessionFolder) -> None:
@@ -110,7 +109,7 @@ def has_values(session: SessionFolder) -> bool:
 def remove(session: SessionFolder, loss: str = "") -> None:
     """`loss` is what this notebook's placeholders are to say from now on."""
     mark_lost(session, loss or f"Session {session.title} has been removed.")
-    session_hosts.remove(session)
+    session_workers.remove(session)
     tie.untie(session.path)
 
 

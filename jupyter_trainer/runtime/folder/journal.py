@@ -45,7 +45,12 @@ class Journal:
         return self
 
     def __exit__(self, *error: object) -> None:
-        self._file.close()
+        self.close()
+
+    def close(self) -> None:
+        """Later records are dropped."""
+        with self._lock:
+            self._file.close()
 
     def append(self, record: Message) -> None:
         line = json.dumps({**record, "time": round(time.time(), 3)}).encode() + b"\n"
@@ -59,7 +64,7 @@ class Journal:
     def flush(self) -> bool:
         """Returns whether every record so far is in the file."""
         with self._lock, suppress(OSError):  # The disk is full, and the records wait.
-            while self._waiting:
+            while self._waiting and not self._file.closed:
                 del self._waiting[: self._file.write(self._waiting)]
         return not (self._waiting or self._has_gap)
 

@@ -1,9 +1,8 @@
-"""The files of a job. An agent's folder and the notebook's copy of it look alike."""
+"""The files of a job. A worker's copy of its folder and the notebook's look alike."""
 
 import json
 import os
 import threading
-from dataclasses import asdict
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -38,6 +37,8 @@ class Layout:
     """Exists once an instance lacks only chunks of its payload."""
     delivered = Entry("delivered")
     released = Entry("released")
+    last_words = Entry("agent.log")
+    """What a local worker has printed about the job."""
     exit_code = Entry("exit-code")
     logdir = Entry("logs")
     checkpoints = Entry("checkpoints")
@@ -54,17 +55,19 @@ class Layout:
 
 def write_atomically(path: Path, data: bytes | memoryview) -> None:
     """Readers see the old file or the new one, never a part."""
-    partial = path.with_name(f"{path.name}.{os.getpid()}-{threading.get_ident()}.partial")
+    partial = f"{path}.{os.getpid()}-{threading.get_ident()}.partial"
     try:
-        partial.write_bytes(data)
-        partial.replace(path)
-    finally:
-        partial.unlink(missing_ok=True)
+        with open(partial, "wb") as file:
+            file.write(data)
+        os.replace(partial, path)
+    except BaseException:
+        Path(partial).unlink(missing_ok=True)
+        raise
 
 
 def save(path: Path, record: Any) -> None:
     """Write a dataclass as JSON."""
-    write_atomically(path, json.dumps(asdict(record), indent=1).encode())
+    write_atomically(path, json.dumps(record, default=vars).encode())
 
 
 def load(path: Path, cls: type[Record]) -> Record:

@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from ..retries import RetryPolicy
+from .layout import from_fields
 
 STDLIB, SITE = "<stdlib>", "<site>"
 CHOICES = "__sweep__"
@@ -76,8 +77,6 @@ class InSession:
     can_save: bool = False
     """Whether their folder outlives them."""
     keep_above: int = 0
-    after: list[str] = field(default_factory=list)
-    """The locks that the jobs ahead of this one hold, if they share its machine."""
     fetch: list[str] = field(default_factory=list)
     room: int = 0
     """The bytes that the notebook can take of those."""
@@ -153,7 +152,7 @@ class Plan:
     retries: int = 0
     keep_warm_s: float = 0
     preload: list[str] = field(default_factory=list)
-    """What a warm server may import ahead: "module", or "module:attribute"."""
+    """What a template may import ahead: "module", or "module:attribute"."""
     cold_reason: str = ""
     """Why it may not, although the job uses such libraries."""
     store_bytes: int = 10**10
@@ -162,6 +161,15 @@ class Plan:
     """Whether the instances are to host other jobs, and run nothing themselves."""
     session: dict[str, Any] | None = None
     """The fields of `InSession`."""
+
+    @property
+    def in_session(self) -> InSession:
+        return from_fields(self.session or {"name": ""}, InSession)
+
+    @property
+    def libraries(self) -> list[str]:
+        """The top-level names of `preload`."""
+        return sorted({name.partition(":")[0].partition(".")[0] for name in self.preload})
 
     def role_of(self, node: int) -> str:
         return self.roles[node] if self.roles else "worker"

@@ -13,9 +13,8 @@ from typing import Any
 from ..folder import disk
 from ..folder.layout import Layout
 from ..folder.scratch import Scratch
-from ..processes import INSTANCE_MARK, descendants, hold_lock, is_locked
+from ..processes import INSTANCE_MARK, descendants, detach, hold_lock, is_locked, pid_in
 from ..protocol import network
-from ..warm import spawning
 from . import folders, gpus
 
 _DEATH_S = 10
@@ -73,9 +72,7 @@ def spawn(
             args = args | {"lock": lock.fileno(), "listener": listener and listener.fileno()}
             if listener:
                 (root / "port").write_text(str(listener.getsockname()[1]))
-            inherited = [lock.fileno(), *([listener.fileno()] if listener else [])]
-            pid = spawning.detach([*command, json.dumps(args)], env, str(root), log.fileno(), inherited)
-            spawning.write_pid(lock.fileno(), pid)
+            detach([*command, json.dumps(args)], env, root, log, lock, *([listener.fileno()] if listener else []))
     finally:
         if listener:
             listener.close()
@@ -116,7 +113,7 @@ def end(job_id: str) -> None:
     roots = [path.parent for path in folders.job_folder(job_id).glob("*/lock")]
     marks, deadline = {f"{INSTANCE_MARK}={root}".encode() for root in roots}, time.monotonic() + _DEATH_S
     while roots and time.monotonic() < deadline:
-        found = {pid for root in roots if (pid := spawning.pid_in(root / "lock"))} | _marked(marks)
+        found = {pid for root in roots if (pid := pid_in(root / "lock"))} | _marked(marks)
         if not found:
             break
         for pid in found | {child for parent in found for child in descendants(parent)}:

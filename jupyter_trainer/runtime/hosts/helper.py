@@ -13,9 +13,10 @@ from typing import Any
 
 from ...errors import TrainerError, last_line
 from ..folder import disk
+from ..protocol.connection import ChannelStream, Connection
 from ..protocol.wire import Channel
 from . import agents, folders, gpus, slurm
-from .streams import READY, Stream, Streams
+from .pipes import READY, Pipes
 
 _SILENCE_S = 120
 
@@ -27,17 +28,20 @@ def main(runtime: bytes) -> None:
     os.chdir("/")
     sink.write(READY)
     sink.flush()
-    Streams(source, sink, _SILENCE_S, partial(_answer, runtime)).is_over.wait()
+    pipes = Pipes(source, sink)
+    notebook = Connection(pipes, partial(_answer, runtime))
+    while not notebook.is_over.wait(1) and pipes.silent_s < _SILENCE_S:
+        pass
     os._exit(0)
 
 
-def _answer(runtime: bytes, stream: Stream) -> None:
-    with Channel(stream) as channel, suppress(OSError):  # The notebook has gone.
+def _answer(runtime: bytes, channel: Channel) -> None:
+    with channel, suppress(OSError):  # The notebook has gone.
         request = channel.receive()[0]
         name = request.pop("do")
         try:
             if name in ("connect", "connect in queue"):
-                return _relay(channel, stream, _dial(request["job_id"], is_on_node=name != "connect"))
+                return _relay(channel, _dial(request["job_id"], is_on_node=name != "connect"))
             if name == "stage":
                 return _stage(channel, runtime, **request)
             reply = {"value": _REQUESTS[name](**request)}
@@ -72,7 +76,9 @@ def _dial(job_id: str, *, is_on_node: bool) -> socket.socket:
     return connection
 
 
-def _relay(channel: Channel, stream: Stream, connection: socket.socket) -> None:
+def _relay(channel: Channel, connection: socket.socket) -> None:
+    stream = ChannelStream(channel)
+
     def inwards() -> None:
         with suppress(OSError):  # Either side has closed.
             while data := stream.recv(1 << 20):

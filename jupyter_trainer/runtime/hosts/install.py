@@ -5,8 +5,8 @@ import sys
 from pathlib import Path
 
 from ...errors import TrainerError
-from ..agent import packages
 from ..folder.plan import Plan
+from ..worker import packages
 
 
 def main() -> None:

@@ -82,7 +82,7 @@ def receive(channel: Channel, root: Path, progress: Progress | None = None, *, d
     """With `deletes`, files that the other side no longer has go here too."""
     offer, staging = channel.receive()[0], root.with_name(f"{root.name}.arriving")
     have, old_links = _contents(root)
-    links: dict[str, str] = offer.get("links", {})
+    links: dict[str, str] = offer["links"]
     offered: dict[str, list[int]] = offer["files"]
     if any(PurePosixPath(name).is_absolute() or ".." in PurePosixPath(name).parts for name in (*offered, *links)):
         raise ConnectionError("the other side offered a file outside its checkpoints")

@@ -14,13 +14,13 @@ _WORTHWHILE = 0.85
 
 
 class PieceSender:
-    def __init__(self, channel: Channel, *, may_compress: bool) -> None:
-        self._channel, self._may_compress = channel, may_compress
+    def __init__(self, channel: Channel) -> None:
+        self._channel = channel
         self._spare_s = 0.0
 
     def send(self, piece: bytes) -> None:
         began = time.monotonic()
-        is_compressed = self._may_compress and self._spare_s > 0 and _shrinks(piece)
+        is_compressed = self._spare_s > 0 and _shrinks(piece)
         body = zlib.compress(piece, 1) if is_compressed else piece
         ready = time.monotonic()
         self._channel.send({"is_compressed": True} if is_compressed else {}, body)

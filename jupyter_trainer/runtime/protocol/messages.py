@@ -1,8 +1,7 @@
 """The messages between the notebook, a lead, its nodes and their ranks. On the wire, each is JSON with a `kind`.
 
-A job keeps the runtime that it was started with, so a newer notebook may be talking to it: a new field needs a
-default, and any other change raises `wire.VERSION`. The records of the log are in `folder/journal.py`, and
-the frames within a transfer or a tunnel are private to its module.
+A worker serves only its own release, so messages may change freely between releases. The records of the log are in
+`folder/journal.py`, and the frames within a transfer or a tunnel are private to its module.
 """
 
 from __future__ import annotations
@@ -18,7 +17,7 @@ from .wire import Message
 if TYPE_CHECKING:
     from dataclasses import dataclass
 else:
-    # Every agent and rank imports this, and making each class's other methods takes longer than a short job.
+    # Every worker and rank imports this, and making each class's other methods takes longer than a short job.
     dataclass = partial(dataclasses.dataclass, eq=False, repr=False)
 
 
@@ -38,12 +37,41 @@ _CLASSES: dict[str, type[Typed]] = {}
 
 
 def decode(message: Message) -> Typed | None:
-    """The message as its class, or None if this release has none for its kind."""
+    """The message as its class, or None if it is a record for the journal."""
     cls = _CLASSES.get(message.get("kind", ""))
     return from_fields(message, cls) if cls else None
 
 
-# From the notebook to a lead. Each is answered with an empty message, unless it says otherwise.
+# From the notebook to the first worker. Each is answered with an empty message, unless it says otherwise.
+
+
+@dataclass
+class Enter(Typed, kind="enter"):
+    """The channel's further requests are about that job. Without this, they are about the worker's own folder.
+
+    A worker that lacks the job queues it, if this brings it: in an archive as the body, or as a `folder`.
+    """
+
+    job: str
+    folder: str = ""
+    """The job's own, if the worker is on the notebook's machine."""
+    environments: list[dict[str, str]] = field(default_factory=list)
+    """Then, the environment variables for each node."""
+
+
+@dataclass
+class Save(Typed, kind="save"):
+    """Have a session write its variables out. Answered with `is_busy` until a body describes them."""
+
+
+@dataclass
+class Renew(Typed, kind="renew"):
+    """Have an idle session wait for a cell that is about to come. It answers whether it `is_closing` already."""
+
+
+@dataclass
+class Drop(Typed, kind="drop"):
+    """Kill the job, and keep nothing of it. Answered once it has ended."""
 
 
 @dataclass
@@ -68,20 +96,17 @@ class Kill(Typed, kind="kill"):
 
 @dataclass
 class Sync(Typed, kind="sync"):
-    """Wait a moment for a state other than `state`, or for more of the journal. Answered with `News`."""
+    """Wait a moment for a newer state, or for more of the journal. Answered with `News`."""
 
     lead: str
     """The id of the lead whose journal `offset` points into."""
     offset: int
-    state: dict[str, Any]
+    version: int
+    """That of the state which the caller has."""
     collects: bool
-    """Whether the caller will take the results, so that the lead should stay for it."""
+    """Whether the caller will take the results, so that the worker stays for it and sends them unasked."""
     lingers: bool = False
     """Whether the lead is to give a job that has only just begun a moment to end, before it answers."""
-    takes_results: bool = False
-    """Whether small results may follow the news of the job's end, unasked."""
-    takes_chunks: bool = False
-    """Whether chunks of the results may be offered ahead of the news."""
 
 
 @dataclass
@@ -90,13 +115,14 @@ class News(Typed, kind="news"):
 
     lead: str = ""
     state: dict[str, Any] = field(default_factory=dict)
+    version: int = -1
     is_behind: bool = False
     has_payload: bool = False
     has_checkpoints: bool = False
-    has_event_files: bool = True
+    has_event_files: bool = False
     brings_results: bool = False
     """Whether a message from `transfer.send_results` follows."""
-    now: float | None = None
+    now: float = 0
     """By the lead's clock, which the times in its state go by."""
 
 
@@ -155,7 +181,7 @@ class Source(Typed, kind="source"):
 
 @dataclass
 class Release(Typed, kind="release"):
-    """All that was needed has arrived, and the lead may leave."""
+    """All that was needed has arrived, and the worker may forget it."""
 
 
 @dataclass
@@ -173,45 +199,6 @@ class ToRank(Typed, kind="order"):
     order: dict[str, Any]
 
 
-# From the notebook to the first host of a pool, and between its hosts.
-
-
-@dataclass
-class Enter(Typed, kind="enter"):
-    """From now on, the channel leads to that job's lead. A host that lacks the job first asks for it: `is_new`."""
-
-    job: str
-    secret: str = ""
-    """The job's, for the host to prove to the lead in the caller's place. The job then comes as the body, unasked."""
-
-
-@dataclass
-class Member(Typed, kind="member"):
-    """This host will start the jobs that it is sent, and answer when it is ready for the next."""
-
-
-@dataclass
-class Save(Typed, kind="save"):
-    """Have a session write its variables out. Answered with `is_busy` until a body describes them."""
-
-
-@dataclass
-class Renew(Typed, kind="renew"):
-    """Have an idle session wait for a cell that is about to come. It answers whether it `is_closing` already."""
-
-
-@dataclass
-class Standby(Typed, kind="standby"):
-    """Have the host wait for another request. It answers whether it `vouches`: takes a `secret` in `Enter`."""
-
-
-@dataclass
-class Drop(Typed, kind="drop"):
-    """End that job's agent, if the session's host still runs it."""
-
-    job: str
-
-
 # From a lead to its nodes, besides `Interrupt`, `Kill` and `ToRank`.
 
 
@@ -220,6 +207,16 @@ class Start(Typed, kind="start"):
     master_port: int
     addresses: list[str]
     attempt: int
+
+
+@dataclass
+class NextJob(Typed, kind="next"):
+    """From a node to a session's rank: run the job that `env` describes. Without `env`, leave."""
+
+    env: dict[str, str] = field(default_factory=dict)
+    folder: str = ""
+    packages: str = ""
+    """The folder of the virtual environment that has the job's `--packages`."""
 
 
 @dataclass
@@ -239,10 +236,15 @@ class Dial(Typed, kind="dial"):
 
 @dataclass
 class Leave(Typed, kind="leave"):
-    """The job needs this node no more."""
+    """The job needs this node no more. A node sends it too, when it has nothing more to say."""
 
 
-# From a node to its lead.
+# From the other workers to the first, and to a job's lead there.
+
+
+@dataclass
+class Member(Typed, kind="member"):
+    """This worker will take part in each job that it is sent an `Enter` for, and answer when it is free again."""
 
 
 @dataclass
@@ -279,7 +281,7 @@ class Unfit(NodeEvent, kind="unfit"):
 
 
 class Terminated(NodeEvent, kind="terminated"):
-    """The node's agent has been told to end."""
+    """The node's worker has been told to end."""
 
 
 class Lost(NodeEvent, kind="lost"):
@@ -302,19 +304,19 @@ class Finished(NodeEvent, kind="finished"):
     """All of the node's ranks are gone, and its files are packed."""
 
 
-# From a rank to its agent, which passes all but the first three on to the lead.
+# From a rank to its worker, which passes all but the first three on to the lead.
 
 
 @dataclass(kw_only=True)
 class RankEvent(Typed):
-    """`link.tell` fills in the rank, and the agent the node."""
+    """`link.tell` fills in the rank, and the worker the node."""
 
     rank: int = 0
     node: int = 0
 
 
 class Lifeline(RankEvent, kind="lifeline"):
-    """From now on, the channel carries the rank's orders. It ends only when the agent does."""
+    """From now on, the channel carries the rank's orders. It ends only when the worker does."""
 
 
 @dataclass
@@ -324,8 +326,14 @@ class Writer(RankEvent, kind="writer"):
     folder: str
 
 
+@dataclass
 class Saved(RankEvent, kind="saved"):
-    """Nothing more is to come from the rank."""
+    """Nothing more is to come from the rank in this job."""
+
+    has_kept_values: bool = False
+    """Whether a session's rank has values that were too large to be sent back."""
+    size: int = 0
+    """The bytes of its variables."""
 
 
 @dataclass

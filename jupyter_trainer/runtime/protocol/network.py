@@ -1,5 +1,6 @@
-"""The TCP connections of an agent."""
+"""The TCP connections of a worker."""
 
+import errno
 import socket
 import sys
 import threading
@@ -8,7 +9,8 @@ import traceback
 from collections.abc import Callable
 from contextlib import suppress
 
-from .wire import Channel
+from .connection import Connection, SharedChannel
+from .wire import Channel, Stream
 
 LOOPBACK = "127.0.0.1"
 _CONNECT_S = 5
@@ -25,62 +27,69 @@ def listen(port: int, *, is_shared: bool) -> socket.socket:
     return socket.create_server(("", port))
 
 
-def serve(listener: socket.socket, secret: bytes, answer: Callable[[socket.socket, Channel], None]) -> None:
-    """From now on, `answer` each caller that knows the secret, in a thread of its own."""
+def serve(listener: socket.socket, secret: bytes, answer: Callable[[Channel], None]) -> None:
+    """`answer` each channel of each caller that knows the secret, in a thread of its own, until `stop_serving`."""
 
-    def admit(connection: socket.socket) -> None:
-        with Channel(connection) as channel, suppress(OSError):  # A caller that still cares will call again.
-            _tune(connection)
-            connection.settimeout(_HANDSHAKE_S)
-            channel.authenticate(secret, dialled=False)
-            connection.settimeout(_SILENCE_S)
+    def answer_or_refuse(channel: Channel) -> None:
+        with channel, suppress(OSError):  # A caller that still cares will call again.
             try:
-                answer(connection, channel)
+                answer(channel)
             except OSError:
                 raise
             except Exception:
                 channel.refuse(traceback.format_exc())
 
+    def admit(caller: socket.socket) -> None:
+        with suppress(OSError):  # Likewise.
+            _tune(caller)
+            caller.settimeout(_HANDSHAKE_S)
+            _authenticate(caller, secret, dialled=False)
+            caller.settimeout(_SILENCE_S)
+            Connection(caller, answer_or_refuse)
+
     def accept() -> None:
         while True:
             try:
                 threading.Thread(target=admit, args=(listener.accept()[0],), daemon=True).start()
-            except (OSError, RuntimeError):  # Out of descriptors or threads, for now.
-                time.sleep(0.1)
+            except (OSError, RuntimeError) as error:
+                if getattr(error, "errno", None) in (errno.EINVAL, errno.EBADF):
+                    return
+                time.sleep(0.1)  # It is out of descriptors or threads, for now.
 
     threading.Thread(target=accept, daemon=True).start()
 
 
-def dial(host: str, port: int, secret: bytes) -> tuple[socket.socket, Channel]:
-    """Connect to an agent, and prove the secret to it."""
-    connection = socket.create_connection((host, port), timeout=_CONNECT_S)
+def stop_serving(listener: socket.socket) -> None:
+    with listener, suppress(OSError):  # macOS cannot shut a listener down, and there closing wakes its thread.
+        listener.shutdown(socket.SHUT_RDWR)
+
+
+def bear_silence(channel: Channel) -> None:
+    """Keep that channel's connection however long it is silent, as a paused node's is. TCP still notices a dead one."""
+    if isinstance(channel, SharedChannel) and isinstance(stream := channel.connection.stream, socket.socket):
+        stream.settimeout(None)
+
+
+def dial(host: str, port: int, secret: bytes) -> Connection:
+    """Connect to another worker."""
+    stream = socket.create_connection((host, port), timeout=_CONNECT_S)
+    stream.settimeout(None)
+    _tune(stream)
+    return connection_over(stream, secret)
+
+
+def connection_over(stream: Stream, secret: bytes) -> Connection:
+    """Prove the secret on a new stream to a worker. If that fails, the stream is closed."""
+    _authenticate(stream, secret, dialled=True)
+    return Connection(stream)
+
+
+def _authenticate(stream: Stream, secret: bytes, *, dialled: bool) -> None:
     try:
-        connection.settimeout(None)
-        _tune(connection)
-        channel = Channel(connection)
-        channel.authenticate(secret, dialled=True)
-    except OSError:
-        connection.close()
+        Channel(stream).authenticate(secret, dialled=dialled)
+    except BaseException:
+        stream.close()
         raise
-    return connection, channel
-
-
-def join(one: socket.socket, other: socket.socket) -> None:
-    """Pass bytes both ways, until either side ends."""
-
-    def copy(source: socket.socket, sink: socket.socket) -> None:
-        with suppress(OSError):  # Either side has closed.
-            while data := source.recv(1 << 20):
-                sink.sendall(data)
-        with suppress(OSError):  # It is closed already.
-            sink.shutdown(socket.SHUT_RDWR)
-
-    one.settimeout(None)
-    _tune(other)
-    inwards = threading.Thread(target=copy, args=(one, other), daemon=True)
-    inwards.start()
-    copy(other, one)
-    inwards.join()
 
 
 def _tune(connection: socket.socket) -> None:

@@ -67,8 +67,7 @@ def make_offer(
     """Send what the other side wants of an offer, for as long as it `goes_on`. Returns the bytes sent."""
     channel.send(offer)
     offered: dict[str, int] = offer["files"]
-    answer = channel.receive()[0]
-    wanted, pieces = answer["from"], PieceSender(channel, may_compress=answer.get("decompresses", False))
+    wanted, pieces = channel.receive()[0]["from"], PieceSender(channel)
     if not wanted.keys() <= offered.keys():
         raise ConnectionError("the other side asked for a file that was not offered")
     total, sent = sum(offered.values()), 0
@@ -158,7 +157,7 @@ def _take_offer(
         if not (folder / name).exists() and not (name in digests and cache.lend(digests[name], size, folder / name))
     }
     starts = {name: path.stat().st_size if path.exists() else 0 for name, path in partials.items()}
-    channel.send({"from": starts, "decompresses": True})
+    channel.send({"from": starts})
     total, done = sum(offered[name] for name in partials), sum(starts.values())
     first_of_last_chunks = [None, *takewhile(is_chunk, reversed(partials))][-1]
     for name, partial in partials.items():

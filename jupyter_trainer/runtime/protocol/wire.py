@@ -13,9 +13,6 @@ Message = dict[str, Any]
 
 _LENGTHS = struct.Struct(">II")
 _NONCE_BYTES = 32
-VERSION = 1
-"""Of the messages. Each side gives its own at the start of its nonce; one that gives none speaks version 0."""
-_GREETING = b"trainer:"
 
 
 class OversizedError(OSError):
@@ -24,6 +21,10 @@ class OversizedError(OSError):
 
 class RefusedError(OSError):
     """The other side does not know the request, or has met a fault of its own in answering it."""
+
+
+class GoneError(ConnectionError):
+    """The worker does not have that job, and will not take it."""
 
 
 class Stream(Protocol):
@@ -42,7 +43,6 @@ class Channel:
     def __init__(self, stream: Stream) -> None:
         self._stream = stream
         self._sending = threading.Lock()
-        self.peer_version = 0
 
     def __enter__(self) -> "Channel":
         return self
@@ -72,20 +72,19 @@ class Channel:
             message = json.loads(self._read(header_size))
         except (ValueError, RecursionError):
             message = None
-        if not isinstance(message, dict):
-            raise ConnectionError("the other side sent a malformed message")
-        if message.get("kind") == "refusal":
-            raise RefusedError(message.get("text"))
-        return message, self._read(body_size)
+        return checked(message), self._read(body_size)
 
     def refuse(self, text: str) -> None:
         """Have the other side's `receive` raise `RefusedError`."""
         self.send({"kind": "refusal", "text": text})
 
+    def turn_away(self, text: str) -> None:
+        """Have the other side's `receive` raise `GoneError`."""
+        self.send({"kind": "gone", "text": text})
+
     def authenticate(self, secret: bytes, *, dialled: bool) -> None:
         """Both sides prove that they know the secret, without sending it and before parsing anything."""
-        greeting = _GREETING + bytes([VERSION])
-        mine = greeting + os.urandom(_NONCE_BYTES - len(greeting))
+        mine = os.urandom(_NONCE_BYTES)
         self._stream.sendall(mine)
         theirs = self._read(_NONCE_BYTES)
         nonces = mine + theirs if dialled else theirs + mine
@@ -96,7 +95,6 @@ class Channel:
             raise ConnectionError("the other side does not know the job's secret")
         if not dialled:
             self._stream.sendall(agent)
-        self.peer_version = theirs[len(_GREETING)] if theirs.startswith(_GREETING) else 0
 
     def _read(self, size: int) -> bytes:
         pieces = []
@@ -106,3 +104,12 @@ class Channel:
                 raise ConnectionError("the connection was closed")
             size -= len(pieces[-1])
         return b"".join(pieces)
+
+
+def checked(message: Any) -> Message:
+    """Return a message that has arrived, or raise the error that it stands for."""
+    if not isinstance(message, dict):
+        raise ConnectionError("the other side sent a malformed message")
+    if error := {"refusal": RefusedError, "gone": GoneError}.get(str(message.get("kind"))):
+        raise error(message.get("text"))
+    return message

@@ -1,4 +1,4 @@
-"""A job process's connection to the agent of its node."""
+"""A job process's connection to the worker of its node."""
 
 import os
 import socket
@@ -63,7 +63,7 @@ def tell(record: "Message | RankEvent", body: bytes = b"", *, in_order: bool = T
 
 
 def tell_soon(record: Message) -> None:
-    """Send a record with the next batch. Waking the agent in every step of a loop would slow that down."""
+    """Send a record with the next batch. Waking the worker in every step of a loop would slow that down."""
     if _is_batching and _is_awake.is_set():
         _batch.append(record)
     else:
@@ -92,12 +92,8 @@ def _send_batch() -> None:
 def _send(record: Message, body: bytes, in_order: bool) -> None:
     global _channel
     message = {**record, "rank": rank, "in_order": in_order}
-    try:
-        _channel = _channel or Channel(dial())
-        _channel.send(message, body)
-    except (BrokenPipeError, ConnectionResetError):  # In a session, the next job's agent answers there.
-        _channel = Channel(dial())
-        _channel.send(message, body)
+    _channel = _channel or Channel(dial())
+    _channel.send(message, body)
     if in_order:
         _channel.receive()
 

@@ -1,6 +1,6 @@
 """The main function of each process that runs the user's code.
 
-A rank tells its agent `Ended` when that code is over, and `Saved` when nothing more is to come.
+A rank tells its worker `Ended` when that code is over, and `Saved` when nothing more is to come.
 """
 
 import atexit
@@ -13,6 +13,7 @@ import signal
 import subprocess
 import sys
 import traceback
+from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
 from typing import NoReturn, Protocol
@@ -26,7 +27,7 @@ from ..folder.plan import Plan
 from ..libraries.pytorch import collectives
 from ..processes import describe_exit, kill_descendants, unseen_thread
 from ..protocol import messages
-from ..protocol.wire import Channel
+from ..protocol.wire import Channel, Message
 from ..variables import models
 from ..variables.references import living
 from . import failures, leftovers, link, live, unfinished
@@ -42,7 +43,7 @@ def main() -> NoReturn:
     debug_waits = DebugWaits(plan, str(layout.cell))
     stalls = Stalls(plan.world_size)
     leftovers.install()
-    unseen_thread(_watch, stalls, debug_waits).start()
+    unseen_thread(take_orders, debug_waits.obey, stalls.check).start()
     unseen_thread(link.send_batches).start()
     if plan.command is None:
         run_cell(Cell(layout, plan), debug_waits, stalls, JobInterrupts(plan.world_size))
@@ -165,15 +166,15 @@ def _run_command(command: str) -> None:
     link.tell(messages.Ended(problem=problem))
 
 
-def _watch(stalls: Stalls, debug_waits: DebugWaits) -> None:
-    """Take the agent's orders, report stalls, and end this rank's processes if the agent dies."""
-    with link.dial() as lifeline, suppress(OSError):  # The agent is gone.
+def take_orders(obey: Callable[[Message], None], check: Callable[[], None]) -> None:
+    """Take the worker's orders, `check` for stalls between them, and end this rank's processes if the worker dies."""
+    with link.dial() as lifeline, suppress(OSError):  # The worker is gone.
         orders = Channel(lifeline)
         orders.send(messages.Lifeline(rank=link.rank).encode())
         while True:
             if select.select([lifeline], [], [], CHECK_S)[0]:
-                debug_waits.obey(orders.receive()[0])
+                obey(orders.receive()[0])
             else:
-                stalls.check()
+                check()
     kill_descendants()
     os.killpg(0, signal.SIGKILL)

@@ -1,66 +1,93 @@
-"""The main function of a rank that lives on. Its keeper sends it one job after another."""
+"""The main function of a rank that lives on. Its worker sends it one job after another."""
 
 import os
-import select
+import queue
 import signal
-import socket
 import sys
 import threading
 import traceback
-from contextlib import suppress
+from dataclasses import dataclass
 from pathlib import Path
 from types import FrameType
 from typing import NoReturn
 
 from ..context import this_job
-from ..folder.layout import Layout, load
+from ..folder.layout import Layout, from_fields, load
 from ..folder.plan import Plan
 from ..imports import forget_listings
 from ..libraries.pytorch import collectives
-from ..processes import kill_descendants, unseen_thread
+from ..processes import unseen_thread
 from ..protocol import messages
-from ..protocol.wire import Channel, Message
+from ..protocol.wire import Message
 from ..rank import leftovers, link
 from ..rank.cell import Cell
 from ..rank.debug_waits import DebugWaits
-from ..rank.main import leave, run_cell
-from ..rank.stalls import CHECK_S, Stalls
+from ..rank.main import leave, run_cell, take_orders
+from ..rank.stalls import Stalls
 from .cell import Memory, SessionCell
 
-LINE = "JUPYTER_TRAINER_KEEPER"
-"""The variable with the descriptor of the line to the keeper."""
+
+@dataclass
+class _Turn:
+    """What the thread that takes the worker's orders needs of the job that runs."""
+
+    plan: Plan
+    debug_waits: DebugWaits
+    stalls: Stalls
+
+
+class _LastingRank:
+    def __init__(self) -> None:
+        self._memory, self._interrupts = Memory(), _Interrupts()
+        self._jobs: queue.SimpleQueue[messages.NextJob] = queue.SimpleQueue()
+        self._turn: _Turn | None = None
+        self._has_begun, self._answered = threading.Event(), self._interrupts.is_answered
+
+    def run(self) -> NoReturn:
+        environment, interrupts, memory = dict(os.environ), self._interrupts, self._memory
+        interrupts.install()
+        leftovers.install()
+        unseen_thread(link.send_batches).start()
+        unseen_thread(take_orders, self._obey, self._check).start()
+        while (job := self._jobs.get()).env:
+            _follow_environment(environment, job)
+            environment = job.env
+            layout = Layout(Path(os.environ[link.FOLDER]))
+            plan = load(layout.plan, Plan)
+            debug_waits = DebugWaits(plan, str(layout.cell), self._turn.debug_waits if self._turn else None)
+            self._turn = _Turn(plan, debug_waits, Stalls(plan.world_size))
+            self._has_begun.set()
+            run_cell(cell := SessionCell(layout, plan, memory), debug_waits, self._turn.stalls, interrupts)
+            cell.report_failed_device()
+            del cell
+            debug_waits.close()
+            self._turn.stalls.is_saving = False
+            interrupts.reset()
+            values = (memory.copied | memory.kept).values()
+            link.tell(messages.Saved(any(each.has_stayed for each in values), sum(each.bytes for each in values)))
+        leave()
+
+    def _obey(self, order: Message) -> None:
+        if order["kind"] == messages.NextJob.kind:
+            self._has_begun.clear()
+            self._answered = self._interrupts.is_answered
+            self._jobs.put(from_fields(order, messages.NextJob))
+            return
+        self._has_begun.wait()
+        assert self._turn
+        plan = self._turn.plan
+        if order["kind"] != messages.Interrupt.kind:
+            self._turn.debug_waits.obey(order)
+        elif plan.world_size > 1 and not self._answered.wait(collectives.STUCK_S) and collectives.break_groups():
+            _say_that_it_was_stuck(plan.in_session.name)
+
+    def _check(self) -> None:
+        if self._turn:
+            self._turn.stalls.check()
 
 
 def main() -> NoReturn:
-    line = socket.socket(fileno=int(os.environ.pop(LINE)))
-    line.set_inheritable(False)
-    os.register_at_fork(after_in_child=line.close)
-    keeper, memory, interrupts = Channel(line), Memory(), _Interrupts()
-    environment, debug_waits = dict(os.environ), None
-    interrupts.install()
-    leftovers.install()
-    unseen_thread(link.send_batches).start()
-    unseen_thread(_end_with, line).start()
-    while "env" in (order := keeper.receive()[0]):
-        interrupts.reset()
-        keeper.send({})
-        _follow_environment(environment, order)
-        environment = order["env"]
-        layout = Layout(Path(os.environ[link.FOLDER]))
-        plan = load(layout.plan, Plan)
-        debug_waits = DebugWaits(plan, str(layout.cell), debug_waits)
-        stalls = Stalls(plan.world_size)
-        unseen_thread(_watch, stalls, debug_waits, interrupts, plan).start()
-        _run(SessionCell(layout, plan, memory), debug_waits, stalls, interrupts)
-        link.tell(messages.Saved())
-        values = (memory.copied | memory.kept).values()
-        keeper.send({"keeps": any(each.has_stayed for each in values), "size": sum(each.bytes for each in values)})
-    leave()
-
-
-def _run(cell: SessionCell, debug_waits: DebugWaits, stalls: Stalls, interrupts: "_Interrupts") -> None:
-    run_cell(cell, debug_waits, stalls, interrupts)
-    cell.report_failed_device()
+    _LastingRank().run()
 
 
 class _Interrupts:
@@ -102,34 +129,18 @@ class _Interrupts:
 _INTERRUPTIBLE = (Cell.run.__code__, DebugWaits._hold.__code__, DebugWaits._after_error.__code__)
 
 
-def _follow_environment(earlier: dict[str, str], order: Message) -> None:
+def _follow_environment(earlier: dict[str, str], job: messages.NextJob) -> None:
     """Take over what differs from the last job's. What a cell has set here stays."""
-    for name in earlier.keys() - order["env"].keys():
+    for name in earlier.keys() - job.env.keys():
         os.environ.pop(name, None)
-    os.environ.update(order["env"].items() - earlier.items())
-    os.chdir(order["folder"])
+    os.environ.update(job.env.items() - earlier.items())
+    os.chdir(job.folder)
     this_job.read_environment()
-    for packages in map(str, Path(order["python"]).parents[1].glob("lib/*/site-packages")):
-        if packages not in sys.path and order["has_packages"]:
+    for packages in map(str, Path(job.packages).glob("lib/*/site-packages")) if job.packages else ():
+        if packages not in sys.path:
             first_site = next((i for i, entry in enumerate(sys.path) if entry.endswith("-packages")), len(sys.path))
             sys.path.insert(first_site, packages)
     forget_listings()
-
-
-def _watch(stalls: Stalls, debug_waits: DebugWaits, interrupts: _Interrupts, plan: Plan) -> None:
-    """Take the orders of one job's agent."""
-    answered = interrupts.is_answered
-    with link.dial() as lifeline, suppress(OSError):  # That job is over.
-        orders = Channel(lifeline)
-        orders.send(messages.Lifeline(rank=link.rank).encode())
-        while True:
-            if not select.select([lifeline], [], [], CHECK_S)[0]:
-                stalls.check()
-            elif (order := orders.receive()[0])["kind"] != messages.Interrupt.kind:
-                debug_waits.obey(order)
-            elif plan.world_size > 1 and not answered.wait(collectives.STUCK_S) and collectives.break_groups():
-                _say_that_it_was_stuck((plan.session or {})["name"])
-    debug_waits.close()
 
 
 def _say_that_it_was_stuck(session: str) -> None:
@@ -139,12 +150,3 @@ def _say_that_it_was_stuck(session: str) -> None:
         f"init_process_group(), and wrap the model again; to start afresh, `%train end {session} --discard`."
     )
     link.tell({"kind": "note", "text": text, "is_warning": True}, in_order=False)
-
-
-def _end_with(line: socket.socket) -> None:
-    """End this rank's processes if the keeper dies."""
-    watch = select.poll()
-    watch.register(line, select.POLLHUP)
-    watch.poll()
-    kill_descendants()
-    os.killpg(0, signal.SIGKILL)

@@ -1,0 +1,175 @@
+"""The first worker of a session. It keeps its ranks between jobs, and saves their variables before it ends.
+
+It ends when it has been idle, is near its time limit, or has lost a rank. Its exit code and `status.json` tell whether
+that was in order.
+"""
+
+import io
+import json
+import math
+import os
+import shutil
+import sys
+import threading
+import time
+import zipfile
+from dataclasses import asdict, replace
+
+from ..folder import disk
+from ..folder.layout import Layout, load_if_there
+from ..folder.plan import Plan
+from ..folder.state import State
+from ..protocol import messages, transfer
+from ..protocol.wire import Channel, Message
+from ..status import EXIT_CODES, TERMINATED, Status
+from ..worker.arguments import WorkerArgs
+from ..worker.first import Entry, FirstWorker
+from ..worker.job import HEARTBEAT_S, Job
+from .time_limit import TimeLimit
+
+_FIRST_JOB_S = 600
+_RENEWAL_S = 120
+_LAST_CALL_S = 3
+"""A cell that is announced later than this before the closing time would not get in."""
+_HANDOVER_S = 3
+"""For a notebook to fetch the results of the cell that was running at the closing time."""
+_LOOK_S = 60
+
+
+class SessionWorker(FirstWorker):
+    def __init__(self, args: WorkerArgs, layout: Layout, plan: Plan) -> None:
+        earlier = load_if_there(layout.status, State)
+        if earlier and earlier.status is not Status.COMPLETE and not args.revisit:
+            sys.exit("The session's first instance was started again, and has lost its processes.")
+        super().__init__(args, layout, plan)
+        assert self._instance.kept
+        self._ranks, self._session, self._is_released = self._instance.kept, plan.in_session, False
+        self._saving = threading.Lock()
+        self._closing = ""
+        """Why it takes no more cells, from when its last save has begun."""
+        self._renewed_until = 0.0
+        """Until when it waits for a cell that has been announced."""
+        self._limit = TimeLimit(layout.path)
+        if not self._is_revisit:
+            self._idle_s = self._session.idle_s + _FIRST_JOB_S
+            self._limit.left_s(0)  # Before any caller, so that the notebook hears of it with its first cell.
+            disk.save_state(layout.status, State(Status.RUNNING))
+
+    def _live(self) -> int:
+        if self._is_revisit:
+            code = super()._live()
+        else:
+            state = self._take_cells()
+            self._close(EXIT_CODES[state.status])
+            if self._is_terminated:
+                return TERMINATED
+            disk.save_state(self._layout.status, state)
+            code = EXIT_CODES[state.status]
+        if self._is_released and self._args.storage:
+            shutil.rmtree(self._args.storage, ignore_errors=True)
+        return code
+
+    def _take_cells(self) -> State:
+        """Returns how the session has ended."""
+        ranks, session, has_failed_to_save = self._ranks, self._session, False
+        while True:
+            with self._changed:
+                if self._is_released:
+                    return State(Status.COMPLETE)
+                is_busy = self._entries or self._saving.locked()
+                if not is_busy and self._loss:
+                    return State(Status.FAILED, self._loss)
+                must_hold = ranks.saved.has_kept_values and (has_failed_to_save or not session.can_save)
+                idle_until = self._idle_since + max(self._idle_s, session.hold_s * must_hold)
+                idle_s = math.inf if is_busy else max(idle_until, self._renewed_until) - time.monotonic()
+                if (left_s := min(idle_s, allowed_s := self._limit.left_s(ranks.saved.size))) > 0:
+                    self._changed.wait(min(left_s, _LOOK_S))
+                    continue
+                self._closing = "its time limit was near" if allowed_s <= 0 else "it has been idle for too long"
+            if allowed_s <= 0:
+                return self._close_at_limit()
+            if (
+                not session.can_save
+                or self._save(is_last=True)
+                or has_failed_to_save
+                or not ranks.saved.has_kept_values
+            ):
+                return State(Status.COMPLETE)
+            has_failed_to_save, self._closing = True, ""
+
+    @property
+    def _loss(self) -> str:
+        return self._ranks.loss or ("one of its other instances has ended" if self._exit_code is not None else "")
+
+    def _close_at_limit(self) -> State:
+        """Interrupt the cell that runs, if any, and save. Results that are not fetched now stay in its folder."""
+        failure = (
+            f"Session {self._session.name} is near its time limit, so the cell was interrupted for it to save its "
+            "values. Its next cell begins with them in new instances. --sbatch --time=HH:MM:SS sets the limit."
+        )
+        with self._changed:
+            if self._running and not self._saving.locked():
+                self._running.job.tell(messages.Stop(failure))
+            self._changed.wait_for(lambda: not self._running)
+            self._changed.wait_for(lambda: not self._entries, _HANDOVER_S)
+        if not self._ranks.loss and self._save(is_last=True):
+            return State(Status.COMPLETE)
+        return State(Status.FAILED, self._ranks.loss or "it could not save before its time limit")
+
+    def _save(self, *, is_last: bool = False) -> bool:
+        """Have the ranks write the variables to this worker's folder. Returns whether they have."""
+        layout, request = self._layout, messages.Enter(os.urandom(8).hex())
+        session = replace(self._session, idle_s=self._idle_s, save_to=str(layout.path))
+        plan = replace(self._plan, name=request.job, session=asdict(session), is_pool=False, remote=None, project=None)
+        with zipfile.ZipFile(archive := io.BytesIO(), "w") as files:
+            files.writestr(layout.plan.name, json.dumps(asdict(replace(plan, working_dir="."))))
+        with self._saving, self._changed:
+            if is_last or not (self._closing or self._is_revisit):  # Otherwise the last save is under way, or done.
+                self._changed.wait_for(lambda: not self._running)
+                layout.results.unlink(missing_ok=True)
+                disk.remove_tree(layout.data)
+                self._admit(request, archive.getvalue(), self._instance.receive(request, archive.getvalue()))
+                self._changed.wait_for(lambda: request.job not in self._entries)
+        self._note_change()
+        return layout.results.exists()
+
+    def _why_closed(self) -> str:
+        why = self._loss or self._closing
+        return why and f"Session {self._session.name} has ended: {why}."
+
+    def _objection(self, entry: Entry) -> str:
+        return "" if entry.job.task.plan.in_session.save_to and not self._loss else self._why_closed()
+
+    def _note_turn(self, plan: Plan) -> None:
+        self._idle_s, self._renewed_until = plan.in_session.idle_s, 0
+
+    def _let_go(self, job: Job, code: int) -> None:
+        if job.is_released or not self._is_revisit:
+            self._instance.forget(job.task)
+
+    def _lose_member(self) -> None:
+        self._close(EXIT_CODES[Status.FAILED])
+
+    def _serve_own(self, message: Message, channel: Channel) -> None:
+        match messages.decode(message):
+            case messages.Save():
+                saver = threading.Thread(target=self._save, daemon=True)
+                saver.start()
+                while saver.is_alive():
+                    channel.send({"is_busy": True})
+                    saver.join(HEARTBEAT_S)
+                about = self._layout.results.read_bytes().partition(b"\n")[0] if self._layout.results.exists() else b""
+                channel.send({}, about)
+            case messages.Renew():
+                with self._changed:
+                    self._renewed_until = time.monotonic() + _RENEWAL_S
+                    is_late = self._limit.left_s(self._ranks.saved.size) < _LAST_CALL_S
+                    channel.send({"is_closing": bool(self._why_closed()) or self._is_revisit or is_late})
+            case messages.Get():
+                transfer.send(channel, self._layout.path)
+            case messages.Release():
+                channel.send({})
+                self._is_released = True
+                self._close(0)
+            case _:
+                channel.refuse("A session's worker does not know that request.")

@@ -1,1 +1,0 @@
-"""Processes that wait for the next job, so that it starts at once."""

@@ -1,0 +1,94 @@
+"""The main function of a template. It imports libraries and forks ranks, as `templates.py` asks."""
+
+import gc
+import os
+import socket
+import sys
+import traceback
+from contextlib import suppress
+from typing import NoReturn
+
+from .. import libraries
+from ..context import this_job
+from ..imports import forget_listings
+from ..protocol.wire import Channel, Message
+from ..rank import displays, link
+from ..rank import main as rank
+from . import preloading
+
+
+def main() -> NoReturn:
+    line = socket.socket(fileno=int(sys.argv.pop()))
+    worker, preloader = Channel(line), preloading.Preloader()
+    # Some libraries must be adjusted before another imports names from them.
+    displays.install()
+    with suppress(OSError):  # The worker has ended.
+        while True:
+            request = worker.receive()[0]
+            if "preload" in request:
+                worker.send(_load(preloader, request["preload"]))
+            elif "sys_path" in request:
+                os.chdir(request["folder"])
+                worker.send({"shadow": str(preloading.find_shadow(request["sys_path"]) or "")})
+            else:
+                worker.send({"pid": _fork(line, socket.recv_fds(line, 1, 1)[1][0])})
+    os._exit(0)
+
+
+def _load(preloader: preloading.Preloader, names: list[str]) -> Message:
+    if preloader.is_stale():
+        return {"is_stale": True}
+    if preloader.has_all(names):
+        return {"is_fit": True}
+    # A collection would only walk what is being imported, and in a fork would copy every page that it looks at.
+    gc.disable()
+    is_fit = preloader.load(names) or not names
+    libraries.imported()  # Our own files about them.
+    gc.freeze()
+    gc.enable()
+    return {"is_fit": is_fit, "has_grown": True}
+
+
+def _fork(line: socket.socket, ranks_line: int) -> int:
+    """Fork twice, so that the worker adopts the rank and can wait for it. Returns the rank's id."""
+    reader, writer = os.pipe()
+    if not (middle := os.fork()):
+        try:
+            if pid := os.fork():
+                os.setpgid(pid, pid)  # Before the worker knows of it, so that a signal to its group finds it.
+                os.write(writer, b"%d" % pid)
+                os._exit(0)
+            for descriptor in (reader, writer, line.detach()):
+                os.close(descriptor)
+            _become_rank(socket.socket(fileno=ranks_line))
+        except SystemExit as leaving:  # Only a child that the cell has forked gets this far.
+            os._exit(leaving.code if isinstance(leaving.code, int) else int(leaving.code is not None))
+        except BaseException:
+            traceback.print_exc()
+        finally:
+            os._exit(1)
+    os.close(writer)
+    os.close(ranks_line)
+    os.waitpid(middle, 0)
+    with open(reader, "rb") as answer:
+        return int(answer.read())
+
+
+def _become_rank(line: socket.socket) -> NoReturn:
+    preloading.reseed()
+    _, pipes, _, _ = socket.recv_fds(line, 1, 2)
+    if not pipes:
+        os._exit(0)
+    for number, pipe in enumerate(pipes, 1):
+        os.dup2(pipe, number)
+        os.close(pipe)
+    with Channel(line) as channel:
+        order = channel.receive()[0]
+    for name in os.environ.keys() - order["env"].keys():
+        del os.environ[name]
+    os.environ.update(order["env"].items() - os.environ.items())
+    os.chdir(order["folder"])
+    forget_listings()
+    link.read_environment()
+    this_job.read_environment()
+    rank.main()

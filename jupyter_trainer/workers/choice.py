@@ -1,0 +1,55 @@
+"""Chooses between a worker of a job's own and one that outlasts it."""
+
+import sys
+from pathlib import Path
+
+from .. import backends
+from ..backends import Backend
+from ..jobs.folder import JobFolder
+from ..options.spec import JobSpec
+from ..runtime.protocol.wire import Channel
+from ..version import __version__
+from . import connections
+from .hosted import HostedBackend
+from .pools import PooledBackend
+from .sessions import SessionBackend
+
+_KEEP_WARM_HERE_S = 300
+
+
+def keep_warm_s(backend: Backend) -> float:
+    """How long the worker of a job outside any session waits for another."""
+    spec = backend.spec
+    if backend.is_remote:
+        return spec.keep_warm or 0
+    # Only Linux can fork ranks ahead. And a local worker of the job's own survives the loss of another.
+    if sys.platform != "linux" or spec.retries:
+        return 0
+    return _KEEP_WARM_HERE_S if spec.keep_warm is None else spec.keep_warm
+
+
+def backend_for(spec: JobSpec, notebook_folder: Path | None = None) -> Backend:
+    """The backend that runs a job with those options, as the job's supervisor sees it."""
+    return _hosted(backends.backend_for(spec, notebook_folder))
+
+
+def backend_of(folder: JobFolder) -> Backend:
+    """The same for a stored job."""
+    backend = backends.backend_of(folder)
+    # Earlier releases gave every local job processes of its own.
+    return _hosted(backend) if backend.is_remote or folder.record.release == __version__ else backend
+
+
+def _hosted(backend: Backend) -> Backend:
+    if backend.spec.session:
+        return SessionBackend(backend)
+    return PooledBackend(backend, seconds) if (seconds := keep_warm_s(backend)) else backend
+
+
+def call(folder: JobFolder, backend: Backend) -> Channel:
+    """Open a channel for requests about a job that its worker has. Raises `OSError` or `TrainerError`."""
+    if not isinstance(backend, HostedBackend):
+        return connections.call(folder)
+    channel = backend.begin_entering(folder, brings_job=False)
+    backend.finish_entering(folder, channel)
+    return channel

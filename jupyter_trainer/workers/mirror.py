@@ -1,0 +1,197 @@
+"""Copies a remote job between its folder here and its worker, over one channel."""
+
+import logging
+import time
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+
+from ..backends.base import Backend
+from ..backends.capabilities import Introduces
+from ..errors import TrainerError
+from ..jobs import home
+from ..jobs.folder import JobFolder
+from ..runtime.folder.journal import Journal
+from ..runtime.folder.layout import from_fields, load_if_there, save
+from ..runtime.folder.state import State
+from ..runtime.protocol import ahead, checkpoints, event_files, messages, transfer
+from ..runtime.protocol.wire import Message
+from ..runtime.status import Status
+from . import choice, connections
+from .hosted import HostedBackend
+
+_EVENTS_EVERY_S, _CHECKPOINTS_EVERY_S = 1, 2
+_SKEW_S = 5
+"""Clocks that differ by less count as alike, as a message's way takes time too."""
+Progress = Callable[[str, int, int], None]
+"""Called with what is being done, the bytes done and the total. Without the first, it is only a sign of life."""
+_log = logging.getLogger(__name__)
+
+
+@dataclass
+class _Source:
+    """`source.json`: the lead whose journal is being copied."""
+
+    lead: str = ""
+    base: int = 0
+    """Where that journal begins in ours, which has those of lost leads before it."""
+    attempt: int = 0
+
+
+class Mirror:
+    def __init__(self, folder: JobFolder, backend: Backend, progress: Progress) -> None:
+        self._folder, self._backend, self._progress = folder, backend, progress
+        self._source = load_if_there(folder.source, _Source) or _Source()
+        self._news = messages.News()
+        self._skew_s: float | None = None
+        self._events_at = self._checkpoints_at = time.monotonic()
+        self._small_results: tuple[Message, bytes] | None = None
+        self._host = backend if isinstance(backend, HostedBackend) else None
+        self._is_entering, self._is_new_job = bool(self._host), bool(self._host) and not folder.entered.exists()
+        self._channel = self._host.begin_entering(folder, brings_job=True) if self._host else connections.call(folder)
+
+    def close(self) -> None:
+        self._channel.close()
+
+    @property
+    def has_payload(self) -> bool:
+        return self._news.has_payload
+
+    @property
+    def has_new_lead(self) -> bool:
+        """Whether the lead is another than the one whose journal has been copied. Then `adopt` must come next."""
+        return self._news.lead not in ("", self._source.lead)
+
+    def sync(self, before: State, *, collects: bool) -> State | None:
+        """Wait a moment for news, and copy the journal. Returns the lead's state once the copy is that far."""
+        journal, source = self._folder.journal, self._source
+        offset = (journal.stat().st_size if journal.exists() else 0) - source.base
+        lingers = self._is_entering and self._is_new_job
+        self._ask(messages.Sync(source.lead, offset, self._news.version, collects, lingers))
+        if self._host and self._is_entering:
+            self._is_entering = False
+            self._host.finish_entering(self._folder, self._channel)
+        news, records = transfer.receive_past_chunks(
+            self._channel, self._folder.path, home.cache(), self._reporting("")
+        )
+        self._news = from_fields(news, messages.News)
+        self._small_results = self._channel.receive() if self._news.brings_results else None
+        if self.has_new_lead:
+            if source.lead and before.started:
+                return None
+            self.adopt(before.attempt)
+        with self._folder.journal.open("ab") as file:
+            file.write(records)
+        return None if self._news.is_behind else self._state()
+
+    def _state(self) -> State:
+        """The lead's state, with its times by this machine's clock."""
+        if self._skew_s is None:
+            skew_s = self._news.now - time.time()
+            self._skew_s = skew_s if abs(skew_s) > _SKEW_S else 0
+        state = from_fields(self._news.state, State)
+        return replace(
+            state,
+            attempt=max(state.attempt, self._source.attempt),
+            started=state.started and state.started - self._skew_s,
+            ended=state.ended and state.ended - self._skew_s,
+        )
+
+    def adopt(self, attempt: int, note: str = "") -> None:
+        """Copy the new lead's journal from now on, as that attempt, and drop what an earlier lead has begun to send."""
+        folder = self._folder
+        with Journal(folder.journal) as journal:
+            if note:
+                journal.append({"kind": "note", "text": note})
+        for path in (folder.results, folder.error, folder.returned_files):
+            for outdated in (path, path.with_name(f"{path.name}.arriving")):
+                outdated.unlink(missing_ok=True)
+        attempt = max(attempt, self._source.attempt)
+        self._source = _Source(self._news.lead, base=folder.journal.stat().st_size, attempt=attempt)
+        save(folder.source, self._source)
+
+    def deliver(self) -> bool:
+        """Send the payload, and to a new lead the checkpoints. Returns False while it is too early."""
+        folder, channel = self._folder, self._channel
+        if folder.lender.exists() and not self._borrow():
+            return False
+        self._ask(messages.Put(attempt=self._source.attempt))
+        if self._source.attempt:
+            checkpoints.send(channel, folder.checkpoints, self._reporting("Sending checkpoints"))
+        is_cached = bool(folder.spec.keep_warm or folder.spec.session) or self._backend.has_storage
+        size = ahead.send_while(folder.storing, channel, self._reporting(""))
+        size += transfer.send(channel, folder.path, self._reporting("Sending"), is_cached=is_cached)
+        if is_cached or folder.lender.exists():
+            folder.write_record(replace(folder.record, bytes_sent=size))
+        return True
+
+    def _borrow(self) -> bool:
+        """Have the lead fetch a sweep's inputs from the job that lends them. Returns False while it is too early."""
+        lender = JobFolder(self._folder.path.with_name(self._folder.lender.read_text()))
+        try:
+            if lender.state().status is Status.CREATED:
+                return False
+            request = self._way_to(lender)
+        except (OSError, TrainerError) as error:
+            _log.info("The inputs are sent from here, as the sweep's lender is out of reach: %s", error)
+            return True
+        self._ask(request)
+        while progress := self._channel.receive()[0]:
+            self._progress("Copying the sweep's inputs", progress["done"], progress["total"])
+        return True
+
+    def _way_to(self, lender: JobFolder) -> messages.Borrow:
+        backend, secret = choice.backend_of(lender), lender.secret.read_text()
+        if isinstance(self._backend, Introduces) and (host := self._backend.introduce(self._folder, lender)):
+            return messages.Borrow(host, backend.layout.port, secret)
+        with choice.call(lender, backend) as asking:
+            asking.send(messages.GetAddress().encode())
+            address = asking.receive()[0]
+        return messages.Borrow(address["host"], address["port"], secret)
+
+    def keep_up(self, state: State, *, with_checkpoints: bool) -> None:
+        """Copy what grows beside the journal: now and then, and at the end of an attempt."""
+        is_last, began = state.status.is_final or state.is_restarting, time.monotonic()
+        if self._news.has_event_files and (is_last or (state.started and began - self._events_at > _EVENTS_EVERY_S)):
+            self._copy_events()
+            self._events_at = time.monotonic()
+        may_have_some = state.status is Status.RUNNING or (state.status is Status.CREATED and state.attempt > 0)
+        if with_checkpoints and (state.is_restarting or (may_have_some and began > self._checkpoints_at)):
+            self._copy_checkpoints(self._reporting(""))
+            # The log waits meanwhile, so it gets at least as much of the time.
+            self._checkpoints_at = time.monotonic() + max(_CHECKPOINTS_EVERY_S, time.monotonic() - began)
+
+    def _copy_events(self) -> None:
+        self._ask(messages.GetEventFiles(have=event_files.sizes(self._folder.logdir)))
+        while (reply := self._channel.receive())[0]:
+            self._progress("", 0, 0)
+            event_files.write(self._folder.logdir, *reply)
+
+    def _copy_checkpoints(self, progress: transfer.Progress) -> None:
+        # A new lead has none of ours until it has its payload, and must not be taken to have deleted them.
+        if self._news.has_checkpoints and self.has_payload:
+            self._ask(messages.GetCheckpoints())
+            checkpoints.receive(self._channel, self._folder.checkpoints, progress)
+
+    def fetch_results(self) -> None:
+        self._copy_checkpoints(self._reporting("Fetching checkpoints"))
+        if not (self._small_results and transfer.take_results(*self._small_results, self._folder.path)):
+            self._ask(messages.Get())
+            transfer.receive(self._channel, self._folder.path, home.cache(), self._reporting("Fetching"))
+        if self._folder.data.exists():
+            home.cache().trim(self._folder.spec.store_size)
+
+    def release(self) -> bool:
+        """Let the worker forget the job. Returns whether it has been told."""
+        try:
+            self._ask(messages.Release())
+            if not self._host:  # Its instances are removed next. A warm worker can be left to hear it.
+                self._channel.receive()
+        except OSError:
+            return False
+        return True
+
+    def _ask(self, request: messages.Typed) -> None:
+        self._channel.send(request.encode())
+
+    def _reporting(self, verb: str) -> transfer.Progress:
+        return lambda done, total: self._progress(verb, done, total)
