@@ -6,7 +6,7 @@ from typing import TypeVar
 
 from ..errors import TrainerError
 from ..runtime.folder import disk
-from ..runtime.protocol.transfer import Progress
+from ..runtime.protocol.sync import Progress
 from ..runtime.protocol.wire import RefusedError
 
 Result = TypeVar("Result")

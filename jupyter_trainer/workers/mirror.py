@@ -161,12 +161,10 @@ class Mirror:
             self._checkpoints_at = time.monotonic() + max(_CHECKPOINTS_EVERY_S, time.monotonic() - began)
 
     def _copy_events(self) -> None:
-        self._ask(messages.GetEventFiles(have=event_files.sizes(self._folder.logdir)))
-        while (reply := self._channel.receive())[0]:
-            self._progress("", 0, 0)
-            event_files.write(self._folder.logdir, *reply)
+        self._ask(messages.GetEventFiles())
+        event_files.receive(self._channel, self._folder.logdir, self._reporting(""))
 
-    def _copy_checkpoints(self, progress: transfer.Progress) -> None:
+    def _copy_checkpoints(self, progress: Callable[[int, int], None]) -> None:
         # A new lead has none of ours until it has its payload, and must not be taken to have deleted them.
         if self._news.has_checkpoints and self.has_payload:
             self._ask(messages.GetCheckpoints())
@@ -193,5 +191,5 @@ class Mirror:
     def _ask(self, request: messages.Typed) -> None:
         self._channel.send(request.encode())
 
-    def _reporting(self, verb: str) -> transfer.Progress:
+    def _reporting(self, verb: str) -> Callable[[int, int], None]:
         return lambda done, total: self._progress(verb, done, total)

@@ -17,7 +17,7 @@ from ..jobs.sessions import SessionFolder, cause_in
 from ..runtime.folder import disk
 from ..runtime.folder.layout import load_if_there
 from ..runtime.folder.state import State
-from ..runtime.protocol import messages, transfer
+from ..runtime.protocol import messages, sync, transfer
 from ..runtime.protocol.wire import Channel
 from ..runtime.status import Status
 from . import connections
@@ -84,7 +84,7 @@ def renew(session: SessionFolder) -> bool:
 def save(session: SessionFolder, on_wait: Callable[[], None]) -> dict[str, Any] | None:
     """Have a live session write its variables out. Returns the `about` of that package, or None if it could not."""
 
-    def ask(progress: transfer.Progress) -> bytes:
+    def ask(progress: sync.Progress) -> bytes:
         with connections.call(session) as worker:
             worker.send(messages.Save().encode())
             while (reply := worker.receive())[0]:
@@ -98,10 +98,10 @@ def save(session: SessionFolder, on_wait: Callable[[], None]) -> dict[str, Any] 
     return dict(json.loads(about)) if about else None
 
 
-def bring_saved(session: SessionFolder, progress: transfer.Progress) -> None:
+def bring_saved(session: SessionFolder, progress: sync.Progress) -> None:
     """See to it that the session's folder here has what it has saved, starting its first host again if need be."""
 
-    def fetch(progress: transfer.Progress) -> None:
+    def fetch(progress: sync.Progress) -> None:
         with _call_or_revive(session) as worker:
             worker.send(messages.Get().encode())
             transfer.receive(worker, session.path, home.cache(), progress)

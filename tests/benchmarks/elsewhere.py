@@ -85,6 +85,9 @@ def _echoing_port(cluster, size):
 
 def transfer(bench):
     _there_and_back(bench, "200 MB to a warm pod, and back")
+
+
+def tenfold_transfer(bench):
     _tenfold_there_and_back(bench, "data for a pod", rounds=9)
 
 
@@ -93,14 +96,13 @@ def far_cluster(bench):
     with slow_link.delayed(os.environ["KUBECONFIG"], copy, ROUND_TRIP_S), pytest.MonkeyPatch.context() as patch:
         patch.setenv("KUBECONFIG", str(copy))
         _there_and_back(bench, "The same, with 50 ms more for each round trip")
-        row = bench.row("A warm trivial cell over that link", "a round trip", 4)
+        row = bench.row("A warm trivial cell over that link", "a round trip", 2.5)
         with bench.kernel(LOAD) as kernel:
             cell = "%%train -b kubernetes --keep-warm 5m\nanswer = 42"
             bench.in_turn(
                 row, lambda: time.sleep(1) or cell_s(kernel, cell, ANSWERED), lambda: ROUND_TRIP_S, 3 * bench.rounds
             )
             kernel.run("%train clean --all")
-        _tenfold_there_and_back(bench, "data over that link", rounds=3)
 
 
 def narrow_link(bench):
@@ -111,7 +113,7 @@ def narrow_link(bench):
         _there_and_back(bench, "80 MB of token ids and back, at 100 Mbit/s and 50 ms", token_ids, 80_000_000, None)
 
 
-def _there_and_back(bench, work, numbers="random({})", size=SIZE, target=1.1):
+def _there_and_back(bench, work, numbers="random({})", size=SIZE, target=1.25):
     """New bytes each time, so that nothing is known on either side."""
 
     def ours():

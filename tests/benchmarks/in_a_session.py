@@ -5,6 +5,7 @@ from bench import cell_s
 from on_this_machine import ANSWERED, IPYPARALLEL, LOAD
 
 from jupyter_trainer.jobs import home
+from tests.support.backends import configure, where
 
 TRIVIAL = "%%train --session s\nanswer = 42"
 KEEP = "%%train --session s\nbig = __import__('numpy').ones(250_000_000)"
@@ -17,7 +18,7 @@ def session(bench):
         process = psutil.Process(kernel.manager.provisioner.pid)
 
         def compare(work):
-            row = bench.row(work, "ipyparallel's `%%px`", 2)
+            row = bench.row(work, "ipyparallel's `%%px`", 1.5)
             ours, theirs = lambda: cell_s(kernel, TRIVIAL, ANSWERED), lambda: cell_s(peer, "%%px\nanswer = 42")
             bench.in_turn(row, ours, theirs, bench.rounds * ROUNDS)
             job = home.find(None)
@@ -32,11 +33,26 @@ def session(bench):
         peer.run("client.cluster.stop_cluster_sync()")
 
 
-def cluster_session(bench):
-    with bench.kernel(LOAD, "%train config -b kubernetes") as kernel:
+def _beside_px(bench, work, cell, target):
+    with bench.kernel(LOAD, cell) as kernel, bench.kernel(IPYPARALLEL, "client[:].activate()") as peer:
         bench.in_turn(
-            bench.row("Kubernetes, in a session", "a warm job", 0.5),
-            lambda: cell_s(kernel, TRIVIAL, ANSWERED),
-            lambda: cell_s(kernel, "%%train --keep-warm 5m\nanswer = 42", ANSWERED),
+            bench.row(work, "ipyparallel's `%%px`", target),
+            lambda: cell_s(kernel, cell, ANSWERED),
+            lambda: cell_s(peer, "%%px\nanswer = 42"),
             bench.rounds * ROUNDS,
         )
+        peer.run("client.cluster.stop_cluster_sync()")
+
+
+def new_process(bench):
+    _beside_px(bench, "A trivial local job, again", "%%train\nanswer = 42", 2.5)
+
+
+def ssh_session(bench):
+    configure(backend="ssh", **where("ssh"))
+    _beside_px(bench, "A trivial cell in a session over SSH", TRIVIAL, 2)
+
+
+def cluster_session(bench):
+    configure(backend="kubernetes")
+    _beside_px(bench, "A trivial cell in a session in a pod", TRIVIAL, 2)

@@ -34,6 +34,12 @@ def ssh_host(bench):
             lambda: seconds(_new_connection, "python3", "-c", "pass"),
         )
         bench.in_turn(
+            bench.row("SSH with `--keep-warm`", "`ssh HOST python3 -c pass`", 0.15),
+            lambda: cell_s(kernel, "%%train --keep-warm 1m\nanswer = 42", ANSWERED),
+            lambda: seconds(_new_connection, "python3", "-c", "pass"),
+            3 * bench.rounds,
+        )
+        bench.in_turn(
             bench.row("200 MB to an SSH host, and back", "`ssh HOST cat`", 1.25),
             there_and_back,
             lambda: seconds(lambda data: _new_connection("cat", data=data), os.urandom(SIZE)),

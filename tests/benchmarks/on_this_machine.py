@@ -90,12 +90,6 @@ def again(bench):
 
             # A rank that is at torch's rendezvous before rank 0 waits about half a second, in one run of four.
             bench.in_turn(bench.row(name, "submitit", target), back_to_back, theirs, 3 * bench.rounds)
-        peer.run(IPYPARALLEL)
-        for name, code, _, _ in works[:2]:
-            row, cell = bench.row(name, "ipyparallel"), f"{function(code)}answer = client[0].apply_sync(work)"
-            row.ours = bench.rows[name, "submitit"].ours
-            row.theirs = [cell_s(peer, cell, ANSWERED) for _ in range(bench.rounds + 1)][1:]
-        peer.run("client.cluster.stop_cluster_sync()")
 
 
 def _arrays(megabytes):
@@ -107,7 +101,7 @@ def _arrays(megabytes):
 
 
 def everyone(kernel):
-    """The kernel, and all that it has started: the warm server, the agent and the rank."""
+    """The kernel, and all that it has started: the worker, its template and the rank."""
     return lambda: [(own := psutil.Process(kernel.manager.provisioner.pid)), *own.children(recursive=True)]
 
 

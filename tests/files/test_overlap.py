@@ -20,16 +20,16 @@ DATA = "import os, time, zlib; data = os.urandom(60_000_000)"
 HELD_HASHING = """
 import errno, itertools, pathlib
 from jupyter_trainer.capture import naming
-from jupyter_trainer.runtime.protocol import transfer
+from jupyter_trainer.runtime.protocol import sync
 def held_digest(chunk, digest=naming.digest, calls=itertools.count(), go=pathlib.Path("../go")):
     if next(calls) >= 10:
         while not go.exists(): time.sleep(0.01)
         if go.read_text() == "full": raise OSError(errno.ENOSPC, "No space left on device")
     return digest(chunk)
-def noted_offer(*arguments, make_offer=transfer.make_offer, **options):
+def noted_offer(*arguments, make_offer=sync.send, **options):
     if size := make_offer(*arguments, **options): pathlib.Path("../has-sent").touch()
     return size
-naming.digest, transfer.make_offer = held_digest, noted_offer
+naming.digest, sync.send = held_digest, noted_offer
 """
 
 

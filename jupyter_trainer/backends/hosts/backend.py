@@ -16,7 +16,7 @@ from ...errors import OptionError, TrainerError
 from ...jobs.folder import JobFolder
 from ...runtime.hosts.folders import NAME
 from ...runtime.processes import python_command
-from ...runtime.protocol import ahead, transfer
+from ...runtime.protocol import ahead, sync, transfer
 from ...runtime.protocol.network import LOOPBACK
 from ...runtime.protocol.wire import Channel
 from ...runtime.worker.arguments import WorkerArgs
@@ -36,7 +36,7 @@ SETUP_FAILED = "The job's --setup has failed"
 _SHOWN_BYTES = 1 << 20
 
 
-def _send_payload(link: Link, channel: Channel, folder: JobFolder, progress: transfer.Progress) -> None:
+def _send_payload(link: Link, channel: Channel, folder: JobFolder, progress: sync.Progress) -> None:
     try:
         size = ahead.send_while(folder.storing, channel, progress)
         size += transfer.send(channel, folder.path, progress, is_cached=True)
@@ -123,7 +123,7 @@ class HostBackend(Backend):
             ):
                 shown.show_status(f"Sending {console.progress_bar(done, total)}")
 
-        def send(progress: transfer.Progress) -> None:
+        def send(progress: sync.Progress) -> None:
             link = self.link(host)
             with link.begin("stage", boot=list(boot), payload=payload, **job) as channel:
                 for data in boot.values():

@@ -9,7 +9,7 @@ from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
 
-from . import transfer
+from . import sync, transfer
 from .wire import Channel
 
 _LEAST_BYTES = 8 << 20
@@ -41,14 +41,14 @@ class NewChunks:
         if sum(new[name].st_size for name in oldest) < _LEAST_BYTES:
             self._looked_at = time.monotonic()
             return False
-        offer = {"files": {name: new[name].st_size for name in oldest}, "digests": {}, "is_ahead": True}
-        self.bytes_sent += transfer.make_offer(channel, self._folder, offer, goes_on=goes_on)
+        files = {name: [new[name].st_size] for name in oldest}
+        self.bytes_sent += sync.send(channel, self._folder, files, goes_on=goes_on, digests={}, is_ahead=True)
         if goes_on():
             self._done.update(oldest)
         return True
 
 
-def send_while(mark: Path, channel: Channel, progress: transfer.Progress) -> int:
+def send_while(mark: Path, channel: Channel, progress: sync.Progress) -> int:
     """Send a job's chunks for as long as that file of its folder exists. Returns the bytes sent."""
 
     def goes_on() -> bool:

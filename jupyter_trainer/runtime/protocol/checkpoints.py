@@ -1,4 +1,4 @@
-"""Mirrors a job's `checkpoint_dir` over a channel, while the job goes on writing there.
+"""Syncs a job's `checkpoint_dir`, while the job goes on writing there.
 
 A copy changes only at the end of a round, and never takes a file that is being written, so at worst it is
 as a crash would have left the original.
@@ -7,15 +7,14 @@ as a crash would have left the original.
 import hashlib
 import os
 import shutil
-from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path, PurePosixPath
-from typing import BinaryIO
 
 from ..folder import archives
 from ..folder.disk import is_inside
 from ..processes import files_being_written
-from .transfer import PIECE_BYTES, Progress
+from . import sync
+from .sync import Progress, unreported
 from .wire import Channel
 
 
@@ -39,46 +38,16 @@ def _contents(root: Path) -> tuple[dict[str, list[int]], dict[str, str]]:
     return files, links
 
 
-def send(channel: Channel, root: Path, progress: Progress | None = None) -> None:
+def send(channel: Channel, root: Path, progress: Progress = unreported) -> None:
     offered, links = _contents(root)
     # A file that is opened after this look is seen to have changed.
     busy = files_being_written()
     steady = {name: facts for name, facts in offered.items() if os.path.realpath(root / name) not in busy}
-    channel.send({"files": steady, "links": links, "busy": sorted(offered.keys() - steady.keys())})
-    wanted = {name: start for name, start in channel.receive()[0]["from"].items() if name in steady}
-    total, done = sum(steady[name][0] for name in wanted), sum(wanted.values())
-
-    def count(size: int) -> None:
-        nonlocal done
-        done += size
-        if progress:
-            progress(done, total)
-
-    for name, start in wanted.items():
-        try:
-            file = (root / name).open("rb")
-        except OSError:
-            channel.send({"is_whole": False})
-            continue
-        with file:
-            channel.send({"is_whole": _send_file(channel, file, start, steady[name], count)})
+    sync.send(channel, root, steady, progress, links=links, busy=sorted(offered.keys() - steady.keys()))
     channel.receive()
 
 
-def _send_file(channel: Channel, file: BinaryIO, start: int, facts: list[int], count: Callable[[int], None]) -> bool:
-    """Returns whether the file has been as `facts` say throughout."""
-    file.seek(start)
-    while True:
-        piece, now = file.read(PIECE_BYTES), os.fstat(file.fileno())
-        if [now.st_size, now.st_mtime_ns] != facts:
-            return False
-        if not piece:
-            return True
-        channel.send({}, piece)
-        count(len(piece))
-
-
-def receive(channel: Channel, root: Path, progress: Progress | None = None, *, deletes: bool = True) -> None:
+def receive(channel: Channel, root: Path, progress: Progress = unreported, *, deletes: bool = True) -> None:
     """With `deletes`, files that the other side no longer has go here too."""
     offer, staging = channel.receive()[0], root.with_name(f"{root.name}.arriving")
     have, old_links = _contents(root)
@@ -94,19 +63,7 @@ def receive(channel: Channel, root: Path, progress: Progress | None = None, *, d
     }
     for outdated in set(staging.glob("*")) - set(partials.values()):
         outdated.unlink()
-    starts = {name: path.stat().st_size if path.exists() else 0 for name, path in partials.items()}
-    channel.send({"from": starts})
-    total, done, arrived = sum(offered[name][0] for name in partials), sum(starts.values()), []
-    for name, partial in partials.items():
-        staging.mkdir(exist_ok=True)
-        partial.touch()
-        with partial.open("r+b") as file:
-            file.seek(starts[name])
-            while not (reply := channel.receive())[0]:
-                done += file.write(reply[1])
-                if progress:
-                    progress(done, total)
-        arrived += [name] * reply[0]["is_whole"]
+    arrived = list(sync.receive(channel, offered, partials, progress))
     is_complete = len(arrived) == len(partials)
     for name in have.keys() - offered.keys() - set(offer["busy"]) if deletes and is_complete else ():
         with suppress(FileNotFoundError):

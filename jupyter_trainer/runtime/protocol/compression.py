@@ -1,9 +1,9 @@
-"""Compresses a transfer's pieces, but only in time that would otherwise be spent waiting for a slow link."""
+"""Compresses a sync's pieces, but only in time that would otherwise be spent waiting for a slow link."""
 
 import time
 import zlib
 
-from .wire import Channel
+from .wire import Channel, Message
 
 _FAST_BYTES_PER_S = 40e6
 """A link that takes more is as fast as zlib is on weights."""
@@ -33,6 +33,6 @@ def _shrinks(piece: bytes) -> bool:
     return len(zlib.compress(sample, 1)) < _WORTHWHILE * len(sample)
 
 
-def receive_piece(channel: Channel) -> bytes:
+def receive_piece(channel: Channel) -> tuple[Message, bytes]:
     header, body = channel.receive()
-    return zlib.decompress(body) if header.get("is_compressed") else body
+    return header, zlib.decompress(body) if header.get("is_compressed") else body

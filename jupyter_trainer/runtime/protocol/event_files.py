@@ -11,7 +11,8 @@ from pathlib import Path, PurePosixPath
 from typing import Any
 
 from ..imports import when_imported
-from .wire import Message
+from . import sync
+from .wire import Channel, Message
 
 _PIECE_BYTES = 1 << 20
 
@@ -48,8 +49,25 @@ def sizes(root: Path) -> dict[str, int]:
     return found
 
 
+def send(channel: Channel, root: Path) -> None:
+    sync.send(channel, root, {name: [size] for name, size in sizes(root).items()})
+
+
+def receive(channel: Channel, root: Path, progress: sync.Progress) -> None:
+    """Make the copies in `root` as long as the files that `send` offers."""
+    files, have = channel.receive()[0]["files"], sizes(root)
+    places = {name: root / name for name in files if files[name][0] > have.get(name, 0) and _is_allowed(root, name)}
+    list(sync.receive(channel, files, places, progress))
+
+
+def _is_allowed(root: Path, name: str) -> bool:
+    with suppress(OSError, ValueError):  # The name cannot be a file's.
+        return is_event_file(name) and (root / name).resolve().is_relative_to(root.resolve())
+    return False
+
+
 def pieces(root: Path, have: dict[str, int]) -> Iterator[tuple[Message, bytes]]:
-    """What a copy with those sizes lacks, each piece with its `name` and `offset`. `have` follows along."""
+    """Yield what a node has yet to send, as records with a `name` and an `offset`. `have` follows along."""
     for name, size in sizes(root).items():
         while (offset := have.get(name, 0)) < size and (data := _read(root / name, offset)):
             have[name] = offset + len(data)
@@ -65,9 +83,9 @@ def _read(path: Path, offset: int) -> bytes:
 
 def write(root: Path, piece: Message, data: bytes) -> None:
     """Store a piece at its position, as nodes that share a volume all send the same file."""
-    with suppress(OSError, ValueError):  # The disk is full, or the name cannot be a file's.
-        path = root / piece["name"]
-        if is_event_file(path.name) and path.resolve().is_relative_to(root.resolve()):
+    with suppress(OSError):  # The disk is full.
+        if _is_allowed(root, piece["name"]):
+            path = root / piece["name"]
             path.parent.mkdir(parents=True, exist_ok=True)
             path.touch()
             with path.open("r+b") as file:

@@ -147,9 +147,7 @@ class GetCheckpoints(Typed, kind="checkpoints"):
 
 @dataclass
 class GetEventFiles(Typed, kind="events"):
-    """Answered with the pieces that event files of those sizes lack, and then an empty message."""
-
-    have: dict[str, int]
+    """Answered with a sync of the event files."""
 
 
 @dataclass

@@ -1,24 +1,18 @@
-"""Copies a job's files over a channel, going on from what has already arrived."""
+"""Syncs a job's payload and its results. They are written once, and their chunks are named by their contents."""
 
 import hashlib
 import io
 import re
 from collections.abc import Callable
 from contextlib import suppress
-from itertools import takewhile
 from pathlib import Path
 
 from ..folder.cache import Cache
 from ..folder.layout import write_atomically
-from .compression import PieceSender, receive_piece
+from . import sync
+from .sync import Progress, unreported
 from .wire import Channel, Message
 
-Progress = Callable[[int, int], None]
-"""Called with the bytes done and the total."""
-
-PIECE_BYTES = 1 << 20
-_STREAMED_BYTES = 1 << 18
-"""A piece is copied several times on its way, and for larger copies the allocator asks the system each time."""
 _RESULTS, _SMALL_BYTES = ("error", "returned.zip", "results"), 256 << 10
 _DIGEST = "[0-9a-f]{64}"
 _NAME = re.compile(rf"plan\.json|cell\.py|inputs|results|error|sent\.zip|returned\.zip|data/{_DIGEST}")
@@ -36,14 +30,14 @@ def listing(folder: Path) -> dict[str, int]:
     return {name: paths[name].stat().st_size for name in names}
 
 
-def send(channel: Channel, folder: Path, progress: Progress | None = None, *, is_cached: bool = False) -> int:
+def send(channel: Channel, folder: Path, progress: Progress = unreported, *, is_cached: bool = False) -> int:
     """Offer the folder's files to a `receive` on the other side. Returns the bytes sent, once they are stored.
 
     If that side `is_cached`, it may know the files of the working folder from an earlier job, as it does chunks.
     """
     offered = _in_order_of_loading(folder, listing(folder))
     digests = {"sent.zip": _digest_of(folder / "sent.zip")} if is_cached and "sent.zip" in offered else {}
-    size = make_offer(channel, folder, {"files": offered, "digests": digests}, progress)
+    size = sync.send(channel, folder, {name: [size] for name, size in offered.items()}, progress, digests=digests)
     channel.receive()
     return size
 
@@ -55,35 +49,6 @@ def _in_order_of_loading(folder: Path, sizes: dict[str, int]) -> dict[str, int]:
     named = (f"data/{name}" for name in re.findall(_DIGEST, (folder / "inputs").read_text("latin-1")))
     others = (name for name in sizes if not is_chunk(name))
     return {name: sizes[name] for name in (*others, *named, *sizes) if name in sizes}
-
-
-def make_offer(
-    channel: Channel,
-    folder: Path,
-    offer: Message,
-    progress: Progress | None = None,
-    goes_on: Callable[[], bool] = lambda: True,
-) -> int:
-    """Send what the other side wants of an offer, for as long as it `goes_on`. Returns the bytes sent."""
-    channel.send(offer)
-    offered: dict[str, int] = offer["files"]
-    wanted, pieces = channel.receive()[0]["from"], PieceSender(channel)
-    if not wanted.keys() <= offered.keys():
-        raise ConnectionError("the other side asked for a file that was not offered")
-    total, sent = sum(offered.values()), 0
-    there = total - sum(offered[name] - start for name, start in wanted.items())
-    for name, start in wanted.items():
-        with (folder / name).open("rb") as file:
-            file.seek(start)
-            while piece := file.read(_STREAMED_BYTES):
-                if not goes_on():
-                    channel.send({})  # An empty piece ends the offer.
-                    return sent
-                pieces.send(piece)
-                sent += len(piece)
-                if progress:
-                    progress(there + sent, total)
-    return sent
 
 
 def send_results(channel: Channel, folder: Path) -> None:
@@ -107,7 +72,7 @@ def take_results(message: Message, body: bytes, folder: Path) -> bool:
 def _digest_of(path: Path) -> str:
     checksum = hashlib.sha256()
     with path.open("rb") as file:
-        while piece := file.read(PIECE_BYTES):
+        while piece := file.read(1 << 20):
             checksum.update(piece)
     return checksum.hexdigest()
 
@@ -116,7 +81,7 @@ def receive(
     channel: Channel,
     folder: Path,
     cache: Cache,
-    progress: Progress | None = None,
+    progress: Progress = unreported,
     on_lacking_only_chunks: Callable[[], None] = lambda: None,
 ) -> None:
     """Take those of the offered files that neither the folder nor the cache has."""
@@ -128,7 +93,7 @@ def receive(
 
 
 def receive_past_chunks(
-    channel: Channel, folder: Path, cache: Cache, progress: Progress | None = None
+    channel: Channel, folder: Path, cache: Cache, progress: Progress = unreported
 ) -> tuple[Message, bytes]:
     """The next message, after any chunks that are sent ahead of it."""
     while (received := channel.receive())[0].get("is_ahead"):
@@ -141,11 +106,11 @@ def _take_offer(
     folder: Path,
     offer: Message,
     cache: Cache,
-    progress: Progress | None,
+    progress: Progress,
     on_lacking_only_chunks: Callable[[], None] = lambda: None,
 ) -> bool:
     """Returns False if the other side has ended the offer early."""
-    offered: dict[str, int] = offer["files"]
+    offered: sync.Files = offer["files"]
     digests = {name: name[5:] for name in offered if is_chunk(name)} | offer["digests"]
     if not all(map(_NAME.fullmatch, offered)) or not all(re.fullmatch(_DIGEST, each) for each in digests.values()):
         raise ConnectionError("the other side offered a file that is no part of a job")
@@ -153,27 +118,21 @@ def _take_offer(
         (folder / "data").mkdir(exist_ok=True)
     partials = {
         name: folder / f"{name}.arriving"
-        for name, size in offered.items()
+        for name, (size,) in offered.items()
         if not (folder / name).exists() and not (name in digests and cache.lend(digests[name], size, folder / name))
     }
-    starts = {name: path.stat().st_size if path.exists() else 0 for name, path in partials.items()}
-    channel.send({"from": starts})
-    total, done = sum(offered[name] for name in partials), sum(starts.values())
-    first_of_last_chunks = [None, *takewhile(is_chunk, reversed(partials))][-1]
-    for name, partial in partials.items():
-        if name == first_of_last_chunks:
-            on_lacking_only_chunks()
-        # By position, so that a connection that has been given up can only write the same bytes again.
-        partial.touch()
-        with partial.open("r+b") as file:
-            file.seek(starts[name])
-            while file.tell() < offered[name]:
-                if not (piece := receive_piece(channel)):
-                    return False
-                done += file.write(piece)
-                if progress:
-                    progress(done, total)
-        partial.replace(folder / name)
+    chunks = set(filter(is_chunk, partials))
+    others = partials.keys() - chunks
+    if chunks and not others:
+        on_lacking_only_chunks()
+    for name, due in zip(sync.receive(channel, offered, partials, progress), partials, strict=False):
+        if name != due:  # Results must never be there without their chunks.
+            raise ConnectionError(f"the other side no longer has {due}")
+        partials[name].replace(folder / name)
         if name in digests:
             cache.keep(digests[name], folder / name)
-    return True
+        if others == {name} and chunks:
+            on_lacking_only_chunks()
+        others.discard(name)
+        chunks.discard(name)
+    return not (others or chunks)

@@ -178,9 +178,7 @@ class Job:
             case messages.GetCheckpoints():
                 checkpoints.send(channel, layout.checkpoints)
             case messages.GetEventFiles():
-                for piece, data in event_files.pieces(layout.logdir, request.have):
-                    channel.send(piece, data)
-                channel.send({})
+                event_files.send(channel, layout.logdir)
             case messages.GetCell():
                 channel.send({}, layout.cell.read_bytes())
             case messages.GetAddress():

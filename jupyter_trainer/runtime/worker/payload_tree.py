@@ -14,6 +14,7 @@ from pathlib import Path
 from ..folder.cache import Cache
 from ..folder.layout import Layout
 from ..protocol import messages, network, transfer
+from ..protocol.sync import Progress, unreported
 from ..protocol.wire import Channel
 
 LARGE_BYTES = 8 << 20
@@ -72,6 +73,6 @@ def fetch(layout: Layout, cache: Cache, listener: socket.socket, place: Place) -
         has_tried.set()
 
 
-def fetch_from(source: Channel, layout: Layout, cache: Cache, progress: transfer.Progress | None = None) -> None:
+def fetch_from(source: Channel, layout: Layout, cache: Cache, progress: Progress = unreported) -> None:
     source.send(messages.Get(payload=True).encode())
     transfer.receive(source, layout.path, cache, progress)
