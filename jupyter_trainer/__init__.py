@@ -22,10 +22,10 @@ if TYPE_CHECKING:
         Runtime,
         SlurmBackendConfig,
         SshBackendConfig,
-        Sweep,
         TrainerClient,
         TrainJobTemplate,
     )
+    from .sweeps.sweep import Sweep
 
 __all__ = [
     "Annotations",
@@ -65,7 +65,7 @@ def __getattr__(name: str) -> Any:
 
     if hasattr(shell(), "kernel"):
         import_module(".frontend.cards", __name__).register(shell())
-    return getattr(import_module(".client", __name__), name)
+    return getattr(import_module(".sweeps.sweep" if name == "Sweep" else ".client", __name__), name)
 
 
 def load_ipython_extension(shell: Any) -> None:

@@ -10,10 +10,10 @@ from filelock import FileLock
 
 from jupyter_trainer.client import warm
 from jupyter_trainer.client.registry import stored_jobs
-from jupyter_trainer.client.sessions import upkeep
 from jupyter_trainer.jobs import sessions
 from jupyter_trainer.options import config
 from jupyter_trainer.options.spec import all_options, backend_entry_points
+from jupyter_trainer.sessions import upkeep
 from tests.support import plugins, tiers
 from tests.support.backends import (
     HOST_PYTHON,

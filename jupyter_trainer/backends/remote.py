@@ -14,7 +14,7 @@ from ..runtime.folder.layout import Layout
 from ..runtime.protocol import transfer
 from ..runtime.status import EXIT_CODES, Status
 from ..runtime.variables.bytecode import RELEASE
-from ..runtime.worker.workdir import BOOT_ENV, BOOT_JOB, BOOT_SECRET
+from ..runtime.worker.files.workdir import BOOT_ENV, BOOT_JOB, BOOT_SECRET
 from . import bundle
 from .instance_layout import InstanceLayout
 

@@ -10,7 +10,6 @@ from ..backends.configs import (
 )
 from .configs import Annotations, CustomTrainer, Labels, Name, TrainJobTemplate
 from .job import Job
-from .sweep import Sweep
 from .trainer_client import TrainerClient
 
 __all__ = [
@@ -25,7 +24,6 @@ __all__ = [
     "Runtime",
     "SlurmBackendConfig",
     "SshBackendConfig",
-    "Sweep",
     "TrainJobTemplate",
     "TrainerClient",
 ]

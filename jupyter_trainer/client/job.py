@@ -26,12 +26,14 @@ from ..runtime.status import Status
 from ..workers import supervision
 from ..workers.choice import backend_of
 from ..workers.phase import Phase
-from . import bindings, delivery, stopping, tensorboards
+from . import stopping
 from .debugging.opening import open_session
 from .debugging.session import DebugSession
 from .lead_calls import LeadCalls
-from .tensorboards import TensorBoard
-from .tunnels import Tunnel, check_port
+from .ports import tensorboards
+from .ports.tensorboards import TensorBoard
+from .ports.tunnels import Tunnel, check_port
+from .results import bindings, delivery
 
 POLL_S = 0.01
 _UNSTICK_S = 3
@@ -276,7 +278,7 @@ class Job:
                 f"Job {self.name} did not finish ({state.reason}). These are its variables from when it ended."
             )
         if self.folder.spec.session:
-            from .sessions import fetching  # It starts jobs of its own.
+            from ..sessions import fetching  # It starts jobs of its own.
 
             brought = fetching.bring_results(self, shell.user_ns)
             fetching.fetch(names, shell.user_ns) if names else None

@@ -13,11 +13,11 @@ from ..jobs import logs
 from ..options import config
 from ..options.values import as_job_name
 from ..runtime.status import Status
-from . import delivery
 from .configs import Annotations, CustomTrainer, Labels, Name
 from .job import POLL_S, Event, Job
 from .registry import all_jobs, find_job
-from .submission import Submission
+from .results import delivery
+from .submitting.submission import Submission
 
 
 class TrainerClient:

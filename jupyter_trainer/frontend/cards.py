@@ -12,9 +12,9 @@ from html import escape
 from typing import Any
 
 from .. import console
-from ..client import tensorboards
 from ..client.debugging import offers
 from ..client.job import Job
+from ..client.ports import tensorboards
 from ..errors import JobNotFoundError, TrainerError
 from ..jobs import home
 from ..jobs.json_types import CardFacts

@@ -5,7 +5,7 @@ from pathlib import Path
 import humanize
 
 from ..capture.files import SentFiles
-from ..client.submission import Submission
+from ..client.submitting.submission import Submission
 from .tables import table
 
 

@@ -7,7 +7,7 @@ from ..capture import stale
 from ..capture.session import reach
 from ..capture.session import tie as ties
 from ..capture.session.placeholder import placeholders
-from ..client.sessions import fetching, replies
+from ..sessions import fetching, replies
 
 _refusals: list[BaseException] = []
 

@@ -11,10 +11,9 @@ from .. import console, interrupts
 from ..capture.results import Results
 from ..capture.session.stand_in import StandIn
 from ..capture.source import cache_in
-from ..client import delivery
 from ..client.job import POLL_S, Job
-from ..client.relayed import Orders
-from ..client.sessions import fetching, replies
+from ..client.results import delivery
+from ..client.results.library_orders import Orders
 from ..errors import TrainerError
 from ..jobs.logs import Interleaver, rank_prefix
 from ..runtime.folder.journal import JournalReader
@@ -23,6 +22,7 @@ from ..runtime.libraries import relay
 from ..runtime.protocol.wire import Message
 from ..runtime.status import Status
 from ..runtime.variables.ledger import Ledger
+from ..sessions import fetching, replies
 from ..workers import supervision
 from .cards import Card, is_over_at_once
 from .debugging.offer import Offer

@@ -5,7 +5,7 @@ from typing import Any
 
 from .. import console
 from ..capture.session import tie as ties
-from ..client import bindings
+from ..client.results import bindings
 from ..runtime.variables import drops
 
 

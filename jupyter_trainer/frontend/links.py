@@ -5,7 +5,7 @@ import time
 
 from .. import console
 from ..client.job import Job
-from ..client.tunnels import Opened
+from ..client.ports.tunnels import Opened
 from ..errors import TrainerError
 
 

@@ -16,12 +16,9 @@ from ..capture.pip_lines import with_packages_of
 from ..capture.session.placeholder import placeholders
 from ..capture.session.reach import needs_of_job
 from ..capture.source import Source, cell_source
-from ..client import bindings, sweeping
 from ..client.job import Job
-from ..client.sessions import fetching, shape
-from ..client.sessions.submission import SessionSubmission, catch_up
-from ..client.submission import Submission
-from ..client.sweep import Sweep
+from ..client.results import bindings
+from ..client.submitting.submission import Submission
 from ..jobs import home, sessions
 from ..options import config
 from ..options.line import Line
@@ -31,6 +28,10 @@ from ..runtime.folder.plan import CHOICES
 from ..runtime.libraries import in_notebook
 from ..runtime.variables import own_modules
 from ..runtime.variables.ledger import Ledger
+from ..sessions import fetching, shape
+from ..sessions.submission import SessionSubmission, catch_up
+from ..sweeps import scheduler
+from ..sweeps.sweep import Sweep
 from . import cards, commands, dry_run, fetch_on_use, letting_go, sweeps
 from .debugging.bridge import Bridge
 from .debugging.offer import remember_cell, with_gutter_breakpoints
@@ -94,7 +95,7 @@ def _run_cell(shell: Any, line: str, cell: str) -> Any:
     spec, source = config.resolve(given), _source_of(cell, shell)
     submission = Submission(_fitted(spec, source, shell))
     _fetch_for(source, spec.inputs, namespace)
-    choices = sweeping.choices_of(spec, namespace)
+    choices = scheduler.choices_of(spec, namespace)
     also, extra = ([*spec.inputs, CHOICES], {CHOICES: choices}) if choices else (list(spec.inputs), None)
     payload = Payload(source, namespace, also, extra, is_portable=submission.backend.is_remote)
     if unread := [name for name in choices if name not in {*payload.needs.certain, *payload.needs.possible}]:
@@ -174,7 +175,7 @@ def _see_through(job: Job, submission: Submission, ledger: Ledger | None, shell:
 
 
 def _run_sweep(submission: Submission, choices: dict[str, list[Any]], namespace: dict[str, Any]) -> None:
-    spec, sweep = submission.spec, sweeping.start(submission, choices)
+    spec, sweep = submission.spec, scheduler.start(submission, choices)
     for job in sweep.jobs:
         bindings.remember(job.folder.path, namespace)
     if spec.bind_as:

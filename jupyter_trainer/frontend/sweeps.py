@@ -1,9 +1,9 @@
 """Shows a sweep as a comparison of its trials, and waits for it."""
 
 from .. import console, interrupts
-from ..client.sweep import Sweep, mode_for
 from ..errors import TrainerError
 from ..runtime.status import Status
+from ..sweeps.sweep import Sweep, mode_for
 from .comparisons import Board
 
 

@@ -6,8 +6,8 @@ from collections import OrderedDict, deque
 from contextlib import suppress
 from typing import Any
 
-from ..client import tensorboards
 from ..client.job import Job
+from ..client.ports import tensorboards
 from ..jobs import json_types
 from ..jobs.curves import MAX_LINES, Charts
 from ..jobs.log_window import LINES, LogWindow

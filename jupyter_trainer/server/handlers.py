@@ -15,12 +15,12 @@ from ..client import warm
 from ..client.debugging import offers
 from ..client.job import Job
 from ..client.registry import discover, stored_jobs
-from ..client.sessions import ending, upkeep
 from ..errors import JobNotFoundError, OptionError, TrainerError
 from ..frontend import comparisons
 from ..frontend.views import JobView
 from ..runtime import limits
 from ..runtime.status import Status
+from ..sessions import ending, upkeep
 from . import gpu_sources
 from .job_index import JobIndex
 

@@ -14,13 +14,13 @@ from .. import console
 from ..client import warm
 from ..client.comparison import Run
 from ..client.job import Job
-from ..client.sessions import upkeep
 from ..errors import JobNotFoundError, TrainerError
 from ..frontend import tables
 from ..frontend.views import JobView
 from ..jobs import home
 from ..jobs.folder import JobFolder
 from ..runtime.status import Status
+from ..sessions import upkeep
 
 _ROUND_S, _VIEWS, _RUNS = 2, 32, 2000
 _ROUNDS_PER_SURVEY = 15

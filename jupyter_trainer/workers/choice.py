@@ -10,8 +10,8 @@ from ..options.spec import JobSpec
 from ..runtime.protocol.wire import Channel
 from ..version import __version__
 from . import connections
-from .hosted import HostedBackend
 from .pools import PooledBackend
+from .reuse import ReusingBackend
 from .sessions import SessionBackend
 
 _KEEP_WARM_HERE_S = 300
@@ -48,7 +48,7 @@ def _hosted(backend: Backend) -> Backend:
 
 def call(folder: JobFolder, backend: Backend) -> Channel:
     """Open a channel for requests about a job that its worker has. Raises `OSError` or `TrainerError`."""
-    if not isinstance(backend, HostedBackend):
+    if not isinstance(backend, ReusingBackend):
         return connections.call(folder)
     channel = backend.begin_entering(folder, brings_job=False)
     backend.finish_entering(folder, channel)

@@ -17,7 +17,7 @@ from ..runtime.protocol import ahead, checkpoints, event_files, messages, transf
 from ..runtime.protocol.wire import Message
 from ..runtime.status import Status
 from . import choice, connections
-from .hosted import HostedBackend
+from .reuse import ReusingBackend
 
 _EVENTS_EVERY_S, _CHECKPOINTS_EVERY_S = 1, 2
 _SKEW_S = 5
@@ -45,9 +45,12 @@ class Mirror:
         self._skew_s: float | None = None
         self._events_at = self._checkpoints_at = time.monotonic()
         self._small_results: tuple[Message, bytes] | None = None
-        self._host = backend if isinstance(backend, HostedBackend) else None
-        self._is_entering, self._is_new_job = bool(self._host), bool(self._host) and not folder.entered.exists()
-        self._channel = self._host.begin_entering(folder, brings_job=True) if self._host else connections.call(folder)
+        self._reusing = backend if isinstance(backend, ReusingBackend) else None
+        self._is_entering = bool(self._reusing)
+        """Whether the worker's answer to `Enter` is still to be read."""
+        self._channel = (
+            self._reusing.begin_entering(folder, brings_job=True) if self._reusing else connections.call(folder)
+        )
 
     def close(self) -> None:
         self._channel.close()
@@ -65,11 +68,11 @@ class Mirror:
         """Wait a moment for news, and copy the journal. Returns the lead's state once the copy is that far."""
         journal, source = self._folder.journal, self._source
         offset = (journal.stat().st_size if journal.exists() else 0) - source.base
-        lingers = self._is_entering and self._is_new_job
+        lingers = self._is_entering and not self._folder.entered.exists()
         self._ask(messages.Sync(source.lead, offset, self._news.version, collects, lingers))
-        if self._host and self._is_entering:
+        if self._reusing and self._is_entering:
             self._is_entering = False
-            self._host.finish_entering(self._folder, self._channel)
+            self._reusing.finish_entering(self._folder, self._channel)
         news, records = transfer.receive_past_chunks(
             self._channel, self._folder.path, home.cache(), self._reporting("")
         )
@@ -182,7 +185,7 @@ class Mirror:
         """Let the worker forget the job. Returns whether it has been told."""
         try:
             self._ask(messages.Release())
-            if not self._host:  # Its instances are removed next. A warm worker can be left to hear it.
+            if not self._reusing:  # Its instances are removed next. A warm worker can be left to hear it.
                 self._channel.receive()
         except OSError:
             return False

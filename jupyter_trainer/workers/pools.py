@@ -28,7 +28,7 @@ from ..runtime.folder.layout import load, save
 from ..runtime.folder.plan import Plan, Project
 from ..version import __version__
 from . import connections, inheritance
-from .hosted import HostedBackend
+from .reuse import ReusingBackend
 
 _PER_JOB = names_in("Variables", "Watching", "Running") | {
     *("name", "profile", "nproc", "packages", "requirements", "include", "exclude", "no_send"),
@@ -102,7 +102,7 @@ def _leasing() -> FileLock:
     return FileLock(home.private_folder("pools") / "leasing.lock")
 
 
-class PooledBackend(HostedBackend):
+class PooledBackend(ReusingBackend):
     """Runs a job in a pool of warm workers, which then wait `keep_warm_s` for another."""
 
     def __init__(self, inner: Backend, keep_warm_s: float) -> None:

@@ -13,10 +13,10 @@ from ..runtime.folder.plan import InSession, Plan
 from ..runtime.protocol import messages
 from ..runtime.status import Status
 from . import connections, session_workers
-from .hosted import HostedBackend
+from .reuse import ReusingBackend
 
 
-class SessionBackend(HostedBackend):
+class SessionBackend(ReusingBackend):
     """Runs a job in its session. The session's folder exists before its first job starts."""
 
     def review(self, also_noted: frozenset[str] = frozenset()) -> list[str]:

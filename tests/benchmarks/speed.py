@@ -17,8 +17,8 @@ from bench import Bench
 
 from jupyter_trainer.client import warm
 from jupyter_trainer.client.registry import stored_jobs
-from jupyter_trainer.client.sessions import upkeep
 from jupyter_trainer.jobs import home, sessions
+from jupyter_trainer.sessions import upkeep
 from tests.support import devices
 from tests.support.backends import IMAGE, remove_package_volumes, why_absent
 

@@ -14,7 +14,7 @@ from jupyter_trainer.runtime.folder.cache import Cache
 from jupyter_trainer.runtime.folder.layout import Layout
 from jupyter_trainer.runtime.protocol import messages, network, transfer
 from jupyter_trainer.runtime.protocol.wire import Channel
-from jupyter_trainer.runtime.worker import payload_tree
+from jupyter_trainer.runtime.worker.files import payload_tree
 
 
 def test_caller_with_another_secret_cannot_stop_a_job():

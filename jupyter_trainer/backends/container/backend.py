@@ -14,7 +14,7 @@ from ...jobs.folder import JobFolder
 from ...runtime.folder.layout import load, load_if_there, save
 from ...runtime.folder.plan import Plan, Project
 from ...runtime.protocol.wire import Stream
-from ...runtime.worker.workdir import describe_out_of_memory
+from ...runtime.worker.files.workdir import describe_out_of_memory
 from .. import environment, gpus, orphans, remote
 from ..base import MASK, Backend, Finding, Observation
 from ..capacity import Capacity

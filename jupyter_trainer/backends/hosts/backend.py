@@ -20,7 +20,7 @@ from ...runtime.protocol import ahead, sync, transfer
 from ...runtime.protocol.network import LOOPBACK
 from ...runtime.protocol.wire import Channel
 from ...runtime.worker.arguments import WorkerArgs
-from ...runtime.worker.workdir import BOOT_ENV
+from ...runtime.worker.files.workdir import BOOT_ENV
 from .. import bundle, orphans, remote
 from ..base import Backend, Finding
 from ..instance_layout import version_check

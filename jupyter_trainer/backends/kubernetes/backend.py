@@ -13,7 +13,7 @@ from ...jobs.folder import JobFolder, Record
 from ...options.spec import names_in
 from ...runtime.folder.layout import from_json, load_if_there, save
 from ...runtime.protocol.wire import Stream
-from ...runtime.worker.workdir import BOOT_SECRET
+from ...runtime.worker.files.workdir import BOOT_SECRET
 from .. import orphans, remote
 from ..base import MASK, Backend, Finding, Observation
 from ..capabilities import DiscoveredJob, Runtime

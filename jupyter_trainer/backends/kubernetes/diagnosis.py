@@ -6,7 +6,7 @@ from datetime import datetime
 
 from ...errors import last_line
 from ...options.spec import JobSpec
-from ...runtime.worker.workdir import describe_out_of_memory
+from ...runtime.worker.files.workdir import describe_out_of_memory
 from .. import remote
 from ..base import Observation
 from .kinds import KINDS, REPLICA_INDEX

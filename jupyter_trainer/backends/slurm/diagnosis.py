@@ -5,7 +5,7 @@ from typing import Any
 
 from ...options.spec import JobSpec
 from ...runtime.hosts.slurm import ENDED
-from ...runtime.worker.workdir import describe_out_of_memory
+from ...runtime.worker.files.workdir import describe_out_of_memory
 from .. import remote
 from ..base import Observation
 from .script import BEGINS, NO_RUNNER

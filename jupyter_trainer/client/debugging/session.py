@@ -13,7 +13,7 @@ from typing import Any
 
 from ...errors import TrainerError
 from ...runtime.protocol.network import LOOPBACK
-from ..tunnels import Tunnel
+from ..ports.tunnels import Tunnel
 from . import launch_json
 
 

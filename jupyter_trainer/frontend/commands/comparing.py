@@ -7,9 +7,10 @@ from pathlib import Path
 from humanize import naturalsize
 
 from ... import console
-from ...client import comparison, handover
+from ...client import comparison
 from ...client.job import Job
 from ...client.registry import find_jobs, stored_jobs
+from ...client.results import saved_jobs
 from ...errors import JobNotFoundError
 from ..comparisons import Board, text_of
 from .table import Call, command
@@ -50,7 +51,7 @@ def _diff(call: Call) -> None:
 def _save(call: Call) -> None:
     """Write a job that has ended to one file, for `load`."""
     job, path = call.job(), Path(call.expand(call.arguments.output)).expanduser()
-    handover.save(job, path)
+    saved_jobs.save(job, path)
     has = (
         "cell and output; its variables stay with its session"
         if job.folder.spec.session
@@ -62,7 +63,7 @@ def _save(call: Call) -> None:
 @command("load", "saved")
 def _load(call: Call) -> None:
     """Store a job from a file that `save` has written."""
-    job = handover.load(Path(call.expand(call.arguments.saved)).expanduser())
+    job = saved_jobs.load(Path(call.expand(call.arguments.saved)).expanduser())
     console.answer(
         f"Job {job.name} is loaded. `get`, `logs`, `compare` and `diff` only read it. Pulling it or attaching to it "
         "runs its code, so do that only if you trust whoever saved it."

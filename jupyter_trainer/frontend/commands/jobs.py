@@ -9,12 +9,12 @@ from typing import Any
 
 import humanize
 
-from ... import console, interrupts
+from ... import cleaning, console, interrupts
 from ...backends import orphans
 from ...backends.configs import arena_options
-from ...client import cleaning, warm
+from ...client import warm
 from ...client.registry import all_jobs
-from ...client.submission import Submission
+from ...client.submitting.submission import Submission
 from ...errors import OptionError
 from ...jobs import logs
 from ...options import config, values

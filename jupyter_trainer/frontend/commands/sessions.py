@@ -5,8 +5,8 @@ from typing import Any
 from humanize import naturalsize
 
 from ... import console
-from ...client.sessions import ending, fetching, upkeep
 from ...errors import OptionError
+from ...sessions import ending, fetching, upkeep
 from ..tables import span, table
 from .table import Call, command
 

@@ -6,7 +6,7 @@ from dataclasses import replace
 from ... import backends, console
 from ...backends.base import Finding
 from ...backends.capabilities import HasVolumes
-from ...client import trial
+from ...client.submitting import trial
 from ...errors import OptionError, TrainerError
 from ...jobs.diagnostics import catching_faults
 from ...options import config

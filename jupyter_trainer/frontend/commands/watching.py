@@ -6,13 +6,14 @@ from collections.abc import Callable
 from typing import Any
 
 from ... import console
-from ...client import availability, pods, warm
+from ...client import availability, warm
 from ...client.debugging.session import DebugSession
+from ...client.ports import pods
+from ...client.ports.tunnels import Tunnel
 from ...client.registry import all_jobs, find_job, find_jobs
-from ...client.sessions import upkeep
-from ...client.tunnels import Tunnel
 from ...errors import OptionError
 from ...options import config, values
+from ...sessions import upkeep
 from .. import top
 from ..debugging.offer import instructions
 from ..links import hand_over

@@ -16,9 +16,9 @@ from ..folder.plan import Plan
 from ..processes import reap_orphans
 from ..protocol import messages
 from .arguments import WorkerArgs
+from .files.tidying import working_folders
 from .ranks import Ranks
 from .templates import Templates
-from .tidying import working_folders
 
 _LEAVING_S = 10
 _OF_THE_INSTANCE = ("CUDA_VISIBLE_DEVICES", "CUDA_DEVICE_ORDER")

@@ -13,7 +13,7 @@ from ..protocol import ahead, checkpoints, event_files, messages, network, trans
 from ..protocol.tunnels import Switchboard
 from ..protocol.wire import Channel, GoneError, Message
 from ..status import Status
-from . import payload_tree
+from .files import payload_tree
 from .instance import Instance, Task
 from .lead import Lead
 from .node import Node

@@ -17,8 +17,8 @@ from ..folder.plan import Plan
 from ..processes import RUNTIME_ROOT, adopt_orphans, kill_descendants, python_command
 from . import packages
 from .arguments import WorkerArgs
+from .files.workdir import settle_in
 from .first import AGAIN, FirstWorker
-from .workdir import settle_in
 
 
 def main() -> NoReturn:

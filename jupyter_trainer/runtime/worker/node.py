@@ -25,12 +25,12 @@ from ..protocol import messages
 from ..protocol.wire import Message
 from ..rank import link
 from . import frameworks, packages
+from .files.workdir import Workdir
 from .instance import Instance, Task
 from .ranks import GONE, Process, Rank, Ranks
 from .templates import ForkedRank
 from .usage import Meter
 from .watching import Watcher
-from .workdir import Workdir
 
 EXIT_GRACE_S = 15
 _SLOW_INSTALL_S = 20

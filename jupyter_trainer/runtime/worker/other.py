@@ -16,8 +16,8 @@ from ..protocol import checkpoints, messages, network, tunnels
 from ..protocol.connection import Connection
 from ..protocol.wire import Channel, Message
 from ..status import TERMINATED
-from . import payload_tree
 from .arguments import WorkerArgs
+from .files import payload_tree
 from .first import AGAIN
 from .instance import Instance, Task
 from .lead import TERM_GRACE_S

@@ -1,0 +1,1 @@
+"""Leads ports of this machine to a job's, and starts TensorBoard."""

@@ -1,0 +1,117 @@
+"""Loopback ports on this machine that lead to a job's ports."""
+
+import json
+import socket
+import threading
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from contextlib import suppress
+from html import escape
+from typing import Self
+
+from ...errors import OptionError, TrainerError
+from ...runtime.protocol.network import LOOPBACK
+
+_LOOK_S = 0.25
+
+
+def check_port(port: object) -> None:
+    if not (isinstance(port, int) and 0 < port < 65536):
+        raise OptionError(f"{port!r} is no port. Give a number from 1 to 65535.")
+
+
+class Opened(ABC):
+    """Something that is served on a loopback `port` until `close`, or until this process ends."""
+
+    title: str
+    port: int
+
+    @property
+    def url(self) -> str:
+        return f"http://{LOOPBACK}:{self.port}/"
+
+    @property
+    @abstractmethod
+    def is_open(self) -> bool: ...
+
+    @abstractmethod
+    def close(self) -> None:
+        """May be repeated."""
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *error: object) -> None:
+        self.close()
+
+    def __repr__(self) -> str:
+        return f"{self.title} is at {self.url}" if self.is_open else f"{self.title} is closed."
+
+    def _repr_html_(self) -> str | None:
+        """In JupyterLab the link runs a command, as only the browser knows the way through Jupyter's proxy."""
+        arguments = escape(json.dumps({"port": self.port, "title": self.title}))
+        command = f'data-commandlinker-command="jupyter-trainer:open-port" data-commandlinker-args="{arguments}"'
+        link = f'<a href="{self.url}" target="_blank" {command}>{self.url}</a>'
+        return f"<p>{escape(self.title)} is at {link}</p>" if self.is_open else None
+
+
+def _listen(ports: list[int]) -> socket.socket:
+    """On the first of them that is free. 0 is any."""
+    for port in ports:
+        check_port(port or 1)
+        try:
+            return socket.create_server((LOOPBACK, port))
+        except OSError as error:
+            cause = str(error.strerror).partition(" (")[0]
+    raise TrainerError(f"Port {port} of this machine cannot be used: {cause}. Choose another, or leave it out.")
+
+
+class Tunnel(Opened):
+    """Each connection gets a stream of its own, so the port outlives any that breaks.
+
+    `carry` serves one connection in a thread. The tunnel closes by itself once `is_over`.
+    """
+
+    usual_port = 0
+    """Taken if no port is asked for and it is free."""
+
+    def __init__(
+        self,
+        title: str,
+        carry: Callable[[socket.socket], None],
+        local_port: int = 0,
+        is_over: Callable[[], bool] = bool,
+    ) -> None:
+        self._listener = _listen([local_port] if local_port else [self.usual_port, 0])
+        self.title, self.port = title, self._listener.getsockname()[1]
+        self._carry, self._is_over = carry, is_over
+        self._connections: set[socket.socket] = set()
+        self._is_closing = False
+        self._thread = threading.Thread(target=self._accept, name=f"tunnel {self.port}", daemon=True)
+        self._thread.start()
+
+    @property
+    def is_open(self) -> bool:
+        return self._thread.is_alive()
+
+    def close(self) -> None:
+        self._is_closing = True
+        self._thread.join()
+        for connection in list(self._connections):
+            with suppress(OSError):  # It is closed already.
+                connection.shutdown(socket.SHUT_RDWR)
+
+    def _accept(self) -> None:
+        with self._listener, suppress(TrainerError):  # The job has been deleted.
+            self._listener.settimeout(_LOOK_S)
+            while not self._is_closing and not self._is_over():
+                with suppress(OSError):  # Nobody has called.
+                    connection = self._listener.accept()[0]
+                    self._connections.add(connection)
+                    threading.Thread(target=self._serve, args=(connection,), daemon=True).start()
+
+    def _serve(self, connection: socket.socket) -> None:
+        with connection, suppress(OSError, TrainerError):  # The caller sees its connection close.
+            connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+            self._carry(connection)
+        self._connections.discard(connection)

@@ -1,0 +1,1 @@
+"""From options and some work to a started job."""

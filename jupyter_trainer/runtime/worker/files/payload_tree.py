@@ -1,0 +1,78 @@
+"""Spreads a large payload from node to node, so that none sends it more than twice.
+
+Nodes take places in a binary tree in the order in which they ask the lead, which is its root. Whatever a node
+fails to get from its parent, it then gets from the lead.
+"""
+
+import socket
+import threading
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+
+from ...folder.cache import Cache
+from ...folder.layout import Layout
+from ...protocol import messages, network, transfer
+from ...protocol.sync import Progress, unreported
+from ...protocol.wire import Channel
+
+LARGE_BYTES = 8 << 20
+_CHILDREN = 2
+
+
+def is_worthwhile(nodes: int) -> bool:
+    return nodes > 1 + _CHILDREN
+
+
+@dataclass
+class Place:
+    """How a node reaches its lead, and how its children reach it."""
+
+    address: str
+    secret: bytes
+    call_lead: Callable[[], Channel]
+
+
+class Tree:
+    """The lead's list of who has asked."""
+
+    def __init__(self, folder: Path) -> None:
+        self._folder, self._placing = folder, threading.Lock()
+        self._places = [messages.Source()]
+
+    def parent_of(self, node: messages.Source) -> messages.Source:
+        """Give the node the next place. A parent without a port is the lead."""
+        if sum(transfer.listing(self._folder).values()) < LARGE_BYTES:
+            return messages.Source()
+        with self._placing:
+            self._places.append(node)
+            return self._places[(len(self._places) - 2) // _CHILDREN]
+
+
+def fetch(layout: Layout, cache: Cache, listener: socket.socket, place: Place) -> None:
+    """Get the payload, and pass it on to the children that call on `listener`."""
+    has_tried = threading.Event()
+
+    def pass_on(child: Channel) -> None:
+        child.receive()
+        has_tried.wait()
+        transfer.send(child, layout.path)
+
+    network.serve(listener, place.secret, pass_on)
+    try:
+        with place.call_lead() as lead:
+            lead.send(messages.Source(place.address, listener.getsockname()[1]).encode())
+            parent = messages.decode(lead.receive()[0])
+        if isinstance(parent, messages.Source) and parent.port:
+            with suppress(OSError), network.dial(parent.host, parent.port, place.secret) as source:  # The lead has it.
+                fetch_from(source.open(), layout, cache)
+        with place.call_lead() as lead:
+            fetch_from(lead, layout, cache)
+    finally:
+        has_tried.set()
+
+
+def fetch_from(source: Channel, layout: Layout, cache: Cache, progress: Progress = unreported) -> None:
+    source.send(messages.Get(payload=True).encode())
+    transfer.receive(source, layout.path, cache, progress)

@@ -1,0 +1,149 @@
+"""Brings the replies of a session's jobs into the notebook, in their order."""
+
+import time
+from contextlib import suppress
+
+from .. import console, interrupts
+from ..capture.results import Results
+from ..capture.session import tie as ties
+from ..capture.session.receiving import Receipt, give_up
+from ..capture.session.tie import Tie
+from ..client.job import Job
+from ..client.results import delivery
+from ..client.results.library_orders import Orders
+from ..errors import JobNotFoundError, TrainerError
+from ..jobs.folder import JobFolder
+from ..jobs.sessions import SessionFolder, reply_of, session_of, this_kernel
+from ..runtime.folder.state import State
+from ..runtime.status import Status
+from ..workers import session_workers, supervision
+from . import closing, deleted_files, upkeep
+
+_POLL_S = 0.01
+_CLOSING_S = 10
+_ROOM_WAIT_S = 3
+"""After the user has made room, a job needs a moment to notice."""
+
+
+def take(folder: JobFolder) -> Results | None:
+    """For a job that has ended. None unless this kernel has sent it, and has yet to take its reply."""
+    tie = ties.existing(session_of(folder).path)
+    if not tie or folder.path not in (each.folder.path for each in tie.pending):
+        return None
+    while tie.pending and tie.pending[0].folder.path != folder.path:
+        _take_unasked(tie)
+    return _take_first(tie) if tie.pending else Results()
+
+
+def awaited_state(job: Job, since: float) -> State:
+    """The state of a session's job, for a caller that has waited `since` then. Raises if waiting is of no use."""
+    state = job.awaited_state(since)
+    if state.is_disk_full and time.monotonic() - since > _ROOM_WAIT_S:
+        raise TrainerError(
+            f"{state.reason}, so nothing can come here from session {job.folder.spec.session}. It keeps its values, "
+            f"and job {job.name} waits for room for its --hold. Make room, and run this cell again."
+        )
+    return state
+
+
+def take_ended(tie: Tie) -> None:
+    """Take the replies of the jobs that this kernel has left running in the session, as far as they have ended."""
+    while tie.pending:
+        with suppress(JobNotFoundError):  # It has been deleted.
+            if not supervision.current(tie.pending[0].folder)[1].status.is_final:
+                return
+        _take_unasked(tie)
+
+
+def catch_up(tie: Tie) -> None:
+    """Wait for the jobs that this kernel has left running in the session, and take their replies."""
+    while tie.pending:
+        folder, shown, began = tie.pending[0].folder, console.LiveText("status"), time.monotonic()
+        try:
+            with suppress(JobNotFoundError):  # It has been deleted.
+                while not awaited_state(Job(folder), began).status.is_final:
+                    shown.show_status(f"Waiting for job {folder.name}, which is ahead in session {tie.session.title}")
+                    time.sleep(_POLL_S)
+        except KeyboardInterrupt:
+            stop = console.command(f"stop {folder.name}")
+            shown.show(f"Job {folder.name} goes on in session {tie.session.title}. {stop} stops it.", lasting=True)
+            raise
+        shown.show("")
+        _take_unasked(tie)
+
+
+def _take_unasked(tie: Tie) -> None:
+    folder = tie.pending[0].folder
+    if not folder.exists:
+        return give_up(tie)
+    written = delivery.bring_files(folder)
+    Orders(folder).carry_out()
+    brought, state = _take_first(tie), folder.state()
+    tie.arrived[folder.path] = Results(
+        kept=brought.kept, changed=[*brought.changed, *brought.variables], shown=brought.shown
+    )
+    if state.status is not Status.COMPLETE:
+        console.warn(
+            f"Job {folder.name}, which was ahead in session {tie.session.title}, did not finish: {state.reason}"
+        )
+    elif names := delivery.listing([*brought.changed, *brought.variables, *written]):
+        console.note(f"Job {folder.name}, which was ahead in session {tie.session.title}, has brought back {names}.")
+    return delivery.require_whole(folder, brought)
+
+
+def _take_first(tie: Tie) -> Results:
+    folder, session = tie.pending[0].folder, tie.session
+    with interrupts.held():
+        if not reply_of(folder):
+            give_up(tie)
+            return Results()
+        try:
+            with delivery.reading(folder):
+                receipt = Receipt(tie)
+            delivery.take_over(folder, tie.namespace, receipt.results)
+            receipt.close(has_failed=folder.state().error is not None)
+        except BaseException:
+            tie.cut(is_session_newer=False)
+            raise
+        if receipt.results.failures:
+            tie.cut(is_session_newer=True)
+    session.unfinished_jobs()
+    deleted_files.note_exchanged(session, folder)
+    session.update(kernel=this_kernel())
+    if tie.predecessor:
+        upkeep.remove(tie.predecessor)
+        tie.predecessor = None
+    if receipt.results.kept and not tie.has_kept and not session.plan_of_hosts.can_save:
+        console.note(
+            f"Session {session.title} has no place to save what it keeps. So when it is idle it waits, with its GPUs, "
+            f"for all of its --hold, and then that is lost. {console.command(f'end {session.title}')} saves it on "
+            "this machine. With --storage CLAIM, a session saves there by itself."
+        )
+    tie.has_kept |= bool(receipt.results.kept)
+    if tie.has_kept and not session.about.kept and session.exists and not session.plan_of_hosts.can_save:
+        upkeep.survey_when_idle(session)
+    return receipt.results
+
+
+def loss_after(folder: JobFolder, state: State) -> str:
+    """For a job that has not completed: if its session has been lost or spoilt, all that is to be said about that."""
+    return loss_of(session_of(folder), state.reason, asks_backend=state.error is None)
+
+
+def loss_of(session: SessionFolder, failure: str, *, asks_backend: bool = True) -> str:
+    """The same for any `failure` of a cell."""
+    with suppress(TrainerError, OSError):  # It has been removed, or its next cell finds out.
+        if f"Session {session.title} has ended" in failure:
+            _await_end(session)
+        upkeep.survey(session, asks_backend=asks_backend)
+        if session.exists and session.about.is_lost:
+            return upkeep.account_of_loss(session)
+        if session.about.failed_device and not (session.about.ending or session.about.jobs):
+            return closing.retire(session)
+    return ""
+
+
+def _await_end(session: SessionFolder) -> None:
+    deadline = time.monotonic() + _CLOSING_S
+    while not (session.about.ending or session_workers.look(session).is_over) and time.monotonic() < deadline:
+        time.sleep(0.1)

@@ -1,0 +1,1 @@
+"""`--sweep`: one cell, run once for each combination of some variables' values."""

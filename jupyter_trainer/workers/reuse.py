@@ -1,0 +1,89 @@
+"""The base of the backends that run a job in a worker that outlasts it: a warm pool's, or a session's."""
+
+from abc import abstractmethod
+from functools import cached_property
+from typing import Any
+
+from ..backends import Backend, Finding, InstanceLayout, Observation, backend_of, remote
+from ..backends.capabilities import place_of, prepare
+from ..jobs.folder import JobFolder
+from ..runtime.protocol import messages
+from ..runtime.protocol.wire import Channel, GoneError, Stream
+from . import connections
+
+_hosts: dict[str, dict[int, str]] = {}
+"""Where each worker's instances were at the last look."""
+
+
+class ReusingBackend(Backend):
+    """Stands in for the backend underneath, for one job. To that backend, the worker is one long job."""
+
+    def __init__(self, inner: Backend) -> None:
+        super().__init__(inner.spec)
+        self._inner = inner
+
+    @abstractmethod
+    def worker_of(self, folder: JobFolder) -> JobFolder:
+        """Find the folder of the job's worker. Raises `ConnectionError` if it has none."""
+
+    @cached_property
+    def layout(self) -> InstanceLayout:
+        return self._inner.layout
+
+    @property
+    def has_storage(self) -> bool:
+        """The worker removes each job's folder."""
+        return False
+
+    def place(self) -> str:
+        return place_of(self._inner)
+
+    def render(self, name: str) -> list[dict[str, Any]]:
+        return self._inner.render(name)
+
+    def check(self) -> list[Finding]:
+        return self._inner.check()
+
+    def connect(self, folder: JobFolder) -> Stream:
+        worker = self.worker_of(folder)
+        return backend_of(worker).connect(worker)
+
+    def _prepare(self, folder: JobFolder, secrets: dict[str, str]) -> None:
+        """Do what the worker cannot, and queue a local job there. A remote one is brought by its supervisor."""
+        environments = prepare(self._inner, folder, secrets)
+        if self.layout.shares_files:
+            with connections.call(self.worker_of(folder)) as channel:
+                channel.send(messages.Enter(folder.record.id, str(folder.path), environments or []).encode())
+                channel.receive()
+
+    def begin_entering(self, folder: JobFolder, *, brings_job: bool) -> Channel:
+        """Open a channel to the job. Requests may follow at once, but `finish_entering` comes before their answers."""
+        channel, archive = connections.call(self.worker_of(folder)), b""
+        try:
+            if brings_job and not folder.entered.exists():
+                archive, is_carried = remote.job_archive(folder)
+                if is_carried:
+                    folder.delivered.touch()
+            channel.send(messages.Enter(folder.record.id).encode(), archive)
+        except BaseException:
+            channel.close()
+            raise
+        return channel
+
+    def finish_entering(self, folder: JobFolder, channel: Channel) -> None:
+        try:
+            channel.receive()
+        except BaseException as error:
+            channel.close()
+            if isinstance(error, GoneError):
+                folder.turned_away.touch()
+            raise
+        folder.entered.touch()
+
+    def _inspect_worker(self, worker: JobFolder, folder: JobFolder) -> Observation:
+        """For a job that is yet to enter, it is enough that the worker has been heard a moment ago."""
+        if worker.name in _hosts and connections.is_live(worker) and not folder.entered.exists():
+            return Observation(is_up=True, gpus=worker.spec.total_gpus, hosts=_hosts[worker.name])
+        seen = backend_of(worker).inspect(worker)
+        _hosts[worker.name] = seen.hosts
+        return seen
