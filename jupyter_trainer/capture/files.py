@@ -3,14 +3,17 @@
 import fnmatch
 import os
 import re
+import time
 from collections import Counter
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
-from functools import cache
+from functools import cache, cached_property
 from glob import glob, has_magic
 from pathlib import Path, PurePosixPath
+from stat import S_ISREG
 
+import psutil
 from humanize import naturalsize
 
 from ..errors import OptionError
@@ -27,6 +30,9 @@ MOST_BYTES = 100_000_000
 _MOST_LINKS = 40
 """On the way to one file, as in Linux."""
 _WILDCARD = re.compile(r"[*?]|\[!?\]?[^\]]*\]")
+
+Stamp = tuple[int, int, int, int]
+"""A file's inode, size, date and time of change, which tell whether it is still the same."""
 
 
 @dataclass
@@ -48,8 +54,8 @@ class SentFiles:
     """Each with its name in the job. These may also come from outside the root."""
     import_folders: list[str] = field(default_factory=list)
     """Where in the job those are imported from."""
-    files: list[Path] = field(default_factory=list)
-    """With links."""
+    files: dict[str, str] = field(default_factory=dict)
+    """The paths of the files and links, by their names in the job."""
     value_files: dict[Path, ValueFile] = field(default_factory=dict)
     fetched: dict[str, Path] = field(default_factory=dict)
     """The files of `--sync-source`, by their names in the job."""
@@ -57,7 +63,7 @@ class SentFiles:
     """Made in the job even if nothing in them is sent, as the cell may write there."""
     imports: set[str] = field(default_factory=set)
     """The top-level modules that are needed and that packages provide."""
-    included: set[Path] = field(default_factory=set)
+    included: set[str] = field(default_factory=set)
     outside: set[str] = field(default_factory=set)
     """The relative paths that the job names, and that lead out of the root."""
     looks_up: bool = False
@@ -66,16 +72,27 @@ class SentFiles:
     def name_of(self, path: Path) -> str:
         return name_in_job(path, self.here)
 
-    def _entry_of(self, path: Path) -> str:
-        """Name the file or folder that holds it, beside the notebook or beside a folder above that."""
-        parts = PurePosixPath(self.name_of(path)).parts
-        return "/".join(parts[: parts.count(os.pardir) + 1])
+    @cached_property
+    def stamps(self) -> dict[str, Stamp]:
+        """Those of `files`, by name, as they were before any was read. A link to no file has none."""
+        return {name: stamp for name, path in self.files.items() if (stamp := _stamp_of(path))}
+
+    def leave_out(self, held: Mapping[str, Stamp]) -> dict[str, Stamp]:
+        """Drop the files that a session has `held` as they are now. Returns what it holds once it has the others.
+
+        A stamp says nothing of a file that may be mapped for writing, or was changed within the clock's last tick.
+        """
+        now_ns, stamps = time.time_ns(), self.stamps
+        new = {name: stamp for name, stamp in stamps.items() if held.get(name) != stamp}
+        self.files = {name: path for name, path in self.files.items() if name in new or name not in stamps}
+        open_ones = {each.path for each in psutil.Process().open_files()} if new else set()
+        busy = {stamp[0] for stamp in map(_stamp_of, open_ones) if stamp}
+        settled = {name: stamp for name, stamp in new.items() if stamp[0] not in busy and _is_settled(stamp, now_ns)}
+        return {name: stamp for name, stamp in held.items() if name not in new} | settled
 
     def check_size(self) -> None:
         if len(self.files) + len(self.fetched) > limits.FILES:
-            ((entry, count),) = Counter([*map(self._entry_of, self.files), *["code"] * len(self.fetched)]).most_common(
-                1
-            )
+            ((entry, count),) = Counter([*map(_entry_of, self.files), *["code"] * len(self.fetched)]).most_common(1)
             raise OptionError(
                 f"A job may be sent at most {limits.FILES:,} files, and {entry} has {count:,}. "
                 f"Mount it with --data, pack it into an archive, or give --exclude {entry}."
@@ -85,12 +102,13 @@ class SentFiles:
     def largest(self) -> tuple[str, int]:
         """Find the file or folder that holds the most of what was found by name, and its size."""
         by_entry = Counter({"": 0})
-        for path in set(self.files) - self.included - self.value_files.keys():
-            by_entry[self._entry_of(path)] += path.stat().st_size if path.is_file() else 0
+        asked_for = self.included | set(map(str, self.value_files))
+        for name, (_, size, _, _) in self.stamps.items():
+            by_entry[_entry_of(name)] += 0 if self.files[name] in asked_for else size
         return by_entry.most_common(1)[0]
 
     def _check_value_files(self) -> None:
-        unasked = self.value_files.keys() - self.included
+        unasked = [path for path in self.value_files if str(path) not in self.included]
         sizes = {path: path.stat().st_size for path in unasked if not path.is_relative_to(self.root)}
         if sum(sizes.values()) > MOST_BYTES:
             largest = max(sizes, key=sizes.__getitem__)
@@ -106,7 +124,8 @@ class SentFiles:
 
     def write(self, archive: Path) -> int:
         """Returns the size of the archive, if there is anything to put in one."""
-        members = {self.name_of(path): path for path in [*sorted(self.folders), *self.files]}
+        members = {self.name_of(path): path for path in sorted(self.folders)}
+        members |= {name: Path(path) for name, path in self.files.items()}
         members |= {name: path for path, name in self.modules.items()}
         members |= {each.name: path for path, each in self.value_files.items()}
         members, links = self._with_links(members)
@@ -140,6 +159,25 @@ class SentFiles:
         target, real = Path(os.path.normpath(link.parent / link.readlink())), os.path.realpath(link)
         is_inside = all(Path(each).is_relative_to(self.root) for each in (target, real, os.path.realpath(link.parent)))
         return target if is_inside and os.path.realpath(target) == real else None
+
+
+def _entry_of(name: str) -> str:
+    """Name the file or folder that holds it, beside the notebook or beside a folder above that."""
+    parts = name.split("/")
+    return "/".join(parts[: parts.count(os.pardir) + 1])
+
+
+def _stamp_of(path: str) -> Stamp | None:
+    try:
+        facts = os.stat(path)
+    except OSError:
+        return None
+    return (facts.st_ino, facts.st_size, facts.st_mtime_ns, facts.st_ctime_ns) if S_ISREG(facts.st_mode) else None
+
+
+def _is_settled(stamp: Stamp, now_ns: int) -> bool:
+    changed_ns = stamp[2 if os.name == "nt" else 3]
+    return now_ns - changed_ns > (50_000_000 if changed_ns % 10**9 else 2 * 10**9)
 
 
 class FileSearch:
@@ -180,11 +218,13 @@ class FileSearch:
         found.value_files = self._value_files(found, set(mounted))
         found.included = {path for each in self._includes for path in self._included(each, found)}
 
+        unsent = self._spec.unsent
+
         def is_covered(name: str) -> bool:
-            return archives.is_mounted(PurePosixPath(name), covered)
+            return bool(covered) and archives.is_mounted(PurePosixPath(name), covered)
 
         def travels(name: str) -> bool:
-            return not archives.is_excluded(name, self._spec.unsent) and not is_covered(name)
+            return not (unsent and archives.is_excluded(name, unsent)) and not is_covered(name)
 
         upward = said.upward | set(filter(project.leads_up, modules.paths.whole))
         inside = {text for text in upward if Path(os.path.abspath(text)).is_relative_to(root)}
@@ -195,11 +235,14 @@ class FileSearch:
         }
         found.modules = {path: name for path, name in modules.sources.items() if travels(name)}
         named = set(_named(self._texts(modules, root), found)) | found.included
-        named = {path for path in named - found.modules.keys() if path.is_relative_to(root)}
-        named |= {log for path in named if (log := path.with_name(f"{path.name}-wal")).is_file()}  # SQLite's.
-        found.files = sorted(path for path in named if travels(found.name_of(path)))
+        under_root, here = os.path.join(root, ""), os.path.join(self.here, "")
+        named = {path for path in named - set(map(str, found.modules)) if path.startswith(under_root)}
+        for path in sorted(named):
+            name = path[len(here) :].replace(os.sep, "/") if path.startswith(here) else found.name_of(Path(path))
+            if travels(name):
+                found.files[name] = path
         found.folders = {path for path in found.folders if not is_covered(found.name_of(path))}
-        found.looks_up = bool(inside) or not all(path.is_relative_to(self.here) for path in (*named, *found.folders))
+        found.looks_up = bool(inside) or not all(path.startswith(here) for path in (*named, *map(str, found.folders)))
         return found
 
     def _texts(self, modules: Modules, root: Path) -> set[str]:
@@ -225,10 +268,11 @@ class FileSearch:
                     files.setdefault(path, ValueFile(variable, name, is_writable)).is_writable |= is_writable
         return files
 
-    def _included(self, path: Path, found: SentFiles) -> list[Path]:
+    def _included(self, path: Path, found: SentFiles) -> list[str]:
+        stood_on = [str(each) for each in found.value_files if each.is_relative_to(path)]
         if path.is_relative_to(found.root):
-            return [*entries_in(path), *(each for each in found.value_files if each.is_relative_to(path))]
-        if stood_on := [each for each in found.value_files if each.is_relative_to(path)]:
+            return [*_with_log(path), *stood_on]
+        if stood_on:
             return stood_on
         wider = project.root_for(str(path), self.here)
         advice = f"Give --root {os.path.relpath(wider)}, link" if wider and not self._spec.working_dir else "Link"
@@ -238,13 +282,18 @@ class FileSearch:
         )
 
 
+def _with_log(path: Path) -> list[str]:
+    """List what is at that path, with the write-ahead log that SQLite may keep beside it."""
+    return [*entries_in(path), *filter(os.path.isfile, [f"{path}-wal"])]
+
+
 def _foreign_to(listing: str) -> re.Pattern[str]:
     """Matches most patterns that need a character which no name has, and is quicker than taking them apart."""
     known, ignoring_case = re.escape("".join(set(listing) - {"["})) + "*?", re.IGNORECASE if os.name == "nt" else 0
     return re.compile(rf"(?:[{known}]|\[[^\]!][^\]]*\])*[^{known}\[]", ignoring_case)
 
 
-def _named(texts: Iterable[str], found: SentFiles) -> Iterator[Path]:
+def _named(texts: Iterable[str], found: SentFiles) -> Iterator[str]:
     """The files that these texts name: by path, by folder or by pattern."""
     levels = [each for each in (found.here, *found.here.parents) if each.is_relative_to(found.root)]
     entries = {os.path.join(each, ""): set(os.listdir(each)) if os.access(each, os.R_OK) else set() for each in levels}
@@ -276,4 +325,4 @@ def _named(texts: Iterable[str], found: SentFiles) -> Iterator[Path]:
                 if (path := Path(level, match)) not in levels and all(map(is_visible, Path(match).parts)):
                     on_the_way = (each for each in (path, *path.parents) if found.root in each.parents)
                     found.folders.update(each for each in on_the_way if each not in levels and each.is_dir())
-                    yield from entries_in(path)
+                    yield from _with_log(path)

@@ -5,7 +5,6 @@ import builtins
 import sys
 from collections.abc import Iterable
 from dataclasses import dataclass, field
-from functools import lru_cache
 from pathlib import Path
 from typing import Any
 
@@ -23,6 +22,7 @@ from ..runtime.variables.inputs import Needs
 from ..runtime.variables.packing import Packer
 from ..runtime.variables.singletons import is_of_a_module
 from . import environment, history, module_settings, stale
+from .history import History
 
 _SCALARS = (bool, int, float, complex, str, bytes, type(None))
 
@@ -31,18 +31,15 @@ _SCALARS = (bool, int, float, complex, str, bytes, type(None))
 class _Reading:
     """What the cells so far may have set."""
 
-    cells: list[str] = field(default_factory=list)
+    of: History
+    cells: int = 0
     paths: dict[str, str | None] = field(default_factory=dict)
     plain: dict[Use, None] = field(default_factory=dict)
     helpers: dict[Use, None] = field(default_factory=dict)
     """Those in functions, also of the cells that have run as jobs."""
-    names: set[str] = field(default_factory=set)
-    """The words of plain cells. A function with such a name may have been called."""
-    job_names: set[str] = field(default_factory=set)
-    """The words of the cells that have run as jobs."""
 
 
-_latest = [_Reading()]
+_latest = [_Reading(History())]
 
 
 def _uses_in(steps: Iterable[Step], paths: dict[str, str | None], namespace: dict[str, Any]) -> list[Use]:
@@ -51,18 +48,16 @@ def _uses_in(steps: Iterable[Step], paths: dict[str, str | None], namespace: dic
 
 def _read_history(namespace: dict[str, Any]) -> _Reading:
     """Read only the new cells, unless one has an import, which gives a meaning to names in earlier functions."""
-    cells, reading = history.cells_of(namespace), _latest[0]
-    if cells[: len(reading.cells)] != reading.cells or any("import " in text for text in cells[len(reading.cells) :]):
-        reading = _latest[0] = _Reading()
-    for text in cells[len(reading.cells) :]:
-        plain, in_jobs = (_uses_in(_steps_of(text, in_jobs=each), reading.paths, namespace) for each in (False, True))
+    past, reading = history.of(namespace), _latest[0]
+    if reading.of is not past or past.last_import > reading.cells:
+        reading = _latest[0] = _Reading(past)
+    for steps in past.steps[reading.cells :]:
+        plain, in_jobs = (_uses_in(each, reading.paths, namespace) for each in steps)
         for use in plain:  # The latest call of a setter comes last.
             reading.plain.pop(use, None)
             reading.plain[use] = None
         reading.helpers |= dict.fromkeys(use for use in (*plain, *in_jobs) if use.owner)
-        reading.names |= _words_in(text, in_jobs=False)
-        reading.job_names |= _words_in(text, in_jobs=True)
-        reading.cells.append(text)
+    reading.cells = len(past.steps)
     return reading
 
 
@@ -73,9 +68,11 @@ class LibrarySettings:
         self._packer, self._needs, self._cell, self._session = packer, needs, cell, session
         reading = _read_history(packer.namespace)
         self._paths, helpers = dict(reading.paths), list(reading.helpers)
-        self._earlier = [use for use in (*reading.plain, *helpers) if not use.owner or use.owner in reading.names]
-        words = module_settings.with_aliases(reading.names, self._paths)
-        self._earlier += module_settings.uses_behind(words, reading.job_names)
+        self._earlier = [
+            use for use in (*reading.plain, *helpers) if not use.owner or use.owner in reading.of.plain_words
+        ]
+        words = module_settings.with_aliases(reading.of.plain_words, self._paths)
+        self._earlier += module_settings.uses_behind(words, reading.of.job_words)
         self._own = _uses_in(steps_in(cell), self._paths, packer.namespace)
         sent = packer.names
         self._own += [use for use in helpers if use.owner in needs.words or use.owner in sent]
@@ -87,7 +84,7 @@ class LibrarySettings:
         """Name the classes of which the job may have instances. A session also keeps what its cells have made."""
         classes = of_classes(self._packer.ledger.objects.values(), lambda cls: issubclass(cls, type))
         return {base.__name__ for cls in classes for base in cls.__mro__} | (
-            reading.job_names if self._session else set()
+            reading.of.job_words if self._session else set()
         )
 
     def _for_the_job(self, use: Use) -> Use:
@@ -175,14 +172,3 @@ def _is_plain(value: Any, depth: int = 3) -> bool:
 
 def _may_use(library: str, used: set[str]) -> bool:
     return library in used or library in sys.stdlib_module_names or environment.is_required_by(library, used)
-
-
-@lru_cache(maxsize=8192)
-def _steps_of(cell: str, *, in_jobs: bool) -> list[Step]:
-    """Give the steps of a cell's plain code, or of the code that it has run as a job."""
-    return [step for statement in history.code_of(cell, in_jobs=in_jobs) for step in steps_in(statement)]
-
-
-@lru_cache(maxsize=4096)
-def _words_in(cell: str, *, in_jobs: bool) -> set[str]:
-    return module_settings.words_in(history.code_of(cell, in_jobs=in_jobs))

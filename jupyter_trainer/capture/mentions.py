@@ -73,7 +73,7 @@ def made_absolute(payload: Payload, texts: set[str]) -> set[str]:
     """Find the relative paths that earlier cells have made those texts from, as by `ROOT = Path.cwd().parent`."""
     here = os.path.join(os.getcwd(), "")
     absolute = [text for text in texts if os.path.isabs(text) and not os.path.join(text, "").startswith(here)]
-    cells = [cell for cell in history.cells_of(payload.namespace) if _ASKS_FOR_FOLDER.search(cell)] if absolute else []
+    cells = [cell for cell in history.of(payload.namespace).cells if _ASKS_FOR_FOLDER.search(cell)] if absolute else []
     earlier: set[str] = set()
     for cell in cells:
         with suppress(SyntaxError, ValueError):  # That cell has not run.

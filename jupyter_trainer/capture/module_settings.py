@@ -10,6 +10,7 @@ from pathlib import Path
 from ..runtime.libraries.unlisted.effects import may_set, path_of
 from ..runtime.libraries.unlisted.uses import Use, resolved, steps_in
 from ..runtime.variables import own_modules
+from .history import words_in
 from .modules import find_modules
 
 _FUNCTIONS = (ast.FunctionDef, ast.AsyncFunctionDef)
@@ -90,16 +91,6 @@ def _statements(body: list[ast.stmt]) -> Iterator[ast.stmt]:
     """Give a module's statements, with those under `if` and `try` in the place of these."""
     for node in body:
         yield from _statements([*node.body, *node.orelse]) if isinstance(node, (ast.If, ast.Try)) else [node]
-
-
-def words_in(trees: Iterable[ast.AST]) -> set[str]:
-    """Give the names and attributes in that code."""
-    words = set()
-    for node in (node for tree in trees for node in ast.walk(tree)):
-        match node:
-            case ast.Name(id=word) | ast.Attribute(attr=word):
-                words.add(word)
-    return words
 
 
 def with_aliases(words: set[str], paths: dict[str, str | None]) -> set[str]:

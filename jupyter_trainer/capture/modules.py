@@ -4,7 +4,7 @@ import ast
 import math
 import os
 import sys
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import lru_cache
@@ -127,17 +127,21 @@ def is_visible(name: str) -> bool:
 
 
 def files_in(path: Path) -> list[Path]:
-    """A file itself, or the files of a folder, but for hidden ones and virtual environments."""
-    return list(filter(Path.is_file, entries_in(path)))
+    """List a file itself, or the files of a folder, but for hidden ones and virtual environments."""
+    return sorted(map(Path, filter(os.path.isfile, entries_in(path))))
 
 
-def entries_in(path: Path) -> list[Path]:
-    """The same, with the links that lead to a folder or to nothing."""
-    found = [path]
-    for folder, inner, names in os.walk(path, followlinks=True):
+def entries_in(path: Path) -> Iterator[str]:
+    """List the same, with the links that lead to a folder or to nothing. There may be 100,000, so they are texts."""
+    if path.is_file() or path.is_symlink():
+        yield str(path)
+    pending = [str(path)]
+    for folder in pending:
         # A link may lead back to a folder that is being walked.
-        is_loop = os.path.islink(folder) and any(map(Path(folder).samefile, Path(folder).parents))
-        is_skipped = is_loop or "pyvenv.cfg" in names
-        inner[:] = [] if is_skipped else filter(is_visible, inner)
-        found += [] if is_skipped else [Path(folder, name) for name in (*inner, *names) if is_visible(name)]
-    return sorted(each for each in found if each.is_file() or each.is_symlink())
+        with suppress(OSError):  # It is no folder, or cannot be read.
+            is_loop = os.path.islink(folder) and any(map(Path(folder).samefile, Path(folder).parents))
+            if is_loop or os.path.isfile(os.path.join(folder, "pyvenv.cfg")):
+                continue
+            entries = [entry for entry in os.scandir(folder) if is_visible(entry.name)]
+            pending += [e.path for e in entries if (os.path.isdir(e) if e.is_symlink() else e.is_dir())]
+            yield from (entry.path for entry in entries if entry.is_symlink() or entry.is_file())

@@ -161,11 +161,11 @@ class Payload:
     def begin_writing(self, layout: Layout) -> None:
         """Do the quick part of `write` ahead of a launch, whose imports in another thread could change the settings."""
         self._write_cell(layout)
-        self._ambient = state.capture(history.cells_of(self.namespace))
+        self._ambient = state.capture(history.of(self.namespace).text)
 
     def write(self, layout: Layout, store: Store) -> int:
         """Put the cell and its inputs in a job's folder. Returns their size in bytes."""
-        ambient = self._ambient or state.capture(history.cells_of(self.namespace))
+        ambient = self._ambient or state.capture(history.of(self.namespace).text)
         return self._store(self._finish(self.packer, store, ambient=ambient), layout)
 
     def _finish(self, packer: Packer, store: Store, **extras: Any) -> Package:

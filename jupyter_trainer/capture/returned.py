@@ -7,15 +7,17 @@ import shutil
 import zipfile
 from contextlib import suppress
 from dataclasses import dataclass, field
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 from ..jobs.folder import JobFolder
+from ..jobs.sessions import session_of
 from ..runtime.folder import archives, databases
 from ..runtime.folder.disk import is_inside
 from ..runtime.folder.layout import Layout, from_fields, load_if_there
 from ..runtime.folder.plan import Plan, Project
-from . import lasting_files, project, rewriting, unreturned
+from . import lasting_files, project, rewriting, session_files, unreturned
 
 _MOST_WARNINGS = 6
 """About single files. The others are summed up."""
@@ -80,6 +82,12 @@ class _Writer:
         """When each file was changed in place. None if that was begun and not finished."""
         self._outcome, self._strays = Returned(), list[str]()
         self._warnings: list[tuple[str, str]] = []
+
+    @cached_property
+    def _in_session(self) -> set[str]:
+        """The files that earlier cells of the job's session have exchanged."""
+        folder = self._folder
+        return set(session_files.names_of(session_of(folder), folder.record.folder)) if folder.spec.session else set()
 
     def outcome(self) -> Returned:
         warnings = [text for _, text in self._warnings[:_MOST_WARNINGS]]
@@ -162,7 +170,8 @@ class _Writer:
             self._warnings.append((shown, text))
             if os.path.lexists(target):
                 return target if self._has(target, member, link) else None
-        is_unsent = target.is_file() and link is None and self._name_as_sent(target, name) not in self._sent
+        as_sent = self._name_as_sent(target, name)
+        is_unsent = target.is_file() and link is None and as_sent not in self._sent and as_sent not in self._in_session
         backup = self._back_up(target) if is_unsent else None
         self._write(member, target, link)
         if backup and not archives.is_excluded(name, self._folder.spec.no_send):

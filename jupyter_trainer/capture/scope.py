@@ -28,13 +28,17 @@ def surely_assigned(statement: ast.stmt) -> set[str]:
 
 
 class _Reader:
-    """Each method takes the names that are surely bound before some code, and gives those after it."""
+    """Each method takes the names that are surely bound before some code, and gives those after it.
+
+    All but `block` may change the set that they are given.
+    """
 
     def __init__(self) -> None:
         self.needs = Needs()
         self.deferred: list[str] = []
 
     def block(self, statements: Iterable[ast.stmt], bound: set[str]) -> set[str]:
+        bound = set(bound)
         for statement in statements:
             bound = self._statement(statement, bound)
         return bound
@@ -49,7 +53,7 @@ class _Reader:
                 self.block(node.body, bound)
                 self.block(node.orelse, bound)
             case ast.For() | ast.AsyncFor():
-                self.block(node.body, self._assignment(node.target, node.iter, bound))
+                self.block(node.body, self._assignment(node.target, node.iter, set(bound)))
                 self.block(node.orelse, bound)
             case ast.With() | ast.AsyncWith():
                 for item in node.items:
@@ -69,7 +73,7 @@ class _Reader:
             case ast.Match():
                 for case in node.cases:
                     head = ast.Match(node.subject, [ast.match_case(case.pattern, case.guard, [ast.Pass()])])
-                    self.block(case.body, self._simple(head, bound))
+                    self.block(case.body, self._simple(head, set(bound)))
             case _:
                 return self._simple(node, bound)
         return bound
@@ -84,7 +88,7 @@ class _Reader:
         code, needs = _compile(node), self.needs
         needs.notice(code)
         is_definition = isinstance(node, (ast.FunctionDef, ast.AsyncFunctionDef, ast.ClassDef))
-        at_once = names.operands(code, "LOAD_NAME", "LOAD_GLOBAL")
+        at_once = set(names.operands(code, "LOAD_NAME", "LOAD_GLOBAL"))
         for name in names.reads(code):
             if name in bound:
                 continue
@@ -95,7 +99,8 @@ class _Reader:
         stored = set(names.operands(code, "STORE_NAME", "STORE_GLOBAL"))
         needs.assigned |= stored
         conditional = {each.target.id for each in ast.walk(node) if isinstance(each, ast.NamedExpr)}
-        return bound | (stored - conditional)
+        bound |= stored - conditional
+        return bound
 
 
 def _compile(node: ast.stmt) -> CodeType:

@@ -24,7 +24,7 @@ class Surroundings:
         self.sent: dict[str, Any] = {}
         own = own_modules.imported()
         effects = [
-            name for name in history.imports_for_effect(packer.namespace) if _may_matter(name, own, packer, needs)
+            name for name in history.of(packer.namespace).imports_for_effect() if _may_matter(name, own, packer, needs)
         ]
         effects += [
             top

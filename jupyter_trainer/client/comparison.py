@@ -1,10 +1,13 @@
 """Runs side by side, and what differs between two. It needs no kernel and loads no pickle."""
 
 import difflib
+import json
 import threading
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
+from dataclasses import dataclass, field
+from itertools import takewhile
 from typing import Any
 
 from ..errors import JobNotFoundError
@@ -14,11 +17,27 @@ from ..jobs.folder import JobFolder
 from ..jobs.scalars import ScalarReader
 from ..jobs.summaries import Sketch
 from ..options.spec import all_options
-from ..runtime.folder.journal import JournalReader
+from ..runtime.folder.layout import from_fields, load, save
 from .job import Job
 
 _ABSENT = "(none)"
 _NOT_COMPARED = {"name", "bind_as", "sweep", "background"}
+_WORTH_STORING = 20_000
+"""So many records and values take long enough to read for the outcome to be stored."""
+
+
+@dataclass
+class _Reading:
+    """How far a job's numbers have been read, and what they came to. A long one is kept in the job's folder."""
+
+    job: str
+    journal_offset: int = 0
+    event_offsets: dict[str, int] = field(default_factory=dict)
+    scalar_tags: list[tuple[str, str]] = field(default_factory=list)
+    curves: dict[str, dict[str, Any]] = field(default_factory=dict)
+    sources: dict[str, object] = field(default_factory=dict)
+    """For each metric, the rank or the TensorBoard run that its curve follows."""
+    last: dict[str, Any] = field(default_factory=dict)
 
 
 class Run:
@@ -27,27 +46,56 @@ class Run:
     def __init__(self, job: Job) -> None:
         self.job = job
         self.params = (summaries.sketch_of(job.folder) or Sketch()).params
-        self._journal, self._scalars = JournalReader(job.folder.journal), ScalarReader(job.folder.logdir)
-        self._curves: dict[str, Curve] = defaultdict(Curve)
-        self._sources: dict[str, object] = {}
-        """For each metric, the rank or the TensorBoard run that its curve follows."""
-        self._last: dict[str, Any] = {}
+        self._stored = job.folder.path / "curves.json"
+        self._reading = reading = _Reading(job.folder.record.id)
+        with suppress(OSError, ValueError, TypeError):  # There is none, or it is damaged, so all is read again.
+            if (stored := load(self._stored, _Reading)).job == reading.job:
+                self._reading = reading = stored
+        self._scalars = ScalarReader(job.folder.logdir)
+        self._scalars.offsets = reading.event_offsets
+        self._scalars.scalar_tags = {(run, tag) for run, tag in reading.scalar_tags}
+        self._curves = defaultdict(Curve, {name: from_fields(each, Curve) for name, each in reading.curves.items()})
+        self._sources, self._last = reading.sources, reading.last
+        self._unstored = 0
         self._lock = threading.Lock()
 
     def metrics(self) -> dict[str, Any]:
-        """The last value of each."""
+        """Give the last value of each."""
         with self._lock:
-            for record in self._journal.read():
-                for name, value in record["values"].items() if record["kind"] == "metrics" else ():
+            for record in self._new_reports():
+                for name, value in record["values"].items():
                     self._add(name, record["rank"], record["step"], value)
             with suppress(OSError, ImportError):  # The next look goes on from there; or the card says what is missing.
                 for run, tag, step, value in self._scalars.read():
                     self._add(
                         tag if self._sources.get(tag, run) == run else f"{run or 'TensorBoard'}/{tag}", run, step, value
                     )
+            if self._unstored > _WORTH_STORING:
+                self._store()
             return dict(self._last)
 
+    def _new_reports(self) -> Iterator[dict[str, Any]]:
+        with suppress(FileNotFoundError), self.job.folder.journal.open("rb") as journal:  # It has yet to begin.
+            journal.seek(self._reading.journal_offset)
+            for line in takewhile(lambda line: line.endswith(b"\n"), journal):
+                self._reading.journal_offset += len(line)
+                self._unstored += 1
+                if b'"metrics"' in line:
+                    try:
+                        record = json.loads(line.decode())
+                    except ValueError:  # Its writer was killed in mid-record.
+                        continue
+                    if record["kind"] == "metrics":
+                        yield record
+
+    def _store(self) -> None:
+        self._reading.curves = {name: vars(curve) for name, curve in self._curves.items()}
+        self._reading.scalar_tags, self._unstored = sorted(self._scalars.scalar_tags), 0
+        with suppress(OSError):  # The disk is full, or the job is gone. The next reader begins further back.
+            save(self._stored, self._reading)
+
     def _add(self, name: str, source: object, step: Any, value: Any) -> None:
+        self._unstored += 1
         if source == 0 and self._sources.get(name, 0) != 0:  # Rank 0 stands for the job.
             self._curves.pop(name, None)
             self._sources[name] = 0

@@ -1,5 +1,6 @@
 """`--dry-run`: what would be sent and made."""
 
+import os
 from pathlib import Path
 
 import humanize
@@ -34,7 +35,11 @@ def _sent(sent_files: SentFiles) -> list[str]:
     sections = [f"The project's folder is {sent_files.root}."] if sent_files.root != sent_files.here else []
     sections += [
         _files("module", list(sent_files.modules), sent_files),
-        _files("file", sorted({*filter(Path.is_file, sent_files.files), *sent_files.value_files}), sent_files),
+        _files(
+            "file",
+            sorted({*map(Path, filter(os.path.isfile, sent_files.files.values())), *sent_files.value_files}),
+            sent_files,
+        ),
     ]
     if sent_files.fetched:
         size = humanize.naturalsize(sum(path.stat().st_size for path in sent_files.fetched.values()))

@@ -2,6 +2,8 @@
 
 import math
 from collections import defaultdict
+from collections.abc import Callable
+from dataclasses import dataclass, field
 from typing import Any
 
 from .json_types import Chart
@@ -10,39 +12,49 @@ _POINTS = 240
 MAX_CHARTS, MAX_LINES = 24, 8
 
 
+Point = tuple[int, float, float]
+"""A point's index, x and y."""
+
+
+@dataclass
 class Curve:
     """Keeps the lowest and highest point of ever wider stretches, so no spike is lost, and always the last."""
 
-    def __init__(self) -> None:
-        self._stretches: list[list[tuple[int, float, float]]] = []
-        self._width, self._count = 1, 0
-        self.last: tuple[float, float] | None = None
+    lows: list[Point] = field(default_factory=list)
+    highs: list[Point] = field(default_factory=list)
+    width: int = 1
+    count: int = 0
+    last: tuple[float, float] | None = None
 
     def add(self, x: float, y: float) -> None:
         self.last = (x, y)
         if not math.isfinite(y):
             return
-        if self._count % self._width == 0:
-            if len(self._stretches) == _POINTS // 2:
-                pairs = zip(self._stretches[::2], self._stretches[1::2], strict=True)
-                self._stretches, self._width = [_extremes(a + b) for a, b in pairs], self._width * 2
-            self._stretches.append([])
-        self._stretches[-1] = _extremes([*self._stretches[-1], (self._count, x, y)])
-        self._count += 1
+        point = (self.count, x, y)
+        if self.count % self.width == 0:
+            if len(self.lows) == _POINTS // 2:
+                self.lows, self.highs, self.width = _halved(self.lows, min), _halved(self.highs, max), self.width * 2
+            self.lows.append(point)
+            self.highs.append(point)
+        elif y < self.lows[-1][2]:
+            self.lows[-1] = point
+        elif y > self.highs[-1][2]:
+            self.highs[-1] = point
+        self.count += 1
 
     def add_if_numbers(self, x: Any, y: Any) -> None:
         if _are_numbers(x, y):
             self.add(x, _float(y))
 
     def points(self) -> list[tuple[float, float]]:
-        points = [(x, y) for stretch in self._stretches for _, x, y in stretch]
-        if self.last and math.isfinite(self.last[1]) and points[-1] != self.last:
+        points = [(x, y) for _, x, y in sorted({(index, x, y) for index, x, y in (*self.lows, *self.highs)})]
+        if self.last and math.isfinite(self.last[1]) and points[-1] != tuple(self.last):
             points.append(self.last)
         return [(x, float(f"{y:.9g}")) for x, y in points]
 
 
-def _extremes(points: list[tuple[int, float, float]]) -> list[tuple[int, float, float]]:
-    return sorted({min(points, key=lambda point: point[2]), max(points, key=lambda point: point[2])})
+def _halved(points: list[Point], choose: Callable[..., Point]) -> list[Point]:
+    return [choose(pair, key=lambda point: point[2]) for pair in zip(points[::2], points[1::2], strict=True)]
 
 
 class Charts:

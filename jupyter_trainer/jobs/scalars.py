@@ -16,13 +16,13 @@ class ScalarReader:
 
     def __init__(self, logdir: Path) -> None:
         self._logdir = logdir
-        self._offsets: dict[str, int] = {}
-        self._scalar_tags: set[tuple[str, str]] = set()
+        self.offsets: dict[str, int] = {}
+        self.scalar_tags: set[tuple[str, str]] = set()
 
     def read(self) -> Iterator[tuple[str, str, int, float]]:
         """The run, tag, step and value of each since the last call. Raises `ImportError` without TensorBoard."""
         for name, size in sorted(event_files.sizes(self._logdir).items()):
-            if size > self._offsets.get(name, 0):
+            if size > self.offsets.get(name, 0):
                 yield from self._scalars(name, size)
 
     def _scalars(self, name: str, size: int) -> Iterator[tuple[str, str, int, float]]:
@@ -38,20 +38,20 @@ class ScalarReader:
             for value in event.summary.value:
                 # Only the first of a tag's values says which plug-in it is for.
                 if value.metadata.plugin_data.plugin_name == "scalars":
-                    self._scalar_tags.add((run, value.tag))
+                    self.scalar_tags.add((run, value.tag))
                 if value.HasField("simple_value"):
                     yield run, value.tag, event.step, value.simple_value
-                elif (run, value.tag) in self._scalar_tags and (number := _number(value.tensor)) is not None:
+                elif (run, value.tag) in self.scalar_tags and (number := _number(value.tensor)) is not None:
                     yield run, value.tag, event.step, number
 
     def _records(self, name: str, size: int) -> Iterator[bytes]:
         """Each is a length and its checksum, the data, and another checksum. Images are not even read."""
         with (self._logdir / name).open("rb") as file:
-            while (start := file.seek(self._offsets.get(name, 0))) + _HEAD.size <= size:
+            while (start := file.seek(self.offsets.get(name, 0))) + _HEAD.size <= size:
                 (length,) = _HEAD.unpack(file.read(_HEAD.size))
                 if (end := start + _HEAD.size + length + _CHECKSUM_BYTES) > size:
                     return
-                self._offsets[name] = end
+                self.offsets[name] = end
                 if length <= _LARGEST_SCALAR_BYTES:
                     yield file.read(length)
 

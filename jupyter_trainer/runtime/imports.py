@@ -42,7 +42,8 @@ def when_imported(name: str, adjust: Callable[[Any], None]) -> None:
     if name in sys.modules:
         adjust(sys.modules[name])
         return
-    _waiting.setdefault(name, []).append(adjust)
+    if adjust not in _waiting.setdefault(name, []):
+        _waiting[name].append(adjust)
     if _finder not in sys.meta_path:
         sys.meta_path.insert(0, _finder)
 

@@ -4,6 +4,7 @@ import time
 from contextlib import suppress
 
 from .. import console, interrupts
+from ..capture import session_files
 from ..capture.results import Results
 from ..capture.session import tie as ties
 from ..capture.session.receiving import Receipt, give_up
@@ -17,7 +18,7 @@ from ..jobs.sessions import SessionFolder, reply_of, session_of, this_kernel
 from ..runtime.folder.state import State
 from ..runtime.status import Status
 from ..workers import session_workers, supervision
-from . import closing, deleted_files, upkeep
+from . import closing, upkeep
 
 _POLL_S = 0.01
 _CLOSING_S = 10
@@ -108,7 +109,7 @@ def _take_first(tie: Tie) -> Results:
         if receipt.results.failures:
             tie.cut(is_session_newer=True)
     session.unfinished_jobs()
-    deleted_files.note_exchanged(session, folder)
+    session_files.note_exchanged(session, folder)
     session.update(kernel=this_kernel())
     if tie.predecessor:
         upkeep.remove(tie.predecessor)

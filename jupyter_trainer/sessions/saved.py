@@ -98,6 +98,7 @@ def fetch(session: SessionFolder, names: Sequence[str], namespace: dict[str, Any
         namespace |= {name: placeholder_for(name, kept[name], session) for name in kept if name not in namespace}
     mark_unsaved(session, package.about["unsaved"], namespace)
     ties.note_displaced(names, session.path, namespace)
+    arrived = []
     for name in (name for name in names if name in package.about["sizes"]):
         size = max(package.about["sizes"][name], everything[name].bytes if name in everything else 0)
         if size > (free := room.free_bytes()):
@@ -106,8 +107,9 @@ def fetch(session: SessionFolder, names: Sequence[str], namespace: dict[str, Any
             refused[name] = f"it cannot be loaded here: {problem}"
         else:
             del refused[name]
-            replace_everywhere(namespace.get(name), value, session.path, namespace)
+            arrived.append((namespace.get(name), value))
             namespace[name] = value
+    replace_everywhere(arrived, session.path, namespace)
     _settle(tie.saved, has_ranks=session.spec.world_size > 1)
     with session.changing() as about:
         about.kept = {name: asdict(facts) for name, facts in kept.items() if name not in names or name in refused}

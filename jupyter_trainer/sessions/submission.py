@@ -10,6 +10,7 @@ from filelock import BaseFileLock
 
 from .. import console, interrupts
 from ..backends import backend_for
+from ..capture import session_files
 from ..capture.session import room
 from ..capture.session import tie as ties
 from ..capture.session.placeholder import placeholders
@@ -28,7 +29,7 @@ from ..options.values import as_job_name
 from ..runtime.folder.plan import InSession
 from ..version import __version__
 from ..workers import choice, session_workers
-from . import closing, deleted_files, replies, saved, shape, upkeep
+from . import closing, replies, saved, shape, upkeep
 
 
 def current(title: str) -> SessionFolder | None:
@@ -98,7 +99,7 @@ class SessionSubmission(Submission):
             replies.catch_up(tie)
         self._fetched = fetch
         self._take(source)
-        removed = deleted_files.of(self.session) if self.sends_files and not fetch else []
+        removed = session_files.deleted_here(self.session) if self.sends_files and not fetch else []
         if (
             tie.pending and self.sends_files and (self.sent_files.files or removed)
         ):  # The job ahead may yet change them.
@@ -106,8 +107,10 @@ class SessionSubmission(Submission):
             del self._project, self.sent_files
             with console.collected():
                 self._take(source)
-            removed = deleted_files.of(self.session)
+            removed = session_files.deleted_here(self.session)
         self.plan.removed_files = removed
+        if self.sends_files and not self.spec.dry_run:
+            self._payload.leave_out_held(self.sent_files, removed)
         self.plan.device_bytes = {}
         if not self._is_new:  # A later cell may well leave the GPUs alone.
             self.plan.idle_gpu_advice = ""

@@ -1,5 +1,6 @@
 """What the notebook has in the place of a value that stays in a session."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NoReturn
@@ -83,18 +84,22 @@ def placeholders(namespace: dict[str, Any]) -> dict[str, Whereabouts]:
     return {name: where for name, where in found.items() if name == where.name or not name.startswith("_")}
 
 
-def replace_everywhere(old: Any, value: Any, folder: Path, namespace: dict[str, Any]) -> None:
-    """If `old` is a placeholder for a value of the session in `folder`, put that value wherever it has got to.
+def replace_everywhere(pairs: Iterable[tuple[Any, Any]], folder: Path, namespace: dict[str, Any]) -> None:
+    """For each pair of a placeholder of the session in `folder` and its value, put the value wherever the first is.
 
     After a cell that has only shown it, it is also in `_`, `Out` and IPython's own record of those.
     """
-    if type(old) is not Kept or whereabouts(old).folder != folder:
-        return
-    shell, holders = console.shell(), whereabouts(old).holders
+    found = {id(old): (old, new) for old, new in pairs if type(old) is Kept and whereabouts(old).folder == folder}
+    shell = console.shell()
     records = [namespace.get("_oh", {}), shell.user_ns_hidden, vars(shell.displayhook)] if shell else []
-    everywhere: list[Any] = [namespace, *records, *holders]
-    for holder in everywhere:
+    holders: list[Any] = [
+        namespace,
+        *records,
+        *(each for old, _ in found.values() for each in whereabouts(old).holders),
+    ]
+    for holder in {id(each): each for each in holders}.values() if found else ():
         for key, member in list(holder.items() if isinstance(holder, dict) else enumerate(holder)):
-            if member is old:
-                holder[key] = value
-    holders.clear()
+            if id(member) in found:
+                holder[key] = found[id(member)][1]
+    for old, _ in found.values():
+        whereabouts(old).holders.clear()

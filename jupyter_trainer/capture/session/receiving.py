@@ -39,7 +39,7 @@ class Receipt:
         self._pending = tie.pending[0]
         self._pending.before = None
         self._about = reply_of(self._pending.folder)
-        self._settings = state.capture(history.cells_of(tie.namespace)) if self._shared.tracker else None
+        self._settings = state.capture(history.of(tie.namespace).text) if self._shared.tracker else None
         self._unsent = self._shared.unsent()
         before = dict(tie.namespace)  # Loading a function also binds the modules and classes that it uses.
         self.results = results.in_place(self._pending.folder, tie.namespace, self._shared.ledger.copy())
@@ -122,12 +122,13 @@ class Receipt:
             later.variables.update(brought.values)
             for name in brought.deleted:
                 later.variables.pop(name, None)
-        for name in self._placeholders.keys() & brought.values.keys():
-            replace_everywhere(self._placeholders[name], brought.values[name], self._session.path, tie.namespace)
-        now = state.capture(history.cells_of(tie.namespace))
+        arrived = [(old, brought.values[name]) for name, old in self._placeholders.items() if name in brought.values]
+        replace_everywhere(arrived, self._session.path, tie.namespace)
+        untouched = {name: value for name, value in tie.agreed.settings.items() if name not in brought.settings}
+        now = state.capture(history.of(tie.namespace).text, but=untouched)
         # Those that the notebook has changed meanwhile are still to be sent.
         unsent = state.news(tie.agreed.settings, self._settings).keys() - brought.settings if self._settings else set()
-        settings = brought.settings | {name: value for name, value in now.items() if name not in unsent}
+        settings = untouched | brought.settings | {name: value for name, value in now.items() if name not in unsent}
         tie.agreed = replace(tie.agreed, settings=settings, ways=self._about["ways"], yielded={})
         if not has_failed:  # An exception is yet to be loaded, and may refer to any object.
             brought.ledger = None

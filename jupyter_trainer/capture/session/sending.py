@@ -25,6 +25,7 @@ from ...runtime.variables.reply import PATCHES
 from ...runtime.variables.store import Store
 from ...runtime.variables.successors import SUCCESSORS
 from .. import autoreload, history
+from ..files import SentFiles
 from ..payload import Payload
 from ..source import Source
 from . import reach
@@ -49,7 +50,11 @@ class Restoration:
 
 
 class SessionPayload(Payload):
-    """Made like any other, which finds what the cell needs and refuses what cannot travel. `write` packs it anew."""
+    """It is first packed as for a job, and `write` then packs only what the session lacks.
+
+    The second pickle stops at each object that the session has, so only the first meets all functions, libraries and
+    files that the cell can reach. Neither copies the memory of arrays.
+    """
 
     def __init__(
         self, source: Source, tie: Tie, spec: JobSpec, restoration: Restoration | None, *, is_portable: bool
@@ -58,6 +63,7 @@ class SessionPayload(Payload):
         self._restoration, self._session = restoration, tie.session.path
         self.spared: set[str] = set()
         """The variables that the session is not to delete, although their names have moved on in the notebook."""
+        self._files = tie.agreed.files
         super().__init__(source, tie.namespace, spec.inputs, is_portable=is_portable)
 
     def _there_already(self) -> set[str]:
@@ -66,7 +72,7 @@ class SessionPayload(Payload):
 
     def _widen(self, needs: Needs) -> None:
         """A kept value may hold functions, which read the notebook's variables as those of the cell do."""
-        if reach.kept_within_reach([*needs.certain, *needs.possible], self.namespace):
+        if placeholders(self.namespace) and reach.kept_within_reach([*needs.certain, *needs.possible], self.namespace):
             needs.possible += sorted(self._tie.later_reads - {*needs.certain})
             needs.imports |= self._tie.imports
 
@@ -82,6 +88,13 @@ class SessionPayload(Payload):
         number = self._tie.agreed.shared.ledger.numbers.get(id(obj), 0)
         return not is_of_the_session(number) and super()._arrives_from_notebook(obj)
 
+    def leave_out_held(self, sent: SentFiles, removed: list[str]) -> None:
+        """Send only the files that the session does not have yet. It is about to delete those `removed`."""
+        held = dict(self._files.get(sent.here, {}))
+        for name in removed:
+            held.pop(name, None)
+        self._files = self._files | {sent.here: sent.leave_out(held)}
+
     def write(self, layout: Layout, store: Store) -> int:
         """Nothing counts as sent before `note_sent`."""
         agreed, shared = self._tie.agreed, self._tie.agreed.shared
@@ -91,7 +104,7 @@ class SessionPayload(Payload):
         self._writes = changed_memory(shared.ledger, store)
         self._packer, changes = shared.pack(self._new_packer, self._fill)
         self._warn_of(changes)
-        self._settings = state.capture(history.cells_of(self.namespace))
+        self._settings = state.capture(history.of(self.namespace).text)
         extras = {"ambient": state.news(agreed.settings, self._settings), "writes": self._writes}
         package = self._finish(self._packer, store, restored=self._restore_into(store), **extras)
         self._id = os.urandom(8).hex()
@@ -135,7 +148,7 @@ class SessionPayload(Payload):
         }
         self._deleted = [name for name in outdated if name not in self._news and name not in self.spared]
         if changes.patches:
-            packer.add(PATCHES, in_brief(changes.patches) if packer.may_bundle else changes.patches)
+            packer.add(PATCHES, in_brief(changes.patches))
         if self._has_ranks and (contents := _contents(changes.ledger, self._writes)):
             packer.add(CONTENTS, contents)
         if changes.replaced and self._tie.session.about.kept:
@@ -179,7 +192,12 @@ class SessionPayload(Payload):
         before.shared.bind(self._news, self._deleted)
         tie.displaced.difference_update(self._news, self._deleted)
         tie.agreed = replace(
-            before, last_package=self._id, settings=self._settings, ways=[], runs=self._reloads["runs"]
+            before,
+            last_package=self._id,
+            settings=self._settings,
+            ways=[],
+            runs=self._reloads["runs"],
+            files=self._files,
         )
         tie.later_reads |= reach.read_later(self.source.tree) | self.needs.of_helpers | reach.read_by_text(self.needs)
         tie.imports |= (self.packer.modules | self.needs.imports) & own_modules.imported().keys()

@@ -40,6 +40,8 @@ class Agreement:
     """For the session's other ranks, who have yet to hear of them."""
     runs: dict[str, str] = field(default_factory=dict)
     """Those of `Reloads`."""
+    files: dict[Path, dict[str, Any]] = field(default_factory=dict)
+    """For each folder of the notebook, the stamps of the files that a remote session has been sent."""
     yielded: dict[str, Any] = field(default_factory=dict)
     """After a cut, the variables that the notebook has left as they were, so that the session's hold."""
 

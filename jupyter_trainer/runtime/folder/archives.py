@@ -193,9 +193,12 @@ def scan(
     """
     skipped, patterns = {*mounts, "/proc", "/sys", "/dev"}, list(exclude)
     pending = [root] if root.is_dir() and not is_mounted(root, mounts) else []
+    start = os.path.abspath(seen_from or root)
     for folder in pending:
+        prefix = os.path.join(os.path.relpath(folder, start), "").removeprefix(f".{os.sep}")
+        is_above = prefix.endswith(os.pardir + os.sep)  # One of its entries leads back down to the start.
         for entry in _entries(folder, is_lenient):
-            relative = os.path.relpath(entry.path, seen_from or root)
+            relative = os.path.relpath(entry.path, start) if is_above else prefix + entry.name
             if entry.path in skipped or entry.name == "__pycache__":
                 continue
             if patterns and is_excluded(relative, patterns):

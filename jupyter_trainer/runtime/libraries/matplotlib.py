@@ -8,11 +8,10 @@ from . import Library, Setting
 
 
 def _read_matplotlib(matplotlib: Any) -> dict[str, Any]:
-    # Asking for the backend would choose one.
-    keys = [key for key in matplotlib.rcParams if not key.startswith(("backend", "interactive"))]
-    return {
-        key: matplotlib.rcParams[key] for key in keys if matplotlib.rcParams[key] != matplotlib.rcParamsDefault.get(key)
-    }
+    # Read as plain dicts, since asking for the backend would choose one.
+    present, defaults = dict.items(matplotlib.rcParams), dict(dict.items(matplotlib.rcParamsDefault))
+    changed = {key: value for key, value in present if value != defaults.get(key)}
+    return {key: value for key, value in changed.items() if not key.startswith(("backend", "interactive"))}
 
 
 def _write_matplotlib(matplotlib: Any, settings: dict[str, Any]) -> None:

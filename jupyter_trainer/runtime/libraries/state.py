@@ -3,8 +3,8 @@
 import pickle
 import sys
 import warnings
-from collections.abc import Callable, Sequence
-from functools import partial
+from collections.abc import Callable, Container
+from functools import cache, partial
 from typing import Any
 
 from ..imports import when_imported
@@ -13,74 +13,90 @@ from . import Library, Setting, imported, once_imported, unlisted
 States = dict[str, bytes]
 """Each setting's value by its name. They are pickled apart, to be loaded only if their library is."""
 
+_IS_DIFFERENCE = b"+"
+"""Follows the pickle of a state that adds to earlier ones, and does not replace them."""
 
-def capture(cells: Sequence[str]) -> States:
-    """The settings of the libraries that are imported, in a notebook that has run those cells."""
-    settings = {
-        name: setting
-        for each in imported()
-        for name, setting in each.settings.items()
-        if not setting.only_after or any(setting.only_after in cell for cell in cells)
-    }
-    states = {name: _read(name, setting) for name, setting in settings.items() if sys.modules.get(setting.module)}
-    return {name: state for name, state in states.items() if state}
+_unwritten: dict[bool, dict[str, list[bytes]]] = {True: {}, False: {}}
+"""The states that wait for their module's import: those for the early pass, and those for the other."""
+_before: dict[str, tuple[Setting, bytes | None]] = {}
+"""In a job, each setting that comes back, as it was before the cell."""
+
+
+def capture(history: str, but: Container[str] = ()) -> States:
+    """Read the settings of the libraries that are imported, in a notebook whose cells have had that text."""
+    wanted = {name: each for name, each in _present().items() if name not in but and each.only_after in history}
+    return {name: state for name, setting in wanted.items() if (state := _read(name, setting))}
 
 
 def news(before: States, now: States) -> States:
-    """What brings a process that has the settings `before` up to date."""
-    settings = {name: setting for each in imported() for name, setting in each.settings.items()}
-    changed = {name: state for name, state in now.items() if before.get(name) != state}
+    """Give what brings a process that has the settings `before` up to date."""
+    changed, settings = {name: state for name, state in now.items() if before.get(name) != state}, _present()
     return {name: _difference(settings[name], before.get(name), state) for name, state in changed.items()}
 
 
 def _difference(setting: Setting, before: bytes | None, now: bytes) -> bytes:
     if not (setting.difference and before):
         return now
-    return pickle.dumps(setting.difference(sys.modules[setting.module], pickle.loads(before), pickle.loads(now)), 5)
+    difference = setting.difference(sys.modules[setting.module], pickle.loads(before), pickle.loads(now))
+    return pickle.dumps(difference, 5) + _IS_DIFFERENCE
 
 
-def restore(states: States) -> None:
-    """Set each as soon as its module is imported."""
-    if states:
-        _for_each_setting(lambda name, setting: _write(name, setting, states.get(name)))
+def restore(states: States, *, only_early: bool = False) -> None:
+    """Set each as soon as its module is imported. The early ones are those that loading the inputs depends on."""
+    unwritten = _unwritten[only_early]
+    for name, state in states.items():
+        unwritten[name] = [*unwritten.get(name, ()), state] if state.endswith(_IS_DIFFERENCE) else [state]
+    action = _write_early if only_early else _write
+    if unwritten:
+        _follow_imports(action)
+        for name, setting in _present().items():
+            action(name, setting)
 
 
-def restore_early(states: States) -> None:
-    """Set those that loading the inputs depends on."""
-    _for_each_setting(lambda name, setting: _write(name, setting, states.get(name) if setting.is_early else None))
+def begin_cell(states: States) -> None:
+    """In a job, restore the notebook's settings, and note them so that `changes` can tell what the cell has done."""
+    _follow_imports(_write)
+    restore(states)
+    # Apart from writing them, as one setting may show in another.
+    _follow_imports(_watch)
+    for name, setting in _present().items():
+        _watch(name, setting)
+    unlisted.settle()
 
 
-class Tracker:
-    """Restores the notebook's settings in a job, and tells afterwards which of them the cell has changed."""
-
-    def __init__(self, states: States) -> None:
-        self._before: dict[str, tuple[Setting, bytes | None]] = {}
-        restore(states)
-        # Apart from writing them, as one setting may show in another.
-        _for_each_setting(self._watch)
-        unlisted.settle()
-
-    def _watch(self, name: str, setting: Setting) -> None:
-        if setting.comes_back:
-            self._before[name] = (setting, _read(name, setting))
-
-    def changes(self) -> States:
-        changed = {}
-        for name, (setting, before) in self._before.items():
-            if (now := _read(name, setting)) and before and now != before:
-                changed[name] = _difference(setting, before, now)
-        return changed
+def changes() -> States:
+    """Give the settings that have changed since `begin_cell`."""
+    changed = {}
+    for name, (setting, before) in list(_before.items()):
+        if (now := _read(name, setting)) and before and now != before:
+            changed[name] = _difference(setting, before, now)
+    return changed
 
 
-def _for_each_setting(action: Callable[[str, Setting], None]) -> None:
+def _present() -> dict[str, Setting]:
+    settings = (pair for each in imported() for pair in each.settings.items())
+    return {name: setting for name, setting in settings if sys.modules.get(setting.module)}
+
+
+@cache
+def _follow_imports(action: Callable[[str, Setting], None]) -> None:
+    """Have `action` called with each setting when its module is imported later on."""
+    present = _present()
+
     def on_setting(name: str, setting: Setting, module: Any) -> None:
         action(name, setting)
 
     def on_library(library: Library) -> None:
         for name, setting in library.settings.items():
-            when_imported(setting.module, partial(on_setting, name, setting))
+            if name not in present:
+                when_imported(setting.module, partial(on_setting, name, setting))
 
     once_imported(on_library)
+
+
+def _watch(name: str, setting: Setting) -> None:
+    if setting.comes_back:
+        _before[name] = (setting, _read(name, setting))
 
 
 def _read(name: str, setting: Setting) -> bytes | None:
@@ -91,12 +107,17 @@ def _read(name: str, setting: Setting) -> bytes | None:
         return None
 
 
-def _write(name: str, setting: Setting, state: bytes | None) -> None:
-    try:
-        if state:
-            setting.write(sys.modules[setting.module], pickle.loads(state))
-    except Exception as error:
-        _warn(name, error)
+def _write_early(name: str, setting: Setting) -> None:
+    _write(name, setting, only_early=True)
+
+
+def _write(name: str, setting: Setting, *, only_early: bool = False) -> None:
+    for state in _unwritten[only_early].pop(name, ()):
+        try:
+            if setting.is_early or not only_early:
+                setting.write(sys.modules[setting.module], pickle.loads(state))
+        except Exception as error:
+            _warn(name, error)
 
 
 def _warn(name: str, error: Exception) -> None:

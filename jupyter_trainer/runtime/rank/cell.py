@@ -65,7 +65,7 @@ class Cell:
         package = self._read_inputs()
         placement.begin_job(package.about.get("devices", ()), this_job.local_rank if plan.world_size > 1 else None)
         inputs = Unpacker(package, store, namespace, Ledger(keeps_batches=True))
-        state.restore_early(inputs.extras["ambient"])
+        state.restore(inputs.extras["ambient"], only_early=True)
         with own_modules.as_in_notebook(package.about.get("edited", {})):
             own_modules.import_all(inputs.extras["imports"])
         self._load(inputs)
@@ -84,7 +84,7 @@ class Cell:
         namespace.update({name: self._choices[name][index] for name, index in plan.trial.items()})
         if blobs := inputs.extras["compiled"]:
             compiler_cache.load_when_needed(partial(_read_all, inputs.store, blobs))
-        self._settings = state.Tracker(inputs.extras["ambient"])
+        state.begin_cell(inputs.extras["ambient"])
         arrival = libraries.Arrival(True, plan.world_size > 1, asks_for_gpus=plan.asks_for_gpus)
         libraries.once_imported(partial(self._settle, arrival))
         self._helpers = [each.__code__ for each in inputs.built if isinstance(each, types.FunctionType)]
@@ -181,7 +181,7 @@ class Cell:
         if self._reply:
             store = Store(self._layout.data, self._cache, write=write)
             artifacts = None if self._plan.session else compiler_cache.save()
-            extras = {"random": self._settings.changes(), "compiled": artifacts and store.put(artifacts)}
+            extras = {"random": state.changes(), "compiled": artifacts and store.put(artifacts)}
             package = self._reply.pack(store, self._value, self._words, **extras)
             self._describe_process(package.about)
             inside = [text for each in libraries.imported() for text in each.after_cell()]

@@ -35,7 +35,7 @@ class Questions:
         global _current
         _current = self
         vars(builtins)["input"] = _input
-        when_imported("getpass", lambda module: setattr(module, "getpass", _getpass))
+        when_imported("getpass", _replace_getpass)
 
     def take(self, order: Message) -> None:
         self._answers.put(order)
@@ -79,6 +79,10 @@ class Questions:
 
 
 _current: Questions
+
+
+def _replace_getpass(module: Any) -> None:
+    module.getpass = _getpass
 
 
 def _input(prompt: Any = "") -> str:

@@ -88,7 +88,7 @@ class SessionCell(Cell):
             releaser = self._releaser = self._new_releaser(package.about.get("pins"))
             releaser.forgotten, releaser.forgotten_blocks = shared.forgotten, shared.forgotten_blocks
         shared.suspects.clear()
-        self._settings = state.Tracker(settings)
+        state.begin_cell(settings)
         arrival = libraries.Arrival(True, self._plan.world_size > 1, asks_for_gpus=self._plan.asks_for_gpus)
         objects = [shared.ledger.objects[number] for number in arrived if number in shared.ledger.objects]
         for library in libraries.imported():
@@ -98,12 +98,12 @@ class SessionCell(Cell):
 
     def _note_copied(self, names: Iterable[str], sizes: dict[str, int], earlier: dict[str, KeptValue]) -> None:
         """Both sides now have those variables. `earlier` is what was kept before."""
-        copied = self._memory.copied
+        copied, fetched = self._memory.copied, set(self._session.fetch)
         for name in names if link.rank == 0 else ():
             copied.pop(name, None)
             if name in self.namespace and not name.startswith("_") and not is_definition(value := self.namespace[name]):
                 new = KeptValue(type(value).__name__, sizes.get(name, 0), self._plan.name, has_stayed=False)
-                copied[name] = earlier[name] if name in earlier and name in self._session.fetch else new
+                copied[name] = earlier[name] if name in earlier and name in fetched else new
         for name in [name for name in copied if name not in self.namespace or name in self._memory.kept]:
             del copied[name]
 
@@ -129,7 +129,7 @@ class SessionCell(Cell):
             ways = [(parent, tuple(step), cls, number) for parent, step, cls, number in about["ways"]]
             counterparts.enter_own(ways, namespace, shared.ledger)
         inputs = counterparts.UnpackerForRanks(package, Store(self._layout.data), namespace, shared.ledger)
-        state.restore_early(inputs.extras["ambient"])
+        state.restore(inputs.extras["ambient"], only_early=True)
         with own_modules.as_in_notebook(package.about.get("edited", {})):
             own_modules.import_all(inputs.extras["imports"])
         values = dict(inputs.load())
@@ -137,7 +137,8 @@ class SessionCell(Cell):
             if problem := inputs.problem(value):
                 what = "the notebook's changes" if name.startswith("#") else f'"{name}"'
                 raise TrainerError(f"The session cannot load {what}: {problem}. {advice_on_loading(problem)}")
-            for note in inputs.notes_by_part[name] if link.rank == 0 and name in about["names"] else ():
+        for name in about["names"] if link.rank == 0 else ():
+            for note in inputs.notes_by_part[name]:
                 link.tell({"kind": "note", "text": f"{name}: {note}."})
         restored = self._restored(inputs, values.pop(saving.SHARED), about) if inputs.extras["restored"] else {}
         patches, contents = values.pop(PATCHES, []), values.pop(counterparts.CONTENTS, [])

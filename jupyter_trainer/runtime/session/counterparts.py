@@ -122,7 +122,6 @@ class PackerForRanks(Packer):
         if not self._named:
             return None
         packer = _SparesPacker(self.namespace, self._before, is_portable=self.is_portable)
-        packer.may_bundle = self.may_bundle
         try:
             packer.add("#spares", [self._before.objects[number] for number in sorted(self._named)])
         except UnsendableError:

@@ -38,6 +38,7 @@ class SessionReply(Reply):
         self._refused: dict[str, str] = {}
         self._refilled: list[str] = []
         self._has_failed_gpu = False
+        self._fetched_bytes = 0
 
     def pack(self, store: Store, value: Any, words: set[str], **extras: Any) -> Package:
         shared, variables = self._shared, self._variables(words)
@@ -78,13 +79,14 @@ class SessionReply(Reply):
         self, packer: Packer, changes: Changes, variables: dict[str, Any], value: Any, skipped: list[str]
     ) -> None:
         self._sent, self._staying, self._refused, self._warnings = {}, {}, {}, []
+        self._fetched_bytes, fetched = 0, set(self._session.fetch)
         if changes.patches:
             packer.add(PATCHES, in_brief(changes.patches))
         for name, obj in variables.items():
             is_outdated = id(obj) in changes.replaced or id(obj) in changes.parted
             if name in skipped:
                 continue
-            if name in self._session.fetch:
+            if name in fetched:
                 self._fetch(packer, name, obj)
             elif self._before.get(name, self) is not obj or (is_outdated and name not in self._kept):
                 self._send_or_keep(packer, name, obj, must_go=id(obj) in changes.replaced)
@@ -131,9 +133,10 @@ class SessionReply(Reply):
         except UnsendableError as error:
             self._refused[name] = error.explain(name, value, self._namespace)
             return
-        if size + sum(packer.sizes().values()) > self._session.room:
+        if size + self._fetched_bytes > self._session.room:
             self._refused[name] = too_large(size, self._session.room)
             return
+        self._fetched_bytes += size
         packer.add(name, value)
         self._sent[name] = value
 

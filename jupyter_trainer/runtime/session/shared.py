@@ -4,9 +4,11 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
+from itertools import filterfalse
 from types import FunctionType
 from typing import Any, TypeVar
 
+from ..variables.bulk import of_classes
 from ..variables.definitions import is_importable
 from ..variables.ledger import Ledger
 from ..variables.memory import Piece, Span
@@ -176,15 +178,12 @@ class Shared:
 
     def settle(self, unsent: Tracker | None = None) -> None:
         """Take the snapshots from which the next changes are found."""
-        objects = (self.ledger.objects[number] for number in self.ledger.numbers.values())
-        definitions = [each for each in objects if _is_by_value(each)]
+        objects = list(map(self.ledger.objects.__getitem__, self.ledger.numbers.values()))
+        code = of_classes(objects, lambda cls: issubclass(cls, (FunctionType, type)))
+        definitions = list(filterfalse(is_importable, code))
         self.tracker = Tracker(self.namespace, self.ledger, definitions, is_reply=self.is_session)
         if unsent:
             self.tracker.go_back_to(unsent)
-
-
-def _is_by_value(obj: Any) -> bool:
-    return (type(obj) is FunctionType or issubclass(type(obj), type)) and not is_importable(obj)
 
 
 def changed_memory(ledger: Ledger, store: Store) -> dict[int, list[Piece]]:

@@ -56,12 +56,20 @@ def pack(
         needs.possible += [
             n for n, value in namespace.items() if isinstance(value, type) and value.__module__ == "__main__"
         ]
-    while wanted := [
-        name
-        for name in dict.fromkeys(needs.certain + needs.possible + _numbered(namespace, needs))
-        if name in namespace and name not in sent and name not in left_behind and name not in done
-        if not is_shells_own(name, namespace[name])
-    ]:
+    certain: set[str] = set()
+    certain_count = possible_count = 0
+    while True:  # Each round takes the names that the functions of the last have added.
+        named = needs.certain[certain_count:] + needs.possible[possible_count:] + _numbered(namespace, needs)
+        certain.update(needs.certain[certain_count:])
+        certain_count, possible_count = len(needs.certain), len(needs.possible)
+        wanted = [
+            name
+            for name in dict.fromkeys(named)
+            if name in namespace and name not in sent and name not in left_behind and name not in done
+            if not is_shells_own(name, namespace[name])
+        ]
+        if not wanted:
+            break
         for name in wanted:
             value = namespace[name]
             try:
@@ -70,10 +78,10 @@ def pack(
                 left_behind[name] = error.explain(_label(name), value, packer.namespace)
                 continue
             sent[name] = None
-            _follow_definitions(packer, needs, is_certain=name in needs.certain)
+            certain |= _follow_definitions(packer, needs, is_certain=name in certain)
             if needs.looks_up_text and type(value) is str and len(value) < 1024:
                 needs.possible += names.identifiers([value])
-    refused = [f'Cannot send "{_label(name)}": {why}.' for name, why in left_behind.items() if name in needs.certain]
+    refused = [f'Cannot send "{_label(name)}": {why}.' for name, why in left_behind.items() if name in certain]
     if strict and refused:
         place = "function" if extra and CHOICES not in extra else "cell"
         advice = f" Create {'them' if refused[1:] else 'it'} inside the {place}."
@@ -81,8 +89,12 @@ def pack(
     return list(sent), left_behind
 
 
-def _follow_definitions(packer: Packer, needs: Needs, *, is_certain: bool) -> None:
-    """Add the globals of the functions just packed, and the names under which `pickle` would look for them."""
+def _follow_definitions(packer: Packer, needs: Needs, *, is_certain: bool) -> set[str]:
+    """Add the globals of the functions just packed, and the names under which `pickle` would look for them.
+
+    Returns those that it has added as certain.
+    """
+    known = len(needs.certain)
     for function in packer.functions:
         needs.notice(function.__code__)
         for name in names.reads(function.__code__):
@@ -95,12 +107,13 @@ def _follow_definitions(packer: Packer, needs: Needs, *, is_certain: bool) -> No
     packer.definitions += [*packer.functions, *packer.classes]
     packer.functions.clear()
     packer.classes.clear()
+    return set(needs.certain[known:])
 
 
 def _numbered(namespace: dict[str, Any], needs: Needs) -> list[str]:
     """For `globals()[f"model{i}"]`."""
     stems = needs.literals - {"", "_", "_i"} if needs.looks_up_text else ()
-    return [name for name in namespace if name.rstrip("0123456789") in stems]
+    return [name for name in namespace if name.rstrip("0123456789") in stems] if stems else []
 
 
 def _label(name: str) -> str:

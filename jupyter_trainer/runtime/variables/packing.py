@@ -100,7 +100,6 @@ class Packer(Outbound):
     ) -> None:
         super().__init__(namespace, is_reply=is_reply, is_portable=is_portable)
         self.ledger = ledger.copy() if ledger else Ledger()
-        self.may_bundle = True
         self.modules: set[str] = set()
         self.files_by_part: dict[str, dict[str, bool]] = {}
         self._first_part = self.ledger.next_part
@@ -119,8 +118,8 @@ class Packer(Outbound):
         self._parts.append(part)
         new = self.ledger.enter(memo)
         self.files_by_part.setdefault(name, {}).update(self.files)
-        for obj in of_classes(new, lambda cls: cls in (ModuleType, FunctionType) or issubclass(cls, type)):
-            self.modules.add(obj.__name__ if type(obj) is ModuleType else obj.__module__ or "builtins")
+        for obj in of_classes(new, lambda cls: issubclass(cls, (ModuleType, FunctionType, type))):
+            self.modules.add(obj.__name__ if issubclass(type(obj), ModuleType) else obj.__module__ or "builtins")
 
     @property
     def names(self) -> set[str]:
@@ -154,7 +153,7 @@ class Packer(Outbound):
         self.files.clear()
         file = io.BytesIO()
         pickler = self._pickler(file)
-        pickler.bundler = bundler if self.may_bundle else None
+        pickler.bundler = bundler
         try:
             pickler.dump(value)
         except Exception as error:

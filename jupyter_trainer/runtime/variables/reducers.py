@@ -10,8 +10,9 @@ import sys
 import traceback
 import weakref
 from enum import Enum
+from importlib import import_module
 from pathlib import PurePath
-from types import CellType, CodeType, FunctionType, MemberDescriptorType, MethodType
+from types import CellType, CodeType, FunctionType, MemberDescriptorType, MethodType, ModuleType
 from typing import IO, TYPE_CHECKING, Any
 
 import cloudpickle
@@ -169,6 +170,11 @@ def _reduce_method(method: MethodType, out: Outbound) -> Reduction | None:
     return (getattr, (sys.modules["getpass"], "getpass")) if is_kernels and method.__name__ == "getpass" else None
 
 
+def _reduce_module(module: ModuleType, out: Outbound) -> Reduction | None:
+    """A module of a class of its own, such as the lazy `transformers`, would arrive as a copy."""
+    return (import_module, (module.__name__,)) if sys.modules.get(module.__name__) is module else None
+
+
 _BY_TYPE: dict[type, Reducer] = {
     MethodType: _reduce_method,
     FunctionType: functions.reduce_function,
@@ -188,6 +194,7 @@ _BY_BASE: dict[str, Reducer] = {
     "pathlib.PurePath": _reduce_path,
     "random.Random": _reduce_generator,
     "tempfile.TemporaryDirectory": _reduce_temporary_folder,
+    "types.ModuleType": _reduce_module,
 }
 
 

@@ -1,4 +1,4 @@
-"""Finds the files that a remote session's working folder has, and that the notebook has deleted since."""
+"""Keeps the names of the files that a remote session and the notebook both have, so that a deletion travels."""
 
 import json
 import os
@@ -23,8 +23,12 @@ def _known(session: SessionFolder) -> dict[str, list[str]]:
     return {}
 
 
-def of(session: SessionFolder) -> list[str]:
-    return [name for name in _known(session).get(os.getcwd(), ()) if not os.path.lexists(name)]
+def names_of(session: SessionFolder, folder: str) -> list[str]:
+    return _known(session).get(folder, [])
+
+
+def deleted_here(session: SessionFolder) -> list[str]:
+    return [name for name in names_of(session, os.getcwd()) if not os.path.lexists(name)]
 
 
 def note_exchanged(session: SessionFolder, job: JobFolder) -> None:
