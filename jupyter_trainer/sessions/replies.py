@@ -121,7 +121,7 @@ def _take_first(tie: Tie) -> Results:
             "this machine. With --storage CLAIM, a session saves there by itself."
         )
     tie.has_kept |= bool(receipt.results.kept)
-    if tie.has_kept and not session.about.kept and session.exists and not session.plan_of_hosts.can_save:
+    if session.exists and not session.plan_of_hosts.can_save and not session.about.kept:
         upkeep.survey_when_idle(session)
     return receipt.results
 

@@ -78,10 +78,9 @@ def survey(session: SessionFolder, *, asks_backend: bool = True) -> None:
 
 
 def _end_if_needless(session: SessionFolder) -> None:
-    """An idle session that cannot save holds on to fetched values, as it cannot tell whether their kernel lives."""
+    """An idle session that cannot save holds on to all its values, as it cannot tell whether their kernel lives."""
     with suppress(TimeoutError), sessions.turn(session.title).acquire(timeout=0):  # It is just being given a cell.
-        has_fetched = any(each.has_stayed for each in session.copied.values())
-        if has_fetched and not has_values(session):
+        if not has_values(session):
             session_workers.note_end(session, "it was idle", is_lost=False)
 
 

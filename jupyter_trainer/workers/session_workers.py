@@ -50,7 +50,7 @@ def look(session: SessionFolder) -> Observation:
             about = session.about
             is_at_limit = about.closes_at and (about.jobs or about.ends_at == about.closes_at)
             note_end(session, "its time limit was near" if is_at_limit else "it was idle", is_lost=False)
-        elif any(each.has_stayed for each in session.kept.values()):
+        elif session.kept:
             note_end(session, "it was idle for all of its --hold, and had no --storage to save to", is_lost=True)
         else:
             session.note_copied({})

@@ -3,6 +3,7 @@
 import json
 import os
 import signal
+import time
 
 import pytest
 
@@ -240,6 +241,22 @@ def test_without_a_place_to_save_it_says_so_and_waits_out_its_hold(kernel):
     assert "has no place to save" not in kernel.run(IN + "more = big + big").said()
     eventually(lambda: status(kernel) == ["Lost"])
     assert "idle for all of its --hold" in kernel.refusal("big[0]")
+
+
+@pytest.mark.backends("folders", "kubernetes", on_hosts=False)
+@pytest.mark.ci_on("folders")
+@pytest.mark.slow
+def test_without_a_place_to_save_small_values_wait_only_if_their_kernel_is_gone(new_kernel, backend, home):
+    first = new_kernel()
+    first.run("%%train --session s --keep-warm 2s\nsmall = [1]")
+    first.kill()
+    time.sleep(4)
+    second = new_kernel()
+    assert (status(second), kept(second)) == (["Idle"], {"small"})
+    assert second.run(IN + "small + [2]").result == "[1, 2]"
+    (label,) = labels(home)
+    eventually(lambda: not leftovers(backend, label))
+    assert second.value("small") == [1]
 
 
 @pytest.mark.slow

@@ -328,8 +328,8 @@ class Writer(RankEvent, kind="writer"):
 class Saved(RankEvent, kind="saved"):
     """Nothing more is to come from the rank in this job."""
 
-    has_kept_values: bool = False
-    """Whether a session's rank has values that were too large to be sent back."""
+    has_values: bool = False
+    """Whether a session's rank has variables. Even small ones may be nowhere else, if their kernel has ended."""
     size: int = 0
     """The bytes of its variables."""
 

@@ -64,7 +64,7 @@ class _LastingRank:
             self._turn.stalls.is_saving = False
             interrupts.reset()
             values = (memory.copied | memory.kept).values()
-            link.tell(messages.Saved(any(each.has_stayed for each in values), sum(each.bytes for each in values)))
+            link.tell(messages.Saved(bool(values), sum(each.bytes for each in values)))
         leave()
 
     def _obey(self, order: Message) -> None:

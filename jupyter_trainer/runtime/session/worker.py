@@ -79,7 +79,7 @@ class SessionWorker(FirstWorker):
                 is_busy = self._entries or self._saving.locked()
                 if not is_busy and self._loss:
                     return State(Status.FAILED, self._loss)
-                must_hold = ranks.saved.has_kept_values and (has_failed_to_save or not session.can_save)
+                must_hold = ranks.saved.has_values and (has_failed_to_save or not session.can_save)
                 idle_until = self._idle_since + max(self._idle_s, session.hold_s * must_hold)
                 idle_s = math.inf if is_busy else max(idle_until, self._renewed_until) - time.monotonic()
                 if (left_s := min(idle_s, allowed_s := self._limit.left_s(ranks.saved.size))) > 0:
@@ -88,12 +88,7 @@ class SessionWorker(FirstWorker):
                 self._closing = "its time limit was near" if allowed_s <= 0 else "it has been idle for too long"
             if allowed_s <= 0:
                 return self._close_at_limit()
-            if (
-                not session.can_save
-                or self._save(is_last=True)
-                or has_failed_to_save
-                or not ranks.saved.has_kept_values
-            ):
+            if not session.can_save or self._save(is_last=True) or has_failed_to_save or not ranks.saved.has_values:
                 return State(Status.COMPLETE)
             has_failed_to_save, self._closing = True, ""
 
