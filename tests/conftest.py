@@ -34,7 +34,7 @@ from tests.support.server import Server
 PROGRAMS = Path(sys.executable).parent
 _RESET_ENVIRONMENT = """
 import os, psutil
-from jupyter_trainer.capture.environment import changed_variables
+from jupyter_trainer.capture.environment.packages import changed_variables
 for name in changed_variables():
     del os.environ[name]
     if (first := psutil.Process().environ().get(name)) is not None:

@@ -15,7 +15,7 @@ from ..jobs import summaries
 from ..jobs.curves import Curve
 from ..jobs.folder import JobFolder
 from ..jobs.scalars import ScalarReader
-from ..jobs.summaries import Sketch
+from ..jobs.summaries import InputSummary
 from ..options.spec import all_options
 from ..runtime.folder.layout import from_fields, load, save
 from .job import Job
@@ -45,7 +45,7 @@ class Run:
 
     def __init__(self, job: Job) -> None:
         self.job = job
-        self.params = (summaries.sketch_of(job.folder) or Sketch()).params
+        self.params = (summaries.inputs_of(job.folder) or InputSummary()).params
         self._stored = job.folder.path / "curves.json"
         self._reading = reading = _Reading(job.folder.record.id)
         with suppress(OSError, ValueError, TypeError):  # There is none, or it is damaged, so all is read again.
@@ -128,19 +128,19 @@ def compare(runs: Sequence[Run]) -> list[dict[str, Any]]:
 
 def diff(one: JobFolder, other: JobFolder) -> str:
     """What differs in their options, small inputs, cells and helpers."""
-    sketches = [summaries.sketch_of(folder) for folder in (one, other)]
+    inputs = [summaries.inputs_of(folder) for folder in (one, other)]
     sections = [*_changes("Options", _options(one), _options(other))]
     codes = [{"the cell": each.cell.read_text(encoding="utf-8")} if each.cell.exists() else {} for each in (one, other)]
-    if sketches[0] and sketches[1]:
-        sections += _changes("Inputs", sketches[0].params, sketches[1].params)
-        codes = [codes[0] | sketches[0].helpers, codes[1] | sketches[1].helpers]
+    if inputs[0] and inputs[1]:
+        sections += _changes("Inputs", inputs[0].params, inputs[1].params)
+        codes = [codes[0] | inputs[0].helpers, codes[1] | inputs[1].helpers]
     for name in codes[0] | codes[1]:
         before, after = (code.get(name, "").splitlines() for code in codes)
         if lines := list(
             difflib.unified_diff(before, after, f"{one.name}: {name}", f"{other.name}: {name}", lineterm="")
         ):
             sections.append("\n".join(lines))
-    if unknown := [folder.name for folder, sketch in zip((one, other), sketches, strict=True) if not sketch]:
+    if unknown := [folder.name for folder, summary in zip((one, other), inputs, strict=True) if not summary]:
         sections.append(f"The inputs and helpers of {' and '.join(unknown)} were not recorded, so they may differ too.")
     same = f"Jobs {one.name} and {other.name} have the same cell, helpers, small inputs and options."
     return "\n\n".join(sections) or f"{same} Arrays, models and files are not compared."

@@ -13,8 +13,8 @@ from typing import Any
 from .. import console
 from ..backends import Backend, orphans
 from ..backends.base import Observation
-from ..capture import results
-from ..capture.payload import RESULT
+from ..capture.inputs.payload import RESULT
+from ..capture.results import variables
 from ..errors import OptionError, TrainerError
 from ..jobs import home, logs
 from ..jobs.folder import DamagedJobError, JobFolder
@@ -231,10 +231,10 @@ class Job:
         if self.folder.record.work == "function":
             delivery.bring_files(self.folder)
         work, scope = self.folder.record.work, {"__name__": "__main__"}
-        brought = results.Results()
+        brought = variables.Results()
         if work != "command":
             with delivery.reading(self.folder):
-                brought = results.on_a_copy(self.folder, scope, patch_definitions=False)
+                brought = variables.on_a_copy(self.folder, scope, patch_definitions=False)
         scope.update(brought.inputs | brought.values)
         unsent = [*brought.warnings, *brought.losses]
         has_run = self.status is Status.COMPLETE or delivery.lacks_only_results(self.state())

@@ -7,7 +7,7 @@ from typing import Any
 from ..backends import backend_class
 from ..backends.capabilities import HasRuntimes, Runtime
 from ..backends.configs import SDK_DEFAULT, BackendConfig
-from ..capture.payload import call_payload
+from ..capture.inputs.payload import call_payload
 from ..errors import OptionError, TrainerError, did_you_mean
 from ..jobs import logs
 from ..options import config

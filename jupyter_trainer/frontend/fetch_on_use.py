@@ -3,9 +3,9 @@
 import ast
 from typing import Any
 
-from ..capture import stale
+from ..capture.results import stale_settings
 from ..capture.session import reach
-from ..capture.session import tie as ties
+from ..capture.session import replica as replicas
 from ..capture.session.placeholder import placeholders
 from ..sessions import fetching, replies
 
@@ -19,8 +19,8 @@ def register(shell: Any) -> None:
 
 
 def _release(result: Any) -> None:
-    for tie in ties.all_ties():
-        tie.release()
+    for replica in replicas.all_replicas():
+        replica.release()
 
 
 class _Fetcher(ast.NodeTransformer):
@@ -32,14 +32,14 @@ class _Fetcher(ast.NodeTransformer):
     def visit_Module(self, tree: ast.Module) -> ast.Module:
         namespace = self._shell.user_ns
         try:
-            for tie in ties.all_ties():
-                if tie.pending and not _only_manages_jobs(tree):
-                    replies.take_ended(tie)
-                tie.note_assigned(_surely_assigned(tree))
+            for replica in replicas.all_replicas():
+                if replica.pending and not _only_manages_jobs(tree):
+                    replies.take_ended(replica)
+                replica.note_assigned(_surely_assigned(tree))
             if placeholders(namespace) and not _only_shows_a_name(tree):
                 fetching.fetch_for(reach.needs_of_plain_cell(tree), namespace)
-            if stale.has_any():
-                stale.check_plain_cell(tree, reach.needs_of_plain_cell(tree), namespace)
+            if stale_settings.has_any():
+                stale_settings.check_plain_cell(tree, reach.needs_of_plain_cell(tree), namespace)
         except SyntaxError:
             pass  # The cell raises it by itself.
         except (Exception, KeyboardInterrupt) as error:

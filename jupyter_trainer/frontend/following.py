@@ -8,9 +8,9 @@ from contextlib import suppress
 from typing import Any, NoReturn
 
 from .. import console, interrupts
-from ..capture.results import Results
+from ..capture.inputs.source import cache_in
+from ..capture.results.variables import Results
 from ..capture.session.stand_in import StandIn
-from ..capture.source import cache_in
 from ..client.job import POLL_S, Job
 from ..client.results import delivery
 from ..client.results.library_orders import Orders

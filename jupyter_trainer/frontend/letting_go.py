@@ -4,7 +4,7 @@ import ast
 from typing import Any
 
 from .. import console
-from ..capture.session import tie as ties
+from ..capture.session import replica as replicas
 from ..client.results import bindings
 from ..runtime.variables import drops
 
@@ -17,13 +17,13 @@ def register(shell: Any) -> None:
 
 def release() -> None:
     bindings.release(console.shell().user_ns)
-    for tie in ties.all_ties():
-        tie.release()
+    for replica in replicas.all_replicas():
+        replica.release()
 
 
 class _Releases(ast.NodeTransformer):
     def visit_Module(self, tree: ast.Module) -> ast.Module:
-        held = bindings.held_names().union(*(tie.agreed.shared.bound for tie in ties.all_ties()))
+        held = bindings.held_names().union(*(replica.agreed.shared.bound for replica in replicas.all_replicas()))
 
         def release_after(statement: ast.stmt, is_repeated: bool) -> ast.expr | None:
             if is_repeated or not drops.may_drop(statement, held):

@@ -10,12 +10,12 @@ from IPython.core.error import TryNext
 from IPython.core.magic import no_var_expand
 
 from .. import backends, console, interrupts
-from ..capture.errors import show_syntax_error_plainly
-from ..capture.payload import Payload
-from ..capture.pip_lines import with_packages_of
+from ..capture.environment.pip_lines import with_packages_of
+from ..capture.inputs.payload import Payload
+from ..capture.inputs.source import Source, cell_source
+from ..capture.results.exceptions import show_syntax_error_plainly
 from ..capture.session.placeholder import placeholders
 from ..capture.session.reach import needs_of_job
-from ..capture.source import Source, cell_source
 from ..client.job import Job
 from ..client.results import bindings
 from ..client.submitting.submission import Submission

@@ -93,7 +93,7 @@ class JobFolder(Layout):
     """Exists once this release has started a worker for what another has left."""
     relayed = Entry("relayed")
     """Says how far into the journal the job's orders to its notebook have been carried out."""
-    sketch = Entry("sketch.json")
+    input_summary = Entry("sketch.json")
     """Its small inputs and its helpers, for `compare` and `diff`."""
     deleting = Entry("deleting")
     """Exists while it is being ended in order to be deleted."""

@@ -48,12 +48,12 @@ class About:
     failed_device: str = ""
     """Which device its processes can no longer use, and why."""
     tie: str = ""
-    """The id of the notebook's tie that has sent the latest job."""
+    """The id of the notebook's replica that has sent the latest job."""
     last_job: tuple[str, str] = ("", "")
     """The name and id of the latest that has sent a reply."""
     later_reads: list[str] = field(default_factory=list)
     imports: list[str] = field(default_factory=list)
-    """These two are those of the ties so far."""
+    """These two are those of the replicas so far."""
     is_launched: bool = False
     has_run: bool = False
     """Whether any cell has begun in it."""

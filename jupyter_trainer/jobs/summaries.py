@@ -18,7 +18,7 @@ HIDDEN = "<hidden>"
 
 
 @dataclass
-class Sketch:
+class InputSummary:
     """`sketch.json`: what a job was given."""
 
     params: dict[str, Any] = field(default_factory=dict)
@@ -48,9 +48,9 @@ def without_secrets(values: dict[str, Any]) -> dict[str, Any]:
     }
 
 
-def sketch_of(folder: JobFolder) -> Sketch | None:
+def inputs_of(folder: JobFolder) -> InputSummary | None:
     """None for a job that another machine or an earlier release has stored."""
-    return load_if_there(folder.sketch, Sketch)
+    return load_if_there(folder.input_summary, InputSummary)
 
 
 def results_of(folder: JobFolder) -> dict[str, Any]:

@@ -11,7 +11,7 @@ from types import FunctionType
 from typing import Any
 
 from .. import console
-from ..capture import origins
+from ..capture.inputs import origins
 from ..errors import OptionError, TrainerError, did_you_mean
 from ..jobs import home_size
 from ..jobs.folder import JobFolder

@@ -18,10 +18,11 @@ from typing import Any
 
 from humanize import naturalsize
 
-from ..capture import environment, files
-from ..capture.payload import Payload
-from ..capture.scope import needs_of
-from ..capture.source import FIRST_LINE, Source
+from ..capture.environment import packages
+from ..capture.files import search
+from ..capture.inputs.payload import Payload
+from ..capture.inputs.scope import needs_of
+from ..capture.inputs.source import FIRST_LINE, Source
 from ..errors import OptionError, TrainerError
 from ..jobs.folder import JobFolder
 from ..options.requirements import requirements_text
@@ -74,7 +75,7 @@ class Script:
         )
         self.requirements = requirements_text(spec) if is_changed else plan.requirements
         if not (spec.image or spec.runtime):
-            self.requirements += "".join(f"{pin}\n" for pin in environment.distributions(imports, self.requirements))
+            self.requirements += "".join(f"{pin}\n" for pin in packages.distributions(imports, self.requirements))
         if any("@" in word.partition("://")[2].partition("/")[0] for word in self.requirements.split()):
             raise TrainerError(
                 "The job's requirements have a URL with a login in it. Export it with an --image instead."
@@ -97,14 +98,14 @@ class Script:
         payload = Payload(source, self._inputs.values) if self._inputs else None
         home = folder.record.folder if Path(folder.record.folder).is_dir() else "."
         with contextlib.chdir(home), tempfile.TemporaryDirectory() as scratch:
-            search = files.FileSearch(payload, plan.command, spec)
-            sent = search.within(search.root())
+            finder = search.FileSearch(payload, plan.command, spec)
+            sent = finder.within(finder.root())
             sent.value_files.clear()  # An export has those values themselves.
             archive = folder.sent_files if plan.remote else Path(scratch, "files.zip")
             if not plan.remote:
                 sent.check_size()
                 entry, size = sent.largest()
-                if size > files.MOST_BYTES:  # No export has room for that, so it is not packed to find out.
+                if size > search.MOST_BYTES:  # No export has room for that, so it is not packed to find out.
                     raise TrainerError(
                         f"The job names {entry}, which is too large for an export. Run it with --exclude {entry}, "
                         "export that job, and give the step those files on a volume."

@@ -5,7 +5,7 @@ from typing import Any
 
 from jupyter_server.utils import url_path_join
 
-from ..capture import hash_seeds
+from ..capture.environment import hash_seeds
 from .handlers import ROUTES
 from .job_index import JobIndex
 

@@ -3,7 +3,7 @@
 from typing import Any
 
 from .. import console
-from ..capture.session import tie as ties
+from ..capture.session import replica as replicas
 from ..client.job import Job
 from ..client.results import delivery
 from ..errors import TrainerError
@@ -26,17 +26,17 @@ def end(title: str, *, discard: bool = False) -> str:
 
 
 def _save_and_end(session: SessionFolder) -> str:
-    title, tie = session.title, ties.existing(session.path)
+    title, replica = session.title, replicas.existing(session.path)
     discard = console.command(f"end {title} --discard")
     if jobs := upkeep.running_jobs(session):
         stop = console.command(f"stop {jobs[0].name}")
         raise TrainerError(f"Job {jobs[0].name} runs in session {title}. Wait for it, {stop}, or {discard}.")
-    if tie:
-        replies.catch_up(tie)
+    if replica:
+        replies.catch_up(replica)
     upkeep.survey(session)
     closing.make_ready(session)
-    if session.exists and not session.about.ending and session.about.kept and tie:
-        fetching.synchronize(title, tie.namespace)  # What the notebook has deleted need not be saved.
+    if session.exists and not session.about.ending and session.about.kept and replica:
+        fetching.synchronize(title, replica.namespace)  # What the notebook has deleted need not be saved.
     if not session.exists or session.about.is_lost or not upkeep.has_values(session):
         upkeep.remove(session, upkeep.loss_of(session) if session.about.is_lost else "")
         return f"Session {title} has ended."

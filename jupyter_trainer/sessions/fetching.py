@@ -10,11 +10,11 @@ from typing import Any
 from humanize import naturalsize
 
 from .. import console, interrupts
-from ..capture.results import Results
+from ..capture.inputs.source import FIRST_LINE, Source
+from ..capture.results.variables import Results
 from ..capture.session import reach
-from ..capture.session import tie as ties
+from ..capture.session import replica as replicas
 from ..capture.session.placeholder import Kept, Whereabouts, placeholders
-from ..capture.source import FIRST_LINE, Source
 from ..client.job import POLL_S, Job
 from ..client.results import delivery
 from ..errors import OptionError, TrainerError, did_you_mean
@@ -57,10 +57,12 @@ def fetch(names: Sequence[str], namespace: dict[str, Any], title: str | None = N
 
     With the `title` of a session, the values are that one's, whatever their names mean in the notebook now.
     """
-    for tie in ties.all_ties():
-        is_wanted = tie.session.title == title if title else set(names) - placeholders(namespace).keys() or not names
+    for replica in replicas.all_replicas():
+        is_wanted = (
+            replica.session.title == title if title else set(names) - placeholders(namespace).keys() or not names
+        )
         if is_wanted:
-            replies.catch_up(tie)
+            replies.catch_up(replica)
     wanted = _kept_by(title, names, namespace) if title else _kept_anywhere(names, namespace)
     before = {name: namespace[name] for name in wanted if name in namespace and type(namespace[name]) is not Kept}
     problems = _fetch(wanted, namespace)
@@ -81,8 +83,8 @@ def _kept_by(title: str, names: Sequence[str], namespace: dict[str, Any]) -> dic
         if name not in known:
             advice = did_you_mean(name, known) or f" {console.command('sessions')} shows what it keeps."
             raise OptionError(f'Session {title} keeps no "{name}".{advice}')
-    tie = ties.existing(session.path)
-    bound = tie.agreed.shared.bound if tie and tie.id == session.about.tie else {}
+    replica = replicas.existing(session.path)
+    bound = replica.agreed.shared.bound if replica and replica.id == session.about.tie else {}
     here = {name for name, value in bound.items() if namespace.get(name, bound) is value and type(value) is not Kept}
     return {name: where for name, where in known.items() if (name in names or not names) and name not in here}
 
@@ -141,10 +143,10 @@ def _fetch(wanted: dict[str, Whereabouts], namespace: dict[str, Any]) -> dict[st
 
 
 def _fetch_from(folder: Path, wanted: list[Whereabouts], namespace: dict[str, Any]) -> dict[str, str]:
-    session, tie = SessionFolder(folder), ties.existing(folder)
+    session, replica = SessionFolder(folder), replicas.existing(folder)
     before = {where.name: namespace.get(where.name) for where in wanted}
-    if tie:
-        replies.catch_up(tie)
+    if replica:
+        replies.catch_up(replica)
     # A cell that was ahead may have brought a value, or deleted it.
     names = [name for name, old in before.items() if (now := namespace.get(name)) is old or type(now) is Kept]
     if names and session.exists:
@@ -225,9 +227,9 @@ def bring_results(job: Job, namespace: dict[str, Any]) -> Results:
     """Of a job that has ended. Where this kernel cannot take its reply, it gets the session's variables as they are."""
     if brought := replies.take(job.folder):
         return brought
-    session, tie = sessions.session_of(job.folder), ties.existing(sessions.session_of(job.folder).path)
-    if tie and tie.agreed.last_package and job.folder.pulled.exists():
-        return tie.arrived.get(job.folder.path) or Results()
+    session, replica = sessions.session_of(job.folder), replicas.existing(sessions.session_of(job.folder).path)
+    if replica and replica.agreed.last_package and job.folder.pulled.exists():
+        return replica.arrived.get(job.folder.path) or Results()
     if session.exists:
         upkeep.survey(session)
     if not session.exists or session.about.is_lost or (session.about.ending and not upkeep.has_values(session)):

@@ -4,11 +4,11 @@ import time
 from contextlib import suppress
 
 from .. import console, interrupts
-from ..capture import session_files
-from ..capture.results import Results
-from ..capture.session import tie as ties
+from ..capture.files import session_listing
+from ..capture.results.variables import Results
+from ..capture.session import replica as replicas
 from ..capture.session.receiving import Receipt, give_up
-from ..capture.session.tie import Tie
+from ..capture.session.replica import Replica
 from ..client.job import Job
 from ..client.results import delivery
 from ..client.results.library_orders import Orders
@@ -28,12 +28,12 @@ _ROOM_WAIT_S = 3
 
 def take(folder: JobFolder) -> Results | None:
     """For a job that has ended. None unless this kernel has sent it, and has yet to take its reply."""
-    tie = ties.existing(session_of(folder).path)
-    if not tie or folder.path not in (each.folder.path for each in tie.pending):
+    replica = replicas.existing(session_of(folder).path)
+    if not replica or folder.path not in (each.folder.path for each in replica.pending):
         return None
-    while tie.pending and tie.pending[0].folder.path != folder.path:
-        _take_unasked(tie)
-    return _take_first(tie) if tie.pending else Results()
+    while replica.pending and replica.pending[0].folder.path != folder.path:
+        _take_unasked(replica)
+    return _take_first(replica) if replica.pending else Results()
 
 
 def awaited_state(job: Job, since: float) -> State:
@@ -47,80 +47,84 @@ def awaited_state(job: Job, since: float) -> State:
     return state
 
 
-def take_ended(tie: Tie) -> None:
+def take_ended(replica: Replica) -> None:
     """Take the replies of the jobs that this kernel has left running in the session, as far as they have ended."""
-    while tie.pending:
+    while replica.pending:
         with suppress(JobNotFoundError):  # It has been deleted.
-            if not supervision.current(tie.pending[0].folder)[1].status.is_final:
+            if not supervision.current(replica.pending[0].folder)[1].status.is_final:
                 return
-        _take_unasked(tie)
+        _take_unasked(replica)
 
 
-def catch_up(tie: Tie) -> None:
+def catch_up(replica: Replica) -> None:
     """Wait for the jobs that this kernel has left running in the session, and take their replies."""
-    while tie.pending:
-        folder, shown, began = tie.pending[0].folder, console.LiveText("status"), time.monotonic()
+    while replica.pending:
+        folder, shown, began = replica.pending[0].folder, console.LiveText("status"), time.monotonic()
         try:
             with suppress(JobNotFoundError):  # It has been deleted.
                 while not awaited_state(Job(folder), began).status.is_final:
-                    shown.show_status(f"Waiting for job {folder.name}, which is ahead in session {tie.session.title}")
+                    shown.show_status(
+                        f"Waiting for job {folder.name}, which is ahead in session {replica.session.title}"
+                    )
                     time.sleep(_POLL_S)
         except KeyboardInterrupt:
             stop = console.command(f"stop {folder.name}")
-            shown.show(f"Job {folder.name} goes on in session {tie.session.title}. {stop} stops it.", lasting=True)
+            shown.show(f"Job {folder.name} goes on in session {replica.session.title}. {stop} stops it.", lasting=True)
             raise
         shown.show("")
-        _take_unasked(tie)
+        _take_unasked(replica)
 
 
-def _take_unasked(tie: Tie) -> None:
-    folder = tie.pending[0].folder
+def _take_unasked(replica: Replica) -> None:
+    folder = replica.pending[0].folder
     if not folder.exists:
-        return give_up(tie)
+        return give_up(replica)
     written = delivery.bring_files(folder)
     Orders(folder).carry_out()
-    brought, state = _take_first(tie), folder.state()
-    tie.arrived[folder.path] = Results(
+    brought, state = _take_first(replica), folder.state()
+    replica.arrived[folder.path] = Results(
         kept=brought.kept, changed=[*brought.changed, *brought.variables], shown=brought.shown
     )
     if state.status is not Status.COMPLETE:
         console.warn(
-            f"Job {folder.name}, which was ahead in session {tie.session.title}, did not finish: {state.reason}"
+            f"Job {folder.name}, which was ahead in session {replica.session.title}, did not finish: {state.reason}"
         )
     elif names := delivery.listing([*brought.changed, *brought.variables, *written]):
-        console.note(f"Job {folder.name}, which was ahead in session {tie.session.title}, has brought back {names}.")
+        console.note(
+            f"Job {folder.name}, which was ahead in session {replica.session.title}, has brought back {names}."
+        )
     return delivery.require_whole(folder, brought)
 
 
-def _take_first(tie: Tie) -> Results:
-    folder, session = tie.pending[0].folder, tie.session
+def _take_first(replica: Replica) -> Results:
+    folder, session = replica.pending[0].folder, replica.session
     with interrupts.held():
         if not reply_of(folder):
-            give_up(tie)
+            give_up(replica)
             return Results()
         try:
             with delivery.reading(folder):
-                receipt = Receipt(tie)
-            delivery.take_over(folder, tie.namespace, receipt.results)
+                receipt = Receipt(replica)
+            delivery.take_over(folder, replica.namespace, receipt.results)
             receipt.close(has_failed=folder.state().error is not None)
         except BaseException:
-            tie.cut(is_session_newer=False)
+            replica.reset(is_session_newer=False)
             raise
         if receipt.results.failures:
-            tie.cut(is_session_newer=True)
+            replica.reset(is_session_newer=True)
     session.unfinished_jobs()
-    session_files.note_exchanged(session, folder)
+    session_listing.note_exchanged(session, folder)
     session.update(kernel=this_kernel())
-    if tie.predecessor:
-        upkeep.remove(tie.predecessor)
-        tie.predecessor = None
-    if receipt.results.kept and not tie.has_kept and not session.plan_of_hosts.can_save:
+    if replica.predecessor:
+        upkeep.remove(replica.predecessor)
+        replica.predecessor = None
+    if receipt.results.kept and not replica.has_kept and not session.plan_of_hosts.can_save:
         console.note(
             f"Session {session.title} has no place to save what it keeps. So when it is idle it waits, with its GPUs, "
             f"for all of its --hold, and then that is lost. {console.command(f'end {session.title}')} saves it on "
             "this machine. With --storage CLAIM, a session saves there by itself."
         )
-    tie.has_kept |= bool(receipt.results.kept)
+    replica.has_kept |= bool(receipt.results.kept)
     if session.exists and not session.plan_of_hosts.can_save and not session.about.kept:
         upkeep.survey_when_idle(session)
     return receipt.results

@@ -5,8 +5,8 @@ from dataclasses import asdict
 from typing import Any
 
 from .. import console
-from ..capture.session import room
-from ..capture.session import tie as ties
+from ..capture.session import free_memory
+from ..capture.session import replica as replicas
 from ..capture.session.placeholder import placeholders, replace_everywhere
 from ..capture.session.receiving import placeholder_for
 from ..errors import TrainerError
@@ -64,8 +64,8 @@ def is_known_here(session: SessionFolder) -> bool:
 
 def common_ledger(session: SessionFolder) -> Ledger:
     """The objects that this kernel has in common with what the session has saved. Another's numbers mean nothing."""
-    tie = ties.existing(session.path)
-    return tie.agreed.shared.ledger if tie and tie.id == session.about.tie else Ledger()
+    replica = replicas.existing(session.path)
+    return replica.agreed.shared.ledger if replica and replica.id == session.about.tie else Ledger()
 
 
 def small_variables(session: SessionFolder, but: Container[str]) -> list[str]:
@@ -86,37 +86,37 @@ def mark_unsaved(session: SessionFolder, unsaved: dict[str, str], namespace: dic
 
 def fetch(session: SessionFolder, names: Sequence[str], namespace: dict[str, Any]) -> dict[str, str]:
     """Bind those variables. Returns why each of the others cannot be."""
-    package, tie = package_of(session), ties.existing(session.path)
+    package, replica = package_of(session), replicas.existing(session.path)
     refused = {name: package.about["unsaved"].get(name, "it was not saved") for name in names}
-    if not tie:
-        ties.keep(tie := ties.Tie(namespace, session))
+    if not replica:
+        replicas.keep(replica := replicas.Replica(namespace, session))
     # One for all fetches, so that values keep the parts that they have in common.
-    tie.saved = tie.saved or SavedValues(package, Store(session.data), namespace, common_ledger(session))
+    replica.saved = replica.saved or SavedValues(package, Store(session.data), namespace, common_ledger(session))
     everything = session.copied | (kept := session.kept)
     if not is_known_here(session):
         kept |= {name: facts for name, facts in everything.items() if name not in namespace}
         namespace |= {name: placeholder_for(name, kept[name], session) for name in kept if name not in namespace}
     mark_unsaved(session, package.about["unsaved"], namespace)
-    ties.note_displaced(names, session.path, namespace)
+    replicas.note_displaced(names, session.path, namespace)
     arrived = []
     for name in (name for name in names if name in package.about["sizes"]):
         size = max(package.about["sizes"][name], everything[name].bytes if name in everything else 0)
-        if size > (free := room.free_bytes()):
+        if size > (free := free_memory.free_bytes()):
             refused[name] = too_large(size, free)
-        elif problem := tie.saved.problem(value := tie.saved.value(name)):
+        elif problem := replica.saved.problem(value := replica.saved.value(name)):
             refused[name] = f"it cannot be loaded here: {problem}"
         else:
             del refused[name]
             arrived.append((namespace.get(name), value))
             namespace[name] = value
     replace_everywhere(arrived, session.path, namespace)
-    _settle(tie.saved, has_ranks=session.spec.world_size > 1)
+    _settle(replica.saved, has_ranks=session.spec.world_size > 1)
     with session.changing() as about:
         about.kept = {name: asdict(facts) for name, facts in kept.items() if name not in names or name in refused}
         about.kernel = this_kernel()
         session.note_copied({name: asdict(facts) for name, facts in everything.items() if name not in about.kept})
     if not upkeep.has_values(session):
-        ties.untie(session.path)
+        replicas.forget(session.path)
     return refused
 
 

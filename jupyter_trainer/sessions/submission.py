@@ -10,13 +10,13 @@ from filelock import BaseFileLock
 
 from .. import console, interrupts
 from ..backends import backend_for
-from ..capture import session_files
-from ..capture.session import room
-from ..capture.session import tie as ties
+from ..capture.files import session_listing
+from ..capture.inputs.source import Source
+from ..capture.session import free_memory
+from ..capture.session import replica as replicas
 from ..capture.session.placeholder import placeholders
+from ..capture.session.replica import Replica
 from ..capture.session.sending import Restoration, SessionPayload
-from ..capture.session.tie import Tie
-from ..capture.source import Source
 from ..client.job import Job
 from ..client.results import delivery
 from ..client.submitting.submission import Submission
@@ -48,9 +48,9 @@ def current(title: str) -> SessionFolder | None:
 
 
 def catch_up(title: str) -> None:
-    for tie in ties.all_ties():
-        if tie.session.title == title:
-            replies.catch_up(tie)
+    for replica in replicas.all_replicas():
+        if replica.session.title == title:
+            replies.catch_up(replica)
 
 
 class SessionSubmission(Submission):
@@ -76,38 +76,38 @@ class SessionSubmission(Submission):
             choice.backend_for(self._whole).review()
         # The claim is for what the session saves. Each job's results are fetched as they are without one.
         super().__init__(replace(self._whole, storage=None), stem)
-        self._tie = ties.existing(self.session.path) or Tie(namespace, self.session)
+        self._replica = replicas.existing(self.session.path) or Replica(namespace, self.session)
         if not self._is_new:
             lines = (self.session.about.requirements + self.plan.requirements).splitlines(keepends=True)
             self.plan.requirements = "".join(dict.fromkeys(lines))
 
     def take_source(self, source: Source, fetch: Sequence[str] = ()) -> None:
-        tie = self._tie
+        replica = self._replica
         if self._ended:
             catch_up(self._ended.title)
-        if not self._is_new and self.session.about.tie != tie.id:
-            replies.catch_up(tie)
-            tie.cut(is_session_newer=True)
-        if not fetch and (changed := tie.put_copies_away()):
-            tie.namespace[delivery.BEFORE_PULL] = changed
+        if not self._is_new and self.session.about.tie != replica.id:
+            replies.catch_up(replica)
+            replica.reset(is_session_newer=True)
+        if not fetch and (changed := replica.put_copies_away()):
+            replica.namespace[delivery.BEFORE_PULL] = changed
             raise TrainerError(
                 f"The notebook has changed its whole copy of {', '.join(changed)}, and that cannot reach the shards in "
                 f"session {self.spec.session}. The dict {delivery.BEFORE_PULL} now has the copy. Make the change in a "
                 "cell of the session, or run this cell again to go on without it."
             )
-        if tie.pending and (self.spec.world_size > 1 or tie.has_unsent_changes()):
-            replies.catch_up(tie)
+        if replica.pending and (self.spec.world_size > 1 or replica.has_unsent_changes()):
+            replies.catch_up(replica)
         self._fetched = fetch
         self._take(source)
-        removed = session_files.deleted_here(self.session) if self.sends_files and not fetch else []
+        removed = session_listing.deleted_here(self.session) if self.sends_files and not fetch else []
         if (
-            tie.pending and self.sends_files and (self.sent_files.files or removed)
+            replica.pending and self.sends_files and (self.sent_files.files or removed)
         ):  # The job ahead may yet change them.
-            replies.catch_up(tie)
+            replies.catch_up(replica)
             del self._project, self.sent_files
             with console.collected():
                 self._take(source)
-            removed = session_files.deleted_here(self.session)
+            removed = session_listing.deleted_here(self.session)
         self.plan.removed_files = removed
         if self.sends_files and not self.spec.dry_run:
             self._payload.leave_out_held(self.sent_files, removed)
@@ -123,24 +123,24 @@ class SessionSubmission(Submission):
                 can_save=session_workers.can_save(backend_for(self._whole)),
                 keep_above=self.spec.keep_above,
                 fetch=list(fetch),
-                room=room.free_bytes() if fetch else 0,
+                room=free_memory.free_bytes() if fetch else 0,
             )
         )
 
     def _take(self, source: Source) -> None:
         spec, earlier = self.spec, (self._ended or self.session).about
-        self._tie.later_reads.update(earlier.later_reads)
-        self._tie.imports.update(earlier.imports)
+        self._replica.later_reads.update(earlier.later_reads)
+        self._replica.imports.update(earlier.imports)
         with upkeep.naming_a_full_disk(spec.session or ""):
             restoration = self._restoration() if self._ended and not spec.dry_run else None
-        self._payload = SessionPayload(source, self._tie, spec, restoration, is_portable=self.backend.is_remote)
+        self._payload = SessionPayload(source, self._replica, spec, restoration, is_portable=self.backend.is_remote)
         if not source.tree.body:
-            self._payload.spared = {*self._fetched, *(self._tie.displaced & self._tie.namespace.keys())}
+            self._payload.spared = {*self._fetched, *(self._replica.displaced & self._replica.namespace.keys())}
         self.take_cell(self._payload)
 
     def _restoration(self) -> Restoration | None:
         """What the ended session has saved goes straight into the new one, and never through this kernel's memory."""
-        ended, namespace = self._ended, self._tie.namespace
+        ended, namespace = self._ended, self._replica.namespace
         assert ended
         if ended.about.is_lost:
             console.warn(upkeep.account_of_loss(ended))
@@ -167,7 +167,7 @@ class SessionSubmission(Submission):
         return Restoration(ended, names, saved.common_ledger(ended)) if names else None
 
     def start(self) -> Job:
-        session, tie = self.session, self._tie
+        session, replica = self.session, self._replica
         with interrupts.held():
             if self._is_new:
                 self._store_session()
@@ -179,14 +179,14 @@ class SessionSubmission(Submission):
                 elif isinstance(error, TrainerError) and (loss := replies.loss_of(session, str(error))):
                     raise TrainerError(loss) from None
                 raise
-            ties.keep(tie)
-            tie.predecessor = tie.predecessor or self._ended
+            replicas.keep(replica)
+            replica.predecessor = replica.predecessor or self._ended
         return job
 
     def leave_running(self) -> None:
         """If the job's reply is still to come, have the changes that plain cells make meanwhile be seen."""
-        if self._tie.pending and not self._tie.agreed.shared.tracker:
-            self._tie.agreed.shared.settle()
+        if self._replica.pending and not self._replica.agreed.shared.tracker:
+            self._replica.agreed.shared.settle()
 
     def _store_session(self) -> None:
         session, spec = self.session, self.spec
@@ -209,11 +209,11 @@ class SessionSubmission(Submission):
 
     def _launch_or_discard(self, folder: JobFolder, lock: BaseFileLock) -> None:
         """A job that is interrupted here may yet have run, so it counts as sent from now on."""
-        tie = self._tie
+        replica = self._replica
         self._payload.note_sent(folder)
         lasting = {name: value for name, value in self._whole.chosen().items() if name in shape.LASTING}
         self.session.update(
-            tie=tie.id, later_reads=sorted(tie.later_reads), imports=sorted(tie.imports), options=lasting
+            tie=replica.id, later_reads=sorted(replica.later_reads), imports=sorted(replica.imports), options=lasting
         )
         try:
             super()._launch_or_discard(folder, lock)
@@ -221,7 +221,7 @@ class SessionSubmission(Submission):
             if folder.exists:
                 self.leave_running()
             else:
-                tie.agreed = tie.pending.pop().before or tie.agreed
+                replica.agreed = replica.pending.pop().before or replica.agreed
             raise
 
 

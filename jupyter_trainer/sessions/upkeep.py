@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from .. import backends, console
-from ..capture.session import tie
+from ..capture.session import replica
 from ..capture.session.placeholder import describe, placeholders
 from ..client.job import POLL_S, Job
 from ..errors import JobNotFoundError, OptionError, TrainerError, did_you_mean
@@ -109,7 +109,7 @@ def remove(session: SessionFolder, loss: str = "") -> None:
     """`loss` is what this notebook's placeholders are to say from now on."""
     mark_lost(session, loss or f"Session {session.title} has been removed.")
     session_workers.remove(session)
-    tie.untie(session.path)
+    replica.forget(session.path)
 
 
 def mark_lost(session: SessionFolder, loss: str) -> None:

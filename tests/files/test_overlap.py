@@ -19,9 +19,9 @@ DATA = "import os, time, zlib; data = os.urandom(60_000_000)"
 # Hashing stands still after 10 of the 15 chunks, until the file `go` says how it is to go on.
 HELD_HASHING = """
 import errno, itertools, pathlib
-from jupyter_trainer.capture import naming
+from jupyter_trainer.capture.inputs import chunk_names
 from jupyter_trainer.runtime.protocol import sync
-def held_digest(chunk, digest=naming.digest, calls=itertools.count(), go=pathlib.Path("../go")):
+def held_digest(chunk, digest=chunk_names.digest, calls=itertools.count(), go=pathlib.Path("../go")):
     if next(calls) >= 10:
         while not go.exists(): time.sleep(0.01)
         if go.read_text() == "full": raise OSError(errno.ENOSPC, "No space left on device")
@@ -29,7 +29,7 @@ def held_digest(chunk, digest=naming.digest, calls=itertools.count(), go=pathlib
 def noted_offer(*arguments, make_offer=sync.send, **options):
     if size := make_offer(*arguments, **options): pathlib.Path("../has-sent").touch()
     return size
-naming.digest, sync.send = held_digest, noted_offer
+chunk_names.digest, sync.send = held_digest, noted_offer
 """
 
 

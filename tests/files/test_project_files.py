@@ -7,11 +7,11 @@ from importlib.util import find_spec
 
 import pytest
 
-from jupyter_trainer.capture import rewriting
+from jupyter_trainer.capture.files import in_place
 
 slow, on_folders = pytest.mark.slow, pytest.mark.backends("folders")
 needs_datasets = pytest.mark.skipif(not find_spec("datasets"), reason="datasets is not installed")
-LOWER_LIMIT = "import jupyter_trainer.capture.files as files; files.MOST_BYTES = 1000\n"
+LOWER_LIMIT = "import jupyter_trainer.capture.files.search as search; search.MOST_BYTES = 1000\n"
 MEMMAP = "import numpy as np\nrows = np.memmap({!r}, 'int64', 'w+', shape=500); rows[:] = 1; rows.flush()"
 
 
@@ -175,7 +175,7 @@ def test_interrupt_waits_until_a_file_is_whole(tmp_path):
             signal.raise_signal(signal.SIGINT)
 
     with zipfile.ZipFile(archive.filename) as archive, pytest.raises(KeyboardInterrupt):
-        rewriting.rewrite(archive, archive.getinfo("weights"), target, tmp_path, interrupt_at_the_start)
+        in_place.rewrite(archive, archive.getinfo("weights"), target, tmp_path, interrupt_at_the_start)
     assert target.read_bytes() == b"new" * 1_000_000
 
 

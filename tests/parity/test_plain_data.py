@@ -9,7 +9,7 @@ from fnmatch import fnmatch
 
 import pytest
 
-from jupyter_trainer.capture.files import _foreign_to
+from jupyter_trainer.capture.files.search import _foreign_to
 from jupyter_trainer.runtime.variables import plain_data
 from jupyter_trainer.runtime.variables.ledger import Ledger
 from jupyter_trainer.runtime.variables.packing import Packer, UnsendableError

@@ -4,7 +4,7 @@ import zipfile
 
 import pytest
 
-from jupyter_trainer.capture.returned import bring_files
+from jupyter_trainer.capture.files.returned import bring_files
 from jupyter_trainer.jobs import home as homes
 from jupyter_trainer.jobs.folder import Record
 

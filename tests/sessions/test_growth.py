@@ -19,7 +19,7 @@ OURS = ("capture", "variables", "libraries", "session")
 def count_lines():
     def trace(frame, event, argument):
         count_lines.count += 1
-        return trace if frame.f_globals.get("__name__", "").rpartition(".")[0].endswith(OURS) else None
+        return trace if set(OURS) & set(frame.f_globals["__name__"].split(".")) else None
     count_lines.count = 0
     sys.settrace(lambda frame, *rest: trace(frame, *rest) if "jupyter_trainer" in frame.f_code.co_filename else None)
 def lines():

@@ -11,7 +11,7 @@ from ... import console
 from ...runtime.variables import names
 from ...runtime.variables.inputs import Needs
 from ...runtime.variables.references import Walker
-from ..scope import needs_of
+from ..inputs.scope import needs_of
 from .computed_names import asks_types, reaches_any_variable
 from .placeholder import Kept, placeholders, whereabouts
 

@@ -11,46 +11,47 @@ from ...runtime.session.shared import OUT_OF_STEP
 from ...runtime.variables import own_modules
 from ...runtime.variables.references import Walker
 from ...runtime.variables.tracking import Tracker
-from .. import history, results
-from ..results import Results
+from ..inputs import history
+from ..results import variables
+from ..results.variables import Results
 from .placeholder import Kept, Whereabouts, placeholders, replace_everywhere
-from .tie import STALE, Pending, Tie, note_displaced
+from .replica import STALE, Pending, Replica, note_displaced
 
 
 def placeholder_for(name: str, facts: KeptValue, session: SessionFolder) -> Kept:
     return Kept(Whereabouts(name, session.title, session.path, session.spec.backend, facts))
 
 
-def give_up(tie: Tie) -> None:
+def give_up(replica: Replica) -> None:
     """For the first pending job, which has ended without a reply."""
-    pending = tie.pending.pop(0)
+    pending = replica.pending.pop(0)
     reason = pending.folder.state().reason if pending.folder.exists else None
     if reason is None or OUT_OF_STEP in reason or "could not be saved" in reason or not pending.before:
-        tie.cut(is_session_newer=reason is None or OUT_OF_STEP not in reason)
+        replica.reset(is_session_newer=reason is None or OUT_OF_STEP not in reason)
     else:
-        tie.agreed, tie.pending = pending.before, []
+        replica.agreed, replica.pending = pending.before, []
 
 
 class Receipt:
     """Of the first pending job. Make it, bind its `results` in the notebook, and `close` it."""
 
-    def __init__(self, tie: Tie) -> None:
-        self._tie, self._session, self._shared = tie, tie.session, tie.agreed.shared
-        self._pending = tie.pending[0]
+    def __init__(self, replica: Replica) -> None:
+        self._replica, self._session, self._shared = replica, replica.session, replica.agreed.shared
+        self._pending = replica.pending[0]
         self._pending.before = None
         self._about = reply_of(self._pending.folder)
-        self._settings = state.capture(history.of(tie.namespace).text) if self._shared.tracker else None
+        self._settings = state.capture(history.of(replica.namespace).text) if self._shared.tracker else None
         self._unsent = self._shared.unsent()
-        before = dict(tie.namespace)  # Loading a function also binds the modules and classes that it uses.
-        self.results = results.in_place(self._pending.folder, tie.namespace, self._shared.ledger.copy())
+        before = dict(replica.namespace)  # Loading a function also binds the modules and classes that it uses.
+        self.results = variables.in_place(self._pending.folder, replica.namespace, self._shared.ledger.copy())
         self.results.refused = self._about["refused"]
-        tie.pending.pop(0)
+        replica.pending.pop(0)
         self._take_ledger(self.results)
         self._add_placeholders(self.results)
         self._warn_of_overwritten(self.results, self._unsent)
         self._spare_newer(self.results, self._pending, before)
-        note_displaced(self.results.values, self._session.path, tie.namespace)
-        self._placeholders = {name: tie.namespace.get(name) for name in self._about["fetched"]}
+        note_displaced(self.results.values, self._session.path, replica.namespace)
+        self._placeholders = {name: replica.namespace.get(name) for name in self._about["fetched"]}
 
     def _take_ledger(self, brought: Results) -> None:
         reply, shared = brought.reply, self._shared
@@ -64,7 +65,7 @@ class Receipt:
         brought.reply = None
 
     def _add_placeholders(self, brought: Results) -> None:
-        namespace, folder, job = self._tie.namespace, self._session.path, self._pending.folder.name
+        namespace, folder, job = self._replica.namespace, self._session.path, self._pending.folder.name
         kept = {name: from_fields(facts, KeptValue) for name, facts in self._about["kept"].items()}
         staying = {name: kept[name] for name in self._about["staying"]}
         for name, problem in brought.unloaded.items():
@@ -78,7 +79,7 @@ class Receipt:
         brought.values |= {name: placeholder_for(name, facts, self._session) for name, facts in staying.items()}
         brought.kept = list(staying)
         for name in brought.values.keys() & self._about["copies"]:
-            self._tie.note_copy(name, brought.values[name], placeholder_for(name, kept[name], self._session))
+            self._replica.note_copy(name, brought.values[name], placeholder_for(name, kept[name], self._session))
             brought.notes.append(
                 f"{name} is a whole copy, and the session keeps its shards. A change to the copy does not reach them, "
                 f"and after the session's next cell {name} is fetched anew."
@@ -89,8 +90,8 @@ class Receipt:
 
     def _warn_of_overwritten(self, brought: Results, unsent: Tracker | None) -> None:
         both = brought.patched & {id(obj) for obj in unsent.targets} if unsent else set()
-        variables = [(name, self._tie.namespace.get(name)) for name in brought.changed]
-        if both and (names := Walker(self._tie.namespace).reaching(variables, both)):
+        variables = [(name, self._replica.namespace.get(name)) for name in brought.changed]
+        if both and (names := Walker(self._replica.namespace).reaching(variables, both)):
             brought.warnings.append(
                 f"Both the notebook and job {self._pending.folder.name} have changed {', '.join(names)} while that "
                 "ran. Where they changed the same object, the job's change holds."
@@ -113,24 +114,26 @@ class Receipt:
         pending.variables.clear()
 
     def close(self, *, has_failed: bool) -> None:
-        tie, shared, brought = self._tie, self._shared, self.results
+        replica, shared, brought = self._replica, self._shared, self.results
         module_state = {name: own_modules.current(name, value) for name, value in brought.module_state.items()}
         for name, value in brought.module_state.items():
             shared.substitute(value, module_state[name])
         shared.bind(brought.values | module_state | dict.fromkeys(self._newer, STALE), brought.deleted)
-        for later in tie.pending:
+        for later in replica.pending:
             later.variables.update(brought.values)
             for name in brought.deleted:
                 later.variables.pop(name, None)
         arrived = [(old, brought.values[name]) for name, old in self._placeholders.items() if name in brought.values]
-        replace_everywhere(arrived, self._session.path, tie.namespace)
-        untouched = {name: value for name, value in tie.agreed.settings.items() if name not in brought.settings}
-        now = state.capture(history.of(tie.namespace).text, but=untouched)
+        replace_everywhere(arrived, self._session.path, replica.namespace)
+        untouched = {name: value for name, value in replica.agreed.settings.items() if name not in brought.settings}
+        now = state.capture(history.of(replica.namespace).text, but=untouched)
         # Those that the notebook has changed meanwhile are still to be sent.
-        unsent = state.news(tie.agreed.settings, self._settings).keys() - brought.settings if self._settings else set()
+        unsent = (
+            state.news(replica.agreed.settings, self._settings).keys() - brought.settings if self._settings else set()
+        )
         settings = untouched | brought.settings | {name: value for name, value in now.items() if name not in unsent}
-        tie.agreed = replace(tie.agreed, settings=settings, ways=self._about["ways"], yielded={})
+        replica.agreed = replace(replica.agreed, settings=settings, ways=self._about["ways"], yielded={})
         if not has_failed:  # An exception is yet to be loaded, and may refer to any object.
             brought.ledger = None
-            tie.collect()
+            replica.collect()
         shared.settle(self._unsent)

@@ -24,13 +24,13 @@ from ...runtime.variables.references import Walker
 from ...runtime.variables.reply import PATCHES
 from ...runtime.variables.store import Store
 from ...runtime.variables.successors import SUCCESSORS
-from .. import autoreload, history
-from ..files import SentFiles
-from ..payload import Payload
-from ..source import Source
+from ..files.search import SentFiles
+from ..inputs import autoreload, history
+from ..inputs.payload import Payload
+from ..inputs.source import Source
 from . import reach
 from .placeholder import placeholders
-from .tie import STALE, Pending, Tie
+from .replica import STALE, Pending, Replica
 
 
 @dataclass
@@ -57,27 +57,29 @@ class SessionPayload(Payload):
     """
 
     def __init__(
-        self, source: Source, tie: Tie, spec: JobSpec, restoration: Restoration | None, *, is_portable: bool
+        self, source: Source, replica: Replica, spec: JobSpec, restoration: Restoration | None, *, is_portable: bool
     ) -> None:
-        self._tie, self._has_ranks, self._is_awaited = tie, spec.world_size > 1, not spec.background
-        self._restoration, self._session = restoration, tie.session.path
+        self._replica, self._has_ranks, self._is_awaited = replica, spec.world_size > 1, not spec.background
+        self._restoration, self._session = restoration, replica.session.path
         self.spared: set[str] = set()
         """The variables that the session is not to delete, although their names have moved on in the notebook."""
-        self._files = tie.agreed.files
-        super().__init__(source, tie.namespace, spec.inputs, is_portable=is_portable)
+        self._files = replica.agreed.files
+        super().__init__(source, replica.namespace, spec.inputs, is_portable=is_portable)
 
     def _there_already(self) -> set[str]:
-        yielded = {name for name, value in self._tie.agreed.yielded.items() if self.namespace.get(name, STALE) is value}
+        yielded = {
+            name for name, value in self._replica.agreed.yielded.items() if self.namespace.get(name, STALE) is value
+        }
         return yielded | placeholders(self.namespace).keys()
 
     def _widen(self, needs: Needs) -> None:
         """A kept value may hold functions, which read the notebook's variables as those of the cell do."""
         if placeholders(self.namespace) and reach.kept_within_reach([*needs.certain, *needs.possible], self.namespace):
-            needs.possible += sorted(self._tie.later_reads - {*needs.certain})
-            needs.imports |= self._tie.imports
+            needs.possible += sorted(self._replica.later_reads - {*needs.certain})
+            needs.imports |= self._replica.imports
 
     def _jobs_names(self) -> Collection[str]:
-        bound = self._tie.agreed.shared.bound
+        bound = self._replica.agreed.shared.bound
         return {*self.sent, *(name for name, value in bound.items() if self.namespace.get(name, STALE) is value)}
 
     def _may_free(self, ledger: Ledger) -> bool:
@@ -85,7 +87,7 @@ class SessionPayload(Payload):
         return self._is_awaited and not self._has_ranks and super()._may_free(ledger)
 
     def _arrives_from_notebook(self, obj: Any) -> bool:
-        number = self._tie.agreed.shared.ledger.numbers.get(id(obj), 0)
+        number = self._replica.agreed.shared.ledger.numbers.get(id(obj), 0)
         return not is_of_the_session(number) and super()._arrives_from_notebook(obj)
 
     def leave_out_held(self, sent: SentFiles, removed: list[str]) -> None:
@@ -97,8 +99,8 @@ class SessionPayload(Payload):
 
     def write(self, layout: Layout, store: Store) -> int:
         """Nothing counts as sent before `note_sent`."""
-        agreed, shared = self._tie.agreed, self._tie.agreed.shared
-        self._tie.note_rebound()
+        agreed, shared = self._replica.agreed, self._replica.agreed.shared
+        self._replica.note_rebound()
         self._reloads = autoreload.for_session()
         shared.refresh_copies()
         self._writes = changed_memory(shared.ledger, store)
@@ -128,7 +130,7 @@ class SessionPayload(Payload):
         return kind(self.namespace, ledger, is_portable=self.packer.is_portable)
 
     def _fill(self, packer: Packer, changes: Changes) -> None:
-        bound = self._tie.agreed.shared.bound
+        bound = self._replica.agreed.shared.bound
         outdated = {
             name: value
             for name, value in bound.items()
@@ -137,7 +139,7 @@ class SessionPayload(Payload):
         values = {name: own_modules.current(name, value) for name, value in bound.items() if own_modules.is_state(name)}
         values = {name: value for name, value in values.items() if not packer.objection(value)} | self.values
         # A module that is run again forgets what the session had been sent of its state.
-        runs = self._reloads["runs"].items() - self._tie.agreed.runs.items()
+        runs = self._reloads["runs"].items() - self._replica.agreed.runs.items()
         forgotten = tuple(own_modules.variable_for(module, "") for module, _ in runs)
         self._news = {
             name: value
@@ -151,8 +153,8 @@ class SessionPayload(Payload):
             packer.add(PATCHES, in_brief(changes.patches))
         if self._has_ranks and (contents := _contents(changes.ledger, self._writes)):
             packer.add(CONTENTS, contents)
-        if changes.replaced and self._tie.session.about.kept:
-            earlier = self._tie.agreed.shared.ledger
+        if changes.replaced and self._replica.session.about.kept:
+            earlier = self._replica.agreed.shared.ledger
             anew = {n: earlier.objects[n] for key in changes.replaced if (n := earlier.numbers.get(key)) is not None}
             packer.add(SUCCESSORS, {number: obj for number, obj in anew.items() if not packer.objection(obj)})
         if self._restoration:
@@ -167,7 +169,7 @@ class SessionPayload(Payload):
         if not placeholders(self.namespace):
             return
         walker = Walker(self.namespace, into_classes=True)
-        variables = {name: self.namespace[name] for name in self._tie.agreed.shared.bound if name in self.namespace}
+        variables = {name: self.namespace[name] for name in self._replica.agreed.shared.bound if name in self.namespace}
         reasons = [(obj, error.explain("it", obj, self.namespace)) for obj, error in changes.obstacles]
         for obj, reason in reasons[:5]:
             if path := walker.locate(variables, obj):
@@ -186,12 +188,12 @@ class SessionPayload(Payload):
         return store.put(saved.results.read_bytes()), names
 
     def note_sent(self, folder: JobFolder) -> None:
-        tie, before = self._tie, self._tie.agreed
-        tie.pending.append(Pending(folder, before.copy(), dict(self.namespace)))
+        replica, before = self._replica, self._replica.agreed
+        replica.pending.append(Pending(folder, before.copy(), dict(self.namespace)))
         before.shared.note_sent(self._packer, self._writes)
         before.shared.bind(self._news, self._deleted)
-        tie.displaced.difference_update(self._news, self._deleted)
-        tie.agreed = replace(
+        replica.displaced.difference_update(self._news, self._deleted)
+        replica.agreed = replace(
             before,
             last_package=self._id,
             settings=self._settings,
@@ -199,11 +201,13 @@ class SessionPayload(Payload):
             runs=self._reloads["runs"],
             files=self._files,
         )
-        tie.later_reads |= reach.read_later(self.source.tree) | self.needs.of_helpers | reach.read_by_text(self.needs)
-        tie.imports |= (self.packer.modules | self.needs.imports) & own_modules.imported().keys()
+        replica.later_reads |= (
+            reach.read_later(self.source.tree) | self.needs.of_helpers | reach.read_by_text(self.needs)
+        )
+        replica.imports |= (self.packer.modules | self.needs.imports) & own_modules.imported().keys()
         # So that this keeps no object of the ledger alive.
         self.packer = self._packer = Packer({})
-        self.values, self._news, self._restoration, self._surroundings.sent = {}, {}, None, {}
+        self.values, self._news, self._restoration, self._module_state.sent = {}, {}, None, {}
 
 
 def _contents(ledger: Ledger, writes: dict[int, list[Piece]]) -> list[tuple[Any, Any]]:

@@ -8,9 +8,10 @@ from dataclasses import replace
 from typing import Any
 
 from ... import console
-from ...capture import errors, results, returned, stale
-from ...capture.environment import missing_module_advice
-from ...capture.results import Results
+from ...capture.environment.packages import missing_module_advice
+from ...capture.files import returned
+from ...capture.results import exceptions, stale_settings, variables
+from ...capture.results.variables import Results
 from ...errors import OptionError, TrainerError, did_you_mean
 from ...jobs import home_size
 from ...jobs.folder import JobFolder
@@ -27,7 +28,7 @@ from ...runtime.variables.packing import Package
 from . import bindings
 from .library_orders import Orders
 
-BEFORE_PULL = results.BEFORE_PULL
+BEFORE_PULL = variables.BEFORE_PULL
 
 
 @contextmanager
@@ -64,7 +65,7 @@ def listing(names: Sequence[str]) -> str:
 
 def to_waiting_cell(folder: JobFolder, namespace: dict[str, Any], ledger: Ledger) -> Results:
     with reading(folder):
-        brought = results.in_place(folder, namespace, ledger)
+        brought = variables.in_place(folder, namespace, ledger)
     take_over(folder, namespace, brought)
     return brought
 
@@ -72,7 +73,7 @@ def to_waiting_cell(folder: JobFolder, namespace: dict[str, Any], ledger: Ledger
 def take_over(folder: JobFolder, namespace: dict[str, Any], brought: Results) -> None:
     """Make the notebook as the job has left its own process."""
     library_state.restore(brought.settings)
-    results.set_environment(brought.environment)
+    variables.set_environment(brought.environment)
     _bind(folder, namespace, brought)
     note_arrival(folder, brought)
 
@@ -89,7 +90,7 @@ def pull(folder: JobFolder, namespace: dict[str, Any], names: Sequence[str] = ()
     before = dict(namespace)
     with reading(folder):
         Orders(folder).carry_out()
-        brought = results.on_a_copy(folder, namespace, patch_definitions=True)
+        brought = variables.on_a_copy(folder, namespace, patch_definitions=True)
     for name in names:
         if name not in brought.values and name not in brought.deleted:
             report(brought)
@@ -124,7 +125,7 @@ def _warn_before_replacing(
         for name, value in old.items()
         if not _same(value, brought.values.get(name, brought))
         if unchanged.get(name, brought) is not value
-        or (name in brought.edited and results.differs(value, brought.values.get(name)))
+        or (name in brought.edited and variables.differs(value, brought.values.get(name)))
     }
     if newer:
         console.warn(
@@ -152,8 +153,8 @@ def _bind(folder: JobFolder, namespace: dict[str, Any], brought: Results) -> Non
         namespace.pop(name, None)
     if (unchanged := bindings.of(folder.path)) is not None:
         unchanged.update(brought.values)
-        results.unbind_outdated(brought, namespace, unchanged)
-    stale.note(brought.stale, folder.name, session_of(folder).path if folder.spec.session else None)
+        variables.unbind_outdated(brought, namespace, unchanged)
+    stale_settings.note(brought.stale, folder.name, session_of(folder).path if folder.spec.session else None)
     report(brought)
 
 
@@ -215,15 +216,15 @@ def failure(
     if state.error is None:
         state = folder.state() if lacks_only_results(state) else state  # They may have arrived since.
         return None if state.status is Status.COMPLETE else trouble(folder, state)
-    error = errors.job_exception(folder, state.error, namespace, ledger, cell_name)
+    error = exceptions.job_exception(folder, state.error, namespace, ledger, cell_name)
     shell = console.shell()
-    notes = [errors.hint(error, folder, shell.user_ns if shell else namespace, is_remote=folder.source.exists())]
+    notes = [exceptions.hint(error, folder, shell.user_ns if shell else namespace, is_remote=folder.source.exists())]
     if folder.spec.world_size > 1:
         notes.insert(0, f"Raised in rank {state.error['rank']} of job {folder.name}.")
     for note in filter(None, notes):
         vars(error).setdefault("__notes__", []).append(note)
     if shell:
-        errors.show_only_jobs_frames(error, shell)
+        exceptions.show_only_jobs_frames(error, shell)
     return error
 
 

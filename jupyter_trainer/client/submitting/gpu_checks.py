@@ -1,8 +1,8 @@
 """What can be told about a job's use of GPUs before it starts."""
 
 from ... import console
-from ...capture import device_choices
-from ...capture.payload import Payload
+from ...capture.inputs import device_choices
+from ...capture.inputs.payload import Payload
 from ...options.spec import JobSpec
 
 

@@ -10,9 +10,9 @@ from humanize import naturalsize
 
 from ... import console
 from ...backends import remote
-from ...capture import project
-from ...capture.files import FileSearch
-from ...capture.payload import Payload
+from ...capture.files import project
+from ...capture.files.search import FileSearch
+from ...capture.inputs.payload import Payload
 from ...options.spec import JobSpec
 from ...runtime.folder import archives
 from ...runtime.folder.plan import Plan, Project

@@ -3,7 +3,7 @@
 import os
 
 from ... import console
-from ...capture.payload import Payload
+from ...capture.inputs.payload import Payload
 from ...errors import TrainerError
 from ...runtime import libraries
 from ...runtime.variables.references import Walker

@@ -15,15 +15,16 @@ from ... import console, interrupts
 from ...backends import backend_class, orphans, remote
 from ...backends import environment as instance_environment
 from ...backends.capabilities import StartsSweeps
-from ...capture import code, environment, files, hash_seeds, project
-from ...capture.naming import name_of
-from ...capture.payload import RESULT, Payload, portable_path
-from ...capture.preloads import preloads
+from ...capture.environment import hash_seeds, packages
+from ...capture.environment.preloads import preloads
+from ...capture.files import project, search, sync_source
+from ...capture.inputs.chunk_names import name_of
+from ...capture.inputs.payload import RESULT, Payload, portable_path
 from ...errors import OptionError, TrainerError
 from ...jobs import home, home_size
 from ...jobs.diagnostics import catching_faults
 from ...jobs.folder import JobFolder, Record
-from ...jobs.summaries import Sketch
+from ...jobs.summaries import InputSummary
 from ...options.requirements import requirements_text
 from ...options.spec import JobSpec, names_in
 from ...runtime.folder import disk
@@ -64,7 +65,7 @@ class Submission:
         if spec.session and not self.takes_session:
             spec = replace(spec, session=None)
         notes = backend_for(spec).review(also_noted)
-        self._code = code.fetch(spec) if spec.sync_mode else None
+        self._code = sync_source.fetch(spec) if spec.sync_mode else None
         if self._code:
             spec, notes = self._code.spec, [*notes, *filter(None, [self._code.note])]
         self.spec = spec
@@ -161,7 +162,7 @@ class Submission:
         return JobProject(self.payload, self.plan.command, self.spec)
 
     @cached_property
-    def sent_files(self) -> files.SentFiles:
+    def sent_files(self) -> search.SentFiles:
         sent, fetched = self._project.sent, self._code.files if self._code else {}
         sent.fetched = {name: path for name, path in fetched.items() if not is_excluded(name, self.spec.unsent)}
         return sent
@@ -195,7 +196,7 @@ class Submission:
             if self.sends_files:
                 self._take_project()
             self._add_what_is_lacking()
-            if names := [name for name in environment.changed_variables() if name not in plan.own_env]:
+            if names := [name for name in packages.changed_variables() if name not in plan.own_env]:
                 console.note(
                     f"Environment variables that were set here stay behind: {', '.join(names)}. "
                     "Pass them on with --env or --secret-env."
@@ -219,7 +220,7 @@ class Submission:
         else:
             lack = "a --python"
         imports = self.sent_files.imports if self.sends_files else self.payload.libraries if self.payload else set()
-        if is_bare and (pins := environment.distributions(imports, self.plan.requirements)):
+        if is_bare and (pins := packages.distributions(imports, self.plan.requirements)):
             self.plan.requirements += "".join(f"{pin}\n" for pin in pins)
             console.note(
                 f"Without {lack}, the job installs what it needs at this Python's versions: {', '.join(pins)}."
@@ -335,7 +336,10 @@ class Submission:
             size = self._write_payload(folder) + self._write_files(folder)
         save(folder.plan, self.plan)
         command = {"the command": self.plan.command or ""}
-        save(folder.sketch, self.payload.sketch(self.plan.trial) if self.payload else Sketch(helpers=command))
+        save(
+            folder.input_summary,
+            self.payload.summary(self.plan.trial) if self.payload else InputSummary(helpers=command),
+        )
         if is_remote:
             save(folder.status, State())  # A full disk has room only in files that exist.
         notebook = Path(os.environ.get("JPY_SESSION_NAME", ""))

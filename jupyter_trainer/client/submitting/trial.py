@@ -6,7 +6,7 @@ from dataclasses import replace
 
 from ... import console
 from ...backends import Finding
-from ...capture.payload import call_payload
+from ...capture.inputs.payload import call_payload
 from ...errors import TrainerError
 from ...options.spec import JobSpec
 from ...runtime import driver

@@ -54,7 +54,7 @@ class Reply:
         self.lost_changes: list[str] = []
         """Says which of the notebook's objects have changed in a way that does not reach them."""
         self.stale: dict[str, bool] = {}
-        """The modules' globals that have changed and cannot travel, as `capture.stale.note` takes them."""
+        """The modules' globals that have changed and cannot travel, as `stale_settings.note` takes them."""
         self._unread = ""
         """Which inputs' changes are lost with a device that has failed."""
 

@@ -1,0 +1,1 @@
+"""Works out the packages, preloaded libraries and hash seed of a job's Python."""

@@ -1,0 +1,273 @@
+"""Puts the files that a remote job has written where the plain cell would have."""
+
+import filecmp
+import json
+import os
+import shutil
+import zipfile
+from contextlib import suppress
+from dataclasses import dataclass, field
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+from ...jobs.folder import JobFolder
+from ...jobs.sessions import session_of
+from ...runtime.folder import archives, databases
+from ...runtime.folder.disk import is_inside
+from ...runtime.folder.layout import Layout, from_fields, load_if_there
+from ...runtime.folder.plan import Plan, Project
+from . import in_place, left_behind, project, session_listing, value_files
+
+_MOST_WARNINGS = 6
+"""About single files. The others are summed up."""
+
+
+@dataclass
+class Returned:
+    written: list[str] = field(default_factory=list)
+    warnings: list[str] = field(default_factory=list)
+    is_partial: bool = False
+    """Whether the archive has files that could not be written."""
+
+
+def bring_files(folder: JobFolder) -> Returned:
+    """A file that has changed here since the job was sent stays, and the job's goes beside it. May be repeated."""
+    if not folder.returned_files.exists():
+        return Returned(warnings=list(left_behind.warnings(folder, ())))
+    with zipfile.ZipFile(folder.returned_files) as archive:
+        writer = _Writer(folder, archive)
+        for member in archive.infolist():
+            writer.bring(member)
+        outcome = writer.outcome()
+        outcome.warnings += left_behind.warnings(folder, set(archive.namelist()))
+    return outcome
+
+
+def bring_value_files(layout: Layout, files: dict[str, Any], warnings: list[str]) -> dict[str, str]:
+    """Bring the `files` that a job's values stand on, unless that has been done. Returns where each of them is."""
+    folder = JobFolder(layout.path)
+    places = {path: facts["source"] for path, facts in files.items() if "source" in facts}
+    if files and not folder.returned_files.exists():
+        kept = {path: folder.kept_files / facts["kept"] for path, facts in files.items() if "kept" in facts}
+        places |= {path: str(value_files.from_folder(kept[path], folder.record.id)) for path in kept}
+    elif files:
+        with zipfile.ZipFile(folder.returned_files) as archive:
+            writer, members = _Writer(folder, archive), {member.filename: member for member in archive.infolist()}
+            for path, facts in files.items():
+                if member := members.get(f"kept/{facts['kept']}" if "kept" in facts else f"work/{facts.get('name')}"):
+                    is_here = "kept" in facts and archives.is_same(Path(path), member)
+                    places[path] = str(path if is_here else writer.bring_for_value(member, facts["is_writable"]))
+            outcome = writer.outcome()
+            warnings += outcome.warnings if outcome.written else []
+    return places
+
+
+class _Writer:
+    """Writes the members of one job's archive. None lands outside the root, but for a file that an input stands on."""
+
+    def __init__(self, folder: JobFolder, archive: zipfile.ZipFile) -> None:
+        self._folder, self._archive, record = folder, archive, folder.record
+        is_own = not record.is_adopted and Path(record.folder).is_dir()
+        self._work = Path(record.folder).resolve() if is_own else Path.cwd()
+        depth = max(0, len(Path(record.folder).parts) - len(Path(folder.spec.root or record.folder).parts))
+        self._root = project.possible_roots(self._work)[: depth + 1][-1]
+        plan = load_if_there(folder.plan, Plan) if is_own else None
+        self._writable = _writable_files(plan)
+        self._sent: dict[str, zipfile.ZipInfo] = {}
+        if folder.sent_files.exists():
+            with zipfile.ZipFile(folder.sent_files) as sent:
+                self._sent = {member.filename: member for member in sent.infolist()}
+        self._rewritten = _notes_in(folder.rewritten)
+        """When each file was changed in place. None if that was begun and not finished."""
+        self._outcome, self._strays = Returned(), list[str]()
+        self._warnings: list[tuple[str, str]] = []
+
+    @cached_property
+    def _in_session(self) -> set[str]:
+        """The files that earlier cells of the job's session have exchanged."""
+        folder = self._folder
+        return set(session_listing.names_of(session_of(folder), folder.record.folder)) if folder.spec.session else set()
+
+    def outcome(self) -> Returned:
+        warnings = [text for _, text in self._warnings[:_MOST_WARNINGS]]
+        if others := [name for name, _ in self._warnings[_MOST_WARNINGS:]]:
+            warnings.append(f"The same goes for {archives.listing(others)}.")
+        if self._strays:
+            warnings.append(
+                f"The job wrote {archives.listing(self._strays)} outside the project's folder, {self._root}. Take that "
+                f"from {self._folder.path / 'outside'} before you delete the job, or write it to a relative path."
+            )
+        self._outcome.warnings = warnings
+        return self._outcome
+
+    def bring_for_value(self, member: zipfile.ZipInfo, is_writable: bool) -> Path:
+        return self.bring(member) or value_files.from_archive(
+            self._archive, member, self._folder.record.id, is_writable=is_writable
+        )
+
+    def bring(self, member: zipfile.ZipInfo) -> Path | None:
+        """Returns where the job's file now is, if it could be written."""
+        place, _, name = member.filename.partition("/")
+        name = name.removesuffix("/")
+        try:
+            if place == "work":
+                return self._to_project(member, name)
+            if place != "kept":  # Those wait for their values.
+                self._to_jobs_folder(member, place, name)
+        except OSError as error:
+            self._leave(name, f"{name} cannot be written ({error.strerror}). Mend that and pull again.")
+        except (zipfile.BadZipFile, EOFError):
+            self._leave(name, f"{name} is damaged in {self._archive.filename}. Run the job again.")
+        except (ValueError, RuntimeError) as error:  # A name that this system cannot have, or a loop of links.
+            self._leave(name, f"{name} cannot be written ({error}). Take it from {self._archive.filename}.")
+        return None
+
+    def _leave(self, name: str, warning: str) -> None:
+        self._outcome.is_partial = True
+        self._warnings.append((name, warning))
+
+    def _refuse(self, name: str) -> None:
+        folder = "the working folder" if self._root == self._work else "the project's folder"
+        self._leave(
+            name,
+            f"{name} would land outside {folder}, so it was not written. "
+            f"Take it from {self._archive.filename} before you delete the job.",
+        )
+
+    def _to_jobs_folder(self, member: zipfile.ZipInfo, place: str, name: str) -> None:
+        top = self._folder.path / place
+        is_known = place in ("outside", self._folder.logdir.name, self._folder.checkpoints.name)
+        if not is_known or not is_inside(top / name, top):
+            self._refuse(name)
+            return
+        if place == "outside":
+            if archives.is_same(Path("/", name), member):  # A backend's instances may see this machine's files.
+                return
+            self._outcome.is_partial = True
+            self._strays.append(f"/{name}")
+        if not archives.is_same(top / name, member):
+            archives.extract(self._archive, member, top / name)
+
+    def _to_project(self, member: zipfile.ZipInfo, name: str) -> Path | None:
+        target = self._writable.get(name) or Path(os.path.normpath(self._work / name))
+        is_new_entry = archives.is_link(member) or archives.is_replacement(member)
+        if name not in self._writable and not is_inside(target.parent if is_new_entry else target, self._root):
+            if not (member.is_dir() and target.is_dir()):
+                self._refuse(name)
+            return None
+        shown = str(target) if name.startswith(archives.APART) else name
+        link = os.fsdecode(self._archive.read(member)) if archives.is_link(member) else None
+        if link is not None and not is_inside(target.parent / link, self._root):
+            text = f"{name} is a link to {link}, which is outside the project's folder, so it was not made."
+            self._warnings.append((name, f"{text} Have the job copy the file, or make the link in a plain cell."))
+            return None
+        if self._has(target, member, link):
+            return target
+        if os.path.lexists(target) and self._must_stay(target, member, name):
+            target = target.with_name(f"{target.stem}.{self._folder.name}{target.suffix}")
+            text = f"{shown} has changed here since the job was sent, so the job's is {target.name}."
+            self._warnings.append((shown, text))
+            if os.path.lexists(target):
+                return target if self._has(target, member, link) else None
+        as_sent = self._name_as_sent(target, name)
+        is_unsent = target.is_file() and link is None and as_sent not in self._sent and as_sent not in self._in_session
+        backup = self._back_up(target) if is_unsent else None
+        self._write(member, target, link)
+        if backup and not archives.is_excluded(name, self._folder.spec.no_send):
+            text = f"The job has replaced {name}, which it was not sent. The earlier one is {backup}"
+            self._warnings.append((name, f"{text}; use --include if the job should start from it."))
+        if not member.is_dir():
+            self._outcome.written.append(shown.removesuffix(Path(shown).name) + target.name)
+        return target
+
+    def _has(self, target: Path, member: zipfile.ZipInfo, link: str | None) -> bool:
+        """Whether the target is what the job has made already."""
+        if link is not None:
+            return target.is_symlink() and os.readlink(target) == link
+        if target.is_symlink() and archives.is_replacement(member):
+            return False
+        if member.is_dir():
+            return target.is_dir()
+        is_rewritten = target.is_file() and self._rewritten.get(str(target)) == _changed_at(target)
+        return is_rewritten or archives.is_same(target, member)
+
+    def _must_stay(self, target: Path, member: zipfile.ZipInfo, name: str) -> bool:
+        """Whether the target has changed since the job was sent, or is of a kind that the job's cannot replace."""
+        if target.is_symlink() and (archives.is_link(member) or archives.is_replacement(member)):
+            return target.lstat().st_ctime > self._folder.record.created
+        if not target.is_file() or (member.is_dir() and not archives.is_replacement(member)):
+            return target.exists()
+        if self._rewritten.get(str(target), 0) is None:
+            return False
+        # Writing to a mapped file does not always change its time.
+        is_mapped_and_changed = name in self._writable and not archives.is_same(target, self._sent.get(name, member))
+        is_touched = _changed_at(target) > self._folder.record.created
+        return is_mapped_and_changed or (is_touched and not self._is_as_before(target, name))
+
+    def _is_as_before(self, target: Path, name: str) -> bool:
+        """Whether only the file's times have changed, as after an attempt to write it for which there was no room."""
+        if (log := databases.log_of(target)).exists() and log.stat().st_size:
+            return False
+        if sent := self._sent.get(self._name_as_sent(target, name)):
+            return archives.is_same(target, sent)
+        return (backup := self._backup_of(target)).is_file() and filecmp.cmp(target, backup, shallow=False)
+
+    def _name_as_sent(self, target: Path, name: str) -> str:
+        return name if name in self._sent else Path(os.path.relpath(target.resolve(), self._work)).as_posix()
+
+    def _backup_of(self, target: Path) -> Path:
+        return self._folder.path / "replaced" / target.relative_to(self._root)
+
+    def _back_up(self, target: Path) -> Path:
+        """The job began this file afresh, where the plain cell might have read or extended it."""
+        backup = self._backup_of(target)
+        is_half_written = self._rewritten.get(str(target), 0) is None
+        if not is_half_written and not self._is_as_before(target, ""):
+            backup.parent.mkdir(parents=True, exist_ok=True)
+            shutil.copy2(target, backup)
+        return backup
+
+    def _write(self, member: zipfile.ZipInfo, target: Path, link: str | None) -> None:
+        if link is not None:
+            archives.make_link(target, link)
+        elif member.is_dir():
+            target.unlink(missing_ok=True)
+            target.mkdir(parents=True)
+        elif archives.is_replacement(member):
+            archives.extract(self._archive, member, target)
+        elif target.is_file() and os.access(target, os.W_OK):
+            self._rewrite(member, target)
+        else:
+            archives.extract(self._archive, member, Path(os.path.realpath(target)))
+
+    def _rewrite(self, member: zipfile.ZipInfo, target: Path) -> None:
+        """Note the beginning too, so that `pull` can finish the file if this process is killed."""
+
+        def note(is_whole: bool) -> None:
+            with self._folder.rewritten.open("a") as notes:
+                # On a line of its own, as a full disk may have cut the last one short.
+                notes.write("\n" + json.dumps([str(target), _changed_at(target) if is_whole else None]))
+
+        in_place.rewrite(self._archive, member, target, self._folder.path, note)
+
+
+def _notes_in(path: Path) -> dict[str, float | None]:
+    notes: dict[str, float | None] = {}
+    for line in path.read_text().splitlines() if path.exists() else ():
+        with suppress(ValueError):  # It was cut short, and what it announced has not happened.
+            notes.update([json.loads(line)])
+    return notes
+
+
+def _writable_files(plan: Plan | None) -> dict[str, Path]:
+    """Find the files that the job may have changed through its inputs, by their names in the archive."""
+    facts = from_fields(plan.project or {}, Project) if plan else Project()
+    return {facts.value_files[path]: Path(path) for path in facts.writable}
+
+
+def _changed_at(path: Path) -> float:
+    """Go by the change time, as a file's date can be anything. Windows has only the time of its creation there."""
+    facts, log = path.stat(), databases.log_of(path)
+    logged = min(log.stat().st_mtime, log.stat().st_ctime) if os.path.exists(log) else 0
+    return max(facts.st_ctime, facts.st_mtime if os.name == "nt" else 0, logged)

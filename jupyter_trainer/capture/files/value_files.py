@@ -1,0 +1,43 @@
+"""The lasting place of the files from jobs that values stand on. It is in the home, apart from the jobs' folders."""
+
+import hashlib
+import os
+import shutil
+import zipfile
+from pathlib import Path, PurePosixPath
+
+from ...jobs import home
+from ...runtime.folder import archives
+
+
+def _own_place(job_id: str, name: str) -> Path:
+    key = hashlib.sha256(f"{job_id} {name}".encode()).hexdigest()
+    return _place(key, name)
+
+
+def _place(key: str, name: str) -> Path:
+    return home.value_files() / key[:24] / PurePosixPath(name).name
+
+
+def from_archive(archive: zipfile.ZipFile, member: zipfile.ZipInfo, job_id: str, *, is_writable: bool) -> Path:
+    """Unpack the file unless that has been done. Jobs that make the same read-only file share one copy."""
+    if is_writable:
+        target = _own_place(job_id, member.filename)
+    else:
+        with archive.open(member) as source:
+            target = _place(hashlib.file_digest(source, "sha256").hexdigest(), member.filename)  # type: ignore[call-overload]
+    if not target.is_file():
+        archives.extract(archive, member, target)
+    return target
+
+
+def from_folder(source: Path, job_id: str) -> Path:
+    """Take a file that a local job has left in its folder."""
+    target = _own_place(job_id, str(source))
+    if not target.is_file():
+        target.parent.mkdir(exist_ok=True)
+        try:
+            os.link(source, target)
+        except OSError:
+            Path(shutil.copyfile(source, target.with_name(f".{os.urandom(8).hex()}.partial"))).replace(target)
+    return target

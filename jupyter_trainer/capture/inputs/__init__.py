@@ -1,0 +1,1 @@
+"""Turns a cell into a payload: finds the variables and settings that it needs, and pickles them."""
