@@ -16,6 +16,7 @@ from .jobs import home, sessions
 from .jobs.diagnostics import catching_faults
 from .jobs.folder import JobFolder
 from .runtime.folder import disk
+from .runtime.processes import is_locked
 from .sessions import upkeep
 from .workers.choice import backend_of
 
@@ -34,7 +35,7 @@ def clean(older_than_s: float, backend: str | None = None) -> tuple[list[str], i
     upkeep.clean(older_than_s, backend)
     orphans.remove_all(backend, older_than_s)
     if home.home().exists():
-        for path in (*_abandoned_folders(), *_unused_caches(older_than_s)):
+        for path in (*_abandoned_folders(), *_unused_caches(older_than_s), *_earlier_warm_folders()):
             try:
                 disk.remove_tree(path)
             except OSError as error:
@@ -84,6 +85,12 @@ def _unused_caches(older_than_s: float) -> list[Path]:
     limit = min([limit, *(_written_at(session.plan) - 1 for session in live)])
     caches = [path for name in ("environments", "runtimes", "compiled") for path in (home.home() / name).glob("*")]
     return [path for path in caches if path.is_dir() and _written_at(path) <= limit]
+
+
+def _earlier_warm_folders() -> list[Path]:
+    """Find the folder of 0.1.0's warm processes, if the last of them has expired."""
+    folder = home.home() / "warm"
+    return [folder] if folder.exists() and not any(map(is_locked, folder.glob("*/lock"))) else []
 
 
 def _has_ended(job: Job) -> bool:

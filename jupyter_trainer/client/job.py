@@ -23,7 +23,7 @@ from ..runtime.folder.journal import JournalReader
 from ..runtime.folder.state import State
 from ..runtime.protocol.wire import Message
 from ..runtime.status import Status
-from ..workers import supervision
+from ..workers import releases, supervision
 from ..workers.choice import backend_of
 from ..workers.phase import Phase
 from . import stopping
@@ -145,9 +145,10 @@ class Job:
         """The state, for a caller that has waited `since` that steady time. Raises if waiting is of no use."""
         state = self.state()
         if state.is_stuck and time.monotonic() - since > _UNSTICK_S:
+            mend = f" Mend that, and then {console.command(f'attach {self.name}')}; or stop the job."
             raise TrainerError(
-                f"Job {self.name} has not ended, but cannot be followed from here. {state.reason.rstrip('.')}. "
-                f"Mend that, and then {console.command(f'attach {self.name}')}; or stop the job."
+                f"Job {self.name} has not ended, but cannot be followed from here. {state.reason.rstrip('.')}."
+                + (mend if releases.can_call(self.folder) else "")
             )
         return state
 

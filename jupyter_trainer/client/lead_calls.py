@@ -13,6 +13,7 @@ from ..jobs.folder import JobFolder
 from ..runtime.folder.state import State
 from ..runtime.protocol import messages, tunnels
 from ..runtime.protocol.wire import Channel, Message
+from ..workers import releases
 from ..workers.choice import call
 
 _DIAL_WAIT_S = 60
@@ -54,6 +55,8 @@ class LeadCalls:
             return channel.receive()[1].decode()
 
     def _dial(self, node: int) -> Channel:
+        if not releases.can_call(self.folder):
+            raise ConnectionError(str(releases.refusal_to_call(self.folder)).rstrip("."))
         deadline = time.monotonic() + _DIAL_WAIT_S
         while not (state := self.state()).status.is_final and time.monotonic() < deadline:
             with suppress(OSError, TrainerError):  # Until the deadline.

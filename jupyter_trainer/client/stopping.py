@@ -8,7 +8,7 @@ from ..errors import TrainerError
 from ..jobs.diagnostics import catching_faults
 from ..runtime.protocol import messages
 from ..runtime.status import Status
-from ..workers import supervision
+from ..workers import releases, supervision
 from ..workers.choice import call
 from ..workers.phase import EndRequest, Phase
 from .lead_calls import LeadCalls
@@ -22,6 +22,7 @@ _WITHOUT_LEAD = (Phase.QUEUED, Phase.LAUNCHING, Phase.RESTARTING)
 
 
 def interrupt(lead: LeadCalls) -> None:
+    _refuse_for_another_release(lead)
     if _tell(lead, messages.Interrupt(), _ANSWER_WAIT_S):
         return None
     phase, state = supervision.current(lead.folder)
@@ -31,15 +32,18 @@ def interrupt(lead: LeadCalls) -> None:
         if not seen.is_up:  # It is between two attempts.
             return _abandon(lead, "Interrupted")
         stop = console.command(f"stop {lead.folder.name}")
-        raise TrainerError(f"The agent of job {lead.folder.name} does not answer. {stop} ends the job without it.")
+        raise TrainerError(f"The worker of job {lead.folder.name} does not answer. {stop} ends the job without it.")
     return None
 
 
 def stop(lead: LeadCalls) -> None:
+    _refuse_for_another_release(lead)
     _await_end(lead, _tell(lead, messages.Stop(), _ANSWER_WAIT_S), _STOP_WAIT_S, lets_results_arrive=True)
 
 
 def kill(lead: LeadCalls) -> None:
+    if lead.folder.spec.session:  # Only the session's worker can end one of its jobs.
+        _refuse_for_another_release(lead)
     _await_end(lead, _tell(lead, messages.Kill(), _KILL_ANSWER_WAIT_S), _KILL_WAIT_S, lets_results_arrive=False)
 
 
@@ -58,10 +62,19 @@ def remove(lead: LeadCalls) -> None:
     lead.remove_instances()
 
 
+def _refuse_for_another_release(lead: LeadCalls) -> None:
+    """Raise if the job's worker cannot be told to stop, since going on without it would cost the job's results."""
+    if releases.can_call(lead.folder):
+        return
+    phase, state = supervision.current(lead.folder)
+    if phase not in (Phase.QUEUED, Phase.ENDED) and (state.is_stuck or not lead.inspect().is_over):
+        raise releases.refusal_to_stop(lead.folder)
+
+
 def _tell(lead: LeadCalls, request: messages.Typed, wait_s: float) -> bool:
     """Returns whether the lead has heard. Raises `TrainerError` if the backend is out of reach."""
     folder = lead.folder
-    if supervision.current(folder)[0] in _WITHOUT_LEAD:
+    if supervision.current(folder)[0] in _WITHOUT_LEAD or not releases.can_call(folder):
         return False
     if lead.backend.is_remote and not (folder.delivered.exists() or folder.record.is_adopted):
         return False  # It cannot have started, and its upload need not be waited for.

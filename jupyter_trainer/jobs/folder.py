@@ -90,7 +90,7 @@ class JobFolder(Layout):
     turned_away = Entry("turned-away")
     """Exists once that worker has said that it has the job no more."""
     reopened = Entry("reopened")
-    """Exists once this release has started a worker for what another has left."""
+    """Names the release that has started a worker for what an earlier one has left."""
     relayed = Entry("relayed")
     """Says how far into the journal the job's orders to its notebook have been carried out."""
     input_summary = Entry("sketch.json")

@@ -8,7 +8,7 @@ from .. import console
 from ..errors import TrainerError
 from ..jobs import sessions
 from ..jobs.sessions import SessionFolder
-from ..workers import session_workers
+from ..workers import releases, session_workers
 from . import saved, upkeep
 
 _SOON_S = 120
@@ -19,6 +19,10 @@ _LEAVING_S = 10
 
 def make_ready(session: SessionFolder) -> None:
     """Call it after a `survey`, when the session is about to be used."""
+    if not (session.about.ending or releases.is_ours(session)):
+        upkeep.survey(session)
+        if not session.about.ending:
+            raise releases.refusal_to_call(session)
     about = session.about
     if about.ending or about.jobs or not about.has_run:
         return

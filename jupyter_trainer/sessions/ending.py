@@ -9,6 +9,7 @@ from ..client.results import delivery
 from ..errors import TrainerError
 from ..jobs import sessions
 from ..jobs.sessions import SessionFolder
+from ..workers import releases
 from . import closing, fetching, replies, saved, upkeep
 
 
@@ -19,7 +20,7 @@ def end(title: str, *, discard: bool = False) -> str:
         with upkeep.naming_a_full_disk(title), sessions.turn(title):
             return _save_and_end(found[-1])
     for session in found:
-        for job in session.unfinished_jobs():
+        for job in session.unfinished_jobs() if releases.is_ours(session) else ():  # Another release's end with it.
             Job(job).kill()
         upkeep.remove(session, f"Session {title} was ended with --discard.")
     return f"Session {title} has ended, and what it kept is discarded."

@@ -16,7 +16,7 @@ from ..jobs import home, sessions
 from ..jobs.folder import JobFolder
 from ..jobs.sessions import SessionFolder
 from ..runtime.folder import disk
-from ..workers import session_workers, supervision
+from ..workers import releases, session_workers, supervision
 
 _timers: dict[Path, threading.Timer] = {}
 
@@ -63,9 +63,9 @@ def await_last_jobs(session: SessionFolder) -> None:
 def survey(session: SessionFolder, *, asks_backend: bool = True) -> None:
     """Bring `about` up to date, and free the instances of a session that has no more use for them."""
     jobs, about = running_jobs(session), session.about
-    if not about.is_launched or (jobs and not about.has_run):
+    if not about.is_launched or (jobs and not about.has_run) or releases.is_newer(session):
         return None
-    if not (about.has_run or jobs):
+    if not (about.has_run or jobs) and releases.is_ours(session):
         return remove(session)
     if not about.ending and (asks_backend or time.time() > about.ends_at):
         session_workers.look(session)
@@ -165,7 +165,7 @@ def _row(session: SessionFolder) -> dict[str, Any]:
         "name": session.title,
         "backend": spec.backend,
         "status": status_of(session, is_busy=any(job.state().started for job in jobs)),
-        "reason": about.ending,
+        "reason": about.ending or ("" if releases.is_ours(session) else str(releases.refusal_to_call(session))),
         "nodes": spec.size,
         "gpus": 0 if about.ending else spec.total_gpus,
         "idle_s": round(idle_s, 1),

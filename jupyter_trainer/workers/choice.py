@@ -8,8 +8,7 @@ from ..backends import Backend
 from ..jobs.folder import JobFolder
 from ..options.spec import JobSpec
 from ..runtime.protocol.wire import Channel
-from ..version import __version__
-from . import connections
+from . import connections, releases
 from .pools import PooledBackend
 from .reuse import ReusingBackend
 from .sessions import SessionBackend
@@ -36,14 +35,19 @@ def backend_for(spec: JobSpec, notebook_folder: Path | None = None) -> Backend:
 def backend_of(folder: JobFolder) -> Backend:
     """The same for a stored job."""
     backend = backends.backend_of(folder)
-    # Earlier releases gave every local job processes of its own.
-    return _hosted(backend) if backend.is_remote or folder.record.release == __version__ else backend
+    # Another release's local job is in no pool of ours.
+    return _hosted(backend) if backend.is_remote or folder.spec.session or releases.is_ours(folder) else backend
 
 
 def _hosted(backend: Backend) -> Backend:
     if backend.spec.session:
         return SessionBackend(backend)
     return PooledBackend(backend, seconds) if (seconds := keep_warm_s(backend)) else backend
+
+
+def worker_of(folder: JobFolder, backend: Backend) -> JobFolder:
+    """Find the folder of the job's worker, which for a cold job is its own."""
+    return backend.worker_of(folder) if isinstance(backend, ReusingBackend) else folder
 
 
 def call(folder: JobFolder, backend: Backend) -> Channel:

@@ -6,22 +6,16 @@ import time
 from dataclasses import dataclass, field
 
 from ..backends import backend_of
-from ..errors import PermanentError
 from ..jobs.diagnostics import catching_faults
 from ..jobs.folder import JobFolder
-from ..jobs.sessions import SessionFolder
 from ..runtime.protocol import network
 from ..runtime.protocol.connection import PING_S, Connection
 from ..runtime.protocol.wire import Channel
-from ..version import __version__
+from . import releases
 
 _IDLE_S = 900
 _TRUSTED_S = 2 * PING_S + 1
 """A connection that has been silent for longer, as after the laptop's sleep, may have died unnoticed."""
-
-
-class OtherReleaseError(PermanentError):
-    """A worker serves only the release that has started it."""
 
 
 @dataclass
@@ -60,28 +54,13 @@ def call(worker: JobFolder) -> Channel:
 
 
 def _connect(worker: JobFolder) -> Connection:
-    if not runs_this_release(worker):
-        raise OtherReleaseError(explain_other_release(worker))
+    if not releases.can_call(worker):
+        raise releases.refusal_to_call(worker)
     with catching_faults(worker):
         stream = backend_of(worker).connect(worker)
     connection = network.connection_over(stream, worker.secret.read_bytes())
     connection.idle_s = _IDLE_S
     return connection
-
-
-def runs_this_release(worker: JobFolder) -> bool:
-    return worker.record.release == __version__ or worker.reopened.exists()
-
-
-def explain_other_release(worker: JobFolder) -> str:
-    record = worker.record
-    what = f"Session {record.family}" if isinstance(worker, SessionFolder) else "The job"
-    which = f"release {record.release}" if record.release else "an earlier release"
-    return (
-        f"{what} was started by {which} of jupyter-trainer, and still runs that release's code, which this one cannot "
-        f"talk to. It has been left as it is. To get its results now, install {record.release or '0.1.0'} again in "
-        "any environment, and `attach` or `pull` the job, or `end` the session, from there."
-    )
 
 
 def close(worker: JobFolder) -> None:

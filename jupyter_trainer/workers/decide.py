@@ -25,6 +25,18 @@ class NewLead(Enum):
 
 
 @dataclass(frozen=True, kw_only=True)
+class OtherRelease:
+    """What is known of a job that another release has started. This one never ends it while it runs, or retries it."""
+
+    explanation: str
+    explanation_of_loss: str
+    results_will_come: bool = False
+    is_newer: bool = False
+    is_revived: bool = False
+    """Whether a worker of this release has taken the place of one that had ended."""
+
+
+@dataclass(frozen=True, kw_only=True)
 class Facts:
     """What is known of a job, besides what its backend and its lead say."""
 
@@ -56,6 +68,7 @@ class Facts:
     has_revived: bool = False
     cause_of_death: str = ""
     """The first failure that the backend told of, when the lead was gone."""
+    other_release: OtherRelease | None = None
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -99,9 +112,10 @@ class Wait:
 
 @dataclass(frozen=True)
 class StandAside:
-    """Show that the job is stuck, and give another process the chance to supervise it."""
+    """Show the reason, and give another process the chance to supervise the job."""
 
     reason: str
+    is_stuck: bool = True
 
 
 @dataclass(frozen=True)
@@ -120,13 +134,13 @@ class Step(Enum):
     RESTART = auto()
     """Have the backend replace the instances."""
     REVIVE = auto()
-    """Have the backend start an agent that hands over what an ended lead has left."""
+    """Have the backend start a worker that hands over what an ended lead has left."""
     COLLECT = auto()
     """Fetch the results, and end the job as its lead says."""
     FINISH = auto()
     """Remove the instances, and make the stored verdict the job's state."""
     SWEEP_UP = auto()
-    """Remove what a killed agent has left, and leave."""
+    """Remove what a killed worker has left, and leave."""
     LEAVE = auto()
 
 
@@ -141,6 +155,8 @@ def decide(job: Facts, seen: Observation | None, lead: State, waited: Waited, tr
         return Step.FINISH
     if job.end_request:
         return End(job.end_request.status, job.end_request.reason)
+    if job.other_release and (action := _leave_alone(job, job.other_release, None if trouble else seen, lead)):
+        return action
     if trouble:
         return _after_trouble(job, seen, lead, waited, trouble)
     if job.phase is Phase.QUEUED:
@@ -160,6 +176,23 @@ def decide(job: Facts, seen: Observation | None, lead: State, waited: Waited, tr
     if seen.is_up:
         return _while_lead_is_up(job, seen, lead, waited)
     return _before_lead_is_up(job, seen, lead, waited)
+
+
+def _leave_alone(job: Facts, other: OtherRelease, seen: Observation | None, lead: State) -> Action | None:
+    """Returns None where another release's job is treated like any other."""
+    if job.phase is Phase.RESTARTING:
+        return StandAside(other.explanation_of_loss)
+    if seen is None or other.is_revived:
+        return None
+    if not seen.is_over or (other.is_newer and not job.shares_files):
+        return StandAside(other.explanation, is_stuck=not other.results_will_come)
+    if not job.is_visit and _needs_new_instances(job, seen, lead):
+        return StandAside(other.explanation_of_loss)
+    return None
+
+
+def _needs_new_instances(job: Facts, seen: Observation, lead: State) -> bool:
+    return seen.is_false_start or (not seen.outcome and _may_restart(job, seen, lead))
 
 
 def _while_lead_is_up(job: Facts, seen: Observation, lead: State, waited: Waited) -> Action:
@@ -196,9 +229,9 @@ def _before_lead_is_up(job: Facts, seen: Observation, lead: State, waited: Waite
 def _after_lead_is_gone(job: Facts, seen: Observation, lead: State) -> Action:
     if job.is_visit:
         return End(seen.outcome or Status.STOPPED, "Its instances have ended; `attach` fetches what is left.")
-    if seen.is_false_start or (not seen.outcome and _may_restart(job, seen, lead)):
+    if _needs_new_instances(job, seen, lead):
         return Step.RESTART
-    # An agent that has left in good order can be started any number of times.
+    # A worker that has left in good order can be started any number of times.
     if job.can_revive and (seen.outcome or not job.has_revived):
         return Step.REVIVE
     if seen.outcome and job.is_past_hold:
@@ -220,7 +253,8 @@ def _after_failure(job: Facts, seen: Observation, lead: State) -> Action:
 
 
 def _may_restart(job: Facts, seen: Observation, lead: State) -> bool:
-    if seen.is_permanent or job.is_adopted or job.restarts >= job.policy.most_replacements:
+    is_revived = job.other_release and job.other_release.is_revived
+    if seen.is_permanent or job.is_adopted or is_revived or job.restarts >= job.policy.most_replacements:
         return False
     return job.policy.allows(lead.attempt, has_started=bool(lead.started))
 
@@ -230,7 +264,8 @@ def _after_trouble(job: Facts, seen: Observation | None, lead: State, waited: Wa
         return Wait(trouble.text, is_disk_full=True)
     # Only a job that has nothing to lose is ended for trouble of ours. Any other may well be training.
     is_restarting = job.phase is Phase.RESTARTING
-    may_have_begun = job.has_been_reached or job.is_unwatched or job.shares_files
+    is_unwatched = job.is_unwatched or bool(job.other_release)
+    may_have_begun = job.has_been_reached or is_unwatched or job.shares_files
     # A job whose backend does not answer may hold a place in a queue. One whose backend has a fault cannot be run.
     may_be_ended = not seen.is_queued if seen else trouble.is_fault
     has_nothing_to_lose = is_restarting or (may_be_ended and not may_have_begun)
@@ -245,7 +280,7 @@ def _after_trouble(job: Facts, seen: Observation | None, lead: State, waited: Wa
         return StandAside(f"It has lost an instance, and waits for a process that can start it again. {trouble.text}")
     if is_restarting:
         return Wait(f"Starting again. {trouble.text}")
-    if seen and seen.is_up and not lead.started and not job.is_unwatched and waited.for_lead > job.start_timeout_s:
+    if seen and seen.is_up and not lead.started and not is_unwatched and waited.for_lead > job.start_timeout_s:
         return _too_late(job, f"Its first instance is up, but does not answer: {trouble.text}")
     if seen and seen.is_up and waited.in_trouble < QUIET_S:
         return Wait()

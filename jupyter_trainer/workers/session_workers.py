@@ -20,7 +20,7 @@ from ..runtime.folder.state import State
 from ..runtime.protocol import messages, sync, transfer
 from ..runtime.protocol.wire import Channel
 from ..runtime.status import Status
-from . import connections
+from . import connections, releases
 
 _LEAVING_S = 12
 """For ranks on this machine to flush their files."""
@@ -41,7 +41,7 @@ def look(session: SessionFolder) -> Observation:
     with catching_faults(session):
         seen = backend.inspect(session)
     note_time_limit(session, seen)
-    if seen.is_over or (session.about.has_run and (seen.failure or seen.loss)):
+    if seen.is_over or (session.about.has_run and (seen.failure or seen.loss) and releases.is_ours(session)):
         said = load_if_there(session.status, State) if backend.layout.shares_files else None
         cause = (said and said.reason) or cause_in(seen.failure or seen.loss) or "one of its processes has ended"
         if (said.status if said else seen.outcome) is not Status.COMPLETE:
@@ -113,6 +113,8 @@ def bring_saved(session: SessionFolder, progress: sync.Progress) -> None:
 def _call_or_revive(session: SessionFolder) -> Channel:
     backend, deadline = backend_of(session), time.monotonic() + session.spec.start_timeout
     has_revived = False
+    if releases.is_newer(session):
+        raise releases.refusal_to_call(session)
     while True:
         with catching_faults(session):
             seen = backend.inspect(session)
@@ -120,13 +122,13 @@ def _call_or_revive(session: SessionFolder) -> Channel:
                 has_revived = isinstance(backend, Revives) and backend.revive(session)
                 if not has_revived:
                     raise TrainerError("its instances have been removed, with what they had saved")
-                session.reopened.touch()
+                releases.note_revived(session)
                 deadline = min(deadline, time.monotonic() + 120)
         try:
             if seen.is_up:
                 return connections.call(session)
-        except (OSError, TrainerError) as error:  # Mostly, it is not listening yet.
-            if isinstance(error, connections.OtherReleaseError):
+        except (OSError, TrainerError):  # Mostly, it is not listening yet.
+            if not releases.can_call(session):
                 raise
         if time.monotonic() > deadline:
             raise TrainerError(f"its first instance does not answer. {seen.failure or seen.waiting}".rstrip(". "))

@@ -28,8 +28,8 @@ from ..runtime.folder.state import State
 from ..runtime.protocol.wire import RefusedError
 from ..runtime.retries import RetryPolicy
 from ..runtime.status import Status
-from . import connections
-from .decide import Action, Cause, End, Facts, NewLead, StandAside, Step, Trouble, Wait, decide
+from . import choice, connections, releases
+from .decide import Action, Cause, End, Facts, NewLead, OtherRelease, StandAside, Step, Trouble, Wait, decide
 from .mirror import Mirror
 from .phase import EndRequest, Phase, awaits_its_turn, phase_of
 from .stopwatches import Stopwatches
@@ -196,8 +196,20 @@ class Supervisor:
             can_revive=self._can_revive,
             has_revived=self._has_revived,
             cause_of_death=self._cause_of_death,
+            other_release=self._other_release(),
         )
         return decide(facts, self._seen, self._lead, self._watches.read(), trouble)
+
+    def _other_release(self) -> OtherRelease | None:
+        if releases.is_ours(folder := self._folder):
+            return None
+        return OtherRelease(
+            explanation=releases.explain_job(folder, self._backend),
+            explanation_of_loss=releases.explain_lost_instance(folder),
+            results_will_come=releases.results_will_come(folder, self._backend),
+            is_newer=releases.is_newer(folder),
+            is_revived=releases.can_call(folder),
+        )
 
     def _sort(self, error: Exception) -> Trouble:
         """Tell what kind of trouble an error is, and log it unless it is the same as the last."""
@@ -222,7 +234,7 @@ class Supervisor:
             case Wait():
                 self._wait(action)
             case StandAside():
-                self._stand_aside(action.reason)
+                self._stand_aside(action)
             case End():
                 _log.info("Ending the job as %s: %s", action.status, action.reason)
                 self._conclude(self._ended(action))
@@ -257,8 +269,8 @@ class Supervisor:
         self.wake.wait(seconds)
         self.wake.clear()
 
-    def _stand_aside(self, reason: str) -> None:
-        self._show(reason, is_stuck=True)
+    def _stand_aside(self, aside: StandAside) -> None:
+        self._show(aside.reason, is_stuck=aside.is_stuck)
         self._lock.release()
         self._pause(_ASIDE_S)
         _ = self._folder.path  # Locking would make the folder of a deleted job again.
@@ -331,7 +343,7 @@ class Supervisor:
         self._cause_of_death = self._cause_of_death or (self._seen.failure if self._seen else "")
         if self._backend.revive(self._folder):
             _log.info("Started a worker to hand over what the lead has left.")
-            self._folder.reopened.touch()
+            releases.note_revived(self._folder, choice.worker_of(self._folder, self._backend))
             self._has_revived = True
             self._watches.note_contact()
         else:

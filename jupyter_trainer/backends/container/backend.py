@@ -15,12 +15,13 @@ from ...runtime.folder.layout import load, load_if_there, save
 from ...runtime.folder.plan import Plan, Project
 from ...runtime.protocol.wire import Stream
 from ...runtime.worker.files.workdir import describe_out_of_memory
+from ...version import __version__
 from .. import environment, gpus, orphans, remote
 from ..base import MASK, Backend, Finding, Observation
 from ..capacity import Capacity
 from ..instance_layout import InstanceLayout
 from ..local import claimed_gpus
-from . import engines, package_volume, podman, requests
+from . import earlier, engines, package_volume, podman, requests
 from .engines import Address, Engine
 from .stream import ExecStream
 
@@ -230,6 +231,8 @@ class ContainerBackend(Backend):
         """A stopped container still has its files."""
         if engine := _engine(folder):
             with suppress(EngineError), _asking(engine) as api:  # The container is gone.
+                if folder.record.release != __version__:
+                    _copy_in(api, _name(folder, 0), requests.boot_archive({"runtime.zip": earlier.runtime()}, []))
                 api.start(_name(folder, 0))
                 return True
         return False

@@ -136,8 +136,9 @@ class HostBackend(Backend):
         shown.show("")
 
     def start_reader(self, folder: JobFolder, args: WorkerArgs) -> None:
-        """Start an agent on the first host that hands over what an ended lead has left."""
+        """Start a worker on the first host that hands over what an ended lead has left."""
         link, job_id = self.link(), folder.record.id
+        link.ask("unpack", key=bundle.key())  # The job may have run on an earlier release's runtime.
         port = link.ask("listen", job_id=job_id, is_shared=False)["port"]
         args = replace(args, revisit=True, lead_host=LOOPBACK, lead_port=port, port_file=None)
         command = self.program(link.facts["base"], link.facts["python"])

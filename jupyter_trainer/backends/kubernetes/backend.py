@@ -14,13 +14,14 @@ from ...options.spec import names_in
 from ...runtime.folder.layout import from_json, load_if_there, save
 from ...runtime.protocol.wire import Stream
 from ...runtime.worker.files.workdir import BOOT_SECRET
+from ...version import __version__
 from .. import orphans, remote
 from ..base import MASK, Backend, Finding, Observation
 from ..capabilities import DiscoveredJob, Runtime
 from ..capacity import Capacity
 from ..instance_layout import InstanceLayout
 from . import api as cluster
-from . import diagnosis, kueue, manifests, poll, preflight, runtimes
+from . import diagnosis, earlier, kueue, manifests, poll, preflight, runtimes
 from .api import Api, ApiError, Target
 from .capacity import Census
 from .kinds import KINDS, PART_LABEL, Kind, TrainJob
@@ -167,11 +168,10 @@ class KubernetesBackend(Backend):
         handle = _handle(folder)
         if not self.spec.storage or not handle or not (job := _job(handle, folder)):
             return False
-        handle.api.call(
-            "POST",
-            "pods",
-            manifests.owned_by(job, manifests.reader(job, self._kind.first_pod(job, self.spec), self.spec)),
-        )
+        reader = manifests.reader(job, self._kind.first_pod(job, self.spec), self.spec)
+        if folder.record.release != __version__:
+            earlier.give_this_runtime(handle.api, job, reader)
+        handle.api.call("POST", "pods", manifests.owned_by(job, reader))
         poll.of(handle.api).note_change()
         return True
 

@@ -11,6 +11,7 @@ from ..tables import span, table
 from .table import Call, command
 
 _MOST_SHOWN = 12
+_ENDED = ("Saved", "Lost")
 
 
 @command("sessions", "json")
@@ -30,7 +31,8 @@ def sessions_text(rows: list[dict[str, Any]]) -> str:
         ]
         for row in rows
     ]
-    return table(["SESSION", "BACKEND", "STATUS", "GPUS", "IDLE", "ENDS IN", "KEPT"], lines) if rows else ""
+    text = table(["SESSION", "BACKEND", "STATUS", "GPUS", "IDLE", "ENDS IN", "KEPT"], lines) if rows else ""
+    return "\n".join([text, *(row["reason"] for row in rows if row["reason"] and row["status"] not in _ENDED)])
 
 
 def _values_text(values: list[dict[str, Any]]) -> str:

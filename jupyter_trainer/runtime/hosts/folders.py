@@ -46,16 +46,16 @@ def create(job_id: str, mark: str, key: str, runtime: bytes, nodes: list[int], b
     with changing():
         job_folder(job_id).mkdir(parents=True, exist_ok=True)
         (job_folder(job_id) / "mark").write_text(mark)
-    _unpack(runtime, BASE / "runtimes" / key)
+    unpack(runtime, key)
     for node in nodes:
         (folder := job_folder(job_id) / str(node) / "boot").mkdir(parents=True, exist_ok=True)
         for name, data in boot.items():
             (folder / name).write_bytes(data)
 
 
-def _unpack(runtime: bytes, folder: Path) -> None:
-    """As files, so that Python compiles them once."""
-    if not folder.exists():
+def unpack(runtime: bytes, key: str) -> None:
+    """Store the runtime as files, so that Python compiles them once."""
+    if not (folder := BASE / "runtimes" / key).exists():
         import compileall
 
         folder.parent.mkdir(exist_ok=True)

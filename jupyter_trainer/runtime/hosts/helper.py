@@ -44,7 +44,8 @@ def _answer(runtime: bytes, channel: Channel) -> None:
                 return _relay(channel, _dial(request["job_id"], is_on_node=name != "connect"))
             if name == "stage":
                 return _stage(channel, runtime, **request)
-            reply = {"value": _REQUESTS[name](**request)}
+            answer = partial(folders.unpack, runtime) if name == "unpack" else _REQUESTS[name]
+            reply = {"value": answer(**request)}
         except TrainerError as error:
             reply = {"error": str(error), "is_permanent": error.is_permanent}
         except OSError as error:

@@ -10,7 +10,7 @@ from ...errors import TrainerError
 from .. import libraries
 from ..context import this_job
 from ..folder.layout import Layout, from_fields
-from ..folder.plan import InSession, Plan
+from ..folder.plan import Plan
 from ..libraries import state
 from ..libraries.pytorch import collectives, lasting
 from ..protocol import messages
@@ -54,7 +54,7 @@ class Memory:
 class SessionCell(Cell):
     def __init__(self, layout: Layout, plan: Plan, memory: Memory) -> None:
         super().__init__(layout, plan)
-        self._memory, self._session = memory, InSession(**plan.session or {})
+        self._memory, self._session = memory, plan.in_session
         self._kept_before = dict(memory.kept)
 
     def prepare(self) -> None:

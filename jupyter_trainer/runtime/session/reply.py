@@ -7,7 +7,7 @@ from functools import partial
 from typing import Any
 
 from ..context import this_job
-from ..folder.plan import InSession, Plan
+from ..folder.plan import Plan
 from ..libraries.pytorch import lasting
 from ..variables import names
 from ..variables.definitions import is_import
@@ -32,7 +32,7 @@ class SessionReply(Reply):
     def __init__(self, shared: Shared, kept: dict[str, KeptValue], plan: Plan, is_portable: bool) -> None:
         super().__init__(shared.namespace, shared.ledger, [], None, is_portable, shared.tracker)
         self._shared, self._kept, self._plan, self._before = shared, kept, plan, shared.bound
-        self._session = InSession(**plan.session or {})
+        self._session = plan.in_session
         self._sent: dict[str, Any] = {}
         self._staying: dict[str, KeptValue] = {}
         self._refused: dict[str, str] = {}
