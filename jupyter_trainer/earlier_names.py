@@ -5,7 +5,14 @@ from importlib import import_module
 from importlib.machinery import ModuleSpec
 from types import ModuleType
 
-_MOVED = {f"runtime.{name}": f"runtime.rank.{name}" for name in ("cell", "children", "displays", "failures", "shell")}
+_MOVED = {
+    "runtime.shell": "runtime.rank.shell",  # The value of `lines = !ls`.
+    "runtime.displays": "runtime.rank.displays",  # A job's `display` and `clear_output`.
+    # A `Sweep` or a `Job` may be a cell's input, and has these in it.
+    "client.sweep": "sweeps.sweep",
+    "backends.pooled": "workers.pools",
+    "backends.sessions": "workers.sessions",
+}
 
 
 class _Finder:
@@ -25,3 +32,5 @@ class _Finder:
 
 def install() -> None:
     sys.meta_path.append(_Finder())
+    status, state = (import_module(f"{__package__}.runtime.{name}") for name in ("status", "folder.state"))
+    vars(status)["State"] = state.State  # The value of `Job.state()`.

@@ -37,7 +37,7 @@ class _Agents:
     port: int
     gpus: list[int]
     uuids: list[str] = field(default_factory=list)
-    """Of those GPUs. Release 0.1.0 stored none."""
+    """The driver's ids of those GPUs."""
 
 
 class LocalBackend(Backend):
@@ -97,8 +97,7 @@ class LocalBackend(Backend):
                 agents.gpus, agents.uuids = [gpu.index for gpu in picked], [gpu.uuid for gpu in picked]
                 gpu_room.require(load(folder.plan, Plan).device_bytes, self.spec, agents.gpus)
             save(folder.path / "local.json", agents)
-        names = agents.uuids or [str(index) for index in agents.gpus]
-        return [self._environment(inherited, node, names) for node in range(self.spec.size)]
+        return [self._environment(inherited, node, agents.uuids) for node in range(self.spec.size)]
 
     def _spawn(self, folder: JobFolder, node: int, env: dict[str, str], port: int, listener: int | None) -> None:
         with hold_lock(_lock_path(folder, node)) as lock, folder.last_words.open("ab") as log, unseen_by_debugger():

@@ -85,10 +85,9 @@ def test_stored_job_opens_with_values_of_the_runtimes_own(old_kernel, kernel, re
     old.run("import jupyter_trainer; from jupyter_trainer import Status, TrainerError, this_job")
     old.run(
         "%%train --name stored\nlines = !echo a\nstatus, error, job, report = Status.FAILED, TrainerError('e'), "
-        "this_job, this_job.report\nshow = display\nfrom IPython.display import clear_output as clear\n"
-        "timing = %timeit -o -q -n1 -r1 pass"
+        "this_job, this_job.report\nshow = display\nfrom IPython.display import clear_output as clear"
     )
-    old.run("%%train --name swept --sweep rate=1,2 --bind-as sweep\n1")
+    old.run("%%train --name swept --sweep rate=[1,2] --as sweep\n1")
     old.run("stored = jupyter_trainer.TrainerClient().get_job('stored'); stored.inspect(); state = stored.state()")
     old.run("%%train --name state\nstate.reason = 'changed'; handles = [stored, sweep]")
     assert not kernel.run("%train pull stored\n%train pull state").warnings

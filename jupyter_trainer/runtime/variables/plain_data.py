@@ -69,7 +69,7 @@ class Bundler:
         inside = survey.inside
         first, self._next = self._next, self._next + len(inside)
         data: bytes | tuple[Any, ...]
-        # A session keeps no batches, and may run on an earlier release, which cannot load pieces.
+        # A session keeps no batches, and so has no use for pieces.
         if survey.is_divisible and self._ledger.keeps_batches:
             outside = tuple((survey.outside | survey.shared_texts).values())
             runs = zip(_runs(_all_members(root)), pairwise(survey.ends), strict=True)
