@@ -1,1 +1,1 @@
-"""The notebook's side of moving variables: a cell becomes a payload, and a reply becomes names."""
+"""The notebook's side of a job: it turns a cell into a payload, and a job's results into variables and files."""

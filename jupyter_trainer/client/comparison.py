@@ -1,4 +1,4 @@
-"""Runs side by side, and what differs between two. It needs no kernel and loads no pickle."""
+"""Compares runs side by side, and says what differs between two. It needs no kernel and loads no pickle."""
 
 import difflib
 import json
@@ -104,13 +104,13 @@ class Run:
             self._curves[name].add_if_numbers(step, value)
 
     def curves(self) -> dict[str, list[tuple[float, float]]]:
-        """As far as `metrics` has read them."""
+        """Return the points of each metric, as far as `metrics` has read them."""
         with self._lock:
             return {name: curve.points() for name, curve in self._curves.items() if curve.last}
 
 
 def compare(runs: Sequence[Run]) -> list[dict[str, Any]]:
-    """A row for each run that still exists, with only those inputs that differ between them."""
+    """Return a row for each run that still exists, with only those inputs that differ between them."""
     rows: list[dict[str, Any]] = []
     for run in runs:
         with suppress(JobNotFoundError):  # It has been deleted.
@@ -127,7 +127,7 @@ def compare(runs: Sequence[Run]) -> list[dict[str, Any]]:
 
 
 def diff(one: JobFolder, other: JobFolder) -> str:
-    """What differs in their options, small inputs, cells and helpers."""
+    """Describe what differs in two jobs' options, small inputs, cells and helpers."""
     inputs = [summaries.inputs_of(folder) for folder in (one, other)]
     sections = [*_changes("Options", _options(one), _options(other))]
     codes = [{"the cell": each.cell.read_text(encoding="utf-8")} if each.cell.exists() else {} for each in (one, other)]

@@ -24,7 +24,7 @@ def _release(result: Any) -> None:
 
 
 class _Fetcher(ast.NodeTransformer):
-    """IPython shows it the code of each cell, and of magics such as `%time`."""
+    """IPython shows it the code of each cell, and of magics such as `%time`. It can put an error in its place."""
 
     def __init__(self, shell: Any) -> None:
         self._shell = shell

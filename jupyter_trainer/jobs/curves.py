@@ -1,4 +1,4 @@
-"""Numbers over time, thinned to what a small chart can show."""
+"""Thins a series of numbers to what a small chart can show."""
 
 import math
 from collections import defaultdict

@@ -20,7 +20,7 @@ class ScalarReader:
         self.scalar_tags: set[tuple[str, str]] = set()
 
     def read(self) -> Iterator[tuple[str, str, int, float]]:
-        """The run, tag, step and value of each since the last call. Raises `ImportError` without TensorBoard."""
+        """Return the run, tag, step and value of each since the last call. Raises `ImportError` without TensorBoard."""
         for name, size in sorted(event_files.sizes(self._logdir).items()):
             if size > self.offsets.get(name, 0):
                 yield from self._scalars(name, size)

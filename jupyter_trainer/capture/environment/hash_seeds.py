@@ -1,4 +1,4 @@
-"""The seed with which Python hashes strings, and so orders their sets. A job can share it only if it is known."""
+"""Shares the kernel's hash seed with its jobs where it is known, so that their sets of strings have the same order."""
 
 import os
 import secrets
@@ -20,6 +20,6 @@ def for_job() -> str:
 
 
 def with_known_seed(environment: Mapping[str, str]) -> dict[str, str]:
-    """That environment for a new kernel, with a random seed unless it has a fixed one."""
+    """Return the environment for a new kernel, with a random hash seed unless it has a fixed one."""
     is_fixed = environment.get(VARIABLE, "").isdigit()
     return {**environment} if is_fixed else {**environment, VARIABLE: str(1 + secrets.randbelow(2**32 - 1))}

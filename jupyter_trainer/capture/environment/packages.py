@@ -1,4 +1,4 @@
-"""What the kernel's environment has and a bare image lacks."""
+"""Finds the packages and environment variables that the kernel has and a bare image lacks."""
 
 import os
 import re
@@ -42,7 +42,7 @@ def distributions(modules: Iterable[str], requirements: str) -> list[str]:
 
 
 def extends(module: str, libraries: set[str]) -> bool:
-    """Whether that top-level module is a plug-in for one of those, which it is if its distribution names theirs.
+    """Tell whether a top-level module is a plug-in for one of the libraries: its distribution requires theirs.
 
     Nearly everything names NumPy, so that does not count; nor is a well-known library a plug-in.
     """
@@ -83,7 +83,7 @@ def _is_from_source(found: metadata.Distribution) -> bool:
 
 
 def changed_variables() -> list[str]:
-    """The environment variables that have been set since this process started, but for those of libraries."""
+    """Return the environment variables that have been set since this process started, but for those of libraries."""
     import psutil
 
     try:

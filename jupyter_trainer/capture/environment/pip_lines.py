@@ -1,4 +1,4 @@
-"""`%pip install` in a cell, which adds to its job's packages and leaves the kernel's alone."""
+"""Turns a cell's `%pip install` into packages for its job, and leaves the kernel's alone."""
 
 import shlex
 from dataclasses import replace
@@ -19,7 +19,7 @@ def with_packages_of(lines: list[str], spec: JobSpec) -> JobSpec:
 
 
 def _requirements(line: str, spec: JobSpec) -> list[str]:
-    """The lines of a requirements file that do the same."""
+    """Translate a `%pip install` line into the lines of a requirements file."""
     found = []
     try:
         command, *rest = shlex.split(line, comments=True) or ["help"]

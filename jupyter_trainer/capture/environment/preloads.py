@@ -1,4 +1,4 @@
-"""Which libraries a warm worker may import before a job's own code runs."""
+"""Chooses the libraries that a warm worker may import before a job's own code runs."""
 
 import ast
 import os
@@ -25,7 +25,7 @@ _PLAINLY_WRITES = re.compile(r"putenv|environ(\[[^\]\n]*\]\s*=[^=]|\.setdefault|
 
 
 def preloads(payload: Payload) -> tuple[list[str], str]:
-    """The modules; or none, and why not. Libraries read the environment as they are imported."""
+    """Return the modules to preload, or none and the reason. Libraries read the environment as they are imported."""
     named = {*payload.packer.modules, *payload.needs.imports, *payload.submodules, *_from_imports(payload.source.tree)}
     modules = find_modules(Path.cwd(), {name.partition(":")[0] for name in named}, [], _MOST_FILES)
     libraries = modules.installed & LIBRARIES

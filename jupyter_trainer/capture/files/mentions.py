@@ -1,4 +1,4 @@
-"""What a cell or a command says that may name a file: in its code, in its helpers and in its inputs."""
+"""Collects the texts that may name a file, from a job's code, helpers and inputs, or from a shell command."""
 
 import ast
 import os
@@ -84,7 +84,7 @@ def made_absolute(payload: Payload, texts: set[str]) -> set[str]:
 
 
 def _shell_lines(payload: Payload) -> list[str]:
-    """Any text of code that has a `!` line may be that line."""
+    """Return all strings of code that has a `!` line, as any of them may be that line."""
     return list(payload.needs.literals) if "get_ipython" in payload.needs.words else []
 
 

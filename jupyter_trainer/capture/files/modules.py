@@ -1,4 +1,4 @@
-"""The user's own modules: those that a job imports and that no package has installed."""
+"""Finds the user's own modules: those that a job imports and that no package has installed."""
 
 import ast
 import math
@@ -84,7 +84,7 @@ def _name_under(home: Path, path: Path, place: Path, here: Path) -> str:
 
 
 def _sources(name: str, places: list[Path]) -> tuple[Path, list[Path]]:
-    """The folder that a module is imported from, and its files."""
+    """Return the folder that a module is imported from, and its files."""
     if origin := getattr(sys.modules.get(name), "__file__", None):
         # An editable install need not be on `sys.path`.
         path = Path(os.path.abspath(origin))
@@ -102,7 +102,7 @@ def _sources(name: str, places: list[Path]) -> tuple[Path, list[Path]]:
 
 @lru_cache(4096)
 def _read(path: Path, changed_at: int, here: Path) -> tuple[set[str], set[str], NamedPaths]:
-    """The modules that a file imports, its strings, and the paths that it puts together."""
+    """Return the modules that a file imports, its strings, and the paths that it puts together."""
     imports, texts, paths = set[str](), set[str](), NamedPaths()
     with suppress(SyntaxError, ValueError):  # The job will say so, if it imports the file.
         tree = ast.parse(path.read_bytes())

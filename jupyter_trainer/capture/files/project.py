@@ -1,4 +1,4 @@
-"""The project's folder, or root, within which a remote job's files travel both ways."""
+"""Finds the project's root folder, within which a remote job's files travel both ways."""
 
 import os
 from collections.abc import Iterable
@@ -50,5 +50,5 @@ def leads_up(path: str) -> bool:
 
 
 def is_above(path: str, here: Path) -> bool:
-    """Whether it names a folder that the notebook's lies in."""
+    """Tell whether it names a folder that the notebook's lies in."""
     return Path(os.path.normpath(here / path)) in here.parents

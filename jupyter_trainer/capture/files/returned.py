@@ -220,7 +220,7 @@ class _Writer:
         return self._folder.path / "replaced" / target.relative_to(self._root)
 
     def _back_up(self, target: Path) -> Path:
-        """The job began this file afresh, where the plain cell might have read or extended it."""
+        """Copy a file that the job was not sent and has written, as the plain cell might have extended it."""
         backup = self._backup_of(target)
         is_half_written = self._rewritten.get(str(target), 0) is None
         if not is_half_written and not self._is_as_before(target, ""):

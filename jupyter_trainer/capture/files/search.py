@@ -1,4 +1,4 @@
-"""The files that a remote job takes along. Their names go by the notebook's folder, as in `../data/train.csv`."""
+"""Finds the files that a remote job takes along. They are named from the notebook's folder, as in `../data/a.csv`."""
 
 import fnmatch
 import os
@@ -74,7 +74,7 @@ class SentFiles:
 
     @cached_property
     def stamps(self) -> dict[str, Stamp]:
-        """Those of `files`, by name, as they were before any was read. A link to no file has none."""
+        """The stamp of each of `files`, taken before any is read. A link that leads to no file has none."""
         return {name: stamp for name, path in self.files.items() if (stamp := _stamp_of(path))}
 
     def leave_out(self, held: Mapping[str, Stamp]) -> dict[str, Stamp]:
@@ -153,7 +153,7 @@ class SentFiles:
         return files, links
 
     def _target_in_root(self, link: Path) -> Path | None:
-        """Where it leads, if it is a link that would lead to the same in a copy of the root."""
+        """Return the target of a link, if the link would lead to the same file in a copy of the root."""
         if self.root not in link.parents or not link.is_symlink():
             return None
         target, real = Path(os.path.normpath(link.parent / link.readlink())), os.path.realpath(link)
@@ -294,7 +294,7 @@ def _foreign_to(listing: str) -> re.Pattern[str]:
 
 
 def _named(texts: Iterable[str], found: SentFiles) -> Iterator[str]:
-    """The files that these texts name: by path, by folder or by pattern."""
+    """Return the files that these texts name: by path, by folder or by pattern."""
     levels = [each for each in (found.here, *found.here.parents) if each.is_relative_to(found.root)]
     entries = {os.path.join(each, ""): set(os.listdir(each)) if os.access(each, os.R_OK) else set() for each in levels}
     here = os.path.join(found.here, "")

@@ -13,7 +13,7 @@ from ...runtime.folder.plan import Plan
 
 
 def _record(session: SessionFolder) -> Path:
-    """For each folder of a notebook, it has the names of the files and folders that both sides have."""
+    """Return the file that lists, for each folder of the notebook, the names that both sides have."""
     return session.path / "files.json"
 
 
@@ -46,7 +46,7 @@ def note_exchanged(session: SessionFolder, job: JobFolder) -> None:
 
 
 def _names_in(archive: Path, prefix: str) -> set[str]:
-    """With the folders that hold them."""
+    """Return the archive's names under that prefix, and the folders that hold them."""
     if not archive.exists():
         return set()
     with zipfile.ZipFile(archive) as files:

@@ -55,7 +55,7 @@ def fetch(spec: JobSpec) -> Code:
 
 
 def _files(root: Path) -> list[Path]:
-    """A link that leads out of the code could name any file of the user's."""
+    """List the code's files, without links that lead out of it: those could name any file of the user's."""
     paths = (path for path in sorted(root.rglob("*")) if ".git" not in path.relative_to(root).parts)
     return [path for path in paths if path.is_file() and path.resolve().is_relative_to(root.resolve())]
 

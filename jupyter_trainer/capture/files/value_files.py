@@ -1,4 +1,4 @@
-"""The lasting place of the files from jobs that values stand on. It is in the home, apart from the jobs' folders."""
+"""Stores the files that a job's results need, such as a memmap's, in the home, where they outlast the job's folder."""
 
 import hashlib
 import os

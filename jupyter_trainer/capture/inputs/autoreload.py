@@ -1,4 +1,4 @@
-"""What has become of the user's modules in this kernel since it imported them, as by `%autoreload`.
+"""Notes which of the user's modules this kernel has reloaded since it imported them, as `%autoreload` does.
 
 The extension has no public way to ask. Its `_reloader` was checked on IPython 9.19.
 """
@@ -33,7 +33,7 @@ def has_followed(module: str) -> bool:
 
 
 def for_session() -> dict[str, Any]:
-    """The fields of `Reloads`."""
+    """Describe the kernel's reloads for a session's ranks, as the fields of `Reloads`."""
     reloader, files = _reloader(), own_modules.imported()
     for name in files:
         if _runs.get(name, (None,))[0] is not (spec := sys.modules[name].__spec__) or name not in _runs:

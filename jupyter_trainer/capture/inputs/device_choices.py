@@ -44,13 +44,13 @@ def _choices_in(path: str, name: str, value: Any, depth: int) -> Iterator[str]:
 
 
 def _chooses_again(value: Any) -> bool:
-    """Whether it belongs to a library whose objects are fitted to the job's devices when they arrive."""
+    """Tell whether it belongs to a library whose objects are fitted to the job's devices when they arrive."""
     top = type(value).__module__.partition(".")[0]
     return top in libraries.FILES and bool(libraries.library(top).settle)
 
 
 def may_reach_a_gpu(payload: Payload) -> bool:
-    """Whether the code names one, or an input is on one."""
+    """Tell whether the code names a GPU, or an input is on one."""
     needs = payload.needs
     return "cuda" in needs.words or any(map(_OTHER_DEVICE.fullmatch, needs.literals)) or bool(payload.device_sizes)
 

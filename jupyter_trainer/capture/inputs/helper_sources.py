@@ -1,4 +1,4 @@
-"""What a job was given, in a form that `compare` and `diff` can read without unpickling."""
+"""Collects the source of a job's functions and modules, which `diff` reads without unpickling anything."""
 
 from collections.abc import Iterable, Mapping
 from contextlib import suppress
@@ -11,7 +11,7 @@ _MOST_MODULES, _LARGEST_MODULE_BYTES = 50, 200_000
 
 
 def function_sources(definitions: Iterable[object], cells: Mapping[str, str]) -> dict[str, str]:
-    """The text of each function of the notebook, out of the cell that has defined it."""
+    """Return the text of each function of the notebook, out of the cell that has defined it."""
     sources = {}
     for function in (each for each in definitions if type(each) is FunctionType):
         code = function.__code__
@@ -24,7 +24,7 @@ def function_sources(definitions: Iterable[object], cells: Mapping[str, str]) ->
 
 
 def module_sources(used: set[str]) -> dict[str, str]:
-    """The text of the user's own modules that belong to those top-level ones."""
+    """Return the text of the user's own modules that belong to those top-level ones."""
     paths: dict[str, Path] = {
         name: path for name, path in own_modules.imported().items() if name.partition(".")[0] in used
     }

@@ -1,4 +1,4 @@
-"""The settings that the notebook has made and that no library's file carries. Each travels, or the job is refused."""
+"""Finds the notebook's settings that no library's file lists. Each travels, or the job is refused."""
 
 import ast
 import builtins

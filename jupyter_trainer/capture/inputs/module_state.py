@@ -1,4 +1,4 @@
-"""What a cell depends on besides variables: the state of modules and libraries, and imports made for an effect."""
+"""Adds what a cell needs besides variables: the state of modules and libraries, and imports made for their effect."""
 
 import ast
 import sys
@@ -64,7 +64,7 @@ def _libraries_of(packer: Packer, needs: Needs) -> set[str]:
 
 
 def _used_among(own: dict[str, Path], imports: set[str]) -> list[str]:
-    """Those of the user's modules that importing these leads to."""
+    """Return the user's modules that those imports lead to."""
     if not own:
         return []
     sources = find_modules(Path.cwd(), imports, [], _MOST_FILES).sources

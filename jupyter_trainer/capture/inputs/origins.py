@@ -1,4 +1,4 @@
-"""Where the notebook's classes and imported names come from. `export` needs that, and a pickle does not say."""
+"""Finds the source of the notebook's classes and imports, which `export` needs and a pickle does not have."""
 
 import ast
 import sys
@@ -15,7 +15,7 @@ _OF_OBJECTS = ("typing", "os", "random", "numpy.random", "math", "time")
 
 
 def import_line(name: str, value: Any) -> str | None:
-    """The statement that binds `name` to a module, or to something of one."""
+    """Return the statement that binds `name` to a module, or to something of one."""
     if isinstance(value, ModuleType):
         return f"import {name}" if value.__name__ == name else f"import {value.__name__} as {name}"
     is_plain = isinstance(value, (int, float, str, type(None)))
@@ -40,7 +40,7 @@ def import_lines(namespace: dict[str, Any]) -> dict[str, str]:
 
 
 def statements(source: str) -> list[tuple[str, range, str]]:
-    """The name, lines and text of each top-level `def`, `class` and assigned lambda."""
+    """Return the name, lines and text of each top-level `def`, `class` and assigned lambda."""
     found, lines = [], source.split("\n")
     with suppress(SyntaxError, ValueError):  # A cell that could not be parsed has defined nothing.
         for node in ast.parse(source).body:
@@ -57,7 +57,7 @@ def statements(source: str) -> list[tuple[str, range, str]]:
 
 
 def class_sources(sent: Collection[Any], history: Any) -> dict[str, str]:
-    """The latest statement in IPython's `In` for each of the notebook's classes among `sent`."""
+    """Return the latest statement in IPython's `In` for each of the notebook's classes among `sent`."""
     sources: dict[str, str] = {}
     classes = of_classes(sent, lambda cls: issubclass(cls, type))
     names = {each.__name__ for each in classes if each.__module__ == "__main__"}

@@ -1,4 +1,4 @@
-"""A cell or a function call, with all that it needs from the notebook."""
+"""Packs a cell or a function call with all that it needs from the notebook."""
 
 import ast
 import inspect
@@ -91,11 +91,11 @@ class Payload:
         """Add what the job may need that its code does not show."""
 
     def _there_already(self) -> set[str]:
-        """The variables that the job has without being sent them."""
+        """Return the variables that the job has without being sent them."""
         return set()
 
     def _arrives_from_notebook(self, obj: Any) -> bool:
-        """Whether the job's object is made from this one, and not the other way round."""
+        """Tell whether the job's object is made from this one, and not the other way round."""
         return self.packer.ledger.number_of(obj) is not None
 
     @property
@@ -104,7 +104,7 @@ class Payload:
         return {name.partition(".")[0] for name in self.packer.modules | self.needs.imports}
 
     def warnings(self) -> list[str]:
-        """In what the job may differ from the plain cell, as far as that can be told now."""
+        """Say in which ways the job may differ from the plain cell, as far as that can be told now."""
         return self._module_state.warnings
 
     def notes(self) -> list[str]:
@@ -115,7 +115,7 @@ class Payload:
         ]
 
     def replaces_unread(self, name: str) -> bool:
-        """Whether the cell surely assigns that variable before it, or a function that it calls, can read it."""
+        """Tell whether the cell surely assigns that variable before it, or a function that it calls, can read it."""
         body = self.source.tree.body
         for index, statement in enumerate(body):
             if name in surely_assigned(statement):

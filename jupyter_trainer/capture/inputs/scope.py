@@ -1,4 +1,4 @@
-"""Which of the notebook's variables a cell may read before it has assigned them.
+"""Finds the notebook's variables that a cell may read before it has assigned them.
 
 The compiler says what each statement reads. Following the statements in order then keeps a stale
 `model` or a closed `f` at home when the cell makes its own.

@@ -37,7 +37,7 @@ def cell_source(cell: str, shell: Any) -> Source:
 
 
 def cache_in(shell: Any, text: str) -> str:
-    """The file name under which IPython's tracebacks show `text` as the running cell."""
+    """Return the file name under which IPython's tracebacks show `text` as the running cell."""
     return str(shell.compile.cache(text, shell.displayhook.prompt_count))
 
 

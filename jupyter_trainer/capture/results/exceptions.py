@@ -30,7 +30,7 @@ def job_exception(
     ledger: Ledger | None,
     cell_name: str | None = None,
 ) -> BaseException:
-    """With the job's traceback, in which the cell's file is called `cell_name`."""
+    """Rebuild the job's exception with its traceback, in which the cell's file is called `cell_name`."""
     aliases = {described["cell"]: cell_name} if cell_name else {}
     remember_source(described["cell"], layout.cell.read_text(encoding="utf-8"))
     loaded = None
@@ -45,7 +45,7 @@ def job_exception(
 
 
 def _from_description(described: dict[str, Any], cls: Any) -> BaseException:
-    """Of the exception's class if that is known here, else of a namesake with the same built-in base."""
+    """Make an exception of the class `cls`, or else of a new class with the same name and built-in base."""
     if cls is None:
         base = getattr(builtins, described["base"], Exception)
         base = Exception if issubclass(base, BaseExceptionGroup) else base
@@ -60,7 +60,7 @@ def _from_description(described: dict[str, Any], cls: Any) -> BaseException:
 
 
 def hint(error: BaseException, layout: Layout, notebook: dict[str, Any], *, is_remote: bool) -> str | None:
-    """What to do about an exception that the plain cell would not have raised."""
+    """Say what to do about an exception that the plain cell would not have raised."""
     if isinstance(error, EOFError) and "reading a line" in str(error):
         return "A job has no keyboard. Ask for the value in an earlier cell."
     if isinstance(error, ModuleNotFoundError):
@@ -101,7 +101,7 @@ def _how_to_send(path: str, layout: Layout) -> str:
 
 
 def _missing_secret(error: BaseException) -> str | None:
-    """The variable for the credentials of the library that has raised this, if it may be about those."""
+    """Return the variable for the credentials of the library that has raised this, if it may be about those."""
     top = type(error).__module__.partition(".")[0]
     if top in libraries.FILES and re.search(r"\b40[13]\b|API.key|log ?in|[Aa]uthenticat", str(error)):
         return next(iter(libraries.library(top).secrets), None)
@@ -135,7 +135,7 @@ def show_only_jobs_frames(error: BaseException, shell: Any) -> None:
 
 
 def show_syntax_error_plainly(shell: Any) -> None:
-    """The same for a `SyntaxError` of this cell, for which IPython does not ask the exception."""
+    """Show this cell's `SyntaxError` without our frames. IPython does not ask such an error how to show it."""
     users_own = shell.custom_exceptions, getattr(shell, "CustomTB", None)
 
     def restore() -> None:

@@ -161,7 +161,7 @@ def on_a_copy(layout: Layout, namespace: dict[str, Any], *, patch_definitions: b
 
 
 def differs(one: Any, other: Any, depth: int = 8) -> bool:
-    """Whether two nests of dicts, lists and sets visibly differ. Other objects inside are taken to be alike."""
+    """Tell whether two nests of dicts, lists and sets visibly differ. Other objects inside are taken to be alike."""
     if type(one) is not type(other) or not depth:
         return False
     if isinstance(one, (dict, list, set)) and len(one) != len(other):
@@ -277,7 +277,7 @@ def _decode(reply: Unpacker, results: Results, weights: list[int]) -> list[Patch
 
 
 def _lacks_weights(reply: Unpacker, weights: list[int], arrived: list[Any]) -> bool:
-    """Whether any of the objects with those numbers is missing from what has arrived."""
+    """Tell whether any of the objects with those numbers is missing from what has arrived."""
     found = models.weights_in(arrived, reply.namespace)
     return any(id(reply.ledger.objects.get(number)) not in found for number in weights)
 
@@ -301,7 +301,7 @@ def _changed_models(namespace: dict[str, Any], results: Results) -> list[str]:
 
 
 def _notes(reply: Unpacker, patched: list[str]) -> list[str]:
-    """Each once, with the names that it is about. Those of the patches are put down to `patched`."""
+    """Give each of the reply's notes once, with the variables that it is about. A patch's are about `patched`."""
     names: dict[str, list[str]] = {}
     for name, notes in reply.notes_by_part.items():
         for note in notes if name != VALUE else ():

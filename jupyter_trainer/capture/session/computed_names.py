@@ -1,4 +1,4 @@
-"""Tells code that may reach any variable of the notebook, by a name that it computes."""
+"""Recognises code that may reach any variable of the notebook, by a name that it computes."""
 
 import dis
 import inspect
@@ -46,7 +46,7 @@ def _computes_a_name(scope: CodeType) -> bool:
 
 
 def _is_plain_use(steps: list[dis.Instruction]) -> bool:
-    """Whether the steps that follow `globals()` read at most a variable whose name is in the code."""
+    """Tell whether the steps that follow `globals()` read at most a variable whose name is in the code."""
     first = steps[0]
     if first.opname in ("LOAD_ATTR", "LOAD_METHOD"):
         return first.argval in ("update", "keys") or (first.argval in ("get", "pop") and _takes_a_constant(steps[1:]))

@@ -1,4 +1,4 @@
-"""How much more this kernel can hold."""
+"""Measures how much more this kernel can hold, so that a fetch is refused before it runs out of memory."""
 
 from contextlib import suppress
 from pathlib import Path
@@ -13,7 +13,7 @@ _GROUPS = (
 
 
 def free_bytes() -> int:
-    """The least of what the machine, the container and the process's own limits leave, with a tenth to spare."""
+    """Return the least of what the machine, the container and the process's own limits leave, with a tenth to spare."""
     return max(0, min(psutil.virtual_memory().available, *_left_by_groups(), *_left_by_limits(), 1 << 62)) * 9 // 10
 
 

@@ -1,4 +1,4 @@
-"""What the notebook has in the place of a value that stays in a session."""
+"""Defines the placeholder that the notebook has for a value that stays in a session."""
 
 from collections.abc import Iterable
 from dataclasses import dataclass, field
@@ -79,7 +79,7 @@ def whereabouts(placeholder: Kept) -> Whereabouts:
 
 
 def placeholders(namespace: dict[str, Any]) -> dict[str, Whereabouts]:
-    """Without those in IPython's record of outputs."""
+    """Return the notebook's placeholders by variable, but for those in IPython's record of outputs."""
     found = {name: whereabouts(value) for name, value in namespace.items() if type(value) is Kept}
     return {name: where for name, where in found.items() if name == where.name or not name.startswith("_")}
 

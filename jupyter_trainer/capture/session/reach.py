@@ -1,4 +1,4 @@
-"""Which kept values some code can reach: by name, through the notebook's functions, or inside other values."""
+"""Finds the kept values that some code can reach: by name, through the notebook's functions, or inside other values."""
 
 import ast
 import copy
@@ -23,7 +23,7 @@ _ANY = "*"
 
 
 def needs_of_plain_cell(tree: ast.Module) -> Needs:
-    """A function that the cell defines and does not use needs nothing yet: it may be meant for the session."""
+    """Find what a plain cell needs. A function that it only defines needs nothing yet, as it may be for the session."""
     body, waiting = list(tree.body), dict[int, str]()
     for index, node in enumerate(tree.body):
         if name := _defined_by(node):
@@ -107,7 +107,7 @@ def _placeholders_among(reached: Container[str], namespace: dict[str, Any]) -> l
 
 
 def _name_of(placeholder: Kept, holder: Any, namespace: dict[str, Any]) -> dict[str, None]:
-    """The variable to fetch for a placeholder that is met elsewhere, as in `_` or `Out`, if it still has one."""
+    """Return the variable to fetch for a placeholder that is met elsewhere, as in `_` or `Out`, if it still has one."""
     where = whereabouts(placeholder)
     if namespace.get(where.name) is not placeholder:
         return {}
@@ -117,19 +117,19 @@ def _name_of(placeholder: Kept, holder: Any, namespace: dict[str, Any]) -> dict[
 
 
 def _reads(code: CodeType) -> list[str]:
-    """The globals that a function reads, with those that it may look up by text, as in `globals()["model"]`."""
+    """Return the globals that a function reads, with those that it may look up by text, as in `globals()["model"]`."""
     by_text = names.looks_up_text(code) and not _only_runs_magics(names.words(code))
     in_text = names.identifiers(names.literals(code)) if by_text else []
     return [*names.reads(code), *in_text, *([_ANY] if reaches_any_variable(code) else [])]
 
 
 def _only_runs_magics(words: set[str]) -> bool:
-    """A magic that runs code has that looked at by itself, whereas a `!` line puts variables into its text."""
+    """Tell whether code uses the shell only for magics. Their code is checked later, and a `!` line's is not."""
     return "get_ipython" in words and not words & {"system", "getoutput", "user_ns"}
 
 
 def _magics(shell: Any, reads: Container[str], literals: Iterable[str]) -> list[Any]:
-    """The functions of the magics that code with those names and texts may run."""
+    """Return the functions of the magics that code with those names and texts may run."""
     tables = shell.magics_manager.magics.values() if shell and "get_ipython" in reads else ()
     return [table[text] for text in literals for table in tables if text in table]
 
@@ -142,13 +142,13 @@ def _is_any_read_by_a_function(namespace: dict[str, Any]) -> bool:
 
 
 def read_later(tree: ast.Module) -> set[str]:
-    """The names in the functions and generators that the code makes, which a kept value may come to hold."""
+    """Return the names in the functions and generators that the code makes, which a kept value may come to hold."""
     scopes = (node for node in ast.walk(tree) if isinstance(node, (*_DEFINITIONS, ast.Lambda, ast.GeneratorExp)))
     return {node.id for scope in scopes for node in ast.walk(scope) if isinstance(node, ast.Name)}
 
 
 def read_by_text(needs: Needs) -> set[str]:
-    """The names that code may look up in the way of `globals()["model"]`."""
+    """Return the names that code may look up in the way of `globals()["model"]`."""
     return (
         set(names.identifiers(needs.literals)) if needs.looks_up_text and not _only_runs_magics(needs.words) else set()
     )

@@ -23,7 +23,7 @@ def placeholder_for(name: str, facts: KeptValue, session: SessionFolder) -> Kept
 
 
 def give_up(replica: Replica) -> None:
-    """For the first pending job, which has ended without a reply."""
+    """Drop the first pending job, which has ended without a reply, and undo or reset what was agreed with it."""
     pending = replica.pending.pop(0)
     reason = pending.folder.state().reason if pending.folder.exists else None
     if reason is None or OUT_OF_STEP in reason or "could not be saved" in reason or not pending.before:
@@ -98,7 +98,7 @@ class Receipt:
             )
 
     def _spare_newer(self, brought: Results, pending: Pending, namespace: dict[str, Any]) -> None:
-        """The job was sent first, so what the notebook has assigned since then stands."""
+        """Keep the variables that the notebook has assigned since the job was sent."""
         self._newer = [
             name
             for name in (*brought.values, *brought.deleted)

@@ -1,4 +1,4 @@
-"""What this notebook has in common with one session, and the jobs that are on their way between them."""
+"""Records what this notebook has in common with one session, and the jobs that are on their way between them."""
 
 from __future__ import annotations
 
@@ -126,7 +126,7 @@ class Replica:
         }
 
     def _written(self, numbers: Iterable[int]) -> list[int]:
-        """Those of the blocks that the notebook has written to."""
+        """Return those of the numbered blocks that the notebook has written to."""
         return [number for number in numbers if self._is_written(self.agreed.shared.ledger.blocks[number])]
 
     def _is_written(self, block: Block) -> bool:
@@ -134,7 +134,7 @@ class Replica:
 
     @property
     def _nowhere(self) -> Store:
-        """A store that only names chunks."""
+        """This store hashes chunks and writes none."""
         return Store(self.session.path / "nowhere", name_of=name_of, write=lambda path, data: None)
 
     def has_unsent_changes(self) -> bool:
@@ -143,7 +143,7 @@ class Replica:
         return bool((shared.tracker and shared.tracker.outdated().targets) or self._written(shared.ledger.blocks))
 
     def note_assigned(self, names: Iterable[str]) -> None:
-        """A plain cell assigns them, perhaps the very value that rank 0 has, and the other ranks have not."""
+        """Have a plain cell's scalars sent again. Rank 0 may have the very same value, and other ranks another."""
         shared = self.agreed.shared
         shared.bind({name: STALE for name in names if type(shared.bound.get(name)) in (int, bool, str)})
 

@@ -1,4 +1,4 @@
-"""A session's cell, with only what the session lacks or the notebook has changed."""
+"""Packs a session's cell, with only what the session lacks or the notebook has changed."""
 
 import os
 from collections.abc import Collection
@@ -43,7 +43,7 @@ class Restoration:
     """The objects and memory that the notebook had in common with that one, by their numbers there."""
 
     def places_in(self, ledger: Ledger) -> list[tuple[int, int, int]]:
-        """For each block of that memory: its number, that of the block which now has it, and its offset there."""
+        """Return each old block's number, the number of the block that now has its bytes, and their offset there."""
         atlas, old = Atlas(ledger.blocks), self.shared.blocks
         places = {number: atlas.find(cast(Span, old[number])) for number in old if old[number].intact}
         return [(number, place.block, place.offset) for number, place in places.items() if place]

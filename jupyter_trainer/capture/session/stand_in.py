@@ -1,4 +1,4 @@
-"""Objects that show themselves in the place of a value that is elsewhere, and never answer for it."""
+"""Defines objects that are shown in the place of a value that is elsewhere, and that raise on any use."""
 
 import sys
 from collections.abc import Callable

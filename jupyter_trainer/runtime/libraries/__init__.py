@@ -1,4 +1,4 @@
-"""What we know of each library: its settings, and how its awkward objects travel.
+"""Describes each library that needs help: its settings, and how its awkward objects travel.
 
 A library's file is loaded only once the library itself is imported, and ends in a `LIBRARY`. Stored jobs refer to
 its `rebuild_*` functions by module and name.
@@ -134,12 +134,12 @@ def library(module: str) -> Library:
 
 
 def imported() -> tuple[Library, ...]:
-    """Those that this process has imported."""
+    """Return the libraries that this process has imported."""
     return tuple(dict.fromkeys(library(module) for module in FILES if sys.modules.get(module)))
 
 
 def environment() -> dict[str, str | None]:
-    """The `environment` of all those that this process has imported."""
+    """Return the environment variables that the imported libraries need in a job."""
     return {name: value for each in imported() for name, value in each.environment().items()}
 
 
@@ -157,6 +157,6 @@ def once_imported(action: Callable[[Library], None]) -> None:
 
 
 def among(objects: Iterable[Any], cls: str) -> list[Any]:
-    """Those of that "module.Class", if it is imported."""
+    """Return the objects of the class "module.Class", if its module is imported."""
     wanted = loaded(cls)
     return [obj for obj in objects if issubclass(type(obj), wanted)] if wanted else []

@@ -114,7 +114,7 @@ class SessionCell(Cell):
             placement.begin_job(devices, this_job.local_rank if self._plan.world_size > 1 else None)
 
     def _shared_with(self, about: dict[str, Any]) -> Shared:
-        """A notebook that follows no package knows nothing yet, but has variables of its `own`."""
+        """Return the state shared with the package's sender. A new sender shares nothing, but has its `own` names."""
         if not about["follows"]:
             own = {name: self.namespace[name] for name in about["own"] if name in self.namespace}
             return Shared(self.namespace, is_session=True, bound=own)

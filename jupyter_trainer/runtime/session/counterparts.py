@@ -36,7 +36,7 @@ def is_of_the_session(number: int) -> bool:
 
 
 def ways_to_new(variables: dict[str, Any], targets: list[Any], before: Ledger, after: Ledger) -> list[Way]:
-    """For rank 0: the ways to what it has just sent, from those variables and from the `targets` of its patches."""
+    """In rank 0, find the ways to what it has just sent, from those variables and from its patches' `targets`."""
     starts: list[tuple[Step, Any]] = [(("variable", name), value) for name, value in variables.items()]
     starts += [(("number", before.numbers[id(target)]), target) for target in targets if id(target) in before.numbers]
     missing = after.numbers.keys() - before.numbers.keys()
@@ -72,7 +72,7 @@ def _steps_from(obj: Any) -> Iterator[tuple[Step, Any]]:
 
 
 def enter_own(ways: list[Way], namespace: dict[str, Any], ledger: Ledger) -> None:
-    """For another rank, before anything has changed there: give its own objects rank 0's numbers."""
+    """In another rank, give its own objects rank 0's numbers. Call it before anything has changed there."""
     ends: list[Any] = []
     steps_from: dict[int, dict[Step, Any]] = {}
     for parent, step, cls, number in ways:
@@ -115,7 +115,7 @@ class PackerForRanks(Packer):
         return super().finish(store, spares=spares, **extras)
 
     def _store_spares(self, store: Store) -> Blob | None:
-        """A package with the values of the session's objects that the parts name, for a rank that lacks one.
+        """Store the values of the session's objects that the parts refer to, for a rank that lacks one.
 
         No other rank loads it, as loading may change a library's state or a class.
         """

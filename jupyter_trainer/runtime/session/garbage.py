@@ -1,4 +1,7 @@
-"""Finds the objects that only a ledger keeps alive, also where they hold one another."""
+"""Finds the objects that only a ledger keeps alive, also where they hold one another.
+
+It goes by reference counts, since weak references cannot hold lists or dicts, and `del` must free memory on both sides.
+"""
 
 import builtins
 import gc

@@ -1,4 +1,4 @@
-"""What both sides know of a value that stays in its session."""
+"""Describes a value that stays in its session, for both sides."""
 
 from dataclasses import dataclass
 

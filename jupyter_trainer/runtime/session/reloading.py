@@ -111,7 +111,7 @@ def _patch(module: ModuleType, before: ast.Module, now: ast.Module) -> None:
 
 
 def _defined_by(node: ast.AST) -> Iterator[str]:
-    """The functions and classes that a statement defines in its own scope."""
+    """Return the functions and classes that a statement defines in its own scope."""
     if isinstance(node, _DEFINITIONS):
         yield node.name
     else:
@@ -125,7 +125,7 @@ def _decorators_in(node: ast.AST) -> set[str]:
 
 
 def _same_attributes(before: ast.ClassDef, now: ast.ClassDef) -> set[str]:
-    """The attributes that both versions of a class assign alike. They keep what they have come to hold."""
+    """Return the attributes that both versions of a class assign alike. They keep what they have come to hold."""
     known = set(map(ast.dump, before.body))
     same = (node for node in now.body if ast.dump(node) in known and not isinstance(node, _DEFINITIONS))
     return {each.id for node in same for each in ast.walk(node) if isinstance(each, ast.Name)}

@@ -1,4 +1,4 @@
-"""The objects that a notebook and a session both have. Each side keeps one `Shared`, and sends what it has changed."""
+"""Tracks the objects that a notebook and a session both have. Each side keeps one `Shared`, and sends its changes."""
 
 from __future__ import annotations
 
@@ -115,7 +115,7 @@ class Shared:
                 dense.assign(original)
 
     def dropped_by(self, changes: Changes) -> dict[str, list[int]]:
-        """What the other side is to forget, once it has made the changes."""
+        """List the objects and blocks that the other side is to forget, once it has made the changes."""
         gone = self.ledger.objects.keys() - changes.ledger.objects.keys()
         return {"objects": [*self.forgotten, *gone], "blocks": list(self.forgotten_blocks)}
 

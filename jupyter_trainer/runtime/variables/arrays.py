@@ -1,4 +1,4 @@
-"""NumPy arrays: a description in the pickle, the memory beside it."""
+"""Pickles NumPy's arrays as a description, with their memory beside the pickle."""
 
 from __future__ import annotations
 
@@ -35,7 +35,7 @@ class _ArraySpan(Span):
 
 
 def reach_of(array: Any) -> tuple[int, int]:
-    """How many bytes before its first element an array's memory begins, and that memory's size."""
+    """Return how many bytes before its first element an array's memory begins, and that memory's size."""
     steps = [stride * (length - 1) for stride, length in zip(array.strides, array.shape, strict=True)]
     return -sum(step for step in steps if step < 0), sum(map(abs, steps)) + array.itemsize
 
@@ -46,7 +46,7 @@ def _span(array: Any) -> Span:
 
 
 def reduce_array(array: Any, out: Outbound) -> Reduction | None:
-    """None for the arrays that pickle themselves: empty ones, whole ones of objects, masked ones."""
+    """Reduce an array, unless it is to pickle itself: an empty one, a whole one of objects, or a masked one."""
     import numpy as np
 
     cls = type(array)
@@ -96,7 +96,7 @@ def rebuild_array(
 
 
 def _order(shape: tuple[int, ...], strides: tuple[int, ...], itemsize: int) -> str | None:
-    """The order, C or F, if the elements lie in one without gaps."""
+    """Return the order, C or F, if the elements lie in one without gaps."""
     axes = [(length, stride) for length, stride in zip(shape, strides, strict=True) if length > 1]
     for order, fastest_first in (("C", axes[::-1]), ("F", axes)):
         expected = accumulate((length for length, _ in fastest_first), mul, initial=itemsize)

@@ -24,6 +24,6 @@ def without_collecting() -> Iterator[None]:
 
 
 def of_classes(objects: Collection[Any], is_wanted: Callable[[type], Any]) -> list[Any]:
-    """Those of the objects whose class is wanted. Each class is asked about once."""
+    """Return the objects whose class is wanted. Each class is asked about once."""
     wanted = set(filter(is_wanted, set(map(type, objects))))
     return list(compress(objects, map(wanted.__contains__, map(type, objects)))) if wanted else []

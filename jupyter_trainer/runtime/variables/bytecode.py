@@ -1,4 +1,4 @@
-"""Code objects. Bytecode never crosses Python releases: the other side compiles the source instead."""
+"""Pickles code objects. Bytecode never crosses Python releases: the other side compiles the source instead."""
 
 from __future__ import annotations
 import __future__
@@ -47,7 +47,7 @@ def reduce_code(code: CodeType, out: Outbound) -> Reduction:
 
 
 def _marshalled(code: CodeType) -> bytes:
-    """The same bytes for the same code, which marshal's formats after 2 do not give.
+    """Marshal in format 2, as later ones may give different bytes for the same code.
 
     That format lacks slices, which are constants from Python 3.14. They go as lists, which no constant is.
     """

@@ -1,4 +1,4 @@
-"""Classes that cannot be imported. They go out by value, and come back as themselves."""
+"""Pickles classes that cannot be imported. They go out by value, and come back as themselves."""
 
 from __future__ import annotations
 
@@ -60,7 +60,7 @@ def reduce_class(cls: type, by_cloudpickle: Any, out: Outbound) -> Reduction:
 
 
 def _outline(cls: type) -> str:
-    """A hash of a class's code and constants, by which a new kernel recognises it once it is defined again."""
+    """Return a hash of a class's code and constants, by which a new kernel recognises it once it is defined again."""
     facts: list[Any] = [base.__qualname__ for base in cls.__bases__]
     for name, member in sorted(vars(cls).items()):
         if name in ("__slotnames__", "__firstlineno__", "__annotations__"):
@@ -150,7 +150,7 @@ def _is_generated(member: Any, by: str) -> bool:
 
 
 def _as_named_tuple(cls: Any, state: Any) -> tuple[Any, ...]:
-    """The other side makes its own methods, which have no source to be rebuilt from."""
+    """Leave out a named tuple's methods, which have no source. The other side generates its own."""
     members = {n: m for n, m in state[0].items() if not _is_generated(m, "collections") and n not in cls._fields}
     members.pop("__orig_bases__", None)
     return rebuild_named_tuple, (cls.__name__, cls._fields, cls.__new__.__defaults__), (members, state[1])
@@ -171,7 +171,7 @@ def _has_wrapped_methods(cls: type) -> bool:
 
 
 def _as_dataclass(cls: Any, state: Any, fill: Any) -> tuple[Any, ...]:
-    """The class as it was before `@dataclass`, whose work differs between Pythons."""
+    """Describe the class as it was before `@dataclass`, whose work differs between Pythons."""
     members = {
         name: member
         for name, member in state[0].items()
@@ -225,7 +225,7 @@ def fill_enum(cls: Any, content: tuple[Any, ...]) -> None:
 
 
 def _as_protocol(cls: type, state: Any, fill: Any) -> tuple[Any, ...]:
-    """What `typing` adds to a protocol, and to a class that inherits from one, differs between Pythons."""
+    """Leave out what `typing` adds to a protocol and its subclasses, as that differs between Pythons."""
     members = {
         n: m
         for n, m in state[0].items()

@@ -45,7 +45,7 @@ def is_import(value: Any) -> bool:
 
 
 def is_shells_own(name: str, value: Any) -> bool:
-    """Whether IPython, not the user, put this in the namespace. A job has its own of each."""
+    """Tell whether IPython, not the user, put this in the namespace. A job has its own of each."""
     if name == "open":
         return getattr(getattr(value, "__code__", None), "co_name", None) == "_modified_open"
     return name in ("get_ipython", "__builtins__", "__name__") or type(value).__module__ == "IPython.core.autocall"

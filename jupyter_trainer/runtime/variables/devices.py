@@ -1,4 +1,7 @@
-"""Blocks in the memory of a device, such as a GPU.
+"""Moves blocks that are in the memory of a device, such as a GPU.
+
+A block whose device is absent is *displaced*: it lives in the host's memory, marked with its device. Changes are found
+by fingerprint, since torch's `_version` misses writes through `.data`.
 
 Copying from a device costs far more than reading on it. So the device fingerprints each chunk, and a chunk is copied
 only if this process has not met its fingerprint before.
@@ -46,12 +49,12 @@ class DeviceMemory(ABC):
         return True
 
     def fingerprints(self) -> list[bytes] | None:
-        """For each chunk, a hash that is computed on the device. None if that cannot be done now."""
+        """Hash each chunk on the device, or return None if that cannot be done now."""
         return None
 
     @abstractmethod
     def read(self, chunks: Sequence[int], take: Callable[[memoryview], Result]) -> list[Result]:
-        """What `take` makes of each of those chunks. It may be called on any thread, and must not keep the bytes."""
+        """Return what `take` makes of each chunk. It may be called on any thread, and must not keep the bytes."""
 
     @abstractmethod
     def write(self, chunks: Sequence[int], fill: Callable[[int, memoryview], None]) -> None:
@@ -78,7 +81,7 @@ class DeviceBlock(Block):
         return self.memory.intact if self.memory else super().intact
 
     def load_into(self, memory: DeviceMemory) -> None:
-        """In place of `fill`: load the stored bytes into fresh memory of a device."""
+        """Load the stored bytes into fresh memory of a device, as `fill` does on the host."""
         blob, store = self.blob, self.store
         if isinstance(blob, bytes):
             memory.write(memory.chunks, lambda chunk, buffer: store.read_into(blob[memory.bounds(chunk)], buffer))
@@ -128,7 +131,7 @@ class DeviceBlock(Block):
 
 
 def displaced_space(device: str) -> Hashable:
-    """The address space of host memory that stands in for that device's."""
+    """Return the address space of host memory that stands in for that device's."""
     return "displaced", device
 
 

@@ -1,4 +1,4 @@
-"""Exceptions, with their tracebacks."""
+"""Pickles exceptions with their tracebacks."""
 
 from __future__ import annotations
 
@@ -33,7 +33,7 @@ def frames(error: BaseException) -> list[tuple[str, int, str]]:
 
 
 def traceback_of(steps: Iterable[Sequence[Any]], aliases: dict[str, str]) -> TracebackType | None:
-    """A real traceback through stand-in frames, so that every tool can show it."""
+    """Return a real traceback through stand-in frames, so that every tool can show it."""
     result = None
     for filename, line, function in reversed(list(steps)):
         tree = ast.parse("here()", mode="eval")

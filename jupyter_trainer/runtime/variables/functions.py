@@ -1,4 +1,4 @@
-"""Functions that cannot be imported, and so travel by value.
+"""Pickles functions that cannot be imported, by value.
 
 A notebook's functions arrive bound to the namespace of the other side, not to a copy of their globals.
 """

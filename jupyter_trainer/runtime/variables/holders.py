@@ -41,7 +41,7 @@ class Pins:
     """What is still pinned once it has done so to all of them."""
 
     def advance(self, namespace: dict[str, Any]) -> bool:
-        """For the job: unpin what only those variables held, if the time for that has come."""
+        """In the job, unpin what only the unsent variables held, once the cell has deleted or assigned them all."""
         is_due = namespace.keys().isdisjoint(self.to_delete) and namespace.keys() >= set(self.to_assign)
         if not is_due or self.numbers == self.numbers_after:
             return False
@@ -123,7 +123,7 @@ class Graph:
 def pins_of(
     ledger: Ledger, namespace: dict[str, Any], sender: Any, sent: Collection[str], deleted: set[str], assigned: set[str]
 ) -> Pins:
-    """For the notebook, once it has packed the variables `sent` for a cell that deletes and assigns those names.
+    """In the notebook, find the pinned inputs, once `sent` is packed for a cell that deletes and assigns those names.
 
     What the `sender` holds does not pin anything.
     """
@@ -152,7 +152,7 @@ def pins_of(
 
 
 def unpinned(ledger: Ledger, pins: Pins) -> list[Any]:
-    """For the job: the objects that the notebook no longer needs once the job has dropped them."""
+    """In the job, list the objects that the notebook no longer needs once the job has dropped them."""
     numbers = set(ledger.numbers.values()).difference(pins.numbers)
     for first, length, is_pinned in pins.batches:
         if is_pinned:

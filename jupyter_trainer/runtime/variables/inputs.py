@@ -111,7 +111,7 @@ def _follow_definitions(packer: Packer, needs: Needs, *, is_certain: bool) -> se
 
 
 def _numbered(namespace: dict[str, Any], needs: Needs) -> list[str]:
-    """For `globals()[f"model{i}"]`."""
+    """Return the variables that code such as `globals()[f"model{i}"]` may read."""
     stems = needs.literals - {"", "_", "_i"} if needs.looks_up_text else ()
     return [name for name in namespace if name.rstrip("0123456789") in stems] if stems else []
 

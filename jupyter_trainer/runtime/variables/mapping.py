@@ -16,7 +16,7 @@ _IS_COPY = bytes(bool(flags & _SWAPPED or (flags & _PRESENT and not flags & _OF_
 
 
 def map_files(paths: Sequence[Path], size: int) -> mmap.mmap | None:
-    """One private, writable stretch of memory with those files end to end. None where that cannot be had."""
+    """Map those files end to end as private, writable memory. Return None where that cannot be done."""
     if sys.platform != "linux" or sys.byteorder != "little":
         return None
     place = ctypes.CDLL(None).mmap

@@ -1,4 +1,4 @@
-"""The memory behind arrays and tensors.
+"""Moves the memory behind arrays and tensors.
 
 Arrays are grouped by address, not by library, so views of one buffer stay views of one buffer on the
 other side, also between NumPy and torch.
@@ -49,7 +49,7 @@ class Span(ABC):
 
     @abstractmethod
     def dense(self) -> Span:
-        """The span of a small copy of the holder. `thin_slices` has its layout."""
+        """Return the span of a small copy of the holder. `thin_slices` has its layout."""
 
     @abstractmethod
     def assign(self, dense: Span) -> None:
@@ -60,12 +60,12 @@ class Span(ABC):
         """What keeps the memory alive."""
 
     def layout(self) -> Strided:
-        """Where the holder's elements lie. As it stands, this serves holders that are made like NumPy's arrays."""
+        """Say where the holder's elements lie. This default serves holders that are made like NumPy's arrays."""
         shape, strides = self.holder.shape, self.holder.strides
         return Strided(-sum(min(0, step * (n - 1)) for step, n in zip(strides, shape, strict=True)), shape, strides)
 
     def block(self, address: int, size: int, writable: bool, is_storage: bool) -> Block:
-        """A block of this span's kind of memory, over a range that includes it."""
+        """Return a block of this span's kind of memory, over a range that includes it."""
         return Block(size, writable, is_storage, address=address)
 
     def synchronize(self) -> None:  # noqa: B027
@@ -120,13 +120,13 @@ class Block:
         self.owner, self.address = owner, address
 
     def map(self) -> bool:
-        """In place of `fill`, where the store can."""
+        """Map the stored bytes in place of `fill`, and return whether the store could."""
         if mapped := self.store.map(self.blob, self.size):
             self.owner, self.address = mapped, address_of(mapped)
         return bool(mapped)
 
     def buffer(self) -> Any:
-        """The block as a writable buffer that keeps the memory alive."""
+        """Return the block as a writable buffer that keeps the memory alive."""
         if self.owner is None and (self.is_storage or not self.map()):
             memory = bytearray(self.size)
             self.fill(memory, address_of(memory))
@@ -160,7 +160,7 @@ class Block:
         return [(offset, blob) for (offset, _), blob in zip(changed, blobs, strict=True)]
 
     def after(self, pieces: list[Piece]) -> Block:
-        """A twin to which the present bytes count as unchanged. They are those of `blob`, but for these pieces."""
+        """Return a copy of this block whose stored bytes include those pieces, so that they count as unchanged."""
         if isinstance(self.blob, bytes):
             return replace(self, blob=pieces[0][1] if pieces else self.blob)
         names = list(self.blob)
@@ -231,7 +231,7 @@ def overlapping(spans: list[Span]) -> list[list[Span]]:
 
 
 def size_of(group: list[Span]) -> int:
-    """The bytes that a group of overlapping spans takes to send."""
+    """Return the bytes that a group of overlapping spans takes to send."""
     first = group[0]
     if len(group) == 1 and first.sparse:
         return first.used
@@ -239,7 +239,7 @@ def size_of(group: list[Span]) -> int:
 
 
 def block_of(group: list[Span]) -> Block:
-    """The block that covers a group of overlapping spans."""
+    """Return the block that covers a group of overlapping spans."""
     first = group[0]
     if len(group) == 1 and first.sparse:
         dense = first.dense()

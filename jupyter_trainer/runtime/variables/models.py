@@ -1,4 +1,4 @@
-"""Knows a model when it sees one. Losing it is an error, where losing any other result is a warning."""
+"""Recognises models. Losing a new one is an error, where losing any other new value is a warning."""
 
 import json
 from collections.abc import Iterable
@@ -32,7 +32,7 @@ def _is_model_class(cls: type) -> bool:
 
 
 def weights_in(values: Iterable[Any], namespace: dict[str, Any]) -> set[int]:
-    """The ids of such objects that the values reach."""
+    """Return the ids of the parameters and models that the values reach."""
     walk = Walker(namespace).walk(list(values))
     return {id(obj) for obj, _ in walk if has_weights(obj)}
 

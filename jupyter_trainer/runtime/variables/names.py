@@ -1,4 +1,4 @@
-"""The global names that compiled code uses."""
+"""Finds the global names that compiled code uses."""
 
 import dis
 import re
@@ -22,7 +22,7 @@ def nested(code: CodeType) -> Iterator[CodeType]:
 
 
 def operands(code: CodeType, *operations: str) -> list[str]:
-    """The names that these instructions take in `code` itself, in order."""
+    """Return the names that these instructions take in `code` itself, in order."""
     return [name for operation, name in _named_instructions(code) if operation in operations]
 
 
@@ -65,7 +65,7 @@ def identifiers(texts: Iterable[str]) -> list[str]:
 
 
 def submodules(values: Iterable[Any], used: set[str]) -> list[str]:
-    """The imported submodules of the modules among `values` that the `used` words can spell.
+    """Return the imported submodules of the modules among `values` that the `used` words can spell.
 
     `import xml.dom.minidom` binds only `xml`, so sending that name alone would lose the rest.
     """

@@ -49,7 +49,7 @@ _notebooks_texts: dict[str, bytes] = {}
 
 
 def watch() -> None:
-    """From now on. Those that are imported already count as they are now. May be repeated."""
+    """Note the state of each of the user's modules, now or when it is imported. It may be called again."""
     after_each_import(_is_own, _remember)
     for name, module in list(sys.modules.items()):
         file = vars(module).get("__file__") if type(module) is ModuleType else None
@@ -89,7 +89,7 @@ def _current() -> list[_Import]:
 
 
 def _globals_of(module: ModuleType) -> Iterator[tuple[str, Any]]:
-    """With the attributes of its classes. Python's own are left out, and so are the submodules of a package."""
+    """Yield a module's globals and its classes' attributes, but not Python's own, nor a package's submodules."""
     for name, value in list(vars(module).items()):
         if name.startswith("__") or issubclass(type(value), ModuleType):
             continue
@@ -162,7 +162,7 @@ def as_in_notebook(texts: dict[str, str]) -> Iterator[None]:
 
 
 def imported() -> dict[str, Path]:
-    """Each module's file, by its name."""
+    """Return the file of each of the user's imported modules, by the module's name."""
     return {each.module.__name__: Path(os.path.abspath(each.module.__file__ or "")) for each in _current()}
 
 
@@ -172,7 +172,7 @@ def edited(modules: Iterable[str]) -> list[str]:
 
 
 def changes(modules: Iterable[str]) -> dict[str, Any]:
-    """The globals of those modules that differ from what the import left, as variables."""
+    """Return the globals of those modules that differ from what the import left, as variables."""
     found = {}
     for name in modules:
         looks = _imports[name].looks
@@ -191,7 +191,7 @@ def is_state(variable: str) -> bool:
 
 
 def current(variable: str, default: Any) -> Any:
-    """The value that such a variable's global has now."""
+    """Return the value that such a variable's global has now."""
     module, _, path = variable.removeprefix(STATE).partition(":")
     found: Any = sys.modules.get(module, default)
     for name in path.split(".") if module in _imports else ():
@@ -200,7 +200,7 @@ def current(variable: str, default: Any) -> Any:
 
 
 def sendable(state: dict[str, Any], objection: Callable[[Any], Any]) -> tuple[dict[str, Any], dict[str, Any]]:
-    """Those of `changes` that are to travel, and the objections to the public ones that cannot.
+    """Split the result of `changes` into what travels, and the objections to the public globals that cannot.
 
     Private globals are mostly made when a module first needs them, as a connection is with its flag. If one cannot
     travel, the other side makes them all anew.
@@ -257,7 +257,7 @@ def _put(path: str, value: Any, in_place: bool, module: ModuleType) -> None:
 
 
 def is_changed_in_place(variable: str, value: Any) -> bool:
-    """Whether that one of `changes` is still the same object."""
+    """Tell whether a global that `changes` has found is still the same object."""
     module, _, path = variable.removeprefix(STATE).partition(":")
     looks = _imports[module].looks
     return path in looks and looks[path][0] is value

@@ -123,7 +123,7 @@ class Packer(Outbound):
 
     @property
     def names(self) -> set[str]:
-        """Those of the parts so far."""
+        """The names of the parts that have been added."""
         return {part.name for part in self._parts}
 
     def objection(self, value: Any) -> UnsendableError | None:
@@ -136,7 +136,7 @@ class Packer(Outbound):
 
     @without_collecting()
     def measure(self, value: Any) -> int:
-        """The bytes that `add` would add at most. Raises what that would."""
+        """Return the most bytes that `add` would add, or raise what it would."""
         claims = len(self._spans)
         part, _ = self._dump("", value, bundler := Bundler(self.ledger))
         bundler.take_back()
@@ -171,7 +171,7 @@ class Packer(Outbound):
         return part, list(pickler.memo.copy().values())
 
     def _problem_with(self, spans: list[Span], pickled_bytes: int) -> str | None:
-        """Why a value with that memory cannot be sent, although it can be pickled."""
+        """Say why a value with that memory cannot be sent, although it can be pickled."""
         if self.is_reply and pickled_bytes + sum(span.used for span in spans) > limits.VARIABLES_BYTES:
             return f"has more than the {limits.VARIABLES_BYTES // 10**9} GB that a result may have"
         for device, span in {span.device: span for span in spans}.items():
@@ -182,11 +182,11 @@ class Packer(Outbound):
         return None
 
     def shared_blocks(self) -> set[int]:
-        """The blocks from the other side that the packed arrays are views of."""
+        """Return the blocks from the other side that the packed arrays are views of."""
         return {place.block for span in self._spans if (place := self._atlas.find(span))}
 
     def sizes(self) -> dict[str, int]:
-        """The bytes of each part. Memory that parts share counts for the first."""
+        """Return the bytes of each part. Memory that parts share counts for the first."""
         sizes = {part.name: part.size for part in self._parts}
         part_of = {self._spans[claim]: part for part in self._parts for claim in part.claims}
         for group in self._new_groups():
@@ -195,7 +195,7 @@ class Packer(Outbound):
         return sizes
 
     def device_sizes(self) -> dict[str, int]:
-        """The bytes that belong on each device, by the notebook's names for them."""
+        """Return the bytes that belong on each device, by the notebook's names for them."""
         sizes: Counter[str] = Counter()
         for group in self._new_groups():
             if group[0].device:
@@ -203,7 +203,7 @@ class Packer(Outbound):
         return dict(sizes)
 
     def overlapped_blocks(self) -> list[int]:
-        """The blocks that both sides have, and that share bytes with memory that is about to be sent."""
+        """Return the blocks that both sides have, and that share bytes with memory that is about to be sent."""
         new = [span for span in self._new_spans() if not span.sparse]
         found = []
         for number, block in self.ledger.blocks.items() if new else ():
@@ -215,7 +215,7 @@ class Packer(Outbound):
         return found
 
     def _new_spans(self, first_claim: int = 0) -> list[Span]:
-        """Those that lie in no block that the other side has."""
+        """Return the claimed spans that lie in no block which the other side has."""
         return [span for span in self._spans[first_claim:] if not self._atlas.find(span)]
 
     def _new_groups(self) -> list[list[Span]]:

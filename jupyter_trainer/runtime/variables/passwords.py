@@ -1,4 +1,4 @@
-"""What the user has typed at a job's `getpass()`. Both sides know it, so results refer to it by a number."""
+"""Keeps what the user has typed at a job's `getpass()`. Both sides know it, so results refer to it by a number."""
 
 _FIRST = -100
 """Apart from the numbers of a ledger."""

@@ -1,4 +1,4 @@
-"""A change to one object, and how it is made to the live original."""
+"""Describes a change to one object, and makes it to the live original."""
 
 import array
 from collections import deque
@@ -87,7 +87,7 @@ class Patch:
 
 
 def in_brief(patches: list[Patch]) -> Any:
-    """What arrives as that list. Many patches of built-in containers are far quicker to pickle as plain data."""
+    """Wrap patches in an object that loads as their list. Those of built-in containers pickle faster that way."""
     return _Brief(patches) if len(patches) >= MANY else patches
 
 
@@ -128,7 +128,7 @@ def in_order(patches: list[Patch]) -> list[Patch]:
 
 
 def is_written_in_python(cls: type) -> bool:
-    """Whether all that such an object holds is in its attributes."""
+    """Tell whether all that such an object holds is in its attributes."""
     return all(
         base.__flags__ & HEAP_TYPE and not isinstance(vars(base).get("__new__"), BuiltinFunctionType)
         for base in cls.__mro__[:-1]
@@ -190,6 +190,6 @@ def _set_pairs(target: Any, pairs: list[tuple[Any, Any]]) -> None:
 
 
 def _dict_methods(target: Any) -> Any:
-    """Those of the built-in base, as a subclass's own have had their say in the job."""
+    """Return the methods of the built-in base. A subclass's own have already run in the job."""
     base = next((cls for cls in type(target).__mro__ if not cls.__flags__ & HEAP_TYPE), object)
     return base if issubclass(base, dict) else type(target)

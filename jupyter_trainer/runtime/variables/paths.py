@@ -1,4 +1,4 @@
-"""Paths in values, and the files that values stand on.
+"""Translates the paths in values, and notes the files that values need.
 
 Whatever travels names a path as the notebook does. A job that has the project or such a file elsewhere changes the
 path on its way in and on its way back.
@@ -59,7 +59,7 @@ def begin_job(layout: Layout, plan: Plan) -> None:
 
 
 def stands_on(out: Outbound, path: str, *, is_writable: bool = False) -> None:
-    """For a reducer: the object needs that file. The same text, in what the object is pickled as, then follows it."""
+    """Note, from a reducer, that its object needs that file. The same text in the pickle then follows the file."""
     out.files[path] = is_writable or out.files.get(path, False)
 
 

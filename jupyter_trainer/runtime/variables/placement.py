@@ -1,4 +1,4 @@
-"""Which of this process's devices stands for each of the notebook's.
+"""Maps each of the notebook's devices to one of this process's.
 
 All that travels names a device as the notebook does. A job may have fewer GPUs, and each of several ranks has its own.
 """
@@ -42,7 +42,7 @@ def stand_in(kind: str, absent: str) -> None:
 
 
 def here(label: str, count: int) -> str | None:
-    """The device for the notebook's `label`, such as "cuda:1", if there are `count` of its kind here."""
+    """Return the device for the notebook's `label`, such as "cuda:1", if there are `count` of its kind here."""
     kind, _, number = label.partition(":")
     if not count:
         return None
@@ -57,7 +57,7 @@ def here(label: str, count: int) -> str | None:
 
 
 def index_for(label: str, sent: list[str], local_rank: int | None) -> int:
-    """The number of a rank's device for `label`, if it has that many."""
+    """Return the number of a rank's device for `label`, if it has that many."""
     kind, _, number = label.partition(":")
     if local_rank is None:
         return int(number or 0)
@@ -67,7 +67,7 @@ def index_for(label: str, sent: list[str], local_rank: int | None) -> int:
 
 
 def in_notebook(device: str) -> str:
-    """The notebook's name for a device of this process."""
+    """Return the notebook's name for a device of this process."""
     if not _job or device in _job.origins:
         return _job.origins[device] if _job else device
     kind, colon, number = device.partition(":")
@@ -75,5 +75,5 @@ def in_notebook(device: str) -> str:
 
 
 def renumbered(device: str) -> str:
-    """The same, for state that only a device of this one's kind can take."""
+    """Return the notebook's name for a device, for state that only a device of the same kind can take."""
     return f"{device.partition(':')[0]}:{in_notebook(device).partition(':')[2]}"

@@ -1,4 +1,4 @@
-"""A pickler that takes each kind of object apart in the way that keeps most of it."""
+"""Defines the pickler, which takes each kind of object apart in the way that keeps most of it."""
 
 from __future__ import annotations
 
@@ -45,7 +45,7 @@ def has_plain_state(cls: type) -> bool:
 
 
 def pickles_itself(cls: type) -> bool:
-    """Whether such objects choose what is pickled of them, in a way that we know nothing of."""
+    """Tell whether such objects choose what is pickled of them, in a way that we know nothing of."""
     return not has_plain_state(cls) and _reducers_for(cls, libraries.imported()) in ((), (left_out.reduce_whole,))
 
 
@@ -107,7 +107,7 @@ def _reduce_plain(obj: Any, out: Outbound) -> Reduction | None:
 
 
 def _forgets_attributes(cls: type) -> bool:
-    """Whether it has, from a base in the standard library, a way of pickling that leaves out its attributes."""
+    """Tell whether it has, from a base in the standard library, a way of pickling that leaves out its attributes."""
     hooks = {"__reduce_ex__", "__reduce__", "__getstate__", "__setstate__"}
     owner = next(base for base in cls.__mro__ if not hooks.isdisjoint(vars(base)))
     return any(owner is loaded(name) for name in _FORGETFUL) and (cls is not owner or bool(cls.__dictoffset__))
@@ -121,7 +121,7 @@ def _reduce_with_attributes(obj: Any, out: Outbound) -> Reduction | None:
 
 
 def _reduce_path(path: PurePath, out: Outbound) -> Reduction | None:
-    """The attributes of a subclass would be left out."""
+    """Reduce a path with the attributes of its subclass, which pickle would leave out."""
     reduction = paths.reduce_path(path, out)
     if type(path).__reduce__ is not PurePath.__reduce__ or not (named := getattr(path, "__dict__", None)):
         return reduction
@@ -200,7 +200,7 @@ _BY_BASE: dict[str, Reducer] = {
 
 @functools.lru_cache(maxsize=1024)
 def _reducers_for(cls: type, known: tuple[Library, ...]) -> tuple[Reducer, ...]:
-    """Those of the libraries first."""
+    """Return the reducers to try on objects of that class, the libraries' first."""
     found = [reducer for library in known for reducer in library.reducers_for(cls)]
     if cls in _BY_TYPE:
         found.append(_BY_TYPE[cls])

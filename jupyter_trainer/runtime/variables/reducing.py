@@ -1,4 +1,4 @@
-"""What every reducer is given."""
+"""Defines what a reducer is given and what it returns."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable
@@ -15,7 +15,7 @@ THE_UNPACKER = object()
 
 
 def rebuild_same(value: Any) -> Any:
-    """For an object that arrives as another value."""
+    """Return the value. An object that is to arrive as another value is reduced to this call."""
     return value
 
 

@@ -1,4 +1,4 @@
-"""Which objects a value reaches, and by what path."""
+"""Finds the objects that a value reaches, and the path to each."""
 
 import gc
 from collections import deque
@@ -31,7 +31,7 @@ def attributes(obj: Any) -> dict[str, Any]:
 
 
 def living(classes: Any) -> list[Any]:
-    """All objects of those classes, but for what a warm server has imported."""
+    """Return all objects of those classes, but for what a warm server has imported."""
     return of_classes(gc.get_objects(), lambda cls: issubclass(cls, classes))
 
 
@@ -68,7 +68,7 @@ class Walker:
         return found
 
     def walk(self, root: Any, skip: Container[int] = ()) -> Iterator[tuple[Any, Any]]:
-        """Each object that `root` reaches, nearest first, with the one it was reached from."""
+        """Yield each object that `root` reaches, nearest first, with the one that it was reached from."""
         seen = {id(root)}
         queue = deque([(root, None)])
         while queue:
@@ -80,7 +80,7 @@ class Walker:
                     queue.append((child, obj))
 
     def reaching(self, values: Iterable[tuple[Any, Any]], targets: Container[int]) -> list[Any]:
-        """The keys of those (key, value) pairs whose value reaches an object with its id in `targets`."""
+        """Return the keys of those (key, value) pairs whose value reaches an object with its id in `targets`."""
         keys = []
         clear: set[int] = set()
         for key, value in values:
@@ -95,7 +95,7 @@ class Walker:
         return keys
 
     def path(self, name: str, value: Any, target: Any) -> str | None:
-        """An expression such as `cfg.db["lock"]` for `target`, if the variable reaches it."""
+        """Return an expression such as `cfg.db["lock"]` for `target`, if the variable reaches it."""
         parents = {}
         for obj, parent in self.walk(value):
             parents[id(obj)] = parent
@@ -107,7 +107,7 @@ class Walker:
         return None
 
     def locate(self, variables: dict[str, Any], target: Any) -> str | None:
-        """The shortest `path` from any of the variables."""
+        """Return the shortest `path` from any of the variables."""
         paths = (self.path(name, value, target) for name, value in variables.items())
         return min(filter(None, paths), key=lambda path: ("<" in path, len(path)), default=None)
 

@@ -1,4 +1,9 @@
-"""Frees the inputs that a running cell has dropped, which the search for its changes would otherwise keep alive."""
+"""Frees the inputs that a running cell has dropped, which the search for its changes would otherwise keep alive.
+
+An input is *pinned*, and stays, if the notebook also holds it in a way that the job is not sent. A block's changes are
+saved before it is freed, as the notebook may have another view of it. Weak references would not do: they cannot hold
+lists or dicts, and report a death too late to read anything.
+"""
 
 from collections import Counter
 from dataclasses import dataclass, field, replace

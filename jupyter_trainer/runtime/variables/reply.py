@@ -118,7 +118,7 @@ class Reply:
     def _save_changes(
         self, blocks: dict[int, Block], store: Store, variables: dict[str, Any]
     ) -> dict[int, list[Piece]]:
-        """The changed chunks of each block that has any."""
+        """Store and return the changed chunks of each block that has any."""
         unread: list[tuple[Block, RuntimeError]] = []
 
         def save(number: int) -> list[Piece]:
@@ -147,7 +147,7 @@ class Reply:
         return sorted(number for number in new if models.has_weights(packer.ledger.objects[number]))
 
     def _lost_models(self, packer: Packer) -> list[str]:
-        """The warnings about values that hold weights which the notebook neither has nor gets."""
+        """Return the warnings about values that hold weights which the notebook neither has nor gets."""
         return [
             warning
             for warning, value in self._unsent.items()
@@ -175,7 +175,7 @@ class Reply:
         return name not in _PYTHONS_OWN if self._only is None else name in self._only
 
     def _is_generated(self, name: str, words: set[str]) -> bool:
-        """Whether a library, not the cell, has put it there."""
+        """Tell whether a library, not the cell, has put it there."""
         is_named = name in words or name in self._before or self._only is not None
         return not is_named and bool(_GENERATED.fullmatch(name))
 
@@ -231,7 +231,7 @@ class Reply:
         return patches
 
     def _add_patches(self, packer: Packer, patches: list[Patch], variables: dict[str, Any]) -> None:
-        """One part if possible; else halve until the patch that fails stands alone. That object stays as it was."""
+        """Add the patches as one part, or halve them until one that fails stands alone. Its object is left as is."""
         if not patches:
             return
         try:

@@ -1,4 +1,4 @@
-"""Objects that belong to a module or an imported class, and must stay the one that its code uses."""
+"""Handles objects that belong to a module or an imported class, and must stay the one that its code uses."""
 
 import sys
 from functools import partial
@@ -30,7 +30,7 @@ def reduce_generator(obj: Any, out: Outbound | None = None) -> Reduction | None:
 
 
 def reduce_options(options: Any, out: Outbound) -> Reduction | None:
-    """Likewise after `from matplotlib import rcParams`."""
+    """Reduce an object such as matplotlib's `rcParams` to that of the other side's module."""
     return reduce_generator(options)
 
 
@@ -44,13 +44,13 @@ def rebuild_global(module: str, name: str) -> Any:
 
 
 def shared_with_class(obj: Any) -> str | None:
-    """The class attribute that all instances use as their `__dict__`, as accelerate's states do."""
+    """Return the class attribute that all instances use as their `__dict__`, as accelerate's states do."""
     shared = (name for cls in type(obj).__mro__ for name, value in vars(cls).items() if value is obj.__dict__)
     return next(shared, None)
 
 
 def restore_class_state(obj: Any, state: tuple[str, dict[str, Any]]) -> None:
-    """For an input. A notebook that loads one again, for a `pull`, keeps the state that it has by now."""
+    """Restore an input's shared state. A notebook that loads it again, for a `pull`, keeps what it has by now."""
     name, attributes = state
     is_kept = getattr(type(obj), name) and not placement.is_job()
     restore_changed_class_state(obj, (name, {} if is_kept else attributes))
@@ -64,7 +64,7 @@ def restore_changed_class_state(obj: Any, state: tuple[str, dict[str, Any]]) -> 
 
 
 def anchors(ledger: Ledger, root: str) -> list[Anchor]:
-    """Where the user's modules under `root` hold objects that are being sent, as after `from config import CFG`."""
+    """Find where the user's modules under `root` hold objects being sent, as after `from config import CFG`."""
     found = []
     for name, file in own_modules.imported().items():
         if not file.is_relative_to(root):

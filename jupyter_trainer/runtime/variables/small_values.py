@@ -1,4 +1,4 @@
-"""The numbers and short texts among some variables, as JSON. Runs are compared by these, without any unpickling."""
+"""Describes the numbers and short texts among some variables as JSON, so that runs are compared with no unpickling."""
 
 import dataclasses
 from collections.abc import Iterator, Mapping
@@ -16,7 +16,7 @@ _LONGEST_TEXT, _MOST_FIELDS, _MOST_ITEMS, _MOST_VALUES, _DEPTH = 200, 200, 10, 5
 
 
 def among(variables: Mapping[str, Any]) -> dict[str, Small]:
-    """By name; the fields of a dict, a dataclass or a namespace by their dotted path."""
+    """Return the small values by name, and the fields of a dict, dataclass or namespace by their dotted path."""
     found: dict[str, Small] = {}
     for name, value in variables.items():
         if name.isidentifier() and not name.startswith("_") and value is not None and len(found) < _MOST_VALUES:
@@ -26,7 +26,7 @@ def among(variables: Mapping[str, Any]) -> dict[str, Small]:
 
 
 def label(value: Any) -> Small:
-    """Any value, as a table shows it."""
+    """Return any value as a table shows it."""
     if _is_small(value):
         return value  # type: ignore[no-any-return]
     return value.__name__ if isinstance(value, (type, FunctionType)) else repr(value)[:_LONGEST_TEXT]

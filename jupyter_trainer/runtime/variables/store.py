@@ -1,4 +1,7 @@
-"""Bytes on disk, in chunks named by their hash."""
+"""Stores bytes on disk, in chunks that are named by their hash.
+
+The hash is SHA-256. With the processor's instructions for it, that is twice as fast as hashlib's BLAKE2 and MD5.
+"""
 
 import hashlib
 import io
@@ -66,7 +69,7 @@ class Store:
         return on_all_cores(self.put_chunk, _chunks(memoryview(data)))
 
     def is_inline(self, size: int) -> bool:
-        """Whether data of that size is its own blob."""
+        """Tell whether data of that size is its own blob."""
         return self.folder is None or size <= INLINE_BYTES
 
     def put_chunk(self, chunk: memoryview) -> str:
@@ -96,7 +99,7 @@ class Store:
         return blob if isinstance(blob, bytes) else b"".join(self.path_of(name).read_bytes() for name in blob)
 
     def open(self, blob: Blob) -> BinaryIO:
-        """The data as a file, so that a large pickle is never in memory beside what is made of it."""
+        """Return the data as a file, so that a large pickle is never in memory beside what is made of it."""
         if isinstance(blob, bytes):
             return io.BytesIO(blob)
         self.check(blob)
@@ -120,7 +123,7 @@ class Store:
         return mapping.map_files([self.path_of(name) for name in blob], size)
 
     def differences(self, blob: list[str], data: memoryview, *, is_mapped: bool) -> list[tuple[int, memoryview]]:
-        """The chunks of `data` that are not those of `blob`, with their offsets."""
+        """Return the chunks of `data` that are not those of `blob`, with their offsets."""
         chunks = _chunks(data)
         alike = on_all_cores(
             lambda name, chunk: (is_mapped and mapping.is_untouched(chunk)) or self._holds(name, chunk), blob, chunks
@@ -161,6 +164,6 @@ class _Joined(io.RawIOBase):
 
 
 def _is_equal(stored: mmap.mmap, chunk: memoryview) -> bool:
-    """In pieces that stay in the processor's cache. Two memoryviews would be compared byte by byte."""
+    """Compare in pieces that stay in the processor's cache. Two memoryviews would be compared byte by byte."""
     step = 1 << 18
     return all(stored[at : at + step].startswith(chunk[at : at + step]) for at in range(0, len(chunk), step))

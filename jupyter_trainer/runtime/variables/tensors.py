@@ -1,4 +1,4 @@
-"""torch's tensors: a description in the pickle, the memory beside it."""
+"""Pickles torch's tensors as a description, with their memory beside the pickle."""
 
 from __future__ import annotations
 
@@ -93,7 +93,7 @@ def _is_overwritten(tensor: Any) -> bool:
 
 
 def device_of(tensor: Any) -> str:
-    """The device that it is on, or that it belongs on if it is displaced."""
+    """Return the device that it is on, or that it belongs on if it is displaced."""
     return displaced.home_of(tensor) or str(tensor.device)
 
 
@@ -217,7 +217,7 @@ def _on_host(tensor: Any) -> tuple[None, int, int]:
 
 
 def _tensor_in(block: Block, place: Place, device: str | None, dtype: Any, layout: Any, is_pinned: bool) -> Any:
-    """A tensor in that block, which is loaded onto `device` if this is its first."""
+    """Return a tensor in that block, which is loaded onto `device` if this is its first."""
     import torch
 
     if isinstance(block, DeviceBlock) and block.owner is None and device:
@@ -271,7 +271,7 @@ def refill_tensor(tensor: Any, twin: Any) -> None:
 
 
 def reduce_storage(storage: Any, out: Outbound) -> Reduction | None:
-    """For tensors that pickle themselves. torch would load their data onto the very device that it came from."""
+    """Reduce the storage of a tensor that pickles itself. torch would load it onto the device that it came from."""
     import torch
 
     is_typed = isinstance(storage, torch.TypedStorage)

@@ -1,4 +1,4 @@
-"""The layout in which a thin slice of a large array travels, such as one column of a matrix.
+"""Chooses the layout in which a thin slice of a large array travels, such as one column of a matrix.
 
 It goes as a small copy. That keeps a gap wherever the slice has one, so whatever gives a view of the slice gives a
 view of the copy, and whatever copies the slice copies that too. A view of the copy comes back as a view of the slice.

@@ -359,13 +359,13 @@ class Tracker:
         self._snapshots = kept
 
     def on(self, ledger: Ledger) -> Tracker:
-        """The same snapshots, for a copy of the ledger that `changes` may take objects out of."""
+        """Return a tracker with the same snapshots, for a copy of the ledger that `changes` may take objects out of."""
         twin = copy(self)
         twin._ledger = ledger
         return twin
 
     def outdated(self) -> Tracker:
-        """Only the snapshots of the objects that have changed."""
+        """Return a tracker with only the snapshots of the objects that have changed."""
         patches, _, replaced = self.on(self._ledger.copy()).changes()
         twin, changed = self.on(Ledger()), replaced | {id(patch.target) for patch in patches}
         twin._snapshots = [each for each in self._each(may_skip_unchanged=not replaced) if id(each.target) in changed]
@@ -387,14 +387,14 @@ class Tracker:
                 each.before = (each.before[0], "", *each.before[2:])
 
     def unseen(self) -> list[tuple[Any, str]]:
-        """The objects whose changes cannot be seen, each with the reason."""
+        """Return the objects whose changes cannot be seen, each with the reason."""
         prints = _Fingerprints(self._namespace, self._ledger, self._is_reply)
         pickled = (each for each in self._snapshots if isinstance(each, _Pickled))
         return [(each.target, reason) for each in pickled if (reason := each.unseen(prints))]
 
     @without_collecting()
     def changes(self, anew: Sequence[Any] = ()) -> tuple[list[Patch], list[Any], set[int]]:
-        """The patches, the objects that changed but cannot be patched, and the ids of all that are replaced.
+        """Return the patches, the objects that changed but cannot be patched, and the ids of all that are replaced.
 
         An object that cannot be patched leaves the ledger and so travels as a new one. Whatever held it
         is patched to hold the new one, or is replaced in turn. So is each of `anew`.

@@ -67,7 +67,7 @@ class Unpacker:
         self._own = {NAMESPACE: namespace, STDOUT: sys.stdout, STDERR: sys.stderr, ENVIRON: os.environ}
 
     def load(self) -> Iterator[tuple[str, Any]]:
-        """Each part's name and value. Ask `problem` before using the value."""
+        """Yield each part's name and value. Ask `problem` before using the value."""
         index, ledger = self._index, self.ledger
         self._begin()
         for part, (name, blob, notes) in enumerate(index["parts"], self._first_part):
@@ -151,7 +151,7 @@ class Unpacker:
         return self._blocks[place.block], place
 
     def device_for(self, label: str, count: int, free_bytes: Callable[[str], float]) -> str | None:
-        """Where the data goes that the notebook calls `label`'s, of the `count` such devices here. None for the host.
+        """Choose among the `count` devices here for data that the notebook has on `label`. None means the host.
 
         The notebook leaves it all on the host if it does not all fit, or if earlier data of that device is there.
         """
@@ -163,7 +163,7 @@ class Unpacker:
         return device if self._has_room[label] else None
 
     def problem(self, value: Any) -> str | None:
-        """Why a loaded value is not whole, or None if it is."""
+        """Say why a loaded value is not whole, or return None if it is."""
         for obj, _ in Walker(self.namespace, into_classes=True).walk(value) if self.broken else ():
             if id(obj) in self.broken:
                 error = self.broken[id(obj)][1]

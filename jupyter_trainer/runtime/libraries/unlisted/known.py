@@ -27,7 +27,7 @@ _CARRIED = _any_of(
     r"tensorflow\.random\.set_seed|tensorflow\.config\.experimental\.(en|dis)able_op_determinism",
     r"gymnasium\.(.*\.)?regist.*",
     r"mlflow\.(set_(tracking_uri|experiment.*|tags?|.*_tags?|.*_alias)|register_model|(\w+\.)?autolog)",
-    r"wandb\.(init|config.*|run\..*|summary.*)",
+    r"wandb\.(init|use_\w+|config.*|run\..*|summary.*)",
     r"polars\.Config\..*",
     r"tqdm\.(.*\.)?pandas",
 )
