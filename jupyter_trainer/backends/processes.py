@@ -1,4 +1,7 @@
-"""Agents that are processes of this machine. Each holds a file's lock while it lives, and that file has its id."""
+"""Agents that are processes of this machine. Each holds a file's lock while it lives, and that file has its id.
+
+Unlike a process id, a lock cannot outlive its owner or be reused.
+"""
 
 import os
 import signal

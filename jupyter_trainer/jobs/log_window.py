@@ -1,4 +1,7 @@
-"""The last lines of a job's log, or of those that match a search, as a terminal would show them."""
+"""The last lines of a job's log, or of those that match a search, as a terminal would show them.
+
+The browser gets one such page, so its work does not grow with the job.
+"""
 
 import math
 import re

@@ -1,4 +1,9 @@
-"""The one policy for `--retries`. The lead, the supervisor and a cluster's own controller all go by it."""
+"""The one policy for `--retries`. The lead, the supervisor and a cluster's own controller all go by it.
+
+The general way to retry is to remove all instances and start new ones. Containers replace only the dead ones, and a
+Kubernetes Job's controller does that by itself. The lead counts the attempts, as one loss may cost several pods and no
+notebook may be there; the supervisor counts only those of a lead that has lost its folder.
+"""
 
 from dataclasses import dataclass
 

@@ -18,7 +18,7 @@ from typing import Any
 from filelock import FileLock
 
 from ..backends import Backend, Observation, backend_of, bundle
-from ..backends.capabilities import Introduces, Revives
+from ..backends.capabilities import Introduces, Revives, prepare
 from ..errors import OptionError, TrainerError
 from ..jobs import home
 from ..jobs.diagnostics import catching_faults
@@ -120,27 +120,34 @@ class PooledBackend(ReusingBackend):
         return notes
 
     def start(self, folder: JobFolder, secrets: dict[str, str]) -> None:
-        """Take a pool, or start one."""
-        options, shape = self._shape(secrets)
-        plan = load(folder.plan, Plan)
+        if not self.layout.shares_files:
+            folder.entered.unlink(missing_ok=True)
+            self._lease(folder, secrets)
+            prepare(self._inner, folder, secrets)
+            return
+        environments = prepare(self._inner, folder, secrets)  # First, as it raises if no GPU is free.
+        while True:
+            pool, is_new = self._lease(folder, secrets)
+            try:
+                self._queue_here(folder, environments)
+                return
+            except ConnectionError as error:
+                if is_new:
+                    raise TrainerError(pool.backend.inspect(pool).failure or str(error)) from None
+                pool.remove()  # Its worker has ended unseen.
+
+    def _lease(self, folder: JobFolder, secrets: dict[str, str]) -> tuple[Pool, bool]:
+        """Take an idle pool, or start one. Returns it, and whether it is new."""
+        plan, (options, shape) = load(folder.plan, Plan), self._shape(secrets)
         lease = Lease("", folder.record.id, keep_warm_s=self.keep_warm_s, libraries=", ".join(plan.libraries))
         lease.local_job = folder.name if self.layout.shares_files else ""
-        folder.entered.unlink(missing_ok=True)
-        while pool := _take_idle_pool(folder, plan, shape, lease):
-            try:
-                return self._prepare(folder, secrets)
-            except ConnectionError:  # A local worker has ended unseen. A remote one's supervisor finds that out.
-                if not self.layout.shares_files:
-                    raise
-                pool.remove()
+        if pool := _take_idle_pool(folder, plan, shape, lease):
+            return pool, False
         make_room(self.spec)
         with _leasing():
             pool = _new_pool(folder, plan, options, shape, lease)
         pool.backend.start(pool, secrets)
-        try:
-            return self._prepare(folder, secrets)
-        except ConnectionError as error:
-            raise TrainerError(pool.backend.inspect(pool).failure or str(error)) from None
+        return pool, True
 
     def _shape(self, secrets: dict[str, str]) -> tuple[dict[str, Any], str]:
         """The options of a pool for this job, and a text with all that another job must have alike to use that."""

@@ -5,7 +5,7 @@ from functools import cached_property
 from typing import Any
 
 from ..backends import Backend, Finding, InstanceLayout, Observation, backend_of, remote
-from ..backends.capabilities import place_of, prepare
+from ..backends.capabilities import place_of
 from ..jobs.folder import JobFolder
 from ..runtime.protocol import messages
 from ..runtime.protocol.wire import Channel, GoneError, Stream
@@ -48,13 +48,11 @@ class ReusingBackend(Backend):
         worker = self.worker_of(folder)
         return backend_of(worker).connect(worker)
 
-    def _prepare(self, folder: JobFolder, secrets: dict[str, str]) -> None:
-        """Do what the worker cannot, and queue a local job there. A remote one is brought by its supervisor."""
-        environments = prepare(self._inner, folder, secrets)
-        if self.layout.shares_files:
-            with connections.call(self.worker_of(folder)) as channel:
-                channel.send(messages.Enter(folder.record.id, str(folder.path), environments or []).encode())
-                channel.receive()
+    def _queue_here(self, folder: JobFolder, environments: list[dict[str, str]] | None) -> None:
+        """Give a local job to its worker. A remote one is brought there by its supervisor."""
+        with connections.call(self.worker_of(folder)) as channel:
+            channel.send(messages.Enter(folder.record.id, str(folder.path), environments or []).encode())
+            channel.receive()
 
     def begin_entering(self, folder: JobFolder, *, brings_job: bool) -> Channel:
         """Open a channel to the job. Requests may follow at once, but `finish_entering` comes before their answers."""

@@ -4,7 +4,7 @@ from contextlib import suppress
 from dataclasses import asdict, replace
 
 from ..backends import Observation, backend_of, environment
-from ..backends.capabilities import Revives
+from ..backends.capabilities import Revives, prepare
 from ..errors import TrainerError
 from ..jobs.folder import JobFolder
 from ..jobs.sessions import SessionFolder, session_of
@@ -47,8 +47,10 @@ class SessionBackend(ReusingBackend):
 
     def start(self, folder: JobFolder, secrets: dict[str, str]) -> None:
         session = self._join(folder, secrets)
+        environments = prepare(self._inner, folder, secrets)
         try:
-            self._prepare(folder, secrets)
+            if self.layout.shares_files:
+                self._queue_here(folder, environments)
         except ConnectionError as error:
             what = "ended" if session.about.has_run else "not started"
             failure = backend_of(session).inspect(session).failure or f"{error}."

@@ -2,6 +2,9 @@
 
 It runs in whichever process holds the folder's lock, and is the only writer of the job's state on this side. The end
 of a stream never means the end of the job: only the lead's own word does, or the backend's that the lead is gone.
+
+A mark is written before instances are made. Whoever finds it with the lock free knows that the launch was cut off, and
+removes by the job's id what was made.
 """
 
 import logging

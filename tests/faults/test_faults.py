@@ -78,7 +78,7 @@ def test_fault(backend, phase, fault, new_kernel, new_server, home, tmp_path):
         kernel.start(f"%%train --name {stage.name} {stage.options}{CELL}")
         kernel.until(lambda cell: proxy.holds if way else "100\n" in cell.stdout)
         if phase == "download":  # What is held up may be chunks that were sent ahead, with the news of the end behind.
-            stage.run("sh", "-c", f"until grep -q '^ .status.: .Complete' {SCRATCH}/status.json; do sleep 0.05; done")
+            stage.run("sh", "-c", f"until grep -q '^..status.: .Complete' {SCRATCH}/status.json; do sleep 0.05; done")
         knows_of_end = stored_jobs()[0].folder.state().is_fetching
 
         if fault in ("kernel killed", "server killed"):

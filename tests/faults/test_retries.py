@@ -127,6 +127,7 @@ def test_model_resumes_from_its_checkpoint(kernel, backend, home, holding_crds, 
     assert (cell.stdout.count("from 0 0"), cell.stdout.count(f"from 1 {step}")) == (nodes, nodes)
     assert cell.stdout.count("warned") >= (step == 15)
     assert cell.said("note").count(f"Node {node} was lost, so the job starts again: retry 1 of 1.") == 1
+    assert "Only node 0's files" not in cell.said()
     eventually(lambda: backend == "local" or not leftovers(backend, label))
 
 

@@ -193,7 +193,8 @@ def hold_hashing():
 
 @everywhere
 @pytest.mark.parametrize("options", ["", "--session overlap --keep-above 1G"])
-def test_results_arrive_while_others_are_still_hashed(kernel, options):
+def test_results_arrive_while_others_are_still_hashed(new_kernel, options):
+    kernel = new_kernel()
     port = 30_000 + os.getpid() % 2000
     kernel.run(f"import time; port = {port}{HELD_RESULTS}")
     kernel.start(f"%%train --name early {options}\nhold_hashing(); back = random.Random(1).randbytes(60_000_000)")

@@ -1,4 +1,8 @@
-"""What the SSH and Slurm backends do alike: putting a job's files on a host, and tidying up there."""
+"""What the SSH and Slurm backends do alike: putting a job's files on a host, and tidying up there.
+
+`start` delivers the payload to the host's disk, as a job may wait in a queue for longer than the laptop is open. A new
+worker on the first host hands an ended job's folder over, which holds no allocation.
+"""
 
 import json
 import os

@@ -1,4 +1,8 @@
-"""One connection to a host for all of a process's jobs: the user's own `ssh`, with our helper at its other end."""
+"""One connection to a host for all of a process's jobs: the user's own `ssh`, with our helper at its other end.
+
+All goes through that one command's standard streams. Sites forbid forwarding, allow few commands on a connection, and
+print in start-up files, which breaks scp. On a login node the helper is the kernel's child, and all else is the same.
+"""
 
 import os
 import shlex

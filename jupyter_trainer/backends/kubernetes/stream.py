@@ -1,6 +1,8 @@
 """A byte stream to a pod's loopback, through the API server's port-forward.
 
 It uses websockets, as the kubernetes package's own client downloads a hundred times slower.
+
+SPDY would save a fifth of a round trip, but with it an upload to a port that has closed hangs.
 """
 
 import logging

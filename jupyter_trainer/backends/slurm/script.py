@@ -1,4 +1,9 @@
-"""The batch script. Nothing here asks a host."""
+"""The batch script. Nothing here asks a host.
+
+The first worker and the others are separate steps, as the script must outlast the first, which saves the results, and
+no other. The script asks for its own requeue, as Slurm does not after a time limit. And after a failure it asks whether
+it is being pre-empted: of a job that ends within its grace, Slurm says only that it has failed.
+"""
 
 import json
 import math

@@ -1,4 +1,8 @@
-"""Slurm's commands on a login node. All of a user's helpers share one `squeue`, through a file."""
+"""Slurm's commands on a login node. All of a user's helpers share one `squeue`, through a file.
+
+A batch job's own files say when it has begun and ended. So `squeue` can be rare, and a job that Slurm has forgotten
+still has its outcome. The login node dials the first node, as a stream through `srun` moves only a few MB a second.
+"""
 
 import getpass
 import json

@@ -1,6 +1,9 @@
 """Copies TensorBoard's event files while they grow: from each node to the lead, and from there to the notebook.
 
 They are only ever appended to, so a copy's size says what it lacks.
+
+They travel beside the journal, as they may be far larger than a log. A rank tells its worker where each `SummaryWriter`
+writes, since pointing the writer elsewhere would change what the cell does.
 """
 
 import functools

@@ -34,8 +34,8 @@ def serve(listener: socket.socket, secret: bytes, answer: Callable[[Channel], No
         with channel, suppress(OSError):  # A caller that still cares will call again.
             try:
                 answer(channel)
-            except OSError:
-                raise
+            except OSError as error:
+                channel.send({"kind": "failure", "text": str(error)})
             except Exception:
                 channel.refuse(traceback.format_exc())
 

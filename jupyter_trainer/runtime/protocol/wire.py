@@ -27,6 +27,9 @@ class GoneError(ConnectionError):
     """The worker does not have that job, and will not take it."""
 
 
+_ERRORS = {"refusal": RefusedError, "gone": GoneError, "failure": ConnectionError}
+
+
 class Stream(Protocol):
     """The part of a socket that a backend must provide."""
 
@@ -110,6 +113,6 @@ def checked(message: Any) -> Message:
     """Return a message that has arrived, or raise the error that it stands for."""
     if not isinstance(message, dict):
         raise ConnectionError("the other side sent a malformed message")
-    if error := {"refusal": RefusedError, "gone": GoneError}.get(str(message.get("kind"))):
+    if error := _ERRORS.get(str(message.get("kind"))):
         raise error(message.get("text"))
     return message

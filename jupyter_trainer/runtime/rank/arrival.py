@@ -1,4 +1,8 @@
-"""Lets a rank load its inputs while their chunks are still on their way."""
+"""Lets a rank load its inputs while their chunks are still on their way.
+
+Only a job with one node does, as ranks start together. A session's cell does not, as ending an upload must not cost the
+session its ranks.
+"""
 
 import time
 from collections.abc import Iterator

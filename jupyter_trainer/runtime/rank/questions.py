@@ -1,4 +1,7 @@
-"""`input()` and `getpass()` in a job. An open question is part of the job's state; an answer is not stored."""
+"""`input()` and `getpass()` in a job. An open question is part of the job's state; an answer is not stored.
+
+A record in the journal would be asked again by `attach`.
+"""
 
 import builtins
 import os

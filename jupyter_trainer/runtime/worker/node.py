@@ -215,8 +215,7 @@ class Node:
                 self._instance.templates.call_off()
             self._preparing.join(0.05)
         while self._forked:
-            with suppress(OSError):  # `close` has killed it.
-                self._forked.pop().dismiss()
+            self._forked.pop().dismiss()
         if self._progress:
             self._has_finished.wait()
         for rank in () if self._instance.kept else self._ranks.by_number.values():

@@ -1,4 +1,7 @@
-"""Installs `--packages` into a cached environment that lies over the job's own Python."""
+"""Installs `--packages` into a cached environment that lies over the job's own Python.
+
+It uses pip, which every image with Python has, and which unlike uv counts the image's own packages as installed.
+"""
 
 import hashlib
 import os

@@ -1,4 +1,7 @@
-"""Imports libraries ahead of a job, where the job cannot tell."""
+"""Imports libraries ahead of a job, where the job cannot tell.
+
+A template has exactly one job's set of libraries, so no job sees another's.
+"""
 
 import os
 import sys

@@ -50,12 +50,15 @@ class ForkedRank:
 
     @property
     def has_died(self) -> bool:
+        """Raises `OSError` if this process has not adopted it, as in a sandbox that does not let it."""
         return os.waitid(os.P_PID, self.pid, os.WEXITED | os.WNOHANG | os.WNOWAIT) is not None
 
     def dismiss(self) -> None:
-        os.kill(self.pid, signal.SIGKILL)
         self._line.close()
-        self.wait()
+        with suppress(OSError):  # It has died, and has been waited for.
+            if not self.has_died:
+                os.kill(self.pid, signal.SIGKILL)
+            self.wait()
 
 
 class _Template:
@@ -107,6 +110,8 @@ class _Template:
 
     def take(self, count: int) -> list[ForkedRank]:
         self.fork_spares(count)
+        if any(spare.has_died for spare in self._spares):
+            raise ConnectionError("a rank has died before its start")
         ranks, self._spares = self._spares, []
         return ranks
 
