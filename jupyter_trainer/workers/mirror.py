@@ -5,6 +5,7 @@ import time
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 
+from .. import console
 from ..backends.base import Backend
 from ..backends.capabilities import Introduces
 from ..errors import TrainerError
@@ -185,7 +186,8 @@ class Mirror:
         """Let the worker forget the job. Returns whether it has been told."""
         try:
             self._ask(messages.Release())
-            if not self._reusing:  # Its instances are removed next. A warm worker can be left to hear it.
+            # A cell need not wait for a warm worker to hear it, but a script may end at once, and its link with it.
+            if not (self._reusing and console.has_front_end()):
                 self._channel.receive()
         except OSError:
             return False

@@ -452,7 +452,8 @@ class Lead:
             node["status"] = (
                 Status.COMPLETE if self._pending & self._leading or event.node in self._leading else Status.STOPPED
             )
-            self._save()
+            if self._pending:  # Otherwise the final state follows at once.
+                self._save()
         if event.node in self._leading and not self._pending & self._leading:
             self._order(messages.Kill())
 
