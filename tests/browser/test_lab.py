@@ -62,7 +62,7 @@ def test_cell_is_watched_stopped_and_saved(new_lab, folder):
     expect(card).to_contain_text("Pulled from job late: answer.")
     expect(lab.start(3).locator(".jp-OutputArea")).to_have_text("43")
     warm = lab.sidebar().get_by_role("region", name="Warm instances")
-    expect(warm.locator(".jt-dim")).to_have_text([re.compile(r"local · Python\d+m left")] * 2)
+    expect(warm.locator(".jt-dim")).to_have_text([re.compile(r"local · Python\d+m left")])
     warm.get_by_role("button", name="End all").click()
     expect(warm).to_have_count(0)
 
