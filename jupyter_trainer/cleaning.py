@@ -68,7 +68,7 @@ def _remove_stray_instances(folder: JobFolder) -> None:
 
 
 def _abandoned_folders() -> list[Path]:
-    """Those of submissions and deletions that were cut off."""
+    """Find the folders that were left by submissions and deletions that were cut off."""
     with home.creating():
         folders = [JobFolder(path) for path in (home.home() / "jobs").iterdir() if path.is_dir()]
         # Twice, as a submitter may have written the record and let go in between.
@@ -104,7 +104,7 @@ def _written_at(path: Path) -> float:
 
 
 def _used_bytes() -> int:
-    """In the home. Jobs share data through hard links, which count once."""
+    """Measure the home. Jobs share data through hard links, which count once."""
     sizes = {}
     for folder, _, names in os.walk(home.home()):
         for name in names:

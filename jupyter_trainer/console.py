@@ -43,7 +43,7 @@ def can_ask() -> bool:
 
 
 def is_shutting_down() -> bool:
-    """For after an interrupt, which is also how Jupyter begins a kernel's restart. It waits a moment to tell."""
+    """Tell whether an interrupt was the start of a kernel's restart, as in Jupyter it may be. This waits a moment."""
     deadline = time.monotonic() + _SHUTDOWN_FOLLOWS_S * in_kernel()
     while not (is_over := getattr(shell(), "exit_now", False)) and time.monotonic() < deadline:
         time.sleep(0.01)

@@ -39,7 +39,7 @@ def did_you_mean(word: str, known: Iterable[str]) -> str:
 
 
 def root_cause(error: BaseException) -> str:
-    """Without the layers that the HTTP libraries wrap it in."""
+    """Describe an error without the layers that the HTTP libraries wrap it in."""
     while cause := error.__cause__ or error.__context__:
         error = cause
     return getattr(error, "strerror", None) or str(error)

@@ -56,12 +56,12 @@ class Observation:
     waiting: str = ""
     """Why an instance has not started yet."""
     waited_s: float = 0
-    """For how long, by the backend's own clock. Otherwise `--start-timeout` counts from when the job is looked at."""
+    """How long it has waited, by the backend's clock. Otherwise `--start-timeout` counts from the first look."""
     hosts: dict[int, str] = field(default_factory=dict)
     gpus: int = 0
     """How many its instances hold."""
     closes_in_s: float | None = None
-    """For a session with a time limit: in how long it stops taking cells, and saves."""
+    """The time until a session with a time limit stops taking cells, and saves."""
     is_queued: bool = False
     """Whether a queue holds the job, so that `--start-timeout` does not count. If it had begun, `loss` says why."""
     is_permanent: bool = False
@@ -80,7 +80,7 @@ class Backend(ABC):
     honours: ClassVar[frozenset[str]] = frozenset()
     """The fields of `JobSpec` that it acts on."""
     options: ClassVar[tuple[Option, ...]] = ()
-    """Its own, whose values are in `spec.extra`."""
+    """The backend's own options, whose values are in `spec.extra`."""
 
     def __init__(self, spec: JobSpec) -> None:
         self.spec = spec

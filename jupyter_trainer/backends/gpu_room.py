@@ -37,7 +37,7 @@ def require(sent: dict[str, int], spec: JobSpec, picked: list[int]) -> None:
 
 
 def _needs(sent: dict[str, int], spec: JobSpec, picked: list[int]) -> Counter[str]:
-    """By the kernel's name for each device, or by NVML's number if they are `picked`."""
+    """Count the bytes needed on each device, by the kernel's name for it, or by NVML's number if it is `picked`."""
     needs: Counter[str] = Counter()
     for label, size in sent.items():
         kind = label.partition(":")[0]
@@ -51,7 +51,7 @@ def _needs(sent: dict[str, int], spec: JobSpec, picked: list[int]) -> Counter[st
 
 
 def _free_bytes(device: str, is_picked: bool, sent: dict[str, int]) -> float | None:
-    """None if that cannot be told without opening a GPU that the kernel does not use."""
+    """Measure a device's free memory. Returns None if that would open a GPU that the kernel does not use."""
     if device in sent and hasattr(devices.module_of(device), "mem_get_info"):
         return devices.free_bytes(device)
     try:

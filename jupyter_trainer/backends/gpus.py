@@ -32,7 +32,7 @@ class NoDriverError(TrainerError):
 
 
 def visible_gpus() -> list[Gpu]:
-    """Those that `CUDA_VISIBLE_DEVICES` leaves to this process, numbered in PCI order; slices after all of those."""
+    """List the GPUs that `CUDA_VISIBLE_DEVICES` leaves to this process, in PCI order, and then their MIG slices."""
     import pynvml
 
     try:
@@ -58,7 +58,7 @@ def visible_gpus() -> list[Gpu]:
 
 
 def _slices(handle: Any) -> list[Any] | None:
-    """None for a GPU that is not in MIG mode."""
+    """List a GPU's MIG slices. Returns None if it is not in MIG mode."""
     import pynvml
 
     try:

@@ -21,7 +21,7 @@ _DIAL_WAIT_S = 60
 
 @dataclass(frozen=True)
 class LeadCalls:
-    """Its calls raise `OSError` if the lead cannot be reached."""
+    """The requests that a `Job` makes of its lead. They raise `OSError` if that cannot be reached."""
 
     folder: JobFolder
     backend: Backend

@@ -73,7 +73,7 @@ def discover(options: dict[str, Any], backend: str | None = None, job_name: str 
 
 
 def _adopt(discovered: list[DiscoveredJob]) -> None:
-    """Their results stay where they are until `attach` or `pull`."""
+    """Give each of those jobs a folder here. Their results stay where they are until `attach` or `pull`."""
     if not discovered:
         return
     with FileLock(home.private_folder("jobs") / "adopting.lock"):

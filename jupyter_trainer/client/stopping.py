@@ -16,7 +16,7 @@ from .lead_calls import LeadCalls
 _POLL_S = 0.01
 _STOP_WAIT_S, _KILL_WAIT_S = 60, 15
 _ANSWER_WAIT_S, _KILL_ANSWER_WAIT_S = 45, 5
-"""For a lead that is up but does not answer. Giving up on it costs the job's variables."""
+"""How long to wait for a lead that is up but does not answer. Giving up on it costs the job's variables."""
 _SUPERVISOR_WAIT_S, _HELP_AFTER_S = 120, 3
 _WITHOUT_LEAD = (Phase.QUEUED, Phase.LAUNCHING, Phase.RESTARTING)
 

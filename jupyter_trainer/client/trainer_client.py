@@ -21,7 +21,7 @@ from .submitting.submission import Submission
 
 
 class TrainerClient:
-    """Without a `backend_config`, jobs go to the configured backend, else to Kubernetes."""
+    """Submits and finds jobs. Without a `backend_config`, they go to the configured backend, else to Kubernetes."""
 
     def __init__(self, backend_config: BackendConfig | None = None) -> None:
         if not isinstance(backend_config, BackendConfig | None):

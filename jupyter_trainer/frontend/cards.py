@@ -108,11 +108,11 @@ class Card:
         self._line.show(text, self._html(text, self._last_metrics()), lasting=True)
 
     def release(self) -> None:
-        """Its cell no longer waits, though the job may go on."""
+        """Note that the cell no longer waits, though the job may go on."""
         self._is_awaited = False
 
     def was_cleared(self) -> None:
-        """By the job's `clear_output`. It returns at the end, as showing it sooner would undo `wait=True`."""
+        """Note the job's `clear_output`. The card returns at the end, as showing it sooner would undo `wait=True`."""
         self._is_cleared = True
         self._line.was_cleared()
 

@@ -16,7 +16,7 @@ from .tables import brief, table
 
 _REFRESH_S, _TEXT_ROWS = 0.5, 50
 _MOST_POINTS, _FEWEST_POINTS = 60_000, 4
-"""In all charts together, and in one line."""
+"""The most points in all charts together, and the fewest in one line."""
 _PARTS = ("params", "metrics", "results")
 
 
@@ -47,7 +47,7 @@ def _thinned(points: list[tuple[float, float]], most: int) -> list[tuple[float, 
 
 
 def _columns(rows: list[dict[str, Any]]) -> list[tuple[str, str]]:
-    """Each is a part and a name. A result that only repeats an input or a metric is left out."""
+    """Choose the columns, each as a part and a name. A result that only repeats an input or a metric is left out."""
     columns = list({(part, name): None for part in _PARTS for row in rows for name in row[part]})
 
     def repeats(name: str) -> bool:
@@ -82,12 +82,12 @@ class Board:
         self._widget: Any = None
 
     def show(self) -> None:
-        """It stays live in a thread."""
+        """Show the comparison, and keep it live from a thread."""
         if not self.refresh(lasting=True) and console.has_front_end():
             console.start_thread(self.keep_live)
 
     def keep_live(self) -> None:
-        """Until all runs have ended."""
+        """Update the comparison until all runs have ended."""
         while True:
             began = time.monotonic()
             if self.refresh():

@@ -23,7 +23,7 @@ def hand_over(opened: Opened, text: str = "") -> None:
 
 
 def announce_tensorboard(job: Job, *others: Job) -> None:
-    """For `--tensorboard`. A notebook's cell goes on meanwhile, and trouble with it never fails the job."""
+    """Start TensorBoard and show its link. A notebook's cell goes on meanwhile, and trouble never fails the job."""
     line = console.LiveText("tensorboard")
 
     def start() -> None:

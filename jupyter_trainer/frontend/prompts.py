@@ -44,7 +44,7 @@ class Prompter:
             self._answered = question["ticket"]
 
     def _ask(self, question: Message) -> str | None:
-        """None stands for the end of input."""
+        """Ask the user. Returns the answer, or None at the end of input."""
         is_of_one_rank = question["number"] is None and self._job.folder.spec.world_size > 1
         text = f"[rank {question['rank']}] {question['text']}" if is_of_one_rank else question["text"]
         try:

@@ -27,7 +27,7 @@ class BoundedStreams:
         self.start_over()
 
     def start_over(self) -> None:
-        """As after `clear_output`."""
+        """Forget what has been shown, as the cell's output has been cleared."""
         self._lines = self._chars = self._line_chars = 0
         self._is_full = False
         self._tail: deque[tuple[str, str]] = deque()

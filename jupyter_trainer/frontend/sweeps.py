@@ -8,12 +8,12 @@ from .comparisons import Board
 
 
 def show(sweep: Sweep) -> None:
-    """It stays live in a thread."""
+    """Show the sweep's table, and keep it live from a thread."""
     Board(sweep.name, sweep.jobs, "sweep").show()
 
 
 def follow(sweep: Sweep) -> None:
-    """Until all trials have ended. An interrupt stops them all, and only a sweep with no complete trial fails."""
+    """Show the sweep to its end. An interrupt stops all trials, and only a sweep with no complete trial fails."""
     board = Board(sweep.name, sweep.jobs, "sweep")
     try:
         interrupts.allowed(board.keep_live)

@@ -19,7 +19,7 @@ _UNKNOWN = "unknown"
 
 
 def show_nodes(spec: JobSpec, facts: dict[str, Any]) -> None:
-    """As a widget, which asks for new counts for as long as it is in view."""
+    """Show the nodes as a widget, which asks for new counts for as long as it is in view."""
     if not console.has_front_end():
         return console.answer(nodes_text(facts))
     from .widgets import Widget
@@ -54,7 +54,7 @@ def nodes_text(facts: dict[str, Any]) -> str:
 
 
 def _model(node: dict[str, Any]) -> str | None:
-    """With the names to ask for, unless `--gpus` alone does."""
+    """Name a node's GPUs, with the names to ask for them by unless `--gpus` alone does."""
     pools = [pool for pool in node["pools"] if pool["total"]]
     if [pool["resource"] for pool in pools] in ([], ["nvidia.com/gpu"]):
         return node["gpu_model"] or None
@@ -87,7 +87,7 @@ def _namespace(facts: dict[str, Any]) -> list[str]:
 
 
 def jobs_facts(jobs: Sequence[Job], warm: list[dict[str, Any]]) -> dict[str, Any]:
-    """Of the jobs that have not ended, and of the idle `warm` instances."""
+    """Describe the jobs that have not ended, and the idle `warm` instances."""
     rows = [_job_row(job) for job in jobs if not job.status.is_final]
     held = [row["gpus_allocated"] for row in rows]
     requested = sum(row["gpus_requested"] for row in rows)

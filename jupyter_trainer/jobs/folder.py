@@ -42,11 +42,11 @@ class Record:
     is_loaded: bool = False
     """Whether it came from a file, so that no backend has anything of it."""
     notebook: str = ""
-    """Its file's name, where the kernel knows it."""
+    """The notebook's file name, where the kernel knows it."""
     may_be_trimmed: bool = False
     """Whether `--home-size` may take its data once that has been pulled."""
     release: str = ""
-    """Of the package that has submitted it, and so of its worker. Releases before 0.2.0 stored none."""
+    """The release that has submitted the job, and so that of its worker. Releases before 0.2.0 stored none."""
     format: int = FORMAT
 
 
@@ -94,7 +94,7 @@ class JobFolder(Layout):
     relayed = Entry("relayed")
     """Says how far into the journal the job's orders to its notebook have been carried out."""
     input_summary = Entry("sketch.json")
-    """Its small inputs and its helpers, for `compare` and `diff`."""
+    """Has the job's small inputs and its helpers, for `compare` and `diff`."""
     deleting = Entry("deleting")
     """Exists while it is being ended in order to be deleted."""
     diagnostics = Entry("trainer.log")

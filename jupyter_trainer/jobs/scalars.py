@@ -45,7 +45,7 @@ class ScalarReader:
                     yield run, value.tag, event.step, number
 
     def _records(self, name: str, size: int) -> Iterator[bytes]:
-        """Each is a length and its checksum, the data, and another checksum. Images are not even read."""
+        """Read an event file's new records: each a length, a checksum, the data and a checksum. Images are skipped."""
         with (self._logdir / name).open("rb") as file:
             while (start := file.seek(self.offsets.get(name, 0))) + _HEAD.size <= size:
                 (length,) = _HEAD.unpack(file.read(_HEAD.size))

@@ -28,9 +28,9 @@ class About:
     """`about.json`: what is known of a session on this side."""
 
     options: dict[str, Any] = field(default_factory=dict)
-    """Those that are no part of its shape, and hold for its cells until one gives others."""
+    """The options that are no part of its shape, and that hold for its cells until one gives others."""
     requirements: str = ""
-    """All that its cells have had installed."""
+    """The requirements of all its cells so far."""
     jobs: list[tuple[str, str]] = field(default_factory=list)
     """The name and id of each job that has not been seen to end, in their order."""
     kept: dict[str, dict[str, Any]] = field(default_factory=dict)
@@ -53,7 +53,7 @@ class About:
     """The name and id of the latest that has sent a reply."""
     later_reads: list[str] = field(default_factory=list)
     imports: list[str] = field(default_factory=list)
-    """These two are those of the replicas so far."""
+    """`later_reads` and `imports` are those of all replicas so far."""
     is_launched: bool = False
     has_run: bool = False
     """Whether any cell has begun in it."""
@@ -95,7 +95,7 @@ def _lives(kernel: str) -> bool:
 class SessionFolder(JobFolder):
     _about = Entry("about.json")
     _copied = Entry("copied.json")
-    """Apart from `about.json`, which is read often, as a session may have thousands of variables."""
+    """This is apart from `about.json`, which is read often, as a session may have thousands of variables."""
 
     @property
     def title(self) -> str:
@@ -161,7 +161,7 @@ class SessionFolder(JobFolder):
         return bool(job and not job.pulled.exists())
 
     def unfinished_jobs(self) -> list[JobFolder]:
-        """In their order. What the others have done to the session is noted."""
+        """List the jobs that have not ended, in their order, and note what the others have done to the session."""
         jobs = {job_id: _job(name, job_id) for name, job_id in self.about.jobs}
         ended = {job_id: state for job_id, job in jobs.items() if (state := _final_state(job))}
         if ended:
@@ -196,7 +196,7 @@ def _job(name: str, job_id: str) -> JobFolder | None:
 
 
 def _final_state(job: JobFolder | None) -> State | None:
-    """None while the job goes on."""
+    """Read a job's final state. Returns None while the job goes on."""
     with suppress(TrainerError):  # It has just been deleted.
         if job:
             return state if (state := job.state()).status.is_final else None
@@ -211,13 +211,13 @@ def reply_of(job: JobFolder) -> dict[str, Any]:
 
 
 def cause_in(text: str) -> str:
-    """Of a job's failure, the cause without the advice. What is said of memory holds for a new session too."""
+    """Cut a job's failure down to its cause. What is said of memory stays, as it holds for a new session too."""
     first, *others = text.split(". ")
     return ". ".join([first, *(each for each in others if "memory" in each)]).rstrip(".")
 
 
 def all_sessions() -> list[SessionFolder]:
-    """Oldest first, with those that have ended."""
+    """List all sessions, oldest first, with those that have ended."""
     found = []
     for path in (home.home() / "sessions").glob("*/job.json"):
         with suppress(TrainerError):  # It is being removed.
@@ -230,7 +230,7 @@ def named(title: str) -> list[SessionFolder]:
 
 
 def session_of(job: JobFolder) -> SessionFolder:
-    """That of a job, whether or not it still exists."""
+    """Find the folder of a job's session, whether or not that still exists."""
     stored = load(job.plan, Plan).in_session
     return SessionFolder(home.home() / "sessions" / stored.folder.rpartition("/")[2])
 

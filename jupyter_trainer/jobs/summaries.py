@@ -49,7 +49,7 @@ def without_secrets(values: dict[str, Any]) -> dict[str, Any]:
 
 
 def inputs_of(folder: JobFolder) -> InputSummary | None:
-    """None for a job that another machine or an earlier release has stored."""
+    """Read a job's small inputs. Returns None for a job that another machine or an earlier release has stored."""
     return load_if_there(folder.input_summary, InputSummary)
 
 

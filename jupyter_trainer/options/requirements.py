@@ -22,7 +22,7 @@ def requirements_text(spec: JobSpec) -> str:
 
 
 def _lines(path: Path, including: tuple[Path, ...], env: Mapping[str, str]) -> list[str]:
-    """With the files that it includes in their place, and with paths that no longer depend on where it lies."""
+    """Read a requirements file with those that it includes, and make its paths independent of where it lies."""
     if path in including:
         raise OptionError(f"{path} includes itself through -r. Remove that line.")
     lines = []

@@ -95,7 +95,7 @@ class Group:
     first: int
     count: int
     gpus: int
-    """Of each."""
+    """The number of GPUs of each node in the group."""
     image: str | None
 
 
@@ -216,7 +216,7 @@ class JobSpec:
     )
 
     extra: Mapping[str, Any] = field(default_factory=dict)
-    """Those of the backends' own options that were given, by name."""
+    """The backends' own options that were given, by name."""
 
     @classmethod
     def of(cls, options: Mapping[str, Any]) -> "JobSpec":
@@ -265,7 +265,7 @@ class JobSpec:
 
     @property
     def groups(self) -> list[Group]:
-        """In the order of their nodes, so that node 0 has the results. Only workers get GPUs."""
+        """The roles in the order of their nodes, so that node 0 has the results. Only workers get GPUs."""
         image, first = self.worker_image or self.image, int(self.chief)
         groups = [
             Group("chief", 0, first, 0, image),
@@ -302,7 +302,7 @@ class JobSpec:
 
 
 OPTIONS = {each.name: Option(each.name, *each.metadata["option"]) for each in fields(JobSpec) if each.metadata}
-"""Those that are fields of `JobSpec`."""
+"""The options that are fields of `JobSpec`, by name."""
 
 
 def names_in(*groups: str) -> frozenset[str]:

@@ -68,7 +68,7 @@ def as_yaml(script: Script, spec: JobSpec) -> str:
 
 
 def _signature(values: dict[str, Any]) -> str:
-    """Without a dollar sign, which Pipelines and Kubernetes would both fill in, even in a step's source."""
+    """Write parameters with no dollar sign, which Pipelines and Kubernetes would fill in, even in a step's source."""
     lines = (f"    {name}: {_TYPES[type(value)]} = {value!r},\n" for name, value in values.items())
     return "".join(lines).replace("$", r"\x24")
 

@@ -95,7 +95,7 @@ class Inputs:
         return bool(parts and walker.reaching(others, parts))
 
     def _define(self, name: str, text: str) -> None:
-        """After those that its statement itself needs, such as base classes and decorators."""
+        """Add a definition, after those that its statement needs, such as base classes and decorators."""
         for needed in _needed_at_once(ast.parse(text), self._is_lazy):
             self._take(needed)
             is_known = any(needed in each for each in (self.imports, self.literals, self.definitions, self.parameters))
@@ -128,7 +128,7 @@ class Inputs:
         return next(iter(exact or decorated[-1:]), None)
 
     def _name_of(self, definition: Any) -> str:
-        """In the script."""
+        """Find the name that a definition has in the script."""
         name = next((each for each in self.definitions if self._own.get(each) is definition), definition.__qualname__)
         self._take(name)
         if name not in self.definitions or self._own.get(name, definition) is not definition:

@@ -173,7 +173,7 @@ def _declarations(inputs: Inputs) -> str:
 
 
 def _indented(code: str) -> str:
-    """But for the lines inside strings, which would change."""
+    """Indent code, but for the lines inside strings, which would change."""
     inside, opened = set[int](), []
     for token in tokenize.generate_tokens(io.StringIO(code).readline):
         kind = tokenize.tok_name[token.type]

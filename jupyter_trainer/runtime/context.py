@@ -14,7 +14,7 @@ def _number(variable: str, default: int) -> int:
 
 
 class ThisJob:
-    """In a plain cell this is rank 0 of 1, its folders are temporary, and `report` keeps nothing."""
+    """The running job. In a plain cell it is rank 0 of 1, its folders are temporary, and `report` keeps nothing."""
 
     def __init__(self) -> None:
         self.read_environment()

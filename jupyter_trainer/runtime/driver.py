@@ -56,7 +56,7 @@ def devices_in_use() -> list[int]:
 
 
 def uuid_of(device: int) -> str:
-    """Without the "GPU-" or "MIG-" that NVML puts before it."""
+    """Read a device's UUID, without the "GPU-" or "MIG-" that NVML puts before it."""
     driver, data = ctypes.CDLL(_LIBRARY), ctypes.create_string_buffer(16)
     ask = getattr(driver, "cuDeviceGetUuid_v2", None) or driver.cuDeviceGetUuid
     ask(data, device)

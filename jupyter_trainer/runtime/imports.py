@@ -31,7 +31,7 @@ def search_path(notebooks: list[str]) -> list[str]:
 
 
 def forget_listings() -> None:
-    """As `importlib.invalidate_caches`, which would also read the runtime's archive again for each package."""
+    """Do as `importlib.invalidate_caches`, but do not read the runtime's archive again for each package."""
     for path in list(sys.path_importer_cache):
         if "runtime.zip" not in path:
             del sys.path_importer_cache[path]

@@ -1,9 +1,9 @@
 """How much may travel. Each is far above real use, and turns hours of waiting into a prompt refusal."""
 
 VARIABLES_BYTES = 200 * 10**9
-"""All inputs of a job together, and each of its results."""
+"""The most bytes in all inputs of a job together, and in each of its results."""
 FILES = 100_000
 """Sent to a remote job."""
 MESSAGE_BYTES = 256 << 20
-"""One frame on the wire, and so one `display()`."""
+"""The most bytes in one frame on the wire, and so in one `display()`."""
 TRIALS = 1000

@@ -41,7 +41,7 @@ def python_command(python: str, root: str, program: str) -> list[str]:
 
 
 def unseen_thread(target: Any, *arguments: Any) -> threading.Thread:
-    """One that a debugger neither lists nor pauses."""
+    """Make a thread that a debugger neither lists nor pauses."""
     thread = threading.Thread(target=target, args=arguments, name="jupyter_trainer", daemon=True)
     vars(thread).update(is_pydev_daemon_thread=True, pydev_do_not_trace=True)
     return thread

@@ -24,6 +24,6 @@ class Status(str, Enum):
 
 
 EXIT_CODES = {Status.COMPLETE: 0, Status.FAILED: 70, Status.STOPPED: 71}
-"""With which a remote lead leaves when all has gone in order, so that `kubectl` shows how the job went."""
+"""A remote worker leaves with one of these when all has gone in order, so that `kubectl` shows how the job went."""
 TERMINATED = 143
-"""With which an agent leaves after SIGTERM, for its backend to start another."""
+"""A worker leaves with this code after SIGTERM, for its backend to start another."""

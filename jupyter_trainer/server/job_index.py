@@ -24,7 +24,7 @@ from ..sessions import upkeep
 
 _ROUND_S, _VIEWS, _RUNS = 2, 32, 2000
 _ROUNDS_PER_SURVEY = 15
-"""That often the backends are asked about sessions, so that the instances of a lost one are freed."""
+"""How many rounds pass before the backends are asked about sessions, so that a lost one's instances are freed."""
 
 
 class JobIndex:
@@ -64,7 +64,7 @@ class JobIndex:
                 yield self._summary(JobFolder(record.parent))
 
     def _summary(self, folder: JobFolder) -> dict[str, Any]:
-        """That of a job that has ended is read once."""
+        """Summarize a job. One that has ended is read only once."""
         written = folder.status.stat().st_mtime_ns if folder.status.exists() else 0
         if (kept := self._ended.get(folder.path)) and kept[0] == written:
             return kept[1]
@@ -74,7 +74,7 @@ class JobIndex:
         return summary
 
     def runs(self, references: list[tuple[str, str]]) -> list[Run]:
-        """Those of the jobs with these names and ids that still exist."""
+        """Find the runs of the jobs with these names and ids that still exist."""
         runs = []
         for key in references:
             with suppress(JobNotFoundError), self._lock:  # It has been deleted.

@@ -14,7 +14,7 @@ from . import saved, upkeep
 _SOON_S = 120
 """A session that ends by itself within this time might do so while a cell's inputs are being packed."""
 _LEAVING_S = 10
-"""For the backend to notice the end of a host that no longer answers."""
+"""How long the backend gets to notice the end of a worker that no longer answers."""
 
 
 def make_ready(session: SessionFolder) -> None:

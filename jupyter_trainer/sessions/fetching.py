@@ -224,7 +224,7 @@ def _await(job: Job, shown: console.LiveText, what: str, size: int) -> None:
 
 
 def bring_results(job: Job, namespace: dict[str, Any]) -> Results:
-    """Of a job that has ended. Where this kernel cannot take its reply, it gets the session's variables as they are."""
+    """Bind an ended job's results. A kernel that cannot take its reply gets the session's variables as they are."""
     if brought := replies.take(job.folder):
         return brought
     session, replica = sessions.session_of(job.folder), replicas.existing(sessions.session_of(job.folder).path)

@@ -27,7 +27,7 @@ _ROOM_WAIT_S = 3
 
 
 def take(folder: JobFolder) -> Results | None:
-    """For a job that has ended. None unless this kernel has sent it, and has yet to take its reply."""
+    """Take an ended job's reply. Returns None unless this kernel has sent the job, and has yet to take that."""
     replica = replicas.existing(session_of(folder).path)
     if not replica or folder.path not in (each.folder.path for each in replica.pending):
         return None
@@ -131,12 +131,12 @@ def _take_first(replica: Replica) -> Results:
 
 
 def loss_after(folder: JobFolder, state: State) -> str:
-    """For a job that has not completed: if its session has been lost or spoilt, all that is to be said about that."""
+    """If a job has not completed as its session was lost or spoilt, say all that is to be said about that."""
     return loss_of(session_of(folder), state.reason, asks_backend=state.error is None)
 
 
 def loss_of(session: SessionFolder, failure: str, *, asks_backend: bool = True) -> str:
-    """The same for any `failure` of a cell."""
+    """If a cell's `failure` has come of its session's being lost or spoilt, say all about that."""
     with suppress(TrainerError, OSError):  # It has been removed, or its next cell finds out.
         if f"Session {session.title} has ended" in failure:
             _await_end(session)

@@ -19,7 +19,7 @@ _HIGHER_IS_BETTER |= {"dice", "bleu", "rouge", "rouge1", "rouge2", "psnr", "ssim
 
 
 class Sweep:
-    """Its trials are ordinary `jobs`. Nothing in the notebook changes until one of them is pulled."""
+    """A sweep, whose trials are ordinary `jobs`. Nothing in the notebook changes until one of them is pulled."""
 
     def __init__(self, name: str, jobs: Sequence[Job], parameters: Sequence[dict[str, Any]]) -> None:
         self.name, self.jobs = name, list(jobs)
@@ -46,7 +46,7 @@ class Sweep:
             time.sleep(_POLL_S)
 
     def stop(self) -> None:
-        """Those that wait go first, so that none starts in the place of another."""
+        """Stop all trials. Those that wait go first, so that none starts in the place of another."""
         for job in sorted(self._existing(), key=lambda job: not job.folder.queued.exists()):
             job.stop()
 
@@ -55,7 +55,7 @@ class Sweep:
         return [_row(job, self._parameters[job]) for job in self._existing()]
 
     def best(self, name: str, mode: str | None = None) -> Job:
-        """Of the trials that are complete, by a metric or a result. Without a `mode`, the name decides."""
+        """Find the best complete trial, by a metric or a result. Without a `mode`, the name decides the direction."""
         if mode not in ("min", "max", None):
             raise OptionError(f'mode must be "min" or "max", not {mode!r}.')
         rows = {job: _row(job, self._parameters[job]) for job in self._existing() if job.status is Status.COMPLETE}

@@ -87,7 +87,7 @@ class Waited:
 class Cause(Enum):
     PASSING = auto()
     PERMANENT = auto()
-    """Or a fault of our own."""
+    """Trying again is of no use. A fault of our own counts too."""
     DISK_FULL = auto()
     NOT_HERE = auto()
     """This process cannot start the job again, though another may."""

@@ -17,7 +17,7 @@ class Phase(Enum):
     LAUNCHING = "Launching"
     """The backend is making the instances."""
     STARTING = "Starting"
-    """They exist, and wait for room, an image, packages, the inputs or each other."""
+    """The instances exist, and wait for room, an image, packages, the inputs or each other."""
     RUNNING = "Running"
     RESTARTING = "Restarting"
     """The backend is replacing lost instances."""

@@ -35,7 +35,7 @@ _PER_JOB = names_in("Variables", "Watching", "Running") | {
     *("sync_mode", "sync_source", "sync_ref"),
 }
 _OF_LOCAL_WORKERS = ("backend", "nodes", "ps", "chief")
-"""All else comes with each job there."""
+"""The only options that a local worker is started with. All others come with each job."""
 _MARGIN_S = 2
 
 
@@ -54,7 +54,7 @@ class Lease:
     supervisor to say so."""
     keep_warm_s: float = 0
     libraries: str = ""
-    """Those that its last job had imported ahead."""
+    """The libraries that were imported ahead for its last job."""
 
 
 class Pool(JobFolder):

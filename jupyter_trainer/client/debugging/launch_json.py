@@ -22,7 +22,7 @@ def workspace(folder: Path) -> Path:
 
 
 def add(folder: Path, entry: dict[str, Any]) -> Path:
-    """It replaces an earlier one of the same name. Returns the file."""
+    """Add the entry to the folder's `launch.json`, in place of any of the same name. Returns that file."""
     path = folder / ".vscode/launch.json"
     try:
         target = path.resolve()

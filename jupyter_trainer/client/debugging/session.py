@@ -46,7 +46,7 @@ class DebugSession(Tunnel):
 
     @property
     def launch_config(self) -> dict[str, Any]:
-        """For VS Code. Without the path mappings, a breakpoint would look set and never be hit."""
+        """The configuration for VS Code. Without its path mappings, a breakpoint would look set and never be hit."""
         return {
             "name": launch_json.ENTRY,
             "type": "debugpy",
@@ -71,7 +71,7 @@ class DebugSession(Tunnel):
         }
 
     def _repr_html_(self) -> None:
-        """Its port is nothing for a browser."""
+        """Show no link, as a browser cannot use a debugger's port."""
 
 
 def debugpy_for(is_remote: bool) -> dict[str, str]:
@@ -85,7 +85,7 @@ def debugpy_for(is_remote: bool) -> dict[str, str]:
 
 @cache
 def _archive(folder: Path) -> str:
-    """Without its compiled accelerators, it runs on any platform and release of Python."""
+    """Pack debugpy without its compiled accelerators, so that it runs on any platform and release of Python."""
     data = io.BytesIO()
     with zipfile.ZipFile(data, "w", zipfile.ZIP_DEFLATED, compresslevel=1, strict_timestamps=False) as archive:
         for path in folder.rglob("*.py"):

@@ -44,7 +44,7 @@ class _Reported:
 
 
 def _first_load() -> threading.Event:
-    """Set once TensorBoard has read the event files. Its page asks only once, and would stay empty until then."""
+    """Make an event that is set once TensorBoard has read the files. Its page asks only once, and would stay empty."""
     from tensorboard.backend.event_processing.plugin_event_multiplexer import EventMultiplexer
 
     is_loaded, reload = threading.Event(), EventMultiplexer.Reload

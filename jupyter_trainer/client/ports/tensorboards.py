@@ -15,7 +15,7 @@ from .tunnels import Opened
 
 INSTALL = 'Run `pip install "tensorboard>=2.21" jupyter-server-proxy`, which is the extra `tensorboard`'
 MOST_BOARDS = 6
-"""For each process. The one that was asked for longest ago makes room."""
+"""The most TensorBoards that one process runs. The one that was asked for longest ago makes room."""
 _running: dict[frozenset[str], "TensorBoard"] = {}
 _starting = threading.Lock()
 
@@ -38,13 +38,13 @@ def serve(folders: Sequence[JobFolder]) -> "TensorBoard":
 
 
 def port_of(folder: JobFolder) -> int | None:
-    """Of the one that this process runs for that job alone."""
+    """Find the port of the TensorBoard that this process runs for that job alone."""
     board = _running.get(frozenset([folder.record.id]))
     return board.port if board and board.is_open else None
 
 
 class TensorBoard(Opened):
-    """Its process ends with this one, and when its jobs have been deleted."""
+    """A running TensorBoard. Its process ends with this one, and when its jobs have been deleted."""
 
     def __init__(self, paths: Sequence[Path]) -> None:
         self.title = f"TensorBoard of {', '.join(path.name for path in paths)}"

@@ -56,7 +56,7 @@ class Opened(ABC):
 
 
 def _listen(ports: list[int]) -> socket.socket:
-    """On the first of them that is free. 0 is any."""
+    """Listen on the first of those ports that is free. 0 stands for any."""
     for port in ports:
         check_port(port or 1)
         try:

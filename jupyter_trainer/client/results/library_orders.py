@@ -22,7 +22,7 @@ class Orders:
         self._has_failed = False
 
     def carry_out(self) -> None:
-        """Those that are new."""
+        """Carry out the orders that have come since the last call."""
         if self._is_stuck or not self._folder.journal.exists():
             return
         start = int(self._bookmark.read_text()) if self._bookmark.exists() else 0

@@ -56,7 +56,7 @@ def save(job: Job, path: Path) -> None:
 
 
 def _files(folder: JobFolder) -> Iterator[Path]:
-    """Those of a session's job hold only changes, which mean nothing without the session."""
+    """List the files to save. A session's job has only changes for inputs and results, so those are left out."""
     for top in (folder.path / name for name in _SAVED[1:] if not (folder.spec.session and name in _VARIABLES)):
         yield from (path for path in (top, *top.rglob("*")) if path.is_file() and not path.is_symlink())
 

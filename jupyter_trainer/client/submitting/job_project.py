@@ -24,7 +24,7 @@ _WORD = re.compile(r"\w[-\w.]{2,80}(?=/|$)")
 
 
 class JobProject:
-    """Its `spec` has the root that was settled on, if that is not the notebook's folder. Backends go by that."""
+    """The project as one job has it. Its `spec` has the chosen root, if that is not the notebook's folder."""
 
     def __init__(self, payload: Payload | None, command: str | None, spec: JobSpec) -> None:
         self._search = FileSearch(payload, command, spec)

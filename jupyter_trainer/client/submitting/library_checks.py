@@ -22,7 +22,7 @@ def refuse_unfit_for_ranks(payload: Payload) -> None:
 
 
 def note_missing_secrets(payload: Payload, passed: list[str]) -> None:
-    """For a remote job, which is `passed` only some of the environment's variables."""
+    """Name the credentials that a remote job's libraries will lack, as it gets only the `passed` variables."""
     for library in map(libraries.library, sorted(payload.libraries & libraries.FILES.keys())):
         is_needed = not library.secrets_matter_to or not payload.needs.words.isdisjoint(library.secrets_matter_to)
         missing = [name for name in library.secrets if name in os.environ and name not in passed]

@@ -50,7 +50,7 @@ class Submission:
     """Make one, which checks the options before anything is pickled; `take` some work; then `start`."""
 
     takes_session = False
-    """Otherwise the work runs beside a session that the config makes the default."""
+    """Whether the work may run in a session. If not, a session that the config makes the default is ignored."""
     waits_for_upload = True
     """Outside a kernel, where the process may end at once."""
 

@@ -30,7 +30,7 @@ def _compare(call: Call) -> None:
 
 
 def _recent() -> list[Job]:
-    """Those of this notebook; in a shell, or where the kernel does not know its notebook, those of this folder."""
+    """List this notebook's latest jobs; or this folder's, in a shell or a kernel that does not know its notebook."""
     notebook = Path(os.environ.get("JPY_SESSION_NAME", ""))
     jobs = [job for job in stored_jobs() if job.folder.record.folder == os.getcwd()]
     if console.shell() and notebook.suffix == ".ipynb":

@@ -36,7 +36,7 @@ def sessions_text(rows: list[dict[str, Any]]) -> str:
 
 
 def _values_text(values: list[dict[str, Any]]) -> str:
-    """After a kernel's restart a session lists all its variables, which may be hundreds."""
+    """Name a session's values briefly. After a kernel's restart it lists all its variables, which may be hundreds."""
     shown = values if len(values) <= _MOST_SHOWN else sorted(values, key=lambda each: -each["bytes"])[:_MOST_SHOWN]
     return ", ".join(map(_kept_text, shown)) + (f" and {more} more" if (more := len(values) - len(shown)) else "")
 

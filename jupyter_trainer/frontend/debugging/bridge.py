@@ -25,7 +25,7 @@ _REPLY_FIRST_S, _ATTACH_WAIT_S = 0.1, 60
 
 
 class Bridge:
-    """One for each kernel. It passes everything through until a job is attached."""
+    """Stands between Lab and a kernel's debugger. It passes everything through until a job is attached."""
 
     def __init__(self, kernel: Any) -> None:
         self._kernel, self._kernels_own = kernel, kernel.do_debug_request
@@ -38,7 +38,7 @@ class Bridge:
 
     @staticmethod
     def of(shell: Any) -> "Bridge | None":
-        """None where the kernel's internals are not as expected."""
+        """Find or make the kernel's bridge. Returns None where the kernel's internals are not as expected."""
         kernel: Any = getattr(shell, "kernel", None)
         handler = getattr(kernel, "do_debug_request", None)
         if isinstance(bridge := getattr(handler, "__self__", None), Bridge):

@@ -21,7 +21,7 @@ _cell_paths: dict[str, str] = {}
 
 
 def instructions(facts: dict[str, Any], target: str) -> str:
-    """For a person with VS Code or another client. `target` names the job or the pod on a command line."""
+    """Say how to attach VS Code or another client. `target` names the job or the pod on a command line."""
     source = f" Set the cell's breakpoints in {facts['source_path']}." if facts["source_path"] else ""
     return (
         f"{facts['where']}. Attach with this launch configuration; `jupyter trainer debug {target} --vscode` "

@@ -136,7 +136,7 @@ def _hand_over(began: float) -> None:
 
 
 def provide_this_job(outputs: Path) -> None:
-    """So that `from jupyter_trainer import this_job` works."""
+    """Make `from jupyter_trainer import this_job` work."""
     rank, reports = int(os.environ.get("RANK", 0)), list[dict[str, Any]]()
 
     def report(step: Any = None, **metrics: Any) -> None:

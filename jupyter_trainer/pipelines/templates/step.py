@@ -69,7 +69,7 @@ class _Step:
             self.custom.delete_namespaced_custom_object(*self.where, self.name, propagation_policy="Background")
 
     def wait(self) -> str:
-        """Until the job has ended. Returns why it has failed, if it has."""
+        """Wait until the job has ended. Returns why it has failed, if it has."""
         waiting_since = heard_at = time.monotonic()
         while True:
             time.sleep(1)

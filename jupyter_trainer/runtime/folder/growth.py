@@ -12,7 +12,7 @@ _UNIT_BYTES = 64 << 10
 
 
 class Growth:
-    """Its files lie beside the store. Appending needs no lock, so the count is a file's length, a byte a unit."""
+    """Counts what has been added to the data store. The count is a file's length, as appending needs no lock."""
 
     def __init__(self, store: Path) -> None:
         self._store = store

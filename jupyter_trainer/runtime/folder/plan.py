@@ -11,7 +11,7 @@ STDLIB, SITE = "<stdlib>", "<site>"
 CHOICES = "__sweep__"
 """The input that has a sweep's values, as a list for each variable."""
 OUTSIDE_MODULES = ".modules"
-"""In a remote working folder, the user's modules that do not lie in the project's folder."""
+"""The folder, in a remote working folder, for the user's modules that lie outside the project."""
 
 
 @dataclass
@@ -50,9 +50,9 @@ class Project:
     value_files: dict[str, str] = field(default_factory=dict)
     """The files that inputs stand on. Each has its name in the archive, or its absolute path on a mount."""
     writable: list[str] = field(default_factory=list)
-    """Those of them that were sent, and that the job may change through a value."""
+    """The `value_files` that were sent, and that the job may change through a value."""
     mounted_folders: dict[str, str] = field(default_factory=dict)
-    """For each mount of a folder of the notebook's machine, that folder."""
+    """The folder on the notebook's machine that each mount stands for."""
     expected: list[str] = field(default_factory=list)
     """The absolute paths that the cell uses, and that exist on the notebook's machine."""
     named: list[str] = field(default_factory=list)
@@ -81,17 +81,17 @@ class InSession:
     room: int = 0
     """The bytes that the notebook can take of those."""
     save_to: str = ""
-    """For a job that runs no cell, and writes all variables to that folder."""
+    """If given, no cell is run, and all variables are written to that folder."""
 
 
 @dataclass
 class Plan:
     name: str
     nodes: int = 1
-    """Of all roles."""
+    """The number of nodes of all roles together."""
     nproc: int = 1
     roles: list[str] = field(default_factory=list)
-    """Each node's, if they are to get a `TF_CONFIG`. Otherwise all are workers."""
+    """Each node's role, if they are to get a `TF_CONFIG`. Otherwise all are workers."""
     working_dir: str = "."
     """For a remote job, a relative path is within the agent's folder."""
     timeout_s: float | None = None
@@ -103,13 +103,13 @@ class Plan:
     own_env: list[str] = field(default_factory=list)
     """Environment variables that the user has set, which win over torchrun's."""
     secret_env: list[str] = field(default_factory=list)
-    """Those of them whose values are kept out of the output of the programs that we run."""
+    """The `own_env` whose values are kept out of the output of the programs that we run."""
     hash_seed: str = "1"
     """The ranks' `PYTHONHASHSEED`, unless the user has set one."""
     remote: dict[str, Any] | None = None
     """The fields of `Remote`, unless the agents work in the notebook's own folders."""
     project: dict[str, Any] | None = None
-    """Likewise, those of `Project`."""
+    """The fields of `Project`, if the job is sent files."""
     data_texts: list[str] = field(default_factory=list)
     """The texts in a remote job's inputs that only look like paths in the project, and so stay as they are."""
     is_alone: bool = False
@@ -132,7 +132,7 @@ class Plan:
     command: str | None = None
     """A shell command. Without one, the job runs `cell.py` on its `inputs`."""
     is_solitary: bool = False
-    """One process that never mentions ranks. It gets no `LOCAL_RANK`, from which libraries conclude otherwise."""
+    """Whether it is one process that never mentions ranks. Then it gets no `LOCAL_RANK`, which misleads libraries."""
     is_of_kernel: bool = False
     """Whether the cell is a Jupyter kernel's, so that widgets can be shown."""
     may_ask: bool = False

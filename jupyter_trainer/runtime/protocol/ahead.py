@@ -17,13 +17,13 @@ from . import sync, transfer
 from .wire import Channel
 
 _LEAST_BYTES = 8 << 20
-"""Each offer costs a round trip."""
+"""The fewest bytes to offer at once, as each offer costs a round trip."""
 _MOST_CHUNKS = 256
 _LOOK_S = 0.02
 
 
 class NewChunks:
-    """Those of a job's folder that have not been sent ahead."""
+    """Sends the chunks of a job's folder that have not been sent ahead yet."""
 
     def __init__(self, folder: Path, *, skips_present: bool = False) -> None:
         self._folder = folder

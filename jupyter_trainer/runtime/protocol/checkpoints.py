@@ -48,7 +48,7 @@ def send(channel: Channel, root: Path, progress: Progress = unreported) -> None:
 
 
 def receive(channel: Channel, root: Path, progress: Progress = unreported, *, deletes: bool = True) -> None:
-    """With `deletes`, files that the other side no longer has go here too."""
+    """Bring `root` up to date. With `deletes`, files that the other side no longer has go here too."""
     offer, staging = channel.receive()[0], root.with_name(f"{root.name}.arriving")
     have, old_links = _contents(root)
     links: dict[str, str] = offer["links"]

@@ -56,7 +56,7 @@ class Enter(Typed, kind="enter"):
     folder: str = ""
     """The job's own, if the worker is on the notebook's machine."""
     environments: list[dict[str, str]] = field(default_factory=list)
-    """Then, the environment variables for each node."""
+    """A local job's environment variables, for each node."""
 
 
 @dataclass
@@ -102,7 +102,7 @@ class Sync(Typed, kind="sync"):
     """The id of the lead whose journal `offset` points into."""
     offset: int
     version: int
-    """That of the state which the caller has."""
+    """The version of the state that the caller has."""
     collects: bool
     """Whether the caller will take the results, so that the worker stays for it and sends them unasked."""
     lingers: bool = False
@@ -123,7 +123,7 @@ class News(Typed, kind="news"):
     brings_results: bool = False
     """Whether a message from `transfer.send_results` follows."""
     now: float = 0
-    """By the lead's clock, which the times in its state go by."""
+    """The time by the lead's clock, which the times in its state go by."""
 
 
 @dataclass

@@ -16,7 +16,7 @@ from .messages import Answer, Dial, Forward
 from .wire import Channel
 
 PORT_WAIT_S = 15
-"""For a port that nothing listens on yet. It is less than the silence after which a stream counts as broken."""
+"""How long to wait for a port that nothing listens on yet."""
 _HEARTBEAT_S = 5
 _PIECE_BYTES = 1 << 18
 

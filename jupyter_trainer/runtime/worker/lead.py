@@ -23,17 +23,17 @@ from ..status import Status
 from .debug_coordinator import DebugCoordinator
 
 STOP_GRACE_S = 10
-"""For the cell to end after `stop` or a timeout has interrupted it."""
+"""How long the cell gets to end, after `stop` or a timeout has interrupted it."""
 TERM_GRACE_S = 20
-"""For the cell to end after SIGTERM. With the time to hand over, it is within the 30 s that Kubernetes gives a pod."""
+"""How long the cell gets to end after SIGTERM. With the hand-over, it fits the 30 s that Kubernetes gives a pod."""
 _FAILURE_GRACE_S = 1.2
 _SESSION_GRACE_S = 30
-"""The same where killing the ranks costs a session all that it keeps."""
+"""How long a session's ranks get to end after a failure, as killing them costs all that the session keeps."""
 _CAUSE_WAIT_S = 0.3
 _PICKLING_GRACE_S = 5
-"""After a timeout's grace, for the pickling code of one object."""
+"""How long the pickling code of one object may take, once a timeout's grace is over."""
 _SAVING_GRACE_S = 600
-"""After a timeout, for all results."""
+"""How long all results may take to save after a timeout."""
 _CRASH_HINTS = {
     -9: " It probably ran out of memory: try a smaller batch or more memory.",
     -7: " Shared memory may be full: try fewer loader workers or a larger --shm.",

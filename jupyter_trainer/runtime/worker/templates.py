@@ -62,7 +62,7 @@ class ForkedRank:
 
 
 class _Template:
-    """Its methods raise `OSError` if its process has died."""
+    """One template's process. The methods raise `OSError` if that has died."""
 
     def __init__(self, python: str, env: dict[str, str], folder: str, log_folder: Path) -> None:
         self._line, theirs = socket.socketpair()

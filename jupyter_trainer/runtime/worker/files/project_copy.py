@@ -22,7 +22,7 @@ Facts = dict[str, tuple[int, ...]]
 
 _MOST_HELD = 128
 _MOST_STRAY_BYTES = 10**9
-"""For the files from outside the root that go to the job's folder. The others are only named."""
+"""The most bytes of files from outside the root that go to the job's folder. The others are only named."""
 _MOST_NAMES = 1000
 
 

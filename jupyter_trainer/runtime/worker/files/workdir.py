@@ -22,7 +22,7 @@ BOOT_JOB, BOOT_SECRET, BOOT_ENV = "job.zip", "secret", "secret-env.json"
 """The files that come with an instance, besides the runtime."""
 
 _OOM_COUNTERS = {"": "/sys/fs/cgroup{}/memory.events", "memory": "/sys/fs/cgroup/memory{}/memory.oom_control"}
-"""By the controller's name in each version of cgroups."""
+"""Where kills for want of memory are counted, by the controller's name in each version of cgroups."""
 
 
 def settle_in(boot: Path, layout: Layout, scratch: Path) -> None:
