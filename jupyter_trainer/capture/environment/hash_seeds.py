@@ -4,19 +4,25 @@ import os
 import secrets
 import sys
 from collections.abc import Mapping
+from functools import cache
 
 VARIABLE = "PYTHONHASHSEED"
 
 
 def for_job() -> str:
     """This process's own seed. Where Python has drawn that in secret, one on which all ranks and runs agree."""
-    import psutil
-
     if not sys.flags.hash_randomization:
         return "0"
     # Seeding functions often set the variable later, which does not change this process's seed.
-    candidates = (psutil.Process().environ().get(VARIABLE, ""), os.environ.get(VARIABLE, ""))
+    candidates = (_at_start(), os.environ.get(VARIABLE, ""))
     return next(filter(str.isdigit, candidates), "1")
+
+
+@cache
+def _at_start() -> str:
+    import psutil
+
+    return str(psutil.Process().environ().get(VARIABLE, ""))
 
 
 def with_known_seed(environment: Mapping[str, str]) -> dict[str, str]:

@@ -62,6 +62,8 @@ def class_sources(sent: Collection[Any], history: Any) -> dict[str, str]:
     classes = of_classes(sent, lambda cls: issubclass(cls, type))
     names = {each.__name__ for each in classes if each.__module__ == "__main__"}
     for cell in reversed(history if type(history) is list else []):
+        if names <= sources.keys():
+            break
         if any(f"class {name}" in cell for name in names - sources.keys()):
             sources = {name: text for name, _, text in statements(cell) if name in names} | sources
     return sources
