@@ -53,6 +53,8 @@ class Observation:
     """Why an instance has died, where the backend replaces it by itself."""
     outcome: Status | None = None
     """How the job has ended, if its lead has left by itself, when it had waited out its hold."""
+    is_in_holder: bool = False
+    """Whether what the lead has left waits in another instance, which `revive` leads to."""
     waiting: str = ""
     """Why an instance has not started yet."""
     waited_s: float = 0
@@ -131,6 +133,11 @@ class Backend(ABC):
     def has_storage(self) -> bool:
         """Whether a job's results and checkpoints outlive its instances."""
         return bool(self.spec.storage) or self.layout.is_on_users_disk
+
+    @property
+    def hold_s(self) -> float:
+        """How long the job's own first instance waits for its results to be fetched."""
+        return self.layout.default_hold_s if self.spec.hold is None else self.spec.hold
 
     def review(self, also_noted: frozenset[str] = frozenset()) -> list[str]:
         """Refuse the options that cannot be honoured. Returns a note on those about placement and images."""

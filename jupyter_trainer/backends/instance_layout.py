@@ -54,6 +54,10 @@ class InstanceLayout:
     """Whether `start` takes GPUs that no other job has, and raises if there are too few."""
     starts_early: bool = False
     """Whether `start` may be called while large inputs are still being stored, so that the two overlap."""
+    has_holder: bool = False
+    """Whether results that nobody fetches move to an instance without GPUs, so that the job's own can end."""
+    default_hold_s: float = 12 * 3600
+    """How long the job's own first instance keeps its results, without `--hold`."""
     gpu_advice: str = ""
     """What to try when an instance starts without its GPUs."""
 

@@ -164,11 +164,9 @@ def _see_through(job: Job, submission: Submission, ledger: Ledger | None, shell:
         cards.show(job)
     if spec.tensorboard:
         announce_tensorboard(job)
-    if submission.backend.is_remote and spec.gpus and not (submission.backend.has_storage or spec.session):
-        console.note(
-            "If no kernel is there to fetch its results, the job's first node keeps its GPUs for up to --hold. "
-            "On Kubernetes, --storage frees them at once."
-        )
+    backend = submission.backend
+    if backend.is_remote and spec.gpus and not (backend.has_storage or backend.layout.has_holder or spec.session):
+        console.note("If no kernel is there to fetch its results, its first node keeps its GPUs for up to --hold.")
     return console.note(
         f"`%train attach {job.name}` follows this background job, and `%train pull {job.name}` brings its results."
     )

@@ -61,6 +61,8 @@ class About:
     """Why it has ended, if it has."""
     is_lost: bool = False
     """Whether it has ended without saving."""
+    is_in_holder: bool = False
+    """Whether it has left what it saved, and the results that nobody had fetched, in another instance."""
 
     @property
     def ends_at(self) -> float:

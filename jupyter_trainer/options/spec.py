@@ -191,8 +191,10 @@ class JobSpec:
     start_timeout: float = running(
         "--start-timeout DURATION", read.time_limit, "fail the job if it has not started by then", 1800
     )
-    hold: float = running(
-        "--hold DURATION", read.duration, "how long a remote job waits for its results to be fetched", 43200
+    hold: float | None = running(
+        "--hold DURATION",
+        read.duration,
+        "how long a remote job's results wait to be fetched: 12h; on Kubernetes, a week in a pod without GPUs",
     )
     keep_instances: bool = running("--keep-instances", read.switch, "leave ended containers or pods until `delete`")
     retries: int = running("--retries N", read.at_least(0), "start the job again after a lost or evicted instance", 0)

@@ -4,6 +4,7 @@ import time
 from contextlib import suppress
 
 from .. import console, interrupts
+from ..backends import backend_of
 from ..capture.files import session_listing
 from ..capture.results.variables import Results
 from ..capture.session import replica as replicas
@@ -119,9 +120,11 @@ def _take_first(replica: Replica) -> Results:
         upkeep.remove(replica.predecessor)
         replica.predecessor = None
     if receipt.results.kept and not replica.has_kept and not session.plan_of_hosts.can_save:
+        has_holder = backend_of(session).layout.has_holder
+        where = "that moves to a small pod without GPUs, and waits there" if has_holder else "it stays up"
         console.note(
-            f"Session {session.title} has no place to save what it keeps. So when it is idle it waits, with its GPUs, "
-            f"for all of its --hold, and then that is lost. {console.command(f'end {session.title}')} saves it on "
+            f"Session {session.title} has no place to save what it keeps for good. So when it is idle, {where} for "
+            f"all of its --hold, and then that is lost. {console.command(f'end {session.title}')} saves it on "
             "this machine. With --storage CLAIM, a session saves there by itself."
         )
     replica.has_kept |= bool(receipt.results.kept)

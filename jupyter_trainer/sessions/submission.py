@@ -119,7 +119,7 @@ class SessionSubmission(Submission):
                 self.spec.session or "",
                 str(self.session.path),
                 idle_s=self.spec.keep_warm or 0,
-                hold_s=self.spec.hold,
+                hold_s=backend_for(self._whole).hold_s,
                 can_save=session_workers.can_save(backend_for(self._whole)),
                 keep_above=self.spec.keep_above,
                 fetch=list(fetch),

@@ -30,7 +30,7 @@ from ..version import __version__
 from . import connections, inheritance
 from .reuse import ReusingBackend
 
-_PER_JOB = names_in("Variables", "Watching", "Running") | {
+_PER_JOB = names_in("Variables", "Watching", "Running") - {"hold"} | {
     *("name", "profile", "nproc", "packages", "requirements", "include", "exclude", "no_send"),
     *("sync_mode", "sync_source", "sync_ref"),
 }

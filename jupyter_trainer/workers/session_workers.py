@@ -44,9 +44,11 @@ def look(session: SessionFolder) -> Observation:
     if seen.is_over or (session.about.has_run and (seen.failure or seen.loss) and releases.is_ours(session)):
         said = load_if_there(session.status, State) if backend.layout.shares_files else None
         cause = (said and said.reason) or cause_in(seen.failure or seen.loss) or "one of its processes has ended"
+        if seen.is_in_holder:
+            session.update(is_in_holder=True, has_run=True)
         if (said.status if said else seen.outcome) is not Status.COMPLETE:
             note_end(session, cause, is_lost=True)
-        elif session.plan_of_hosts.can_save:
+        elif session.plan_of_hosts.can_save or seen.is_in_holder:
             about = session.about
             is_at_limit = about.closes_at and (about.jobs or about.ends_at == about.closes_at)
             note_end(session, "its time limit was near" if is_at_limit else "it was idle", is_lost=False)

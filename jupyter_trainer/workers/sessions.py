@@ -73,7 +73,9 @@ class SessionBackend(ReusingBackend):
         is_new = not folder.entered.exists()
         seen = replace(self._inspect_worker(session, folder), is_permanent=True)
         session_workers.note_time_limit(session, seen)
-        if seen.outcome is Status.COMPLETE and _may_have_results(session, folder):
+        if seen.is_in_holder:
+            session_workers.look(session)
+        if (seen.is_in_holder or seen.outcome is Status.COMPLETE) and _may_have_results(session, folder):
             session.update(has_run=True)
             session_workers.look(session)
             return seen
@@ -118,6 +120,7 @@ class SessionBackend(ReusingBackend):
 
 
 def _may_have_results(session: SessionFolder, folder: JobFolder) -> bool:
-    """A session that closes at its time limit leaves the folder of the job that was in it, beside what it saves."""
-    is_in = folder.entered.exists() and not folder.turned_away.exists()
-    return is_in and bool((about := session.about).closes_at) and not about.is_lost and not session.released.exists()
+    """A session that closes at its time limit, or moves to a holder, leaves the folder of the job that was in it."""
+    about, is_in = session.about, folder.entered.exists() and not folder.turned_away.exists()
+    leaves_jobs = about.is_in_holder or (bool(about.closes_at) and not about.is_lost)
+    return is_in and leaves_jobs and not session.released.exists()

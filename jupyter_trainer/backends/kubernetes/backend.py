@@ -3,6 +3,7 @@
 import base64
 import json
 from collections.abc import Callable, Iterable
+from contextlib import nullcontext
 from dataclasses import asdict, dataclass, replace
 from functools import cached_property
 from pathlib import Path
@@ -13,7 +14,9 @@ from ...jobs.folder import JobFolder, Record
 from ...options.spec import names_in
 from ...runtime.folder.layout import from_json, load_if_there, save
 from ...runtime.protocol.wire import Stream
+from ...runtime.status import Status
 from ...runtime.worker.files.workdir import BOOT_SECRET
+from ...runtime.worker.holder_link import QUIET_S
 from ...version import __version__
 from .. import orphans, remote
 from ..base import MASK, Backend, Finding, Observation
@@ -21,7 +24,7 @@ from ..capabilities import DiscoveredJob, Runtime
 from ..capacity import Capacity
 from ..instance_layout import InstanceLayout
 from . import api as cluster
-from . import diagnosis, earlier, kueue, manifests, poll, preflight, runtimes
+from . import diagnosis, earlier, holder_manifests, holders, kueue, manifests, poll, preflight, runtimes
 from .api import Api, ApiError, Target
 from .capacity import Census
 from .kinds import KINDS, PART_LABEL, Kind, TrainJob
@@ -46,6 +49,9 @@ class _Handle:
     target: dict[str, Any]
     job: str
     kueue: str = ""
+    holder: str = ""
+    is_revived: bool = False
+    """For a pool or a session: whether its holder now stands in for its first pod."""
 
     @property
     def api(self) -> Api:
@@ -65,6 +71,7 @@ class KubernetesBackend(Backend):
 
     @cached_property
     def layout(self) -> InstanceLayout:
+        spec = self.spec
         return replace(
             manifests.IN_POD,
             working_dir=remote.working_dir(self.spec, self.notebook_folder),
@@ -72,6 +79,8 @@ class KubernetesBackend(Backend):
             # A TFJob's operator writes a TF_CONFIG of its own.
             own_variables=("TF_CONFIG",) if self.spec.kind == "tfjob" else (),
             has_queue=True,
+            has_holder=bool(spec.gpus) and not spec.storage and manifests.holders_hold_s(spec) > QUIET_S,
+            default_hold_s=manifests.IN_POD.default_hold_s if spec.gpus or spec.storage else manifests.WEEK_S,
             starts_early=True,
             gpu_advice="If the cluster's GPU pods need a runtime class, name it with --runtime-class.",
         )
@@ -110,23 +119,42 @@ class KubernetesBackend(Backend):
 
     def render(self, name: str) -> list[dict[str, Any]]:
         launch = self._dry_launch(name)
+        if self.layout.has_holder:
+            launch = replace(launch, holder=holder_manifests.name_for(name, launch.id))
         self._kind.review_launch(launch)
         secret = manifests.secret(launch, {}) | {"data": dict.fromkeys([BOOT_SECRET, *self.spec.secret_env], MASK)}
         main, *others = self._kind.objects(launch)
+        if launch.holder:
+            job, its_secret, service = holder_manifests.objects(launch, "", "")
+            others += [job, its_secret | {"data": {BOOT_SECRET: MASK}}, service]
         return [main, secret, *others]
 
     def start(self, folder: JobFolder, secrets: dict[str, str]) -> None:
-        api, spec, kind = self._api(), self.spec, self._kind
+        api = self._api()
         _refuse_while_leaving(folder)
-        launch = preflight.launch_on(api, spec, folder.name, folder.record.id, self.notebook_folder)
+        launch = preflight.launch_on(api, self.spec, folder.name, folder.record.id, self.notebook_folder)
         files = remote.boot_files(folder, secrets) | {_RECORD: json.dumps(asdict(folder.record)).encode()}
+        if not self.layout.has_holder:
+            self._create(api, folder, launch, files)
+            return
+        sweep = holders.sweep_of(folder)
+        with holders.sharing if sweep else nullcontext():
+            holder = holders.choose(api, folder.name, sweep)
+            launch = replace(launch, holder=holder.name, home=orphans.home_mark())
+            made = self._create(api, folder, launch, files | holder.boot_files(launch))
+            handle = _Handle(asdict(api.target), made["metadata"]["name"])
+            holders.start(api, holder, launch, made, lambda: len(_current_pods(handle, folder)) >= self.spec.size)
+
+    def _create(self, api: Api, folder: JobFolder, launch: Launch, files: dict[str, bytes]) -> Manifest:
+        """Make the job's own objects. Returns the one that stands for it."""
+        spec, kind = self.spec, self._kind
         # Someone else's job may have the plain name.
         for name in (launch.name, launch.short_name):
             launch = replace(launch, name=name, home=orphans.home_mark())
             main, *others = kind.objects(launch)
-            save(_handle_path(folder), _Handle(asdict(api.target), name, launch.kueue))
+            save(_handle_path(folder), _Handle(asdict(api.target), name, launch.kueue, launch.holder))
             try:
-                made = api.call("POST", kind.plural, main, fieldValidation="Strict")
+                made: Manifest = api.call("POST", kind.plural, main, fieldValidation="Strict")
                 break
             except ApiError as error:
                 if error.status < 500:  # Otherwise it may have been made after all.
@@ -138,6 +166,7 @@ class KubernetesBackend(Backend):
         for manifest in (manifests.secret(launch, files), *others):
             api.call("POST", f"{manifest['kind'].lower()}s", manifests.owned_by(made, manifest))
         poll.of(_Handle(asdict(api.target), launch.name).api).note_change()
+        return made
 
     def inspect(self, folder: JobFolder) -> Observation:
         handle = _handle(folder)
@@ -158,14 +187,38 @@ class KubernetesBackend(Backend):
             # The pods were listed later. If the job was suspended in between, they are leaving for that reason.
             shared.note_change()
             return self.inspect(folder)
+        if handle.holder and seen.is_over and diagnosis.may_be_in_holder(job, pods, is_reused=_is_reused(folder)):
+            return self._inspect_holder(handle, folder, pods) or seen
+        if handle.holder and "exceeded quota" in seen.waiting and self.spec.gpu_resource not in seen.waiting:
+            holders.give_way(handle.api, handle.holder)
         if seen.is_false_start:
             preflight.note_lacking_handler(handle.api)
         if seen.is_queued and handle.kueue and (why := kueue.why_held(handle.api, handle.kueue, job, folder.record.id)):
             seen.waiting += f": {why}"
         return seen
 
+    def _inspect_holder(self, handle: _Handle, folder: JobFolder, pods: list[Manifest]) -> Observation | None:
+        """Look for the results of a first worker that has ended. Returns None if it is not known to have left any."""
+        if found := holders.locate(handle.api, handle.holder, folder.record.id):
+            if _is_answered_by_holder(handle, folder):
+                return Observation(is_up=True)
+            return Observation(
+                is_over=True, is_in_holder=True, outcome=Status(found[1].status), failure=found[1].reason
+            )
+        if not diagnosis.has_moved(pods):
+            return None
+        failure = (
+            f"Its results were moved to a pod of the Job {handle.holder}, and are lost: that pod was taken away, or "
+            f"nobody came within the --hold of {manifests.holders_hold_s(self.spec):g} s. With --storage, results "
+            "wait on a claim."
+        )
+        return Observation(is_over=True, failure=failure, is_permanent=True)
+
     def revive(self, folder: JobFolder) -> bool:
         handle = _handle(folder)
+        if handle and handle.holder and self.inspect(folder).is_in_holder:
+            save(_handle_path(folder), replace(handle, is_revived=True))
+            return True
         if not self.spec.storage or not handle or not (job := _job(handle, folder)):
             return False
         reader = manifests.reader(job, self._kind.first_pod(job, self.spec), self.spec)
@@ -178,15 +231,20 @@ class KubernetesBackend(Backend):
     def connect(self, folder: JobFolder) -> Stream:
         handle = _handle(folder)
         lead = handle and diagnosis.lead_of(_current_pods(handle, folder))
-        if not handle or not lead or lead["status"]["phase"] != "Running":
-            raise ConnectionError("the job's first pod is not running")
-        return ForwardStream(handle.api, lead["metadata"]["name"], remote.PORT)
+        if handle and lead and lead["status"]["phase"] == "Running" and not diagnosis.has_moved([lead]):
+            return ForwardStream(handle.api, lead["metadata"]["name"], remote.PORT)
+        is_asked = handle and _is_answered_by_holder(handle, folder)
+        if handle and is_asked and (found := holders.locate(handle.api, handle.holder, folder.record.id)):
+            return ForwardStream(handle.api, found[0], found[1].port)
+        raise ConnectionError("the job's first pod is not running")
 
     def remove(self, folder: JobFolder) -> None:
         if handle := _handle(folder):
             if job := _job(handle, folder):
                 _delete(handle.api, self._kind, job)
                 poll.of(handle.api).note_change()
+            if handle.holder:
+                holders.remove_if_unused(handle.api, handle.holder, self._kind)
             remote.drop_handle(folder, _handle_path(folder))
 
     def labelled_jobs(self, mark: str) -> set[str]:
@@ -197,6 +255,8 @@ class KubernetesBackend(Backend):
         api = self._api()
         for kind, job in _jobs_of_all_kinds(api, f"{remote.ID_LABEL}={job_id}"):
             _delete(api, kind, job)
+            if holder := job["metadata"]["labels"].get(manifests.HOLDER_LABEL):
+                holders.remove_if_unused(api, holder, kind)
 
     def is_configured(self) -> bool:
         return bool(self.spec.kubeconfig or cluster.default_kubeconfig() or cluster.in_cluster())
@@ -207,7 +267,7 @@ class KubernetesBackend(Backend):
         found = [job for _, job in _jobs_of_all_kinds(api, managed)]
         owner = preflight.owner(api) if found else ""
         return [
-            _discovered(api, job["metadata"]["name"], job["metadata"]["labels"][remote.ID_LABEL])
+            _discovered(api, job["metadata"]["name"], job["metadata"]["labels"])
             for job in found
             if (job["metadata"]["labels"].get(manifests.OWNER_LABEL) == owner or job["metadata"]["name"] == name)
             and "deletionTimestamp" not in job["metadata"]
@@ -293,14 +353,26 @@ def _delete(api: Api, kind: Kind, job: Manifest) -> None:
             raise
 
 
-def _discovered(api: Api, name: str, job_id: str) -> DiscoveredJob:
+def _discovered(api: Api, name: str, labels: dict[str, str]) -> DiscoveredJob:
+    job_id, handle = labels[remote.ID_LABEL], _Handle(asdict(api.target), name)
+    handle.holder = labels.get(manifests.HOLDER_LABEL, "")
+
     def record() -> tuple[Record, bytes] | None:
         if not (secret := api.find(f"secrets/{manifests.unique_name(name, job_id)}")):
             return None
         found = from_json(base64.b64decode(secret["data"][_RECORD]), Record)
         return None if found.work == "pool" else (found, base64.b64decode(secret["data"][BOOT_SECRET]))
 
-    return DiscoveredJob(job_id, record, lambda folder: save(_handle_path(folder), _Handle(asdict(api.target), name)))
+    return DiscoveredJob(job_id, record, lambda folder: save(_handle_path(folder), handle))
+
+
+def _is_reused(folder: JobFolder) -> bool:
+    return folder.record.work == "pool"
+
+
+def _is_answered_by_holder(handle: _Handle, folder: JobFolder) -> bool:
+    """A pool or a session must first be seen to have ended, or it would be sent more jobs."""
+    return bool(handle.holder) and (handle.is_revived or not _is_reused(folder))
 
 
 def _handle_path(folder: JobFolder) -> Path:

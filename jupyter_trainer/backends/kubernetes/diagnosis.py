@@ -7,6 +7,7 @@ from datetime import datetime
 from ...errors import last_line
 from ...options.spec import JobSpec
 from ...runtime.worker.files.workdir import describe_out_of_memory
+from ...runtime.worker.holder_link import MOVED
 from .. import remote
 from ..base import Observation
 from .kinds import KINDS, REPLICA_INDEX
@@ -109,6 +110,22 @@ def diagnose(job: Manifest, pods: list[Manifest], spec: JobSpec, events: Events,
         if _NO_HANDLER.search(seen.waiting):
             return _without_handler(spec, seen.waiting)
     return seen
+
+
+def may_be_in_holder(job: Manifest, pods: list[Manifest], *, is_reused: bool) -> bool:
+    """Tell whether the first worker may have left its results with a holder. Its pod may since have gone with its node.
+
+    A worker that `is_reused` and was lost may have run on after a deposit, which is then out of date.
+    """
+    if lead := lead_of(pods):
+        return bool(remote.outcome(_state(lead).get("terminated", {}).get("exitCode")))
+    return not is_reused or any(_condition(job, kind).get("status") == "True" for kind in ("Succeeded", "Complete"))
+
+
+def has_moved(pods: list[Manifest]) -> bool:
+    """Tell whether the first pod says that its results have gone to a holder."""
+    lead = lead_of(pods)
+    return bool(lead and _state(lead).get("terminated", {}).get("message", "").startswith(MOVED))
 
 
 def _suspended(spec: JobSpec, *, is_up: bool) -> Observation:
@@ -265,16 +282,20 @@ def _init_failure(pod: Manifest) -> str | None:
     return None
 
 
-def _not_created(events: list[Manifest]) -> tuple[str, str]:
-    """(waiting, failure) for a job that lacks pods."""
-    refusals = [
+def refusals(events: list[Manifest]) -> list[str]:
+    """Find the reasons for which a job's pods were not created."""
+    return [
         event["message"].removeprefix("Error creating: ")
         for event in events
         if event.get("reason", "").startswith(_REFUSALS)
     ]
-    if not refusals:
+
+
+def _not_created(events: list[Manifest]) -> tuple[str, str]:
+    """(waiting, failure) for a job that lacks pods."""
+    if not (refused := refusals(events)):
         return "Waiting for its pods to be created", ""
-    message = refusals[-1].rstrip(".")
+    message = refused[-1].rstrip(".")
     if "exceeded quota" in message:
         return (
             "Waiting for room in the namespace's quota "

@@ -27,7 +27,6 @@ _CARRIED = {
 }
 """The fields of a pod that a TrainJob can lay over its runtime's."""
 _MANAGER = "jupyter-trainer.local/job"
-_KEPT_S = 7 * 86400
 
 
 class Kind(ABC):
@@ -77,9 +76,12 @@ class Kind(ABC):
         return head | {"metadata": without_empty(metadata), "spec": without_empty(body)}
 
 
-def _kept_s(spec: JobSpec) -> int | None:
-    """How long an ended object stays. With --storage it is how results are found again, however late."""
-    return None if spec.storage or spec.keep_instances else _KEPT_S
+def _kept_s(launch: Launch) -> int | None:
+    """Tell how long an ended object stays. Results on a claim or in a holder are found through it."""
+    if launch.spec.storage or launch.spec.keep_instances:
+        return None
+    held_s = manifests.holders_hold_s(launch.spec) if launch.holder else 0
+    return int(min(manifests.WEEK_S + held_s, 2**31 - 1))
 
 
 def _retry_policy(launch: Launch) -> Manifest:
@@ -132,7 +134,7 @@ class IndexedJob(Kind):
             "parallelism": group.count,
             **_retry_policy(launch),
             "suspend": bool(launch.spec.queue),
-            "ttlSecondsAfterFinished": _kept_s(launch.spec),
+            "ttlSecondsAfterFinished": _kept_s(launch),
             "template": template,
         }
         job = self._object(launch, body)
@@ -164,7 +166,7 @@ class _Replicated(Kind):
             for role, group in replicas.items()
         }
         # When another pod fails, the first must stay to hand over the log and the results.
-        policy = {"cleanPodPolicy": "None", "suspend": bool(spec.queue), "ttlSecondsAfterFinished": _kept_s(spec)}
+        policy = {"cleanPodPolicy": "None", "suspend": bool(spec.queue), "ttlSecondsAfterFinished": _kept_s(launch)}
         return [self._object(launch, {"runPolicy": without_empty(policy), self.field: specs})]
 
     def first_pod_name(self, launch: Launch) -> str:

@@ -21,6 +21,9 @@ IN_POD = InstanceLayout(node_variable="JOB_COMPLETION_INDEX")
 CONTAINER = "trainer"
 MANAGED = {"app.kubernetes.io/managed-by": "jupyter-trainer"}
 OWNER_LABEL, READER_LABEL = "jupyter-trainer/owner", "jupyter-trainer/reader"
+HOLDER_LABEL = "jupyter-trainer/holder"
+"""It has the holder's name, on that holder's objects and on those of the jobs that use it."""
+WEEK_S = 7 * 86400
 FIRST_NODE = "jupyter-trainer/first-node"
 """An annotation. A pod's node is this plus its index."""
 _NO_EVICTION = {"karpenter.sh/do-not-disrupt": "true", "cluster-autoscaler.kubernetes.io/safe-to-evict": "false"}
@@ -52,6 +55,8 @@ class Launch:
     fs_group: int | None = None
     kueue: str = ""
     """The path of its objects, for a job with a queue."""
+    holder: str = ""
+    """The name of the Job in whose pod the results are to wait."""
     program: tuple[str, ...] = ()
     """What an export runs in place of the agent."""
     notebook_folder: Path = field(default_factory=Path.cwd)
@@ -73,7 +78,12 @@ class Launch:
     @property
     def labels(self) -> dict[str, str]:
         ours = {} if self.program else {**MANAGED, OWNER_LABEL: self.owner, remote.HOME_LABEL: self.home}
-        return {**self.spec.label, **ours, remote.ID_LABEL: self.id}
+        return {**self.spec.label, **ours, **without_empty({HOLDER_LABEL: self.holder}), remote.ID_LABEL: self.id}
+
+
+def holders_hold_s(spec: JobSpec) -> float:
+    """Tell how long results wait in a holder."""
+    return WEEK_S if spec.hold is None else spec.hold
 
 
 def unique_name(name: str, job_id: str) -> str:
@@ -97,7 +107,7 @@ def pod(launch: Launch, group: Group, lead_host: str) -> Manifest:
         "image": group.image or launch.image,
         "imagePullPolicy": spec.image_pull_policy,
         "command": _command(launch.id, spec, group.first, lead_host, is_restarted=spec.kind == "trainjob"),
-        "env": [{"name": key, "value": _literal(value)} for key, value in remote.environment(spec, group).items()],
+        "env": [{"name": key, "value": literal(value)} for key, value in remote.environment(spec, group).items()],
         "resources": amounts and {"requests": amounts, "limits": dict(amounts)},
         "volumeMounts": [mount for mount, _ in volumes],
         "terminationMessagePolicy": "FallbackToLogsOnError",
@@ -109,7 +119,7 @@ def pod(launch: Launch, group: Group, lead_host: str) -> Manifest:
         security |= {"runAsNonRoot": True, "seccompProfile": {"type": "RuntimeDefault"}}
         container["securityContext"] = {"allowPrivilegeEscalation": False, "capabilities": {"drop": ["ALL"]}}
     if launch.program:
-        container |= {"command": list(map(_literal, launch.program)), "env": _exports_env(launch, group, lead_host)}
+        container |= {"command": list(map(literal, launch.program)), "env": _exports_env(launch, group, lead_host)}
     gpu_taint = [{"key": spec.gpu_resource, "operator": "Exists", "effect": "NoSchedule"}] if group.gpus else []
     body = {
         "restartPolicy": "Never",
@@ -150,7 +160,7 @@ def _exports_env(launch: Launch, group: Group, lead_host: str) -> list[Manifest]
     place |= {"LEAD": lead_host} if spec.size > 1 else {}
     values = remote.environment(spec, group) | {f"JOB_{key}": str(value) for key, value in place.items()}
     return [
-        *({"name": key, "value": _literal(value)} for key, value in values.items()),
+        *({"name": key, "value": literal(value)} for key, value in values.items()),
         *({"name": key, "valueFrom": {"secretKeyRef": {"name": "trainer-env", "key": key}}} for key in spec.secret_env),
     ]
 
@@ -166,10 +176,10 @@ def _command(job_id: str, spec: JobSpec, node: int, lead_host: str, **manner: bo
     layout = remote.IN_CONTAINER if manner.get("revisit") else IN_POD
     storage = f"{remote.STORAGE}/jupyter-trainer-{job_id}" if spec.storage else None
     image = spec.group_of(node).image or spec.runtime or remote.DEFAULT_IMAGE
-    return [_literal(word) for word in layout.agent_command(node, lead_host, storage, image=image, **manner)]
+    return [literal(word) for word in layout.agent_command(node, lead_host, storage, image=image, **manner)]
 
 
-def _literal(text: str) -> str:
+def literal(text: str) -> str:
     """Kubernetes would fill in `$(NAME)`."""
     return text.replace("$", "$$")
 
@@ -285,16 +295,18 @@ def reader(made: Manifest, template: Manifest, spec: JobSpec) -> Manifest:
     name, job_id = made["metadata"]["name"], made["metadata"]["labels"][remote.ID_LABEL]
     container = copy.deepcopy(container_of(template))
     container["command"] = _command(job_id, spec, 0, "", revisit=True)
-    container["resources"] = {
-        "limits": {"cpu": "500m", "memory": "256Mi"},
-        "requests": {"cpu": "50m", "memory": "64Mi"},
-    }
+    container["resources"] = small_resources()
     # Kueue lifts its gates only from the pods of the job that it has admitted.
     left_out = ("subdomain", "initContainers", "schedulingGates")
     body = {key: value for key, value in template["spec"].items() if key not in left_out}
     labels = {"sidecar.istio.io/inject": "false", **MANAGED, remote.ID_LABEL: job_id, READER_LABEL: "true"}
     metadata = {"generateName": f"{name[:50]}-fetch-", "labels": labels}
     return {"apiVersion": "v1", "kind": "Pod", "metadata": metadata, "spec": body | {"containers": [container]}}
+
+
+def small_resources() -> Manifest:
+    """Give the resources of a pod that runs no ranks."""
+    return {"limits": {"cpu": "500m", "memory": "256Mi"}, "requests": {"cpu": "50m", "memory": "64Mi"}}
 
 
 def owned_by(made: Manifest, manifest: Manifest) -> Manifest:

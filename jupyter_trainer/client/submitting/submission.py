@@ -99,7 +99,7 @@ class Submission:
             debug_rank=spec.debug_rank,
             debug_timeout_s=spec.debug_timeout,
             has_gpus=bool(spec.gpus) if self.backend.is_remote else spec.gpus != 0,
-            disk_wait_s=0 if self.backend.is_remote else spec.hold,
+            disk_wait_s=0 if self.backend.is_remote else self.backend.hold_s,
             retries=spec.retries,
             secret_env=list(spec.secret_env),
             hash_seed=hash_seeds.for_job(),
@@ -116,7 +116,7 @@ class Submission:
         checks_gpus = not (spec.no_gpu_check or layout.picks_free_gpus) and spec.gpu_resource.startswith("nvidia.com/")
         users_own = [spec.working_dir] if spec.working_dir and layout.is_on_users_disk else []
         return Remote(
-            hold_s=0 if self.backend.has_storage else spec.hold,
+            hold_s=0 if self.backend.has_storage else self.backend.hold_s,
             needs_gpu=checks_gpus and bool(spec.gpus),
             gpu_advice=layout.gpu_advice,
             disposable_mounts=list(layout.disposable_mounts),
@@ -304,7 +304,7 @@ class Submission:
         small = {"image": image, "cpu": 0.25, "memory": 512 << 20}
         placed |= {key: value for key, value in small.items() if key in backend_class(spec.backend).honours}
         with console.collected():
-            lender = Submission(JobSpec.of(placed | {"timeout": spec.hold, "hold": 60}))
+            lender = Submission(JobSpec.of(placed | {"timeout": self.backend.hold_s, "hold": 60}))
         lender.plan.command = "while sleep 60; do :; done"
         lender.plan.remote = {**(lender.plan.remote or {}), "lends": True}
         return lender._start(name, twin)

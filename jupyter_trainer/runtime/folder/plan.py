@@ -159,6 +159,8 @@ class Plan:
     """The most that the data store may hold."""
     is_pool: bool = False
     """Whether the instances are to host other jobs, and run nothing themselves."""
+    is_holder: bool = False
+    """Whether the instance only keeps the results that other workers have left there."""
     session: dict[str, Any] | None = None
     """The fields of `InSession`."""
 

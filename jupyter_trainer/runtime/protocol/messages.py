@@ -197,6 +197,52 @@ class ToRank(Typed, kind="order"):
     order: dict[str, Any]
 
 
+# To a holder, from a first worker or the notebook.
+
+
+@dataclass
+class GetRoom(Typed, kind="room"):
+    """Answered with the `bytes` that the holder can still take."""
+
+
+@dataclass
+class Deposit(Typed, kind="deposit"):
+    """A sync of a worker's files follows, and then one for each of its `checkpoints`.
+
+    The holder says when it has them all, the worker that it leaves, and the holder that it has taken over.
+    """
+
+    job: str
+    version: str
+    secret: str
+    """The job's, masked with the holder's."""
+    status: str
+    reason: str
+    checkpoints: dict[str, int]
+    """The size of each such folder, by its path."""
+
+
+@dataclass
+class Locate(Typed, kind="locate"):
+    """Answered with the `Location` of that job's deposit."""
+
+    job: str
+
+
+@dataclass
+class Location(Typed, kind="location"):
+    """The port on the holder's loopback at which a deposit is handed over, or 0; and how its worker has ended."""
+
+    port: int = 0
+    status: str = ""
+    reason: str = ""
+
+
+@dataclass
+class Dismiss(Typed, kind="dismiss"):
+    """The worker ends, and has nothing to deposit."""
+
+
 # From a lead to its nodes, besides `Interrupt`, `Kill` and `ToRank`.
 
 

@@ -1,7 +1,7 @@
 """The first worker of a session. It keeps its ranks between jobs, and saves their variables before it ends.
 
 It ends when it has been idle, is near its time limit, or has lost a rank. Its exit code and `status.json` tell whether
-that was in order.
+that was in order. With nowhere else to save, it leaves its variables and unfetched results with its holder.
 """
 
 import io
@@ -24,6 +24,7 @@ from ..protocol.wire import Channel, Message
 from ..status import EXIT_CODES, TERMINATED, Status
 from ..worker.arguments import WorkerArgs
 from ..worker.first import Entry, FirstWorker
+from ..worker.holder_link import QUIET_S
 from ..worker.job import HEARTBEAT_S, Job
 from .time_limit import TimeLimit
 
@@ -34,6 +35,7 @@ _LAST_CALL_S = 3
 _HANDOVER_S = 3
 """For a notebook to fetch the results of the cell that was running at the closing time."""
 _LOOK_S = 60
+_IDLE = "it has been idle for too long"
 
 
 class SessionWorker(FirstWorker):
@@ -49,6 +51,9 @@ class SessionWorker(FirstWorker):
         """Why it takes no more cells, from when its last save has begun."""
         self._renewed_until = 0.0
         """Until when it waits for a cell that has been announced."""
+        self._cell_ended_at, self._has_moved = self._began, False
+        self._next_move_at, self._pause_s = 0.0, _LOOK_S
+        """When it may next try to move to its holder, and how long it waits after a try that has cost a save."""
         self._limit = TimeLimit(layout.path)
         if not self._is_revisit:
             self._idle_s = self._session.idle_s + _FIRST_JOB_S
@@ -60,11 +65,10 @@ class SessionWorker(FirstWorker):
             code = super()._live()
         else:
             state = self._take_cells()
-            self._close(EXIT_CODES[state.status])
+            self._close(code := 0 if self._has_moved else EXIT_CODES[state.status])
             if self._is_terminated:
                 return TERMINATED
             disk.save_state(self._layout.status, state)
-            code = EXIT_CODES[state.status]
         if self._is_released and self._args.storage:
             shutil.rmtree(self._args.storage, ignore_errors=True)
         return code
@@ -82,15 +86,57 @@ class SessionWorker(FirstWorker):
                 must_hold = ranks.saved.has_values and (has_failed_to_save or not session.can_save)
                 idle_until = self._idle_since + max(self._idle_s, session.hold_s * must_hold)
                 idle_s = math.inf if is_busy else max(idle_until, self._renewed_until) - time.monotonic()
-                if (left_s := min(idle_s, allowed_s := self._limit.left_s(ranks.saved.size))) > 0:
+                moves_in_s = max(self._moves_in_s(), self._next_move_at - time.monotonic())
+                if (left_s := min(idle_s, moves_in_s, allowed_s := self._limit.left_s(ranks.saved.size))) > 0:
                     self._changed.wait(min(left_s, _LOOK_S))
                     continue
-                self._closing = "its time limit was near" if allowed_s <= 0 else "it has been idle for too long"
+                if moves_in_s > 0:
+                    self._closing = "its time limit was near" if allowed_s <= 0 else _IDLE
+            if moves_in_s <= 0:
+                if state := self._move():
+                    return state
+                continue
             if allowed_s <= 0:
                 return self._close_at_limit()
             if not session.can_save or self._save(is_last=True) or has_failed_to_save or not ranks.saved.has_values:
                 return State(Status.COMPLETE)
             has_failed_to_save, self._closing = True, ""
+
+    def _moves_in_s(self) -> float:
+        """Tell in how long the session is due to move to its holder. Unfetched results do not keep it busy."""
+        jobs = [entry.job for entry in self._entries.values()]
+        if not self._holder or self._is_terminated or not (jobs or self._ranks.saved.has_values):
+            return math.inf
+        if self._running or self._saving.locked() or any(not j.is_over or j.is_being_fetched(QUIET_S) for j in jobs):
+            return QUIET_S
+        idle_s = QUIET_S if self._loss else max(self._idle_s, QUIET_S * bool(jobs))
+        return max(max(self._idle_since, self._cell_ended_at) + idle_s, self._renewed_until) - time.monotonic()
+
+    def _move(self) -> State | None:
+        """Save, and leave all with the holder. Returns how the session has ended, or None if it has to stay."""
+        assert self._holder
+        self._next_move_at = time.monotonic() + QUIET_S
+        folders = [self._layout.path, self._layout.path / self._plan.working_dir]
+        if not self._holder.has_room(0 if self._loss else self._ranks.saved.size, folders):
+            return None
+        with self._changed:
+            if self._is_released or self._moves_in_s() > 0:
+                return None
+            self._closing, idle_since = _IDLE, self._idle_since
+            jobs = [entry.job.task.layout for entry in self._entries.values()]
+        state = State(Status.FAILED, self._loss) if self._loss else State(Status.COMPLETE)
+        if self._loss or self._save(is_last=True):
+            self._has_moved = self._holder.deposit(self._layout, jobs, state, os.urandom(8).hex(), lambda: True)
+        if self._has_moved:
+            return state
+        with self._changed:
+            self._closing, self._idle_since = "", idle_since  # Saving was no use of the session.
+        self._next_move_at, self._pause_s = time.monotonic() + self._pause_s, 2 * self._pause_s
+        return None
+
+    def _move_to_holder(self, job: Job, deadline: float) -> bool:
+        """A session's jobs move only with the whole session."""
+        return False
 
     @property
     def _loss(self) -> str:
@@ -137,6 +183,8 @@ class SessionWorker(FirstWorker):
 
     def _note_turn(self, plan: Plan) -> None:
         self._idle_s, self._renewed_until = plan.in_session.idle_s, 0
+        if not plan.in_session.save_to:
+            self._cell_ended_at = time.monotonic()
 
     def _let_go(self, job: Job, code: int) -> None:
         if job.is_released or not self._is_revisit:

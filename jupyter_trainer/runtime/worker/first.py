@@ -12,16 +12,22 @@ import signal
 import threading
 import time
 import traceback
+from collections.abc import Callable
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass, field
+from pathlib import Path
+from weakref import WeakSet
 
-from ..folder.layout import Layout
+from ..folder.layout import Layout, load_if_there
 from ..folder.plan import Plan, Remote
+from ..folder.state import State
 from ..processes import hold_lock
 from ..protocol import messages, network
+from ..protocol.connection import Connection, SharedChannel
 from ..protocol.wire import Channel, GoneError, Message
 from ..status import EXIT_CODES, TERMINATED
 from .arguments import WorkerArgs
+from .holder_link import BOOT_HOLDER, QUIET_S, HolderLink
 from .instance import Instance, Task
 from .job import Job
 
@@ -61,6 +67,8 @@ class FirstWorker:
         self._members: list[Channel] = []
         self._busy_members: set[Channel] = set()
         self._callers: set[Channel] = set()
+        self._connections: WeakSet[Connection] = WeakSet()
+        self._holder = load_if_there(Path(args.boot, BOOT_HOLDER), HolderLink) if args.boot else None
         self._is_terminated = False
         self._is_revisit = plan.is_pool and (self._instance.jobs.exists() or layout.status.exists())
         """Whether the instance has been started again. It then only hands over what its jobs have left."""
@@ -75,16 +83,33 @@ class FirstWorker:
         with self._changed:
             self._changed.notify_all()
 
+    @property
+    def port(self) -> int:
+        return int(self._listener.getsockname()[1])
+
     def run(self) -> int:
-        """Serve until there is nothing more to do. Returns the exit code, which tells how an unfetched job went."""
+        """Be this process's worker. Returns the exit code, which tells how an unfetched job went."""
+        code = self.serve(lambda: signal.signal(signal.SIGTERM, self._terminate))
+        if self._holder and code in EXIT_CODES.values():
+            self._holder.dismiss()
+        return code
+
+    def serve(self, on_start: Callable[[], object] = lambda: None) -> int:
+        """Answer callers until there is nothing more to do. `on_start` is called before any job runs."""
         with self._changed:
             if not self._plan.is_pool:
                 self._admit(messages.Enter(""), b"", Task(self._args, self._layout, self._plan))
-            signal.signal(signal.SIGTERM, self._terminate)
+            on_start()
         network.serve(self._listener, self._layout.secret.read_bytes(), self._answer)
         code = self._live()
         self._instance.close()
         return code
+
+    def hang_up(self) -> None:
+        """End all connections, for a worker whose process lives on."""
+        network.stop_serving(self._listener)
+        for connection in list(self._connections):
+            connection.close()
 
     def _live(self) -> int:
         with self._changed:
@@ -115,6 +140,8 @@ class FirstWorker:
 
     def _answer(self, channel: Channel) -> None:
         self._callers.add(channel)
+        if isinstance(channel, SharedChannel):
+            self._connections.add(channel.connection)
         try:
             message, archive = channel.receive()
             match request := messages.decode(message):
@@ -164,7 +191,7 @@ class FirstWorker:
                 lock = held.enter_context(hold_lock(task.layout.path / "node-0.lock"))
                 with suppress(OSError):  # On a full disk, it is enough to hold it.
                     os.write(lock.fileno(), b"" if self._instance.kept else b"%d\n" % os.getpid())
-            job = Job(task, self._listener.getsockname()[1], may_run=may_run, on_call_off=self._note_change)
+            job = Job(task, self.port, may_run=may_run, on_call_off=self._note_change)
             held.callback(job.close)
             entry = self._entries[request.job] = Entry(request, archive, job, job.is_over, held.pop_all())
         self._served.add(request.job)
@@ -243,9 +270,14 @@ class FirstWorker:
         hold_s = REVISIT_S if is_sent_for else 0 if job.is_restarting else Remote(**plan.remote or {}).hold_s
         if job.task.args.storage and not (args.is_batch or job.is_restarting):
             hold_s = max(hold_s, self._began + _SHORTEST_LIFE_S - time.monotonic())
-        if plan.remote:
-            job.hold(hold_s, _BATCH_PATIENCE_S if job.task.args.is_batch and not job.is_restarting else math.inf)
         code = 0 if is_sent_for or not plan.remote else EXIT_CODES.get(job.status, TERMINATED)
+        deadline = time.monotonic() + hold_s
+        if self._move_to_holder(job, deadline):
+            # For any other code, such an instance would be started again for minutes, with its GPUs.
+            return self._close(0 if args.is_restarted or self._plan.is_pool else code)
+        if plan.remote:
+            is_in_haste = job.task.args.is_batch and not job.is_restarting
+            job.hold(max(0, deadline - time.monotonic()), _BATCH_PATIENCE_S if is_in_haste else math.inf)
         if self._plan.is_pool:
             self._let_go(job, code)
         elif job.is_restarting:
@@ -254,6 +286,24 @@ class FirstWorker:
             if job.is_released and args.storage:
                 shutil.rmtree(args.storage, ignore_errors=True)
             self._close(code)
+        return None
+
+    def _move_to_holder(self, job: Job, deadline: float) -> bool:
+        """Try until the `deadline` to leave a job that nobody fetches with the holder. Returns whether that has it."""
+
+        def leaves() -> bool:
+            with self._changed:
+                if job.is_released or job.is_being_fetched(QUIET_S):
+                    return False
+                self._close(0)  # The holder must not answer for a warm worker that has gone on to another job.
+                return True
+
+        holder, version = self._holder, os.urandom(8).hex()
+        while holder and deadline - time.monotonic() > QUIET_S and not job.await_release(QUIET_S):
+            is_unwanted = not job.is_being_fetched(QUIET_S)
+            if is_unwanted and holder.deposit(self._layout, [job.task.layout], State(job.status), version, leaves):
+                return True
+        return False
 
     def _let_go(self, job: Job, code: int) -> None:
         """Forget a warm worker's job. If nobody has fetched it, the worker leaves, and its exit code says why."""

@@ -10,6 +10,7 @@ from contextlib import suppress
 from ..folder import disk
 from ..folder.cache import Cache
 from ..protocol import ahead, checkpoints, event_files, messages, network, transfer
+from ..protocol.connection import SharedChannel
 from ..protocol.tunnels import Switchboard
 from ..protocol.wire import Channel, GoneError, Message
 from ..status import Status
@@ -101,6 +102,16 @@ class Job:
     def release(self) -> None:
         self.is_released = True
         self._note_change()
+
+    def is_being_fetched(self, patience_s: float) -> bool:
+        """Tell whether a caller that takes the results has been heard within that time."""
+        heard = (each.connection.heard_at for each in list(self._collectors) if isinstance(each, SharedChannel))
+        return time.monotonic() - self._collected_at < patience_s or any(time.time() - at < patience_s for at in heard)
+
+    def await_release(self, seconds: float) -> bool:
+        """Wait for at most that long. Returns whether the job has been released, or its worker told to leave."""
+        with self._changed:
+            return self._changed.wait_for(lambda: self.is_released or self._is_leaving, seconds)
 
     def hold(self, seconds: float, patience_s: float = math.inf) -> None:
         """Stay until released. Past `seconds`, or once told to leave, a caller that collects gets `patience_s` more."""

@@ -62,6 +62,10 @@ def _run(args: WorkerArgs) -> int:
         from .other import OtherWorker
 
         return OtherWorker(args, layout, plan).run()
+    if plan.is_holder:
+        from .holder import Holder
+
+        return Holder(args, layout, plan).run()
     if plan.is_pool and plan.session:
         from ..session.worker import SessionWorker
 
