@@ -11,6 +11,7 @@ from ..jobs.folder import JobFolder
 from ..options.spec import JobSpec, Option, all_options, names_in
 from ..runtime.protocol.wire import Stream
 from ..runtime.status import Status
+from .capacity import Capacity
 from .instance_layout import InstanceLayout
 
 _NEED_NO_BACKEND = names_in("Variables", "Watching") | {
@@ -98,7 +99,7 @@ class Backend(ABC):
 
     @abstractmethod
     def start(self, folder: JobFolder, secrets: dict[str, str]) -> None:
-        """Start the agents and return without waiting for them. `secrets` are for their environment only.
+        """Start the workers and return without waiting for them. `secrets` are for their environment only.
 
         If it raises or is cut off, `remove` is called. For another attempt, it is called again after `remove`.
         """
@@ -119,6 +120,45 @@ class Backend(ABC):
     def check(self) -> list[Finding]:
         """Tell whether jobs can run here."""
 
+    def replace(self, folder: JobFolder) -> bool:
+        """Start only the dead instances again, for a retry. With False, all are removed and started anew."""
+        return False
+
+    def revive(self, folder: JobFolder) -> bool:
+        """If an ended lead's folder has outlived it, start a worker of this release to hand it over, and say so."""
+        return False
+
+    def release(self, folder: JobFolder) -> None:
+        """Let go of the instances of a job that has ended in good order."""
+        self.remove(folder)
+
+    def prepare(self, folder: JobFolder, secrets: dict[str, str]) -> list[dict[str, str]] | None:
+        """Do for a job in warm instances or a session what `start` does for others, and an instance cannot.
+
+        The local backend returns each node's environment variables.
+        """
+        return None
+
+    def place(self) -> str:
+        """Name the engine or cluster that `start` would now use."""
+        return self.spec.backend
+
+    def capacity(self) -> Capacity:
+        """Count the GPUs of its place, now."""
+        return Capacity(self.spec.backend, None, [f"The {self.spec.backend} backend does not count its GPUs."])
+
+    def volumes(self) -> list[dict[str, Any]]:
+        """List those that `--data` can mount, each with its `name` first."""
+        return []
+
+    def flags_elsewhere(self, folder: JobFolder) -> list[str]:
+        """Give the options with which a command on another machine finds the job."""
+        return []
+
+    def tidy(self, older_than_s: float) -> bool:
+        """Remove the caches of its place that have been unused for that long. Returns whether anything is left."""
+        return False
+
     @cached_property
     def notebook_folder(self) -> Path:
         """What relative paths in the options go by."""
@@ -126,7 +166,7 @@ class Backend(ABC):
 
     @property
     def is_remote(self) -> bool:
-        """Whether its agents have folders of their own."""
+        """Whether its workers have folders of their own."""
         return not self.layout.shares_files
 
     @property

@@ -1,31 +1,11 @@
-"""What a backend may be able to do besides its six methods. Having the methods is enough; nothing is inherited."""
+"""The features that only some backends have. Having the methods is enough; nothing is inherited."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any, Protocol, runtime_checkable
+from typing import Protocol, runtime_checkable
 
 from ..jobs.folder import JobFolder, Record
 from ..runtime.protocol.wire import Stream
-from .base import Backend
-from .capacity import Capacity
-
-
-@runtime_checkable
-class ReplacesInstances(Protocol):
-    def replace(self, folder: JobFolder) -> bool:
-        """Start only the dead instances again, for a retry. With False, all are removed and started anew."""
-
-
-@runtime_checkable
-class Revives(Protocol):
-    def revive(self, folder: JobFolder) -> bool:
-        """If an ended lead's folder has outlived it, start an agent that hands it over, and return True."""
-
-
-@runtime_checkable
-class Releases(Protocol):
-    def release(self, folder: JobFolder) -> None:
-        """Called in place of `remove` when the job has ended in good order, so its instances are fit for another."""
 
 
 @runtime_checkable
@@ -65,30 +45,9 @@ class LabelsInstances(Protocol):
 
 
 @runtime_checkable
-class Tidies(Protocol):
-    def tidy(self, older_than_s: float) -> bool:
-        """Remove the caches of its place that have been unused for that long. Returns whether anything is left."""
-
-
-@runtime_checkable
-class Prepares(Protocol):
-    def prepare(self, folder: JobFolder, secrets: dict[str, str]) -> list[dict[str, str]] | None:
-        """Do for a job in warm instances or a session what `start` does for others, and an instance cannot.
-
-        The local backend returns each node's environment variables.
-        """
-
-
-@runtime_checkable
 class StartsSweeps(Protocol):
     def start_sweep(self, folders: list[JobFolder], name: str, secrets: dict[str, str]) -> None:
         """Start all trials as one, of which `--max-parallel` run at a time. `start` is still called for each."""
-
-
-@runtime_checkable
-class IsReachedElsewhere(Protocol):
-    def flags_elsewhere(self, folder: JobFolder) -> list[str]:
-        """Give the options with which a command on another machine finds the job."""
 
 
 @runtime_checkable
@@ -98,12 +57,6 @@ class ReachesPods(Protocol):
 
     def connect_to_pod(self, name: str, port: int) -> Stream:
         """Open a stream to a port of that pod, which may be silent for any time."""
-
-
-@runtime_checkable
-class HasVolumes(Protocol):
-    def volumes(self) -> list[dict[str, Any]]:
-        """List those that `--data` can mount, each with its `name` first."""
 
 
 @dataclass(frozen=True)
@@ -118,29 +71,3 @@ class Runtime:
 class HasRuntimes(Protocol):
     def runtimes(self) -> list[Runtime]:
         """List those that `--runtime` can name."""
-
-
-@runtime_checkable
-class HasPlaces(Protocol):
-    def place(self) -> str:
-        """Name the engine or cluster that `start` would now use."""
-
-
-@runtime_checkable
-class CountsGpus(Protocol):
-    def capacity(self) -> Capacity:
-        """Count the GPUs of its place, now."""
-
-
-def place_of(backend: Backend) -> str:
-    return backend.place() if isinstance(backend, HasPlaces) else backend.spec.backend
-
-
-def prepare(backend: Backend, folder: JobFolder, secrets: dict[str, str]) -> list[dict[str, str]] | None:
-    return backend.prepare(folder, secrets) if isinstance(backend, Prepares) else None
-
-
-def capacity_of(backend: Backend) -> Capacity:
-    if isinstance(backend, CountsGpus):
-        return backend.capacity()
-    return Capacity(backend.spec.backend, None, [f"The {backend.spec.backend} backend does not count its GPUs."])

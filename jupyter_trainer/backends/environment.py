@@ -14,7 +14,6 @@ from ..errors import OptionError, TrainerError
 from ..jobs.folder import JobFolder
 from ..runtime.folder.layout import load_if_there, save
 from .base import Backend
-from .capabilities import place_of
 
 _KERNEL_ONLY = ("JPY_", "KERNEL_", "PYDEVD_", "IPYKERNEL_", "MPLBACKEND")
 _NEVER_SECRET = {
@@ -91,7 +90,7 @@ def check_place(folder: JobFolder, backend: Backend) -> None:
 def _place(backend: Backend) -> str:
     if backend.layout.inherits_environment:
         return f"{socket.gethostname()} in {os.path.realpath(sys.prefix)}"
-    return place_of(backend)
+    return backend.place()
 
 
 def _digest(folder: JobFolder, name: str, value: str) -> str:

@@ -13,7 +13,7 @@ from ..jobs.diagnostics import catching_faults
 from ..options.spec import JobSpec, names_in
 from ..runtime.folder.layout import write_atomically
 from . import backend_class, covers
-from .capabilities import LabelsInstances, Tidies
+from .capabilities import LabelsInstances
 
 _log = logging.getLogger(__name__)
 
@@ -66,7 +66,7 @@ def _remove_in(spec: JobSpec, older_than_s: float) -> bool:
     known = {each.record.id for each in stored} | {path.stem for path in _places().glob("*.spared")}
     for job_id in found - known:
         backend.remove_labelled(job_id)
-    has_caches = isinstance(backend, Tidies) and backend.tidy(older_than_s)
+    has_caches = backend.tidy(older_than_s)
     return has_caches or any(each.spec.backend == spec.backend for each in stored)
 
 

@@ -11,7 +11,6 @@ from typing import Any
 from filelock import FileLock
 
 from ..backends import backend_class
-from ..backends.capabilities import capacity_of, place_of
 from ..backends.capacity import Capacity, Machine
 from ..errors import TrainerError
 from ..jobs import home
@@ -26,14 +25,14 @@ _COUNTS = ("total", "allocated", "free")
 
 def measure(spec: JobSpec) -> dict[str, Any]:
     """Ask the backend now. Raises `TrainerError` if it is out of reach."""
-    return _facts(capacity_of(backend_class(spec.backend)(spec)))
+    return _facts(backend_class(spec.backend)(spec).capacity())
 
 
 def shared(spec: JobSpec) -> dict[str, Any]:
     """The latest count by anyone, or a new one when that is due. Trouble makes the counts unknown."""
     backend = backend_class(spec.backend)(spec)
     try:
-        key = hashlib.sha256(f"{place_of(backend)} {spec.gpu_resource}".encode()).hexdigest()[:16]
+        key = hashlib.sha256(f"{backend.place()} {spec.gpu_resource}".encode()).hexdigest()[:16]
     except TrainerError as error:
         return _facts(Capacity(spec.backend, None, [str(error)]))
     path = home.private_folder("gpus") / f"{key}.json"
@@ -44,7 +43,7 @@ def shared(spec: JobSpec) -> dict[str, Any]:
                 return dict(kept["facts"])
         began = time.monotonic()
         try:
-            facts = _facts(capacity_of(backend))
+            facts = _facts(backend.capacity())
         except TrainerError as error:
             facts = _facts(Capacity(spec.context or spec.backend, None, [str(error)]))
         fresh_s = min(max(FRESH_S, _REST * (time.monotonic() - began)), 60)

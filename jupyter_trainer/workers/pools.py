@@ -18,7 +18,7 @@ from typing import Any
 from filelock import FileLock
 
 from ..backends import Backend, Observation, backend_of, bundle
-from ..backends.capabilities import Introduces, Revives, prepare
+from ..backends.capabilities import Introduces
 from ..errors import OptionError, TrainerError
 from ..jobs import home
 from ..jobs.diagnostics import catching_faults
@@ -123,9 +123,9 @@ class PooledBackend(ReusingBackend):
         if not self.layout.shares_files:
             folder.entered.unlink(missing_ok=True)
             self._lease(folder, secrets)
-            prepare(self._inner, folder, secrets)
+            self._inner.prepare(folder, secrets)
             return
-        environments = prepare(self._inner, folder, secrets)  # First, as it raises if no GPU is free.
+        environments = self._inner.prepare(folder, secrets)  # First, as it raises if no GPU is free.
         while True:
             pool, is_new = self._lease(folder, secrets)
             try:
@@ -177,9 +177,7 @@ class PooledBackend(ReusingBackend):
 
     def revive(self, folder: JobFolder) -> bool:
         pool = _pool_of(folder)
-        if not pool or not folder.entered.exists() or not isinstance(backend := pool.backend, Revives):
-            return False
-        return backend.revive(pool)
+        return bool(pool and folder.entered.exists() and pool.backend.revive(pool))
 
     def introduce(self, folder: JobFolder, other: JobFolder) -> str | None:
         pool = _pool_of(folder)

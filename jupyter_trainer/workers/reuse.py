@@ -5,7 +5,6 @@ from functools import cached_property
 from typing import Any
 
 from ..backends import Backend, Finding, InstanceLayout, Observation, backend_of, remote
-from ..backends.capabilities import place_of
 from ..jobs.folder import JobFolder
 from ..runtime.protocol import messages
 from ..runtime.protocol.wire import Channel, GoneError, Stream
@@ -36,7 +35,7 @@ class ReusingBackend(Backend):
         return False
 
     def place(self) -> str:
-        return place_of(self._inner)
+        return self._inner.place()
 
     def render(self, name: str) -> list[dict[str, Any]]:
         return self._inner.render(name)

@@ -8,7 +8,6 @@ from dataclasses import asdict
 from typing import Any
 
 from ..backends import Backend, Observation, backend_of
-from ..backends.capabilities import Revives
 from ..backends.resuming import resuming
 from ..errors import TrainerError
 from ..jobs import home
@@ -121,7 +120,7 @@ def _call_or_revive(session: SessionFolder) -> Channel:
         with catching_faults(session):
             seen = backend.inspect(session)
             if seen.is_over and not has_revived:
-                has_revived = isinstance(backend, Revives) and backend.revive(session)
+                has_revived = backend.revive(session)
                 if not has_revived:
                     raise TrainerError("its instances have been removed, with what they had saved")
                 releases.note_revived(session)

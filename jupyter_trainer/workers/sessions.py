@@ -4,7 +4,6 @@ from contextlib import suppress
 from dataclasses import asdict, replace
 
 from ..backends import Observation, backend_of, environment
-from ..backends.capabilities import Revives, prepare
 from ..errors import TrainerError
 from ..jobs.folder import JobFolder
 from ..jobs.sessions import SessionFolder, session_of
@@ -47,7 +46,7 @@ class SessionBackend(ReusingBackend):
 
     def start(self, folder: JobFolder, secrets: dict[str, str]) -> None:
         session = self._join(folder, secrets)
-        environments = prepare(self._inner, folder, secrets)
+        environments = self._inner.prepare(folder, secrets)
         try:
             if self.layout.shares_files:
                 self._queue_here(folder, environments)
@@ -92,7 +91,7 @@ class SessionBackend(ReusingBackend):
         session = session_of(folder)
         if not (session.about.ending and _may_have_results(session, folder)):
             return False
-        return isinstance(backend := backend_of(session), Revives) and backend.revive(session)
+        return backend_of(session).revive(session)
 
     def replace(self, folder: JobFolder) -> bool:
         """Make the session's instances anew, after a false start. No other loss is retried."""

@@ -20,7 +20,6 @@ from filelock import BaseFileLock, Timeout
 from .. import console
 from ..backends import environment
 from ..backends.base import Backend, Observation
-from ..backends.capabilities import Releases, ReplacesInstances, Revives
 from ..errors import JobNotFoundError, TrainerError
 from ..jobs import diagnostics, home
 from ..jobs.folder import JobFolder
@@ -67,7 +66,7 @@ class Supervisor:
         self._seen: Observation | None = None
         self._mirror: Mirror | None = None
         self._watches = Stopwatches()
-        self._can_revive, self._has_revived, self._cause_of_death = isinstance(backend, Revives), False, ""
+        self._can_revive, self._has_revived, self._cause_of_death = True, False, ""
         self._last_trouble: Trouble | None = None
         self._has_launched, self._shown_at = False, 0.0
         self._unstarted_at = 0.0
@@ -331,7 +330,7 @@ class Supervisor:
                 with Journal(folder.journal) as journal:
                     journal.append({"kind": "note", "text": self._seen.loss})
             folder.restarting.touch()
-        if not (isinstance(backend, ReplacesInstances) and backend.replace(folder)):
+        if not backend.replace(folder):
             backend.remove(folder)
             environment.check_place(folder, backend)
             variables = environment.recall(folder)
@@ -341,7 +340,6 @@ class Supervisor:
         self._watches = Stopwatches()
 
     def _revive(self) -> None:
-        assert isinstance(self._backend, Revives)
         self._disconnect()
         self._cause_of_death = self._cause_of_death or (self._seen.failure if self._seen else "")
         if self._backend.revive(self._folder):
@@ -397,9 +395,7 @@ class Supervisor:
             for partial in (*folder.path.glob("*.arriving"), *folder.data.glob("*.arriving")):
                 disk.remove_tree(partial) if partial.is_dir() else partial.unlink()
             if is_asked or not (folder.spec.keep_instances and state.started):
-                self._remove_instances(
-                    backend.release if is_in_order and isinstance(backend, Releases) else backend.remove
-                )
+                self._remove_instances(backend.release if is_in_order else backend.remove)
         self._write(state)
         folder.verdict.unlink(missing_ok=True)
         raise _DoneError

@@ -74,6 +74,17 @@ def test_format_1_with_bundles_in_pieces_opens_whole(home, kernel, archive, coun
     assert kernel.value(facts) == [count, [count - 1, "tag", 0], True, 1100, [1099, ["tag"]]]
 
 
+@pytest.mark.parametrize("use", ["%train fetch weights run", "%%train --session kept\nweights, run = weights, run"])
+def test_format_1_saved_session_opens_whole(home, kernel, use):
+    """The local session has kept an array and a dict that holds a view of it, and was then ended."""
+    shutil.unpack_archive(FORMATS / "1-session.zip", home)
+    (row,) = kernel.command("sessions")
+    assert (row["status"], sorted(each["name"] for each in row["kept"])) == ("Saved", ["run", "weights"])
+    assert not kernel.run(use).warnings
+    kernel.run("weights[1] = -1")
+    assert kernel.value("[weights[:3].tolist(), run['odd'][:2].tolist(), run['loss']]") == [[0, -1, 2], [-1, 3], 0.25]
+
+
 def test_newer_format_is_named_and_left_as_it_is(jobs, kernel):
     (jobs / "trained/job.json").write_text('{"format": 2, "title": "with other fields"}')
     (jobs / "trained/status.json").write_text('{"status": "Hibernating"}')

@@ -185,15 +185,17 @@ def test_unfetched_results_open_from_the_ended_instance(old_kernel, kernel, back
     ],
     indirect=["backend"],
 )
-def test_instance_that_holds_its_results_is_left_for_its_release(old_kernel, kernel, home, release, options):
+def test_held_results_are_left_for_their_release(old_kernel, kernel, new_server, home, release, options):
     leave_running(old_kernel(release), f"%%train --name night {options}\nprint('one'); time.sleep(2); {TRAINING}")
     record = json.loads((path := home / "jobs/night/job.json").read_text())
     path.write_text(json.dumps(record | {"options": record["options"] | {"start_timeout": 0.1}}))
+    server = new_server()
+    eventually(lambda: EARLIER in str(server.call("jobs")))
     refusal = kernel.refusal("%train attach night")
     assert (EARLIER in refusal, "`jupyter trainer attach night`" in refusal) == (True, True)
     assert "only that release can stop it" in kernel.refusal("%train stop night")
-    kernel.run("%train clean --all\n%train clean --all")
-    kernel.run("%%train --name other --keep-warm 1 --gpus 0\n1")
+    kernel.run("%train clean --all")
+    kernel.run("%%train --name other --keep-warm 1\n1")
     assert listed(kernel) == [("night", "Running"), ("other", "Complete")]
     assert old_kernel(release).run("!jupyter trainer attach night").stdout.split()[:2] == ["one", "two"]
     assert_opens_whole(kernel, kernel.attempt("%train attach night"))

@@ -8,7 +8,19 @@ from jupyter_trainer.backends import Observation
 from jupyter_trainer.runtime.folder.state import State
 from jupyter_trainer.runtime.retries import RetryPolicy
 from jupyter_trainer.runtime.status import Status
-from jupyter_trainer.workers.decide import Cause, End, Facts, NewLead, StandAside, Step, Trouble, Wait, Waited, decide
+from jupyter_trainer.workers.decide import (
+    Cause,
+    End,
+    Facts,
+    NewLead,
+    OtherRelease,
+    StandAside,
+    Step,
+    Trouble,
+    Wait,
+    Waited,
+    decide,
+)
 from jupyter_trainer.workers.phase import EndRequest, Phase
 
 STARTING = Facts(phase=Phase.STARTING, policy=RetryPolicy(0, 2), start_timeout_s=100, hold_s=1000)
@@ -27,6 +39,13 @@ DONE = State(Status.COMPLETE, started=1, ended=2)
 
 PASSING, PERMANENT = Trouble(Cause.PASSING, "Refused"), Trouble(Cause.PERMANENT, "Forbidden")
 NOT_HERE = Trouble(Cause.NOT_HERE, "It lacks TOKEN.")
+
+EARLIER = OtherRelease(explanation="Not ours.", explanation_of_loss="Not ours to retry.")
+THEIRS, THEIRS_TO_RETRY = StandAside("Not ours."), StandAside("Not ours to retry.")
+OLD, ON_HOST, NEWER, REVIVED = (
+    {"other_release": replace(EARLIER, **facts), "can_revive": True}
+    for facts in ({}, {"results_will_come": True}, {"is_newer": True}, {"is_revived": True})
+)
 
 
 def row(name, expected, job, seen=None, lead=NEW, waited=None, trouble=None, **facts):
@@ -122,6 +141,19 @@ TABLE = [
     row("another's environment", StandAside("It lacks TOKEN."), RESTARTING, trouble=NOT_HERE),
     row("nobody has it", TOO_LATE, RESTARTING, waited={"in_trouble": 101}, trouble=NOT_HERE),
     row("old pods are leaving", Wait("Starting again. Refused"), RESTARTING, trouble=PASSING),
+    # Another release has started it.
+    row("earlier, up", THEIRS, RUNNING, UP, BEGUN, **OLD),
+    row("earlier, on a host", StandAside("Not ours.", is_stuck=False), RUNNING, UP, BEGUN, **ON_HOST),
+    row("earlier, late", THEIRS, STARTING, PENDING, NEW, {"for_lead": 101}, **OLD),
+    row("earlier, limping", THEIRS, RUNNING, LIMPING, BEGUN, {"with_failure": 99, "in_silence": 99}, **OLD),
+    row("earlier, in trouble", StandAside("Forbidden"), STARTING, UP, NEW, {"in_trouble": 2}, PERMANENT, **OLD),
+    row("earlier, ended", Step.REVIVE, RUNNING, LEFT, BEGUN, **OLD, **RETRIES),
+    row("earlier, lost", THEIRS_TO_RETRY, RUNNING, GONE, BEGUN, **OLD, **RETRIES),
+    row("earlier, restarting", THEIRS_TO_RETRY, RESTARTING, waited={"in_trouble": 101}, trouble=NOT_HERE, **OLD),
+    row("earlier, deleted", End(Status.STOPPED, "Stopped on request"), RUNNING, end_request=EndRequest(), **OLD),
+    row("earlier, revived", Step.SYNC, RUNNING, UP, BEGUN, **REVIVED),
+    row("earlier, reader lost", Step.REVIVE, RUNNING, GONE, BEGUN, **REVIVED, **RETRIES),
+    row("newer, ended", THEIRS, RUNNING, LEFT, BEGUN, **NEWER),
 ]
 
 

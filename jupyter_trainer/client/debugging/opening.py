@@ -5,7 +5,6 @@ import time
 from contextlib import suppress
 from pathlib import Path, PurePosixPath
 
-from ...backends.capabilities import IsReachedElsewhere
 from ...errors import OptionError, TrainerError
 from ...runtime.folder.state import State
 from ...runtime.protocol.wire import Message
@@ -82,7 +81,7 @@ def _session(lead: LeadCalls, rank: int, facts: Message, local_port: int) -> Deb
         folder.cell.write_text(lead.cell(), encoding="utf-8", newline="\n")
     notebooks = Path.cwd() if record.is_adopted else Path(record.folder)
     work = notebooks if lead.backend.is_remote else Path(facts["work"])
-    where = lead.backend.flags_elsewhere(folder) if isinstance(lead.backend, IsReachedElsewhere) else []
+    where = lead.backend.flags_elsewhere(folder)
     chosen = ["--rank", str(rank)] if folder.spec.world_size > 1 else []
     return DebugSession(
         f"The debugger of job {folder.name}, rank {rank}," if chosen else f"The debugger of job {folder.name}",

@@ -5,7 +5,6 @@ from dataclasses import replace
 
 from ... import backends, console
 from ...backends.base import Finding
-from ...backends.capabilities import HasVolumes
 from ...client.submitting import trial
 from ...errors import OptionError, TrainerError
 from ...jobs.diagnostics import catching_faults
@@ -43,7 +42,7 @@ def _data(call: Call) -> None:
     """Show the volumes that --data can mount."""
     spec = config.resolve(call.options)
     backend = backends.backend_class(spec.backend)(spec)
-    rows = backend.volumes() if isinstance(backend, HasVolumes) else []
+    rows = backend.volumes()
     listing = tables.table([key.upper() for row in rows[:1] for key in row], [list(row.values()) for row in rows])
     call.answer(rows, lambda: listing or f"The {spec.backend} backend has no volumes here. -b chooses another.")
 
