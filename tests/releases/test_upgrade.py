@@ -71,7 +71,8 @@ def is_over(worker):
 
 
 def listed(kernel):
-    return [(job["name"], job["status"]) for job in kernel.command("list")]
+    """A cluster also lists the jobs of the tests that run beside this one."""
+    return [(job["name"], job["status"]) for job in kernel.command("list") if job["name"] in ("night", "later")]
 
 
 def assert_opens_whole(kernel, cell):
@@ -87,14 +88,25 @@ def test_stored_job_opens_with_values_of_the_runtimes_own(old_kernel, kernel, re
         "%%train --name stored\nlines = !echo a\nstatus, error, job, report = Status.FAILED, TrainerError('e'), "
         "this_job, this_job.report\nshow = display\nfrom IPython.display import clear_output as clear"
     )
-    old.run("%%train --name swept --sweep rate=[1,2] --as sweep\n1")
     old.run("stored = jupyter_trainer.TrainerClient().get_job('stored'); stored.inspect(); state = stored.state()")
-    old.run("%%train --name state\nstate.reason = 'changed'; handles = [stored, sweep]")
+    old.run("%%train --name state\nstate.reason = 'changed'; handles = [stored]")
     assert not kernel.run("%train pull stored\n%train pull state").warnings
     facts = "[status.is_final, lines.s, str(error), job.rank, callable(report), callable(show), callable(clear)]"
     assert kernel.value(facts) == [True, "a", "e", 0, True, True, True]
-    facts = "[state.reason, state.status, handles[0].status, [each.status for each in handles[1].jobs]]"
-    assert kernel.value(facts) == ["changed", "Complete", "Complete", ["Complete"] * 2]
+    assert kernel.value("[state.reason, state.status, handles[0].status]") == ["changed", "Complete", "Complete"]
+
+
+@pytest.mark.backends("folders")
+def test_stored_job_opens_with_handles_of_other_jobs(old_kernel, kernel):
+    old = old_kernel(SECOND)
+    old.run("%%train -b local --sweep rate=[1,2] --as sweep\n1")
+    old.run("%%train --name warm --keep-warm 1\n1")
+    old.run("%%train -b local --name kept --session s\n1")
+    old.run("from jupyter_trainer import TrainerClient; jobs = [*map(TrainerClient().get_job, ['warm', 'kept'])]")
+    old.run("[job.inspect() for job in jobs]")
+    old.run("%%train -b local --name handles\nhandles = [sweep, *jobs]")
+    assert not kernel.run("%train pull handles").warnings
+    assert kernel.value("[[row['rate'] for row in handles[0].table()], handles[1].status]") == [[1, 2], "Complete"]
 
 
 def test_file_from_save_opens(old_kernel, kernel):
@@ -171,7 +183,7 @@ def test_unfetched_results_open_from_the_ended_instance(old_kernel, kernel, back
     eventually(lambda: is_over(worker))
     label = f"jupyter-trainer/id={worker.record.id}"
     cell = kernel.attempt("%train attach night")
-    cell.stdout = cell.stdout.replace("[0] ", "")
+    cell.stdout = cell.stdout.replace("[rank 0] ", "")
     assert_opens_whole(kernel, cell)
     eventually(lambda: not leftovers(backend, label))
 
@@ -195,8 +207,8 @@ def test_held_results_are_left_for_their_release(old_kernel, kernel, new_server,
     assert (EARLIER in refusal, "`jupyter trainer attach night`" in refusal) == (True, True)
     assert "only that release can stop it" in kernel.refusal("%train stop night")
     kernel.run("%train clean --all")
-    kernel.run("%%train --name other --keep-warm 1\n1")
-    assert listed(kernel) == [("night", "Running"), ("other", "Complete")]
+    kernel.run("%%train --name later --keep-warm 1\n1")
+    assert listed(kernel) == [("night", "Running"), ("later", "Complete")]
     assert old_kernel(release).run("!jupyter trainer attach night").stdout.split()[:2] == ["one", "two"]
     assert_opens_whole(kernel, kernel.attempt("%train attach night"))
 
