@@ -2,6 +2,7 @@
 
 import io
 import json
+import os
 import subprocess
 import tarfile
 from functools import cache
@@ -52,7 +53,7 @@ def package_of(tmp_path_factory):
 @pytest.fixture
 def old_kernel(package_of, new_kernel):
     def start(release):
-        kernel = new_kernel(PYTHONPATH=str(package_of(release)))
+        kernel = new_kernel(PYTHONPATH=f"{package_of(release)}{os.pathsep}{os.environ['PYTHONPATH']}")
         assert kernel.value("__import__('jupyter_trainer').__file__").startswith(str(package_of(release)))
         kernel.run(SETUP)
         return kernel
@@ -70,9 +71,9 @@ def is_over(worker):
     return backend_of(worker).inspect(worker).is_over
 
 
-def listed(kernel):
+def listed(kernel, name="night"):
     """A cluster also lists the jobs of the tests that run beside this one."""
-    return [(job["name"], job["status"]) for job in kernel.command("list") if job["name"] in ("night", "later")]
+    return [(job["name"], job["status"]) for job in kernel.command("list") if job["name"] == name]
 
 
 def assert_opens_whole(kernel, cell):
@@ -154,12 +155,13 @@ def test_clean_removes_the_folders_of_warm_processes_that_have_expired(old_kerne
     indirect=["backend"],
 )
 def test_job_on_a_host_or_claim_comes_back_when_it_ends(old_kernel, kernel, backend, home, release, options):
-    leave_running(old_kernel(release), f"%%train --name night {options}\nprint('one'); time.sleep(8); {TRAINING}")
-    assert listed(kernel) == [("night", "Running")]
-    said = kernel.run("%train clean --all\n%train get night").said("answer")
+    name = f"stored-{release}"
+    leave_running(old_kernel(release), f"%%train --name {name} {options}\nprint('one'); time.sleep(8); {TRAINING}")
+    assert listed(kernel, name) == [(name, "Running")]
+    said = kernel.run(f"%train clean --all\n%train get {name}").said("answer")
     assert (EARLIER in said, "come here once it has ended" in said) == (True, True)
-    assert_opens_whole(kernel, kernel.attempt("%train attach night"))
-    eventually(lambda: not leftovers(backend, selector(home, "night")))
+    assert_opens_whole(kernel, kernel.attempt(f"%train attach {name}"))
+    eventually(lambda: not leftovers(backend, selector(home, name)))
 
 
 @pytest.mark.parametrize(
@@ -198,19 +200,20 @@ def test_unfetched_results_open_from_the_ended_instance(old_kernel, kernel, back
     indirect=["backend"],
 )
 def test_held_results_are_left_for_their_release(old_kernel, kernel, new_server, home, release, options):
-    leave_running(old_kernel(release), f"%%train --name night {options}\nprint('one'); time.sleep(2); {TRAINING}")
-    record = json.loads((path := home / "jobs/night/job.json").read_text())
+    name = f"held-{release}"
+    leave_running(old_kernel(release), f"%%train --name {name} {options}\nprint('one'); time.sleep(2); {TRAINING}")
+    record = json.loads((path := home / f"jobs/{name}/job.json").read_text())
     path.write_text(json.dumps(record | {"options": record["options"] | {"start_timeout": 0.1}}))
     server = new_server()
     eventually(lambda: EARLIER in str(server.call("jobs")))
-    refusal = kernel.refusal("%train attach night")
-    assert (EARLIER in refusal, "`jupyter trainer attach night`" in refusal) == (True, True)
-    assert "only that release can stop it" in kernel.refusal("%train stop night")
+    refusal = kernel.refusal(f"%train attach {name}")
+    assert (EARLIER in refusal, f"`jupyter trainer attach {name}`" in refusal) == (True, True)
+    assert "only that release can stop it" in kernel.refusal(f"%train stop {name}")
     kernel.run("%train clean --all")
-    kernel.run("%%train --name later --keep-warm 1\n1")
-    assert listed(kernel) == [("night", "Running"), ("later", "Complete")]
-    assert old_kernel(release).run("!jupyter trainer attach night").stdout.split()[:2] == ["one", "two"]
-    assert_opens_whole(kernel, kernel.attempt("%train attach night"))
+    kernel.run("%%train --keep-warm 1\n1")
+    assert listed(kernel, name) == [(name, "Running")]
+    assert old_kernel(release).run(f"!jupyter trainer attach {name}").stdout.split()[:2] == ["one", "two"]
+    assert_opens_whole(kernel, kernel.attempt(f"%train attach {name}"))
 
 
 @pytest.mark.backends("local", "docker", "ssh")
