@@ -27,7 +27,9 @@ class _Finder:
 
     def exec_module(self, module: ModuleType) -> None:
         package, _, inner = module.__name__.partition(".")
-        sys.modules[module.__name__] = import_module(f"{package}.{_MOVED[inner]}")
+        moved = sys.modules[module.__name__] = import_module(f"{package}.{_MOVED[inner]}")
+        if inner == "backends.sessions":
+            vars(moved).update(BesideSession=moved.SessionBackend, WithinSession=moved.SessionBackend)
 
 
 def install() -> None:
