@@ -4,11 +4,11 @@ The widget hides that line while it lives. Otherwise the JupyterLab extension tu
 that is over before anyone could watch it gets only the line.
 """
 
-import sys
 import threading
 import time
 from contextlib import suppress
 from html import escape
+from importlib import import_module
 from typing import Any
 
 from .. import console
@@ -45,10 +45,14 @@ def pull_for_button(name: str, job_id: str) -> None:
     print("\n".join(said))
 
 
+def prepare() -> None:
+    """Import ipywidgets, which takes about as long as a kernel's first job needs to start."""
+    if console.has_front_end():
+        import_module(".widgets", __package__)
+
+
 def is_over_at_once(job: Job) -> bool:
     """Give a job that has just been started a moment to end."""
-    if f"{__package__}.widgets" not in sys.modules and console.has_front_end():
-        return False  # That import is slow, and is best made while the first job starts.
     deadline = time.monotonic() + _UNSEEN_S
     while not job.folder.state().status.is_final:
         if time.monotonic() > deadline:

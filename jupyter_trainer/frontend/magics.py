@@ -101,6 +101,7 @@ def _run_cell(shell: Any, line: str, cell: str) -> Any:
     if unread := [name for name in choices if name not in {*payload.needs.certain, *payload.needs.possible}]:
         console.warn(f"The cell never reads the {', '.join(unread)} that --sweep sets, so its trials may all be alike.")
     submission.take_cell(payload)
+    submission.while_launching = cards.prepare
     if spec.dry_run:
         return console.answer(dry_run.describe(submission))
     # From here on there may be a job, which an interrupt must never leave running unannounced.
@@ -142,6 +143,7 @@ def _run_in_session(title: str, given: dict[str, Any], source: Source, shell: An
         submission = SessionSubmission(title, given, namespace, lambda spec: _fitted(spec, source, shell))
         _fetch_for(source, submission.spec.inputs, namespace, title)
         submission.take_source(source)
+        submission.while_launching = cards.prepare
         if submission.spec.dry_run:
             return console.answer(dry_run.describe(submission))
         with interrupts.held():

@@ -25,6 +25,7 @@ RUN_ELSEWHERE = {
     "kind create": "never, as the page says",
     "server      Jupyter's": "a drawing",
     "the job's instances": "a drawing",
+    "Queued ─▶": "a drawing",
     "class FoldersBackend": "the tests of the backend `folders`",
     "project.entry-points": "the same",
     "load_large_model": "test_session_of_the_readme",
