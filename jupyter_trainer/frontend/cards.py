@@ -12,6 +12,7 @@ from importlib import import_module
 from typing import Any
 
 from .. import console
+from ..backends import backend_of
 from ..client.debugging import offers
 from ..client.job import Job
 from ..client.ports import tensorboards
@@ -19,10 +20,11 @@ from ..errors import JobNotFoundError, TrainerError
 from ..jobs import home
 from ..jobs.json_types import CardFacts
 from ..runtime.folder.state import State
+from ..workers import supervision
 from .tables import elapsed
 from .views import JobView
 
-_UNSEEN_S, _LOOK_S = 0.1, 0.001
+_UNSEEN_S, _LOOK_S = 0.1, 0.0005
 _PUSH_S, _PUSHED_LINES, _SAVED_METRICS = 0.5, 200, 6
 
 
@@ -54,10 +56,12 @@ def prepare() -> None:
 def is_over_at_once(job: Job) -> bool:
     """Give a job that has just been started a moment to end."""
     deadline = time.monotonic() + _UNSEEN_S
+    # A remote job's supervisor says when it has ended, while a local job's worker writes that itself.
+    look_s = _UNSEEN_S if backend_of(job.folder).is_remote else _LOOK_S
     while not job.folder.state().status.is_final:
         if time.monotonic() > deadline:
             return False
-        time.sleep(_LOOK_S)
+        supervision.pause(job.folder, look_s)
     return True
 
 

@@ -174,9 +174,13 @@ class Mirror:
             self._ask(messages.GetCheckpoints())
             checkpoints.receive(self._channel, self._folder.checkpoints, progress)
 
-    def fetch_results(self) -> None:
+    def fetch_results(self, on_wait: Callable[[], None]) -> None:
+        """Fetch all that the job has made. `on_wait` is called first, unless the job will be over in an instant."""
+        is_here = bool(self._small_results and transfer.take_results(*self._small_results, self._folder.path))
+        if self._news.has_checkpoints or not (is_here and self._reusing):
+            on_wait()
         self._copy_checkpoints(self._reporting("Fetching checkpoints"))
-        if not (self._small_results and transfer.take_results(*self._small_results, self._folder.path)):
+        if not is_here:
             self._ask(messages.Get())
             transfer.receive(self._channel, self._folder.path, home.cache(), self._reporting("Fetching"))
         if self._folder.data.exists():

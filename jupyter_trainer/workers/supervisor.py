@@ -13,6 +13,7 @@ import time
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import replace
+from functools import partial
 from typing import NoReturn
 
 from filelock import BaseFileLock, Timeout
@@ -363,8 +364,7 @@ class Supervisor:
             if self._seen and self._seen.is_queued and not state.started:
                 return  # The next decision puts it back in its queue.
             state.reason = self._policy.explain(cause, state.attempt)
-        self._show("Fetching its results")
-        self._mirror.fetch_results()
+        self._mirror.fetch_results(on_wait=partial(self._show, "Fetching its results"))
         # From here on, a supervisor that takes over needs nothing more from the lead.
         save(self._folder.verdict, state)
         self._conclude(state, is_in_order=self._mirror.release() and state.lost_node is None and not self._has_revived)
@@ -391,9 +391,10 @@ class Supervisor:
         self._disconnect()
         if is_asked or not self._is_visit:
             with suppress(OSError):  # On a full disk the job must still be able to end.
-                save(folder.verdict, state)
-            for partial in (*folder.path.glob("*.arriving"), *folder.data.glob("*.arriving")):
-                disk.remove_tree(partial) if partial.is_dir() else partial.unlink()
+                if not folder.verdict.exists():
+                    save(folder.verdict, state)
+            for part in (*folder.path.glob("*.arriving"), *folder.data.glob("*.arriving")):
+                disk.remove_tree(part) if part.is_dir() else part.unlink()
             if is_asked or not (folder.spec.keep_instances and state.started):
                 self._remove_instances(backend.release if is_in_order else backend.remove)
         self._write(state)

@@ -60,7 +60,7 @@ def leave() -> NoReturn:
             library.before_exit()
     unfinished.end_threads()
     atexit._run_exitfuncs()
-    for file in living(io.IOBase):
+    for file in living(io.IOBase.__base__):  # The abstract class itself is slow to test for.
         with suppress(Exception):  # Python's own exit passes over such errors too.
             file.flush()
     _flush()

@@ -1,5 +1,6 @@
 """The main function of a template. It imports libraries and forks ranks, as `templates.py` asks."""
 
+import ctypes
 import gc
 import os
 import socket
@@ -15,6 +16,9 @@ from ..protocol.wire import Channel, Message
 from ..rank import displays, link
 from ..rank import main as rank
 from . import preloading
+
+_MOST_COPIED_BYTES = 32 << 20
+_MADV_POPULATE_WRITE = 23
 
 
 def main() -> NoReturn:
@@ -74,8 +78,19 @@ def _fork(line: socket.socket, ranks_line: int) -> int:
         return int(answer.read())
 
 
+def _copy_shared_pages() -> None:
+    """Copy a small template's memory now, while nobody waits. Page by page, that takes a third of a short job."""
+    with open("/proc/self/maps", "rb") as maps:
+        spans = [[int(edge, 16) for edge in line.split()[0].split(b"-")] for line in maps if b" rw-p " in line]
+    if sum(end - start for start, end in spans) <= _MOST_COPIED_BYTES:
+        advise = ctypes.CDLL(None).madvise
+        for start, end in spans:  # Linux before 5.14 refuses, which does no harm.
+            advise(ctypes.c_void_p(start), ctypes.c_size_t(end - start), _MADV_POPULATE_WRITE)
+
+
 def _become_rank(line: socket.socket) -> NoReturn:
     preloading.reseed()
+    _copy_shared_pages()
     _, pipes, _, _ = socket.recv_fds(line, 1, 2)
     if not pipes:
         os._exit(0)
