@@ -2,6 +2,7 @@
 
 import json
 import os
+import shutil
 from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
@@ -13,6 +14,7 @@ from ..errors import JobNotFoundError, TrainerError
 from ..options.spec import OPTIONS, JobSpec, all_options
 from ..runtime.folder.layout import Entry, Layout, from_fields, save
 from ..runtime.folder.state import State
+from ..runtime.protocol import transfer
 
 FORMAT = 1
 
@@ -152,6 +154,15 @@ class JobFolder(Layout):
     def pinned(self) -> "JobFolder":
         """The same job, for long work: once it has been deleted, using any of its paths raises `JobNotFoundError`."""
         return _PinnedFolder(self)
+
+    def link_payload_of(self, other: "JobFolder") -> None:
+        """Give this folder the other's payload, which is never written again, but not its plan."""
+        for name in transfer.listing(other.path).keys() - {other.plan.name}:
+            (self.path / name).parent.mkdir(exist_ok=True)
+            try:
+                os.link(other.path / name, self.path / name)
+            except OSError:
+                shutil.copyfile(other.path / name, self.path / name)
 
     def lock(self) -> FileLock:
         """Make the lock that the process holds that is submitting or supervising the job."""

@@ -56,6 +56,10 @@ def pool_folders() -> list[JobFolder]:
     return [JobFolder(path.parent) for path in sorted((home() / "pools").glob("*/job.json"))]
 
 
+def lender_folders() -> list[JobFolder]:
+    return [JobFolder(path.parent) for path in (home() / "lenders").glob("*/job.json")]
+
+
 def fresh_name(stem: str) -> str:
     return f"{stem[:40].rstrip('-') or 'train'}-{secrets.choice('abcdefghjkmnpqrstuvwxyz')}{secrets.token_hex(2)}"
 

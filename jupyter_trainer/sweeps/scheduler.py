@@ -24,6 +24,7 @@ from ..options.spec import JobSpec
 from ..runtime import limits
 from ..runtime.status import Status
 from ..workers import supervision
+from ..workers.lenders import Lender
 from ..workers.phase import EndRequest
 from .sweep import Sweep
 
@@ -94,7 +95,7 @@ class _Scheduler:
     def __init__(self, submission: Submission, folders: list[JobFolder], lock: BaseFileLock, most: int) -> None:
         self._submission, self._waiting, self._lock, self._most = submission, list(folders), lock, most
         self._running: list[Job] = []
-        self._lender: Job | None = None
+        self._lender: Lender | None = None
 
     def run(self) -> None:
         try:
@@ -123,7 +124,7 @@ class _Scheduler:
     def _launch(self, folder: JobFolder) -> None:
         with suppress(Timeout), (lock := folder.lock()):  # Someone is stopping it, and the next turn sees that.
             if self._lender:
-                folder.lender.write_text(self._lender.name)
+                folder.lender.write_text(self._lender.folder.name)
             self._submission.launch(folder, lock)
             self._running.append(Job(folder))
             self._waiting.remove(folder)
@@ -145,15 +146,14 @@ class _Scheduler:
             self._running = [job for job in self._running if job.folder.exists and not job.status.is_final]
         return len(self._running)
 
-    def _start_lender(self, first: JobFolder) -> Job | None:
-        """A small job that lends large inputs to the trials, so that they cross the notebook's link once."""
+    def _start_lender(self, first: JobFolder) -> Lender | None:
+        """Start one if the inputs are large, and each trial would have to be sent them."""
         backend = self._submission.backend
         if not backend.is_remote or backend.layout.is_on_users_disk or first.record.bytes_sent < _LENT_BYTES:
             return None
-        return self._submission.start_lender(first, f"{self._submission.name[:42].rstrip('-')}-data")
+        return Lender(first, backend, self._submission.name)
 
     def _drop_lender(self) -> None:
         lender, self._lender = self._lender, None
-        with suppress(TrainerError, OSError):  # It ends at its own --timeout.
-            if lender:
-                lender.delete()
+        if lender:
+            lender.end()

@@ -6,6 +6,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 
 from .. import console
+from ..backends import backend_of
 from ..backends.base import Backend
 from ..backends.capabilities import Introduces
 from ..errors import TrainerError
@@ -17,7 +18,7 @@ from ..runtime.folder.state import State
 from ..runtime.protocol import ahead, checkpoints, event_files, messages, transfer
 from ..runtime.protocol.wire import Message
 from ..runtime.status import Status
-from . import choice, connections
+from . import connections, lenders
 from .reuse import ReusingBackend
 
 _EVENTS_EVERY_S, _CHECKPOINTS_EVERY_S = 1, 2
@@ -129,11 +130,13 @@ class Mirror:
         return True
 
     def _borrow(self) -> bool:
-        """Have the lead fetch a sweep's inputs from the job that lends them. Returns False while it is too early."""
-        lender = JobFolder(self._folder.path.with_name(self._folder.lender.read_text()))
+        """Have the lead fetch a sweep's inputs from its lender. Returns False while it is too early."""
+        lender = lenders.of(self._folder)
         try:
-            if lender.state().status is Status.CREATED:
+            if lenders.is_being_filled(lender):
                 return False
+            if not lender.delivered.exists():
+                return True
             request = self._way_to(lender)
         except (OSError, TrainerError) as error:
             _log.info("The inputs are sent from here, as the sweep's lender is out of reach: %s", error)
@@ -144,10 +147,10 @@ class Mirror:
         return True
 
     def _way_to(self, lender: JobFolder) -> messages.Borrow:
-        backend, secret = choice.backend_of(lender), lender.secret.read_text()
+        backend, secret = backend_of(lender), lender.secret.read_text()
         if isinstance(self._backend, Introduces) and (host := self._backend.introduce(self._folder, lender)):
             return messages.Borrow(host, backend.layout.port, secret)
-        with choice.call(lender, backend) as asking:
+        with connections.call(lender) as asking:
             asking.send(messages.GetAddress().encode())
             address = asking.receive()[0]
         return messages.Borrow(address["host"], address["port"], secret)

@@ -1,6 +1,8 @@
 """The pod without GPUs in which results wait, so that a job on Kubernetes can free its own."""
 
 import json
+import os
+import signal
 import time
 
 import pytest
@@ -236,6 +238,33 @@ def test_notebook_that_comes_during_the_move_loses_nothing(new_kernel, namespace
     assert not kernel.finish().error
     assert kernel.value("[len(large), zlib.crc32(large) == check]") == [300 << 20, True]
     await_nothing_left(namespace)
+
+
+@thorough
+def test_cell_of_a_sleeping_laptop_frees_its_gpus_and_ends_when_that_wakes(new_kernel, namespace, train):
+    kernel = new_kernel()
+    kernel.start(f"{train}\n{BEGUN}print('ended'); 6 * 7")
+    kernel.until(lambda cell: cell.stdout)
+    os.killpg(kernel.manager.provisioner.pgid, signal.SIGSTOP)
+    try:
+        await_free_gpus(namespace)
+    finally:
+        os.killpg(kernel.manager.provisioner.pgid, signal.SIGCONT)
+    assert (kernel.finish().stdout, kernel.cell.result) == ("begun\nended\n", "42")
+    await_nothing_left(namespace)
+
+
+@thorough
+def test_living_kernel_fetches_from_the_holder_and_ends_one_that_has_nothing_for_it(new_kernel, namespace, train):
+    kernel = new_kernel()
+    kernel.run("log = []")
+    kernel.run(f"{train} --session s --keep-above 1k --keep-warm 2s\nbig = [log] * 900")
+    await_free_gpus(namespace)
+    assert kernel.value("big[0] is log")
+    await_nothing_left(namespace)
+    kernel.run(f"{train} --session t --keep-warm 2s\nlog.append(1)")
+    await_nothing_left(namespace)
+    assert kernel.run("%%train --session t\nlog").result == "[1]"
 
 
 @thorough

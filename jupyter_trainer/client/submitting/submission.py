@@ -2,7 +2,6 @@
 
 import os
 import secrets
-import shutil
 import time
 from collections.abc import Callable, Sequence
 from dataclasses import asdict, replace
@@ -26,13 +25,12 @@ from ...jobs.diagnostics import catching_faults
 from ...jobs.folder import JobFolder, Record
 from ...jobs.summaries import InputSummary
 from ...options.requirements import requirements_text
-from ...options.spec import JobSpec, names_in
+from ...options.spec import JobSpec
 from ...runtime.folder import disk
 from ...runtime.folder.archives import is_excluded
 from ...runtime.folder.layout import save
 from ...runtime.folder.plan import Plan, Remote
 from ...runtime.folder.state import State
-from ...runtime.protocol import transfer
 from ...runtime.variables.store import Store
 from ...version import __version__
 from ...workers import choice, pools, supervision
@@ -230,13 +228,10 @@ class Submission:
 
     def start(self) -> Job:
         """Store and launch the job. If that fails nothing of it is left, and an interrupt ends it."""
-        return self._start(self.name, None)
-
-    def _start(self, name: str, twin: JobFolder | None) -> Job:
         with interrupts.held():
-            folder, lock = home.create_locked(name, is_fresh=self.spec.name is None)
+            folder, lock = home.create_locked(self.name, is_fresh=self.spec.name is None)
             try:
-                self._store(folder, name, twin)
+                self._store(folder, self.name, None)
                 self._launch_or_discard(folder, lock)
             finally:
                 lock.release()
@@ -298,20 +293,6 @@ class Submission:
             self.backend.start_sweep(folders, self.name, self._variables)
         return True
 
-    def start_lender(self, twin: JobFolder, name: str) -> Job:
-        """Start a small job beside ours, which only holds the inputs of `twin` and lends them."""
-        spec = self.spec
-        same = (names_in("Where", "Placement") | spec.extra.keys()) - {"kind", "runtime", "queue"}
-        placed = {key: value for key, value in spec.chosen().items() if key in same}
-        image = spec.groups[0].image or (remote.DEFAULT_IMAGE if spec.runtime else None)
-        small = {"image": image, "cpu": 0.25, "memory": 512 << 20}
-        placed |= {key: value for key, value in small.items() if key in backend_class(spec.backend).honours}
-        with console.collected():
-            lender = Submission(JobSpec.of(placed | {"timeout": self.backend.hold_s, "hold": 60}))
-        lender.plan.command = "while sleep 60; do :; done"
-        lender.plan.remote = {**(lender.plan.remote or {}), "lends": True}
-        return lender._start(name, twin)
-
     def _explained(self, error: TrainerError | OSError, folder: JobFolder) -> TrainerError:
         if isinstance(error, TrainerError):
             return error
@@ -330,7 +311,8 @@ class Submission:
             self.plan.sys_path = portable_path(None)
         folder.secret.write_text(secrets.token_hex(32))
         if twin:
-            size = _share(twin, folder)
+            folder.link_payload_of(twin)
+            size = twin.record.bytes_sent
         elif self.payload and self._starts_early and not folder.queued.exists():
             folder.storing.touch()
             self.payload.begin_writing(folder)
@@ -385,14 +367,3 @@ class Submission:
         size = self.sent_files.write(folder.sent_files)
         home_size.count(folder.sent_files)
         return size
-
-
-def _share(twin: JobFolder, folder: JobFolder) -> int:
-    """Link the twin's payload, which is never written again, into the folder. Returns its size."""
-    for name in transfer.listing(twin.path).keys() - {twin.plan.name}:
-        (folder.path / name).parent.mkdir(exist_ok=True)
-        try:
-            os.link(twin.path / name, folder.path / name)
-        except OSError:
-            shutil.copyfile(twin.path / name, folder.path / name)
-    return twin.record.bytes_sent

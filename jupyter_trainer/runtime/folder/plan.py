@@ -34,7 +34,7 @@ class Remote:
     has_project: bool = False
     """Whether the working folder is the notebook's own, on a shared disk, so that no file of it travels."""
     lends: bool = False
-    """Whether the trials of a sweep come to this job's lead for their inputs."""
+    """Whether the trials of a sweep come to this worker for their inputs."""
 
 
 @dataclass

@@ -157,12 +157,12 @@ class GetCell(Typed, kind="cell"):
 
 @dataclass
 class GetAddress(Typed, kind="address"):
-    """Answered with the `host` and `port` at which other jobs find this lead."""
+    """Answered with the `host` and `port` at which a sweep's trials find their lender."""
 
 
 @dataclass
 class Borrow(Typed, kind="borrow"):
-    """Fetch the inputs from another job's lead. Answered with `done` and `total` as that goes, then emptily."""
+    """Fetch the inputs from a sweep's lender. Answered with `done` and `total` as that goes, then emptily."""
 
     host: str
     port: int

@@ -76,8 +76,7 @@ class FirstWorker:
         """Set once the worker takes no more jobs."""
         self._idle_s = REVISIT_S if self._is_revisit else plan.keep_warm_s + _FIRST_JOB_S
         self._idle_since = self._began
-        has_callers = plan.nodes > 1 or Remote(**plan.remote or {}).lends
-        self._listener = args.listen(is_shared=has_callers and not self._is_revisit)
+        self._listener = args.listen(is_shared=plan.nodes > 1 and not self._is_revisit)
 
     def _note_change(self) -> None:
         with self._changed:
@@ -191,7 +190,7 @@ class FirstWorker:
                 lock = held.enter_context(hold_lock(task.layout.path / "node-0.lock"))
                 with suppress(OSError):  # On a full disk, it is enough to hold it.
                     os.write(lock.fileno(), b"" if self._instance.kept else b"%d\n" % os.getpid())
-            job = Job(task, self.port, may_run=may_run, on_call_off=self._note_change)
+            job = Job(task, may_run=may_run, on_call_off=self._note_change)
             held.callback(job.close)
             entry = self._entries[request.job] = Entry(request, archive, job, job.is_over, held.pop_all())
         self._served.add(request.job)

@@ -1,7 +1,6 @@
 """A job on its first worker: runs its lead and its first node, answers requests about it, and holds its results."""
 
 import math
-import socket
 import threading
 import time
 from collections.abc import Callable
@@ -28,10 +27,10 @@ _LAST_CALL_S = 8
 
 
 class Job:
-    """`port` is the worker's. Unless the job `may_run`, only what is in its folder is handed over."""
+    """Unless the job `may_run`, only what is in its folder is handed over."""
 
-    def __init__(self, task: Task, port: int, *, may_run: bool, on_call_off: Callable[[], None]) -> None:
-        self.task, self._layout, self._port, self._on_call_off = task, task.layout, port, on_call_off
+    def __init__(self, task: Task, *, may_run: bool, on_call_off: Callable[[], None]) -> None:
+        self.task, self._layout, self._on_call_off = task, task.layout, on_call_off
         self._cache, self._lead = Cache(task.args.cache), Lead(task.layout, task.plan)
         self.is_over = not self._lead.take_over(may_retry=may_run)
         """Whether its lead has had the last word on this attempt."""
@@ -192,8 +191,6 @@ class Job:
                 event_files.send(channel, layout.logdir)
             case messages.GetCell():
                 channel.send({}, layout.cell.read_bytes())
-            case messages.GetAddress():
-                channel.send({"host": self._own_address(), "port": self._port})
             case messages.ToRank():
                 self._lead.order_rank(request)
                 channel.send({})
@@ -237,9 +234,6 @@ class Job:
         self._lead.notify(messages.Delivered(node=0))  # Before a rank can go on, and have news of its own.
         self._layout.delivered.touch()
         self._note_change()
-
-    def _own_address(self) -> str:
-        return socket.gethostbyname(socket.gethostname()) if self.task.args.has_other_machines else network.LOOPBACK
 
     def _borrow(self, request: messages.Borrow, caller: Channel) -> None:
         def report(done: int, total: int) -> None:

@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import NoReturn
 
 from ..folder.layout import Layout, from_json, load, write_atomically
-from ..folder.plan import Plan
+from ..folder.plan import Plan, Remote
 from ..processes import RUNTIME_ROOT, adopt_orphans, kill_descendants, python_command
 from . import packages
 from .arguments import WorkerArgs
@@ -62,6 +62,10 @@ def _run(args: WorkerArgs) -> int:
         from .other import OtherWorker
 
         return OtherWorker(args, layout, plan).run()
+    if plan.is_pool and Remote(**plan.remote or {}).lends:
+        from .lender import lend
+
+        return lend(args, layout, plan)
     if plan.is_holder:
         from .holder import Holder
 

@@ -93,8 +93,6 @@ class Workdir:
     def receive(self) -> list[Message]:
         """Unpack the files that were sent. Returns records for the journal, as `gather` does."""
         self._fetch()
-        if self.remote.lends:
-            return []
         copy = ProjectCopy(self._layout, self._plan, self._args, Path(os.path.realpath(self._folder)))
         records = copy.unpack()
         self._copy = copy
