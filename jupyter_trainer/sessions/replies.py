@@ -121,7 +121,7 @@ def _take_first(replica: Replica) -> Results:
         replica.predecessor = None
     if receipt.results.kept and not replica.has_kept and not session.plan_of_hosts.can_save:
         has_holder = backend_of(session).layout.has_holder
-        where = "that moves to a small pod without GPUs, and waits there" if has_holder else "it stays up"
+        where = "that moves to a small pod without GPUs, if it has one. It waits" if has_holder else "it stays up"
         console.note(
             f"Session {session.title} has no place to save what it keeps for good. So when it is idle, {where} for "
             f"all of its --hold, and then that is lost. {console.command(f'end {session.title}')} saves it on "
