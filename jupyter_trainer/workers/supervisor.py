@@ -301,7 +301,8 @@ class Supervisor:
         mirror.keep_up(state, with_checkpoints=is_mirrored)
         if state.status.is_final:
             return
-        if state.is_restarting:
+        # The worker must stay for the job's own machine, which may still be fetching the last checkpoint.
+        if state.is_restarting and not self._is_visit:
             self._show(state.reason)
             mirror.release()
             self._disconnect()

@@ -7,6 +7,7 @@ import subprocess
 import threading
 from contextlib import ExitStack
 
+import psutil
 import pytest
 from docker.errors import APIError
 from filelock import FileLock
@@ -129,6 +130,27 @@ def test_model_resumes_from_its_checkpoint(kernel, backend, home, holding_crds, 
     assert cell.said("note").count(f"Node {node} was lost, so the job starts again: retry 1 of 1.") == 1
     assert "Only node 0's files" not in cell.said()
     eventually(lambda: backend == "local" or not leftovers(backend, label))
+
+
+@pytest.mark.backends("kubernetes")
+def test_machine_that_only_looks_leaves_the_last_checkpoint_for_the_jobs_own(new_kernel, home, tmp_path):
+    own, onlooker = new_kernel(), new_kernel(JUPYTER_TRAINER_HOME=str(tmp_path / "elsewhere"))
+    own.run(MODEL)
+    own.start(f"%%train --name watched --retries 1 --kind tfjob{TRAINING}")
+    eventually((home / "jobs/watched/checkpoints/last.json").exists)
+
+    def seen():
+        return next(job for job in onlooker.command("list") if job["name"] == "watched")
+
+    eventually(lambda: seen()["status"] == "Running")
+    (process := psutil.Process(own.manager.provisioner.pid)).suspend()
+    try:
+        take_away("kubernetes", selector(home, "watched"), home, 0, "evicted")
+        eventually(lambda: seen()["status"] != "Running")
+    finally:
+        process.resume()
+    assert not own.finish().error
+    assert own.value("resumed") == [1, 15]
 
 
 @on_test_bed
