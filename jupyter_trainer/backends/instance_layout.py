@@ -1,4 +1,4 @@
-"""What a backend's instances are like inside, and the command that starts an agent in one."""
+"""What a backend's instances are like inside, and the command that starts a worker in one."""
 
 import hashlib
 import json
@@ -20,10 +20,10 @@ class InstanceLayout:
     """The defaults suit a container."""
 
     root: str = "/jupyter-trainer"
-    """Our folder in an instance. A relative path is from where the agent is started."""
+    """Our folder in an instance. A relative path is from where the worker is started."""
     python: str = "python3"
     working_dir: str = "work"
-    """Where the job's code runs. A relative path is within the agent's own folder, and goes with it."""
+    """Where the job's code runs. A relative path is within the worker's own folder, and goes with it."""
     disposable_mounts: tuple[str, ...] = ()
     """The mount points whose files end with the instance. Only there is a working folder tidied between warm jobs."""
     port: int = 29400
@@ -34,7 +34,7 @@ class InstanceLayout:
     own_variables: tuple[str, ...] = ()
     """Environment variables that the instances are given, and that the job must leave as they are."""
     shares_files: bool = False
-    """Whether the agents work straight in the job's folder and the notebook's, so that nothing is copied."""
+    """Whether the workers work straight in the job's folder and the notebook's, so that nothing is copied."""
     keeps_files: bool = False
     """Whether an instance that has ended still has its folder, so that `revive` always finds it."""
     is_on_users_disk: bool = False
@@ -68,7 +68,7 @@ class InstanceLayout:
 
     @property
     def run(self) -> str:
-        """The agent's own folder."""
+        """The worker's own folder."""
         return f"{self.root}/run"
 
     @property

@@ -30,7 +30,7 @@ from .instance_layout import InstanceLayout
 
 
 @dataclass
-class _Agents:
+class _Workers:
     """`local.json`."""
 
     host: str
@@ -89,15 +89,15 @@ class LocalBackend(Backend):
         # Two kernels must not pick the same GPU.
         turn: Any = FileLock(home.home() / "gpus.lock") if self.spec.gpus and has_gpus else nullcontext()
         with turn:
-            agents = _Agents(host=socket.gethostname(), port=port, gpus=[])
-            if earlier := _agents(folder):
-                agents.gpus, agents.uuids = earlier.gpus, earlier.uuids
+            workers = _Workers(host=socket.gethostname(), port=port, gpus=[])
+            if earlier := _workers(folder):
+                workers.gpus, workers.uuids = earlier.gpus, earlier.uuids
             elif has_gpus:
                 picked = self._pick_gpus()
-                agents.gpus, agents.uuids = [gpu.index for gpu in picked], [gpu.uuid for gpu in picked]
-                gpu_room.require(load(folder.plan, Plan).device_bytes, self.spec, agents.gpus)
-            save(folder.path / "local.json", agents)
-        return [self._environment(inherited, node, agents.uuids) for node in range(self.spec.size)]
+                workers.gpus, workers.uuids = [gpu.index for gpu in picked], [gpu.uuid for gpu in picked]
+                gpu_room.require(load(folder.plan, Plan).device_bytes, self.spec, workers.gpus)
+            save(folder.path / "local.json", workers)
+        return [self._environment(inherited, node, workers.uuids) for node in range(self.spec.size)]
 
     def _spawn(self, folder: JobFolder, node: int, env: dict[str, str], port: int, listener: int | None) -> None:
         with hold_lock(_lock_path(folder, node)) as lock, folder.last_words.open("ab") as log, unseen_by_debugger():
@@ -135,31 +135,31 @@ class LocalBackend(Backend):
         return env | dict(self.spec.env)
 
     def inspect(self, folder: JobFolder) -> Observation:
-        dead = [node for node in range(self.spec.size) if not _agent_lives(folder, node)]
+        dead = [node for node in range(self.spec.size) if not _worker_lives(folder, node)]
         if 0 not in dead:
-            agents = _agents(folder)
-            # Without retries, the other agents leave when their ranks have, which is no failure.
+            workers = _workers(folder)
+            # Without retries, the other workers leave when their ranks have, which is no failure.
             failure = _describe_death(folder) if dead and self.spec.retries else ""
-            return Observation(is_up=True, failure=failure, gpus=len(agents.gpus) if agents else 0)
+            return Observation(is_up=True, failure=failure, gpus=len(workers.gpus) if workers else 0)
         if self.spec.retries and len(dead) < self.spec.size:
             return Observation(waiting="Node 0 was lost, and the other nodes have a moment to save a checkpoint")
         return Observation(is_over=True, failure=_describe_death(folder))
 
     def connect(self, folder: JobFolder) -> Stream:
-        agents = _agents(folder)
-        if not agents or not _agent_lives(folder, 0):
+        workers = _workers(folder)
+        if not workers or not _worker_lives(folder, 0):
             raise ConnectionError("the job's worker is not running")
-        return socket.create_connection((LOOPBACK, agents.port), timeout=SILENCE_S)
+        return socket.create_connection((LOOPBACK, workers.port), timeout=SILENCE_S)
 
     def remove(self, folder: JobFolder) -> None:
-        if not (agents := _agents(folder)):
+        if not (workers := _workers(folder)):
             return
-        if agents.host != socket.gethostname():
-            if any(_agent_lives(folder, node) for node in range(self.spec.size)):
-                raise TrainerError(f"Job {folder.name} runs on {agents.host}. Stop it from there.")
+        if workers.host != socket.gethostname():
+            if any(_worker_lives(folder, node) for node in range(self.spec.size)):
+                raise TrainerError(f"Job {folder.name} runs on {workers.host}. Stop it from there.")
             return
         for node in range(self.spec.size):
-            processes.end_agent(_lock_path(folder, node))
+            processes.end_worker(_lock_path(folder, node))
         processes.end_strays(folder.path)
 
     def check(self) -> list[Finding]:
@@ -194,12 +194,12 @@ def _describe_death(folder: JobFolder) -> str:
 def claimed_gpus() -> dict[int, str]:
     """The local jobs and sessions that run, as in "job exp", by the indices of their GPUs."""
     jobs = map(JobFolder, (home.home() / "jobs").glob("*"))
-    alive = [folder for folder in jobs if _agent_lives(folder, 0) or _is_being_launched(folder)]
+    alive = [folder for folder in jobs if _worker_lives(folder, 0) or _is_being_launched(folder)]
     # A worker outlives its job by a moment.
     running = [folder for folder in alive if folder.exists and not folder.state().status.is_final]
     holders = [(each, f"job {each.name}") for each in running]
     holders += [(each, f"session {each.title}") for each in sessions.all_sessions() if _is_held(each)]
-    return {index: name for each, name in holders if (agents := _agents(each)) for index in agents.gpus}
+    return {index: name for each, name in holders if (workers := _workers(each)) for index in workers.gpus}
 
 
 def _is_being_launched(folder: JobFolder) -> bool:
@@ -207,16 +207,16 @@ def _is_being_launched(folder: JobFolder) -> bool:
 
 
 def _is_held(session: sessions.SessionFolder) -> bool:
-    return _agent_lives(session, 0) or any(map(_is_being_launched, session.unfinished_jobs()))
+    return _worker_lives(session, 0) or any(map(_is_being_launched, session.unfinished_jobs()))
 
 
-def _agents(folder: JobFolder) -> _Agents | None:
-    return load_if_there(folder.path / "local.json", _Agents)
+def _workers(folder: JobFolder) -> _Workers | None:
+    return load_if_there(folder.path / "local.json", _Workers)
 
 
 def _lock_path(folder: JobFolder, node: int) -> Path:
     return folder.path / f"node-{node}.lock"
 
 
-def _agent_lives(folder: JobFolder, node: int) -> bool:
+def _worker_lives(folder: JobFolder, node: int) -> bool:
     return is_locked(_lock_path(folder, node))

@@ -1,4 +1,4 @@
-"""Agents that are processes of this machine. Each holds a file's lock while it lives, and that file has its id.
+"""Workers that are processes of this machine. Each holds a file's lock while it lives, and that file has its id.
 
 Unlike a process id, a lock cannot outlive its owner or be reused.
 """
@@ -14,26 +14,26 @@ from ..errors import TrainerError
 from ..runtime.folder.scratch import Scratch
 from ..runtime.processes import INSTANCE_MARK, detach, hold_lock, is_locked, pid_in, unseen_by_debugger
 
-__all__ = ["end_agent", "end_instance", "end_strays", "is_locked", "start_agent"]
+__all__ = ["end_instance", "end_strays", "end_worker", "is_locked", "start_agent"]
 
 _DEATH_S = 30
 
 
 def start_agent(command: list[str], env: dict[str, str], root: Path) -> None:
-    """Run an agent in the folder `root`, with its `lock` and its `log` there. It outlives the caller."""
+    """Run a worker in the folder `root`, with its `lock` and its `log` there. It outlives the caller."""
     with hold_lock(root / "lock") as lock, (root / "log").open("ab") as log, unseen_by_debugger():
         detach(command, env | {INSTANCE_MARK: str(root)}, root, log, lock)
 
 
 def end_instance(root: Path) -> None:
-    """Kill the agent that `start_agent` has run there, and every process that it has led to."""
+    """Kill the worker that `start_agent` has run there, and every process that it has led to."""
     _kill_marked(str(root))
     for folder in (root / "run", *root.glob("run/jobs*/*")):
         end_strays(folder)
 
 
-def end_agent(lock: Path) -> None:
-    """Kill the agent that holds that lock, and wait until it is gone."""
+def end_worker(lock: Path) -> None:
+    """Kill the worker that holds that lock, and wait until it is gone."""
     deadline = time.monotonic() + _DEATH_S
     while is_locked(lock):
         # While its lock is held the process lives, so the id cannot have passed to another.
@@ -45,9 +45,9 @@ def end_agent(lock: Path) -> None:
         time.sleep(0.01)
 
 
-def end_strays(agents_folder: Path) -> None:
-    """Remove the processes and shared memory of the killed agents that had this folder."""
-    for scratch in Scratch.left_in(agents_folder):
+def end_strays(workers_folder: Path) -> None:
+    """Remove the processes and shared memory of the killed workers that had this folder."""
+    for scratch in Scratch.left_in(workers_folder):
         _kill_marked(scratch.socket, held=scratch.mark)
         scratch.remove()
 

@@ -98,7 +98,7 @@ def job_archive(folder: JobFolder, *, may_carry: bool = True) -> tuple[bytes, bo
 
 
 def boot_files(folder: JobFolder, secrets: dict[str, str], *, may_carry: bool = True) -> dict[str, bytes]:
-    """The files that an agent needs in its layout's `boot` folder, by name."""
+    """The files that a worker needs in its layout's `boot` folder, by name."""
     job, is_carried = job_archive(folder, may_carry=may_carry)
     if is_carried:
         folder.delivered.touch()
@@ -135,9 +135,9 @@ def outcome(exit_code: int | None) -> Status | None:
     return next((status for status, code in EXIT_CODES.items() if code == exit_code), None)
 
 
-def outcome_in(agents_folder: Path) -> Status | None:
+def outcome_in(workers_folder: Path) -> Status | None:
     """How the job has ended, if a lead that had this folder has left by itself."""
-    note = Layout(agents_folder).exit_code
+    note = Layout(workers_folder).exit_code
     return outcome(int(note.read_text())) if note.exists() else None
 
 
@@ -149,7 +149,7 @@ def ended_early(what: str, code: int, log: str) -> str:
 
 
 def last_words(log: str) -> str:
-    """The end of what an agent that could not start has printed, on one line."""
+    """The end of what a worker that could not start has printed, on one line."""
     return "; ".join(line.strip().rstrip(".") for line in log.strip().splitlines()[-2:])[-500:] or "it said nothing"
 
 

@@ -141,7 +141,7 @@ class JobFolder(Layout):
         save(self.path / "job.json", record)
 
     def state(self) -> State:
-        """The state as last written. A job whose agents have died may since have ended."""
+        """The state as last written. A job whose workers have died may since have ended."""
         _ = self.record  # A job of a newer format is never looked into.
         try:
             state: State = self._load("status.json", State)

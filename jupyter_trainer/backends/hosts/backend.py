@@ -99,7 +99,7 @@ class HostBackend(Backend):
     def place(self) -> str:
         return f"{self.spec.backend} {' '.join(host.title for host in self.hosts)}"
 
-    def agent_args(self, base: str, job_id: str, node: int, **others: Any) -> WorkerArgs:
+    def worker_args(self, base: str, job_id: str, node: int, **others: Any) -> WorkerArgs:
         root = f"{base}/jobs/{job_id}/{node}"
         args = WorkerArgs(
             f"{root}/run", node, LOOPBACK, 0, f"{base}/environments", f"{root}/boot", cache=f"{base}/data"

@@ -58,7 +58,7 @@ class Launch:
     holder: str = ""
     """The name of the Job in whose pod the results are to wait."""
     program: tuple[str, ...] = ()
-    """What an export runs in place of the agent."""
+    """What an export runs in place of the worker."""
     notebook_folder: Path = field(default_factory=Path.cwd)
 
     @property
@@ -166,7 +166,7 @@ def _exports_env(launch: Launch, group: Group, lead_host: str) -> list[Manifest]
 
 
 def container_of(pod: Manifest) -> Manifest:
-    """The agent's, which each operator has its own name for."""
+    """The worker's, which each operator has its own name for."""
     found: Manifest = next(each for name in _CONTAINERS for each in pod["spec"]["containers"] if each["name"] == name)
     return found
 

@@ -88,10 +88,10 @@ class SlurmBackend(HostBackend):
             raise OptionError("On Slurm all nodes are alike, so a chief or --ps would hold GPUs too. Drop one of them.")
         return super().review(also_noted)
 
-    def _agent_args(self, base: str, job_id: str, *, is_pool: bool) -> WorkerArgs:
+    def _worker_args(self, base: str, job_id: str, *, is_pool: bool) -> WorkerArgs:
         """Those of node 0. The others add their task's number to its own, and to the names of its folders."""
         job = f"{base}/jobs/{job_id}"
-        return self.agent_args(
+        return self.worker_args(
             base,
             job_id,
             0,
@@ -118,7 +118,7 @@ class SlurmBackend(HostBackend):
         is_array: bool = False,
     ) -> str:
         is_pool = bool(plan and plan.is_pool)
-        command, args = self.program(base, self.python), self._agent_args(base, script.JOB, is_pool=is_pool)
+        command, args = self.program(base, self.python), self._worker_args(base, script.JOB, is_pool=is_pool)
         spec = memory.with_enough(self.spec, size, lambda words: str(self.link().ask("slurm", command=words)))
         batch = script.Batch(spec, name, job_ids, base, command, args, self.setup, self._binds(base), is_array)
         return script.text(replace(batch, is_session=bool(plan and plan.session)))
@@ -189,7 +189,7 @@ class SlurmBackend(HostBackend):
     def revive(self, folder: JobFolder) -> bool:
         if not self._look(folder).get("has_run"):
             return False
-        args = self._agent_args(self.link().facts["base"], folder.record.id, is_pool=folder.record.work == "pool")
+        args = self._worker_args(self.link().facts["base"], folder.record.id, is_pool=folder.record.work == "pool")
         self.start_reader(folder, replace(args, node_variable=None, is_batch=False))
         return True
 

@@ -99,7 +99,7 @@ def _without_a_word(facts: dict[str, Any], state: str) -> str:
     if not facts["has_run"]:
         advice = "Check --python, --setup and --image."
         return f"The job could not start on {facts['host'].strip()}: {remote.last_words(log)}. {advice}"
-    return f"Its agent on {facts['host'].strip()} was killed, or that node has failed. Run the job again."
+    return f"Its worker on {facts['host'].strip()} was killed, or that node has failed. Run the job again."
 
 
 def advice_on_refusal(said: str, spec: JobSpec, partitions: dict[str, dict[str, Any]]) -> str:

@@ -17,7 +17,7 @@ from ...runtime.worker.arguments import WorkerArgs
 from .. import remote
 
 JOB = "@JOB@"
-"""Stands in an agent's arguments for the job's id, which in an array the script chooses."""
+"""Stands in a worker's arguments for the job's id, which in an array the script chooses."""
 BEGINS = "jupyter-trainer: the allocation begins"
 _SELECTORS = ("partition", "account", "qos", "constraint")
 
@@ -37,11 +37,11 @@ args={args}
 args=${{args//{job}/$id}}
 args=${{args//@LEAD@/$(hostname)}}
 step=(srun --export=ALL --ntasks-per-node=1 --cpus-per-task="${{SLURM_CPUS_PER_TASK:-1}}" "${{pyxis[@]}}")
-agent=("${{inside[@]}}" {command})
+worker=("${{inside[@]}}" {command})
 {requeue}\
 {time_limit}\
 {others}\
-"${{step[@]}}" --nodes=1 --ntasks=1 --relative=0 "${{agent[@]}}" "$args" &
+"${{step[@]}}" --nodes=1 --ntasks=1 --relative=0 "${{worker[@]}}" "$args" &
 lead=$!
 while kill -0 $lead 2>/dev/null; do wait $lead; done
 status=$(cat "$job/0/run/exit-code" 2>/dev/null)
@@ -51,7 +51,7 @@ status=$(cat "$job/0/run/exit-code" 2>/dev/null)
 exit "${{status:-1}}"
 """
 _OTHERS = """\
-"${{step[@]}}" --nodes={count} --ntasks={count} --relative=1 "${{agent[@]}}" "${{args/'"node": 0'/'"node": 1'}}" &
+"${{step[@]}}" --nodes={count} --ntasks={count} --relative=1 "${{worker[@]}}" "${{args/'"node": 0'/'"node": 1'}}" &
 """
 # Slurm requeues by itself after a lost node, and after a pre-emption that the job does not end in time for.
 _REQUEUE = """\
@@ -176,7 +176,7 @@ def _with_home(command: list[str]) -> str:
 
 
 def installing(setup: str, spec: JobSpec, binds: list[str], command: list[str]) -> list[str]:
-    """Run `command` on the login node as a job's agent would be run. With Pyxis only the job itself can."""
+    """Run `command` on the login node as a job's worker would be run. With Pyxis only the job itself can."""
     return [
         "bash",
         "-lc",

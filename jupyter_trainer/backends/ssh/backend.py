@@ -62,7 +62,7 @@ class SshBackend(HostBackend):
         links = [self.link(host, is_awaited=not folder.restarting.exists()) for host in self.hosts]
         self._handle(folder).touch()
         for index, link in enumerate(links):
-            lead = None if index else self.agent_args(link.facts["base"], folder.record.id, 0).folder
+            lead = None if index else self.worker_args(link.facts["base"], folder.record.id, 0).folder
             self.stage(self.hosts[index], folder, list(range(index, self.spec.size, len(links))), lead)
         self._spawn_all(folder, secrets)
 
@@ -73,7 +73,7 @@ class SshBackend(HostBackend):
         for node in range(spec.size):
             link, index = self.link(self._host_of(node)), node % len(self.hosts)
             base, address = link.facts["base"], addresses[max(index - 1, 0)] if addresses else LOOPBACK
-            args = self.agent_args(base, job_id, node, lead_host=address, lead_port=lead["port"], lead_listens=True)
+            args = self.worker_args(base, job_id, node, lead_host=address, lead_port=lead["port"], lead_listens=True)
             count = None if spec.gpus is None else spec.group_of(node).gpus
             holder = (
                 f"session {folder.record.family}" if folder.record.family != folder.name and _is_pool(folder) else ""
@@ -104,7 +104,7 @@ class SshBackend(HostBackend):
         return str(address)
 
     def replace(self, folder: JobFolder) -> bool:
-        """Start all agents anew in the folders that they had, where the checkpoints are."""
+        """Start all workers anew in the folders that they had, where the checkpoints are."""
         if not self._handle(folder).exists() or not all(self._look(folder, n).get("exists", True) for n in self._nodes):
             return False
         secrets = environment.recall(folder)
@@ -144,7 +144,7 @@ class SshBackend(HostBackend):
         look = self._look(folder, 0) if self._handle(folder).exists() else {}
         if not look.get("has_run"):
             return False
-        self.start_reader(folder, self.agent_args(self.link().facts["base"], folder.record.id, 0))
+        self.start_reader(folder, self.worker_args(self.link().facts["base"], folder.record.id, 0))
         return True
 
     def remove(self, folder: JobFolder) -> None:
@@ -192,4 +192,4 @@ def _describe_death(host: str, look: dict[str, Any]) -> str:
         return f"The job's folder on {host} has been removed. Run the job again."
     if not look["has_run"] and look["log"].strip():
         return f"The job could not start on {host}: {remote.last_words(look['log'])}. Check --python and --setup."
-    return f"The job's agent on {host} was killed, or the host was restarted. Run the job again."
+    return f"The job's worker on {host} was killed, or the host was restarted. Run the job again."

@@ -64,13 +64,13 @@ class JobProject:
         return next(filter(None, places), None)
 
     def describe_in(self, plan: Plan) -> None:
-        """Tell the agents how the job's files relate to the notebook's."""
+        """Tell the workers how the job's files relate to the notebook's."""
         said, layout = self._search.mentions, self.backend.layout
-        plan.project = asdict(self._for_agents())
+        plan.project = asdict(self._for_workers())
         plan.data_texts = sorted(filter(self._would_be_moved, said.data - said.texts - said.paths.whole))
         plan.is_alone = layout.root == remote.IN_CONTAINER.root and not layout.is_on_users_disk
 
-    def _for_agents(self) -> Project:
+    def _for_workers(self) -> Project:
         sent, said = self.sent, self._search.mentions
         self._note_size()
         texts = {

@@ -1,1 +1,1 @@
-"""The files of a job, which an agent and the notebook both read."""
+"""The files of a job, which a worker and the notebook both read."""

@@ -1,4 +1,4 @@
-"""What the agents are to run, as the notebook writes it to `plan.json`."""
+"""What the workers are to run, as the notebook writes it to `plan.json`."""
 
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -70,7 +70,7 @@ class InSession:
 
     name: str
     folder: str = ""
-    """Where those instances' own agents have their files."""
+    """Where those instances' own workers have their files."""
     idle_s: float = 0
     hold_s: float = 0
     """How long the instances wait if they cannot save what is kept."""
@@ -93,7 +93,7 @@ class Plan:
     roles: list[str] = field(default_factory=list)
     """Each node's role, if they are to get a `TF_CONFIG`. Otherwise all are workers."""
     working_dir: str = "."
-    """For a remote job, a relative path is within the agent's folder."""
+    """For a remote job, a relative path is within the worker's folder."""
     timeout_s: float | None = None
     start_timeout_s: float = 1800
     is_queued: bool = False
@@ -107,7 +107,7 @@ class Plan:
     hash_seed: str = "1"
     """The ranks' `PYTHONHASHSEED`, unless the user has set one."""
     remote: dict[str, Any] | None = None
-    """The fields of `Remote`, unless the agents work in the notebook's own folders."""
+    """The fields of `Remote`, unless the workers work in the notebook's own folders."""
     project: dict[str, Any] | None = None
     """The fields of `Project`, if the job is sent files."""
     data_texts: list[str] = field(default_factory=list)
@@ -117,7 +117,7 @@ class Plan:
     removed_files: list[str] = field(default_factory=list)
     """For a session's job: the files and folders that the session has, and that the notebook has deleted since."""
     logdir: str | None = None
-    """Where the ranks write event files, if not in the agent's folder."""
+    """Where the ranks write event files, if not in the worker's folder."""
     has_gpus: bool = False
     """Whether the ranks may be using GPUs."""
     device_bytes: dict[str, int] = field(default_factory=dict)

@@ -1,6 +1,6 @@
 """A node's private temporary folder, and what it tells about the things that its ranks may leave behind.
 
-The agent's folder links to it while it exists, so that someone else can tidy up after an agent that was killed.
+The worker's folder links to it while it exists, so that someone else can tidy up after a worker that was killed.
 """
 
 import os
@@ -28,26 +28,26 @@ class Scratch:
         self._link, self.path = link, path
 
     @classmethod
-    def create(cls, agents_folder: Path, node: int) -> "Scratch":
+    def create(cls, workers_folder: Path, node: int) -> "Scratch":
         # A socket's path may have only about 100 bytes.
         path = Path(tempfile.mkdtemp(prefix="trainer-", dir="/tmp" if os.access("/tmp", os.W_OK) else None))
-        link = agents_folder / f"node-{node}.scratch"
-        with suppress(OSError):  # The links matter only if the agent is killed.
-            (path / _OWNER).symlink_to(agents_folder)
+        link = workers_folder / f"node-{node}.scratch"
+        with suppress(OSError):  # The links matter only if the worker is killed.
+            (path / _OWNER).symlink_to(workers_folder)
             link.unlink(missing_ok=True)
             link.symlink_to(path)
         return cls(link, path)
 
     @classmethod
-    def left_in(cls, agents_folder: Path) -> "list[Scratch]":
-        """Find the scratch folders that agents with that folder have not removed."""
-        links = [link for link in agents_folder.glob("node-*.scratch") if link.is_symlink()]
+    def left_in(cls, workers_folder: Path) -> "list[Scratch]":
+        """Find the scratch folders that workers with that folder have not removed."""
+        links = [link for link in workers_folder.glob("node-*.scratch") if link.is_symlink()]
         # A copy of a job's folder has the links too, but no say over the job's processes.
-        return [cls(link, link.readlink()) for link in links if (link / _OWNER).resolve() == agents_folder.resolve()]
+        return [cls(link, link.readlink()) for link in links if (link / _OWNER).resolve() == workers_folder.resolve()]
 
     @property
     def socket(self) -> str:
-        """Where ranks reach their agent. It is in the environment of every process that they start."""
+        """Where ranks reach their worker. It is in the environment of every process that they start."""
         return f"{self.path}/agent"
 
     @property

@@ -1,4 +1,4 @@
-"""How far a job has come, as its lead agent writes it to `status.json`."""
+"""How far a job has come, as its lead worker writes it to `status.json`."""
 
 from __future__ import annotations
 

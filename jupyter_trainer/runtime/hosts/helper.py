@@ -15,7 +15,7 @@ from ...errors import TrainerError, last_line
 from ..folder import disk
 from ..protocol.connection import ChannelStream, Connection
 from ..protocol.wire import Channel
-from . import agents, folders, gpus, slurm
+from . import folders, gpus, slurm, workers
 from .pipes import READY, Pipes
 
 _SILENCE_S = 120
@@ -65,7 +65,7 @@ def _stage(channel: Channel, runtime: bytes, boot: list[str], payload: Any, **jo
 
 
 def _dial(job_id: str, *, is_on_node: bool) -> socket.socket:
-    address = slurm.address_of(job_id) if is_on_node else ("127.0.0.1", agents.port_of(job_id))
+    address = slurm.address_of(job_id) if is_on_node else ("127.0.0.1", workers.port_of(job_id))
     try:
         connection = socket.create_connection(address, timeout=10)
     except OSError:
@@ -120,12 +120,12 @@ def _run(command: list[str], env: dict[str, str], folder: str = "/") -> str:
 _REQUESTS: dict[str, Callable[..., Any]] = {
     "describe": _describe,
     "run": _run,
-    "listen": agents.listen,
-    "reach": agents.reach,
-    "spawn": agents.spawn,
-    "look": agents.look,
-    "end": agents.end,
-    "remove": agents.remove,
+    "listen": workers.listen,
+    "reach": workers.reach,
+    "spawn": workers.spawn,
+    "look": workers.look,
+    "end": workers.end,
+    "remove": workers.remove,
     "gpus": gpus.listing,
     "marked": folders.marked,
     "tidy": folders.tidy,

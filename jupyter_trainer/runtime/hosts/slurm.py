@@ -19,7 +19,7 @@ from ...errors import PermanentError, TrainerError
 from ..folder.layout import write_atomically
 from ..processes import hold_lock
 from ..session.time_limit import CLOSING
-from . import agents, folders
+from . import folders, workers
 
 CHANGED = "queue.changed"
 """In our folder. A job touches it when it begins or ends, as does whoever submits or cancels one."""
@@ -220,8 +220,8 @@ def look(job_id: str) -> dict[str, Any]:
         return {}
     os.listdir(folder)  # NFS would go on saying that a new file is absent.
     files = ("host", "lead-port", "ended", "log", "requeues")
-    facts: dict[str, Any] = {name: agents.text_of(folder / name) for name in files}
-    if closes_at := agents.text_of(folder / "0/run" / CLOSING):
+    facts: dict[str, Any] = {name: workers.text_of(folder / name) for name in files}
+    if closes_at := workers.text_of(folder / "0/run" / CLOSING):
         facts["closes_in_s"] = int(closes_at) - time.time()
     answer, asked = _queue(cluster)
     is_current = asked > max(_time_of(folder / name) for name in ("slurm-id", "host", "lead-port", "ended"))
@@ -232,16 +232,16 @@ def look(job_id: str) -> dict[str, Any]:
     facts |= {"id": number, "row": row, "is_row_current": is_current and "trouble" not in answer}
     return facts | {
         "trouble": answer.get("trouble", ""),
-        "reader": agents.look(job_id, 0),
-        "has_run": agents.has_run(job_id),
+        "reader": workers.look(job_id, 0),
+        "has_run": workers.has_run(job_id),
     }
 
 
 def address_of(job_id: str) -> tuple[str, int]:
-    """That of the lead, or of the agent on this host that has taken its place."""
+    """That of the lead, or of the worker on this host that has taken its place."""
     folder = folders.job_folder(job_id)
-    if agents.look(job_id, 0)["lives"]:
-        return "127.0.0.1", agents.port_of(job_id)
+    if workers.look(job_id, 0)["lives"]:
+        return "127.0.0.1", workers.port_of(job_id)
     return (folder / "host").read_text().strip(), int((folder / "lead-port").read_text())
 
 
@@ -254,18 +254,18 @@ def remove(job_id: str, patience_s: float) -> None:
             time.sleep(0.005)
         if not _has_ended(folder):
             _cancel(number, cluster)
-    elif comment := agents.text_of(folder / "submitting"):  # Its submission was cut off.
+    elif comment := workers.text_of(folder / "submitting"):  # Its submission was cut off.
         for number, cluster in _submitted_as(comment):
             _cancel(number, cluster)
-    for link in folders.BASE.glob(f"logs/{agents.text_of(folder / 'submitting')}-*"):
+    for link in folders.BASE.glob(f"logs/{workers.text_of(folder / 'submitting')}-*"):
         with suppress(OSError):  # It was another trial's, and has just been removed.
             if link.readlink().parent == folder:
                 link.unlink()
-    agents.remove(job_id)
+    workers.remove(job_id)
 
 
 def _has_ended(folder: Path) -> bool:
-    return agents.text_of(folder / "ended").strip().isdigit()
+    return workers.text_of(folder / "ended").strip().isdigit()
 
 
 def _cancel(number: str, cluster: str) -> None:

@@ -23,7 +23,7 @@ class JobInterrupts:
         """Set once the cell's code has had an interrupt, or has ended."""
 
     def before_inputs(self) -> None:
-        """The agent starts ranks with SIGINT blocked, so that an early one waits for this."""
+        """The worker starts ranks with SIGINT blocked, so that an early one waits for this."""
         signal.signal(signal.SIGINT, self._handle if self._has_peers else signal.default_int_handler)
         if self._has_peers:
             # Python runs a handler only when the main thread is back from the GPU, but writes here at once.

@@ -51,13 +51,13 @@ def report(words: set[str]) -> None:
 def _still_running() -> list[int]:
     if sys.platform != "linux":
         return list(filter(_is_running_child, _started))
-    # A shell's background commands have lost their parent. The agent adopts them, and they stay in our group.
-    agent, me = os.getppid(), os.getpid()
+    # A shell's background commands have lost their parent. The worker adopts them, and they stay in our group.
+    worker, me = os.getppid(), os.getpid()
     return [
         process
-        for process, (state, parent, group, *_) in descendants(agent).items()
+        for process, (state, parent, group, *_) in descendants(worker).items()
         if state != b"Z" and process != me
-        if (process in _started and int(parent) == me) or (int(parent) == agent and int(group) == me)
+        if (process in _started and int(parent) == me) or (int(parent) == worker and int(group) == me)
     ]
 
 

@@ -39,7 +39,7 @@ def now(key: Hashable, send: Callable[[], None]) -> None:
 def flush() -> None:
     with _lock:
         while _waiting:
-            with suppress(Exception):  # A view that cannot be drawn is not worth the job, or its agent has gone.
+            with suppress(Exception):  # A view that cannot be drawn is not worth the job, or its worker has gone.
                 _waiting.pop(next(iter(_waiting)))()
 
 

@@ -1,4 +1,4 @@
-"""Brings the other ranks' shares of a result to rank 0, through their agents and the job's folder.
+"""Brings the other ranks' shares of a result to rank 0, through their workers and the job's folder.
 
 It needs no process group, which the cell has often destroyed by then, and no rank but 0 ever waits.
 """

@@ -98,7 +98,7 @@ def in_notebook(text: str) -> str:
 def hand_over(about: dict[str, Any], namespace: dict[str, Any]) -> None:
     """Keep the files that a reply stands on and that would end with the job, and note in `about` where each is.
 
-    Also note the paths that the variables name, where the agent looks for files that cannot come back.
+    Also note the paths that the variables name, where the worker looks for files that cannot come back.
     """
     if not _job:
         return

@@ -1,4 +1,4 @@
-"""Agents that are processes of this host. Each holds the `lock` in its node's folder while it lives."""
+"""Workers that are processes of this host. Each holds the `lock` in its node's folder while it lives."""
 
 import json
 import os
@@ -60,7 +60,7 @@ def interface_towards(address: str) -> str | None:
 def spawn(
     job_id: str, node: int, command: list[str], args: dict[str, Any], env: dict[str, str], wish: gpus.Wish
 ) -> None:
-    """Run `command` with the agent's `args` after it. It outlives this helper."""
+    """Run `command` with the worker's `args` after it. It outlives this helper."""
     root = folders.job_folder(job_id) / str(node)
     listener = None if node else _listeners.pop(job_id)
     Layout(Path(args["folder"])).exit_code.unlink(missing_ok=True)
@@ -79,7 +79,7 @@ def spawn(
 
 
 def look(job_id: str, node: int) -> dict[str, Any]:
-    """Whether the node's agent `lives`; and if not, whether it `exists` and `has_run`, its `code` and its `log`."""
+    """Whether the node's worker `lives`; and if not, whether it `exists` and `has_run`, its `code` and its `log`."""
     root = folders.job_folder(job_id) / str(node)
     if is_locked(root / "lock"):
         return {"lives": True, "gpus": len(gpus.claimed_in(root))}
@@ -109,7 +109,7 @@ def port_of(job_id: str) -> int:
 
 
 def end(job_id: str) -> None:
-    """Kill the job's agents on this host, and every process that they have led to."""
+    """Kill the job's workers on this host, and every process that they have led to."""
     roots = [path.parent for path in folders.job_folder(job_id).glob("*/lock")]
     marks, deadline = {f"{INSTANCE_MARK}={root}".encode() for root in roots}, time.monotonic() + _DEATH_S
     while roots and time.monotonic() < deadline:
