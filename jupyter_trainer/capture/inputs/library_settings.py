@@ -42,6 +42,7 @@ class _Reading:
 
 
 _latest = [_Reading(History())]
+_assigned_in_sessions: dict[Path, set[str]] = {}
 
 
 def _uses_in(steps: Iterable[Step], paths: dict[str, str | None], namespace: dict[str, Any]) -> list[Use]:
@@ -79,8 +80,17 @@ class LibrarySettings:
         sent = packer.names
         self._own += [use for use in helpers if use.owner in needs.words or use.owner in sent]
         words = module_settings.with_aliases(needs.words, self._paths)
-        self._own += module_settings.uses_behind(words, self._classes_on_hand(reading), needs.imports)
+        self._words, self._classes = words, self._classes_on_hand(reading)
+        self._own += module_settings.uses_behind(words, self._classes, needs.imports)
         unlisted.to_watch[:] = dict.fromkeys([*map(self._for_the_job, self._own), *helpers])
+
+    def would_be_missed(self, name: str) -> bool:
+        """Tell whether the job may read a module's global of that name without first assigning it."""
+        read, assigned = module_settings.names_behind(self._words, self._classes)
+        assigned |= module_settings.assigned_in(self._cell)
+        if self._session:  # Its later cells find what an earlier one has assigned.
+            assigned = _assigned_in_sessions[self._session] = assigned | _assigned_in_sessions.get(self._session, set())
+        return name in read - assigned
 
     def _classes_on_hand(self, reading: _Reading) -> set[str]:
         """Name the classes of which the job may have instances. A session also keeps what its cells have made."""

@@ -1,4 +1,4 @@
-"""Finds the library settings that the functions and methods of the user's own modules make. Nothing is run."""
+"""Finds what the functions and methods of the user's own modules may set and read. Nothing is run."""
 
 import ast
 import sys
@@ -30,6 +30,8 @@ class _Function:
     is_hook: bool = False
     """Whether it is a method that Python or a base class may call without the user's code naming it."""
 
+    assigns: set[str] = field(default_factory=set)
+
     def may_run(self, words: set[str], classes: set[str]) -> bool:
         if not self.cls:
             return self.name in words
@@ -43,18 +45,42 @@ def uses_behind(words: Iterable[str], classes: set[str], imports: Iterable[str] 
 
     `classes` names the classes whose instances it may have. `imports` may name modules that only a job will import.
     """
-    functions = [each for name in own_modules.imported() for each in _read(name, own_modules.imported_text(name))]
+    functions = _imported_functions()
     if unimported := [name for name in imports if name not in sys.modules]:
         sources = find_modules(Path.cwd(), unimported, [], _MOST_FILES).sources
         functions += [each for path in sources if path.suffix == ".py" for each in _read("", path.read_bytes())]
     if not any(each.uses for each in functions):
         return []
-    words, uses = set(words), list[Use]()
+    return [use for each in _reached(functions, words, classes) for use in each.uses]
+
+
+def names_behind(words: set[str], classes: set[str]) -> tuple[set[str], set[str]]:
+    """Give the names that code with those words may use through the user's modules, and those that it may assign."""
+    reached = _reached(_imported_functions(), words, classes)
+    return words.union(*(each.words for each in reached)), set[str]().union(*(each.assigns for each in reached))
+
+
+def assigned_in(code: ast.AST) -> set[str]:
+    """Name the globals and attributes that the code assigns."""
+    nodes = list(ast.walk(code))
+    attributes = {node.attr for node in nodes if isinstance(node, ast.Attribute) and isinstance(node.ctx, ast.Store)}
+    stored = {node.id for node in nodes if isinstance(node, ast.Name) and isinstance(node.ctx, ast.Store)}
+    return attributes | {
+        name for node in nodes if isinstance(node, ast.Global) for name in node.names if name in stored
+    }
+
+
+def _imported_functions() -> list[_Function]:
+    return [each for name in own_modules.imported() for each in _read(name, own_modules.imported_text(name))]
+
+
+def _reached(functions: list[_Function], words: Iterable[str], classes: set[str]) -> list[_Function]:
+    words, found = set(words), list[_Function]()
     while reached := [each for each in functions if each.may_run(words, classes)]:
         functions = [each for each in functions if not each.may_run(words, classes)]
         words.update(*(each.words for each in reached))
-        uses += [use for each in reached for use in each.uses]
-    return uses
+        found += reached
+    return found
 
 
 @lru_cache(maxsize=2 * _MOST_FILES)
@@ -70,7 +96,8 @@ def _read(module: str, source: bytes) -> list[_Function]:
 
     def function(node: ast.stmt, name: str, cls: str = "", *, is_hook: bool = False) -> _Function:
         uses = resolved(steps_in(node, package=_OWN), dict(paths), lambda name: None)
-        return _Function(name, with_aliases(words_in([node]), paths), list(filter(may_set, uses)), cls, is_hook)
+        words = with_aliases(words_in([node]), paths)
+        return _Function(name, words, list(filter(may_set, uses)), cls, is_hook, assigned_in(node))
 
     found = []
     for node in body:

@@ -5,6 +5,7 @@ import sys
 from pathlib import Path
 from typing import Any
 
+from ...errors import TrainerError
 from ...runtime import libraries
 from ...runtime.variables import inputs, own_modules
 from ...runtime.variables.inputs import Needs
@@ -56,6 +57,9 @@ class ModuleState:
         for name, error in objections.items():
             label = own_modules.label(name)
             why = error.explain(label, state[name], packer.namespace)
+            is_users = label.startswith(tuple(f"{module}." for module in modules))
+            if is_users and settings.would_be_missed(label.rpartition(".")[2]):
+                raise TrainerError(f"Cannot send {label}, which the notebook has set: {why}. Set it inside the cell.")
             self.warnings.append(f"The job gets {label} as its import leaves it, since {why}. Set it inside the cell.")
 
 

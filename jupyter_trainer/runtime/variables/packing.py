@@ -39,7 +39,8 @@ class UnsendableError(Exception):
         walker = Walker(namespace, into_classes=True)
         caches = ((each, each) for each, _ in walker.walk(value) if type(each) is functools._lru_cache_wrapper)
         for cache in Walker(namespace).reaching(caches, {id(self.culprit)}):
-            if cache.cache_info().currsize:
+            # An SQLite connection has a cache of its own, which is no function's.
+            if cache.cache_info().currsize and hasattr(cache, "__qualname__"):
                 return (
                     f"the cache of {cache.__qualname__}() holds {self}, which {cache.__qualname__}.cache_clear() drops"
                 )
