@@ -69,7 +69,8 @@ def test_module_that_was_edited_or_holds_a_lock_is_named_and_the_advice_works(ke
     (folder / "helper.py").write_text("rate = 22\nguard = None")
     cell = kernel.run("%%train\nhelper.rate")
     assert (cell.result, "helper has been edited since this kernel imported it" in cell.said("note")) == ("1", True)
-    assert "The job gets helper.guard as its import leaves it, since helper.guard is a threading.Lock" in cell.warnings
+    assert not cell.warnings
+    assert "helper.guard is a threading.Lock" in kernel.refusal("%%train\ngetattr(helper, 'gu' + 'ard')")
     assert not kernel.run("%%train\n1").warnings
     kernel.run("importlib.reload(helper);")
     cell = kernel.run("%%train\nhelper.rate")

@@ -90,7 +90,8 @@ class LibrarySettings:
         assigned |= module_settings.assigned_in(self._cell)
         if self._session:  # Its later cells find what an earlier one has assigned.
             assigned = _assigned_in_sessions[self._session] = assigned | _assigned_in_sessions.get(self._session, set())
-        return name in read - assigned
+        may_compute_it = not read.isdisjoint({"getattr", "vars", "globals", "__dict__"})
+        return name not in assigned and (name in read or may_compute_it)
 
     def _classes_on_hand(self, reading: _Reading) -> set[str]:
         """Name the classes of which the job may have instances. A session also keeps what its cells have made."""

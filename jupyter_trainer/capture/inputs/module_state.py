@@ -57,10 +57,12 @@ class ModuleState:
         for name, error in objections.items():
             label = own_modules.label(name)
             why = error.explain(label, state[name], packer.namespace)
-            is_users = label.startswith(tuple(f"{module}." for module in modules))
-            if is_users and settings.would_be_missed(label.rpartition(".")[2]):
+            if not label.startswith(tuple(f"{module}." for module in modules)):
+                self.warnings.append(
+                    f"The job gets {label} as its import leaves it, since {why}. Set it inside the cell."
+                )
+            elif settings.would_be_missed(label.rpartition(".")[2]):
                 raise TrainerError(f"Cannot send {label}, which the notebook has set: {why}. Set it inside the cell.")
-            self.warnings.append(f"The job gets {label} as its import leaves it, since {why}. Set it inside the cell.")
 
 
 def _libraries_of(packer: Packer, needs: Needs) -> set[str]:
