@@ -14,6 +14,8 @@ from .reuse import ReusingBackend
 from .sessions import SessionBackend
 
 _KEEP_WARM_HERE_S = 300
+_AFTER_A_TRIAL_S = 30
+"""A local sweep may have a worker for each core, and each holds its libraries in memory."""
 
 
 def keep_warm_s(backend: Backend) -> float:
@@ -24,7 +26,8 @@ def keep_warm_s(backend: Backend) -> float:
     # Only Linux can fork ranks ahead. And a local worker of the job's own survives the loss of another.
     if sys.platform != "linux" or spec.retries:
         return 0
-    return _KEEP_WARM_HERE_S if spec.keep_warm is None else spec.keep_warm
+    usual_s = _AFTER_A_TRIAL_S if spec.sweep else _KEEP_WARM_HERE_S
+    return usual_s if spec.keep_warm is None else spec.keep_warm
 
 
 def backend_for(spec: JobSpec, notebook_folder: Path | None = None) -> Backend:

@@ -23,7 +23,7 @@ _MADV_POPULATE_WRITE = 23
 
 def main() -> NoReturn:
     line = socket.socket(fileno=int(sys.argv.pop()))
-    worker, preloader = Channel(line), preloading.Preloader()
+    worker, preloader, own_folder = Channel(line), preloading.Preloader(), os.getcwd()
     # Some libraries must be adjusted before another imports names from them.
     displays.install()
     with suppress(OSError):  # The worker has ended.
@@ -34,6 +34,7 @@ def main() -> NoReturn:
             elif "sys_path" in request:
                 os.chdir(request["folder"])
                 worker.send({"shadow": str(preloading.find_shadow(request["sys_path"]) or "")})
+                os.chdir(own_folder)  # The job's may be removed with it, and later imports ask where they are.
             else:
                 worker.send({"pid": _fork(line, socket.recv_fds(line, 1, 1)[1][0])})
     os._exit(0)
