@@ -247,6 +247,7 @@ class Supervisor:
                 self._resume()
             case Step.REQUEUE:
                 self._disconnect()
+                connections.close(self._folder)  # It leads to a worker that is leaving.
                 self._lead = State(attempt=self._lead.attempt)
             case Step.RESTART:
                 self._restart()

@@ -306,7 +306,7 @@ class FirstWorker:
 
     def _let_go(self, job: Job, code: int) -> None:
         """Forget a warm worker's job. If nobody has fetched it, the worker leaves, and its exit code says why."""
-        if job.is_released or not job.task.plan.remote:
+        if (job.is_released and not job.is_restarting) or not job.task.plan.remote:
             self._instance.forget(job.task)
         if self._is_revisit or (job.task.plan.remote and not job.is_released):
             self._close(code)

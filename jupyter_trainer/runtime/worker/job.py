@@ -117,7 +117,8 @@ class Job:
         deadline = time.monotonic() + seconds
         with self._changed:
             while not self.is_released and (now := time.monotonic()) < deadline + patience_s:
-                may_call_again = (self._is_leaving or self.is_restarting) and now < self._collected_at + _LAST_CALL_S
+                has_work_to_lose = self.is_restarting or (self._is_leaving and self._lead.state.started)
+                may_call_again = has_work_to_lose and now < self._collected_at + _LAST_CALL_S
                 if (now >= deadline or self._is_leaving) and not (self._collectors or may_call_again):
                     return
                 self._changed.wait(min(deadline - now, HEARTBEAT_S) if now < deadline else 0.1)
@@ -142,9 +143,11 @@ class Job:
     def serve(self, request: Message, channel: Channel) -> None:
         """Answer this request and all that follow on the channel."""
         try:
-            while True:
+            while not self.is_released:
                 self._answer(request, channel)
                 request, _ = channel.receive()
+            # Its folder is being removed, and a copy of that would lose what it has.
+            raise GoneError("the job has left its worker")
         except OSError as error:
             if disk.is_full(error):
                 problem = "The job's disk is full before its inputs have all arrived. Send less, or give it more disk."
