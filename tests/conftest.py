@@ -21,6 +21,7 @@ from tests.support.backends import (
     IMAGE,
     IS_REQUIRED,
     REMOTE,
+    account_of_pods,
     configure,
     kubectl,
     remove_package_volumes,
@@ -103,6 +104,8 @@ def pytest_runtest_makereport():
         for job in stored_jobs()[:5]:
             paths = [path for path in (job.folder.status, job.folder.journal, job.folder.diagnostics) if path.exists()]
             report.sections.append((f"Job {job.name}", "\n".join(path.read_text()[-2000:] for path in paths)))
+            if job.folder.spec.backend == "kubernetes":
+                report.sections.append((f"Pods of {job.name}", account_of_pods(job.folder.record.id)))
     return report
 
 

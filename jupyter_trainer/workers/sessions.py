@@ -7,8 +7,9 @@ from ..backends import Observation, backend_of, environment
 from ..errors import TrainerError
 from ..jobs.folder import JobFolder
 from ..jobs.sessions import SessionFolder, session_of
-from ..runtime.folder.layout import load, save
+from ..runtime.folder.layout import load, load_if_there, save
 from ..runtime.folder.plan import InSession, Plan
+from ..runtime.folder.state import State
 from ..runtime.protocol import messages
 from ..runtime.status import Status
 from . import connections, session_workers
@@ -41,7 +42,9 @@ class SessionBackend(ReusingBackend):
         """A session whose only job has not begun is not worth keeping, and may well have the wrong shape."""
         session = session_of(folder)
         others = [job for job in session.unfinished_jobs() if job.path != folder.path]
-        if session.exists and not (others or session.about.has_run or folder.state().started):
+        # A job that was over between two looks has never been stored as running.
+        state = load_if_there(folder.verdict, State) or folder.state()
+        if session.exists and not (others or session.about.has_run or state.started):
             session_workers.remove(session)
 
     def start(self, folder: JobFolder, secrets: dict[str, str]) -> None:

@@ -79,3 +79,13 @@ def test_evicted_job_waits_for_its_last_checkpoint_to_be_fetched(kernel, home):
     os.kill(pid_in(folders_place(selector(home, "long")) / "0/lock"), signal.SIGTERM)
     assert not kernel.finish().error
     assert kernel.value("[resumed, cuts]") == [[1, 15], []]
+
+
+@pytest.mark.backends("folders")
+@pytest.mark.slow
+def test_session_stays_after_a_first_cell_that_is_over_before_the_notebook_hears_of_its_start(kernel):
+    kernel.run("import time; cuts.append(lambda said: 'collects' in said and time.sleep(2))")
+    kernel.run("%%train --session s --keep-above 1k\nbig = list(range(900))")
+    kernel.run("cuts.clear()")
+    kernel.run("%%train --session s\ntotal = sum(big)")
+    assert kernel.value("total") == 404550

@@ -2,6 +2,7 @@
 
 import json
 import os
+import shlex
 import subprocess
 from contextlib import suppress
 from functools import cache
@@ -100,6 +101,13 @@ def selector(home, job):
 
 def objects(kinds, label, *flags, **options):
     return json.loads(kubectl("get", kinds, "--selector", label, "--output", "json", *flags, **options))["items"]
+
+
+def account_of_pods(job_id):
+    """Their states and the ends of their logs, as far as those can be had."""
+    command = ["kubectl", "--kubeconfig", KUBECONFIG, "--request-timeout=5s", f"--selector=jupyter-trainer/id={job_id}"]
+    asked = (["get", "pods", "--output=wide"], ["logs", "--prefix", "--tail=20"])
+    return "".join(subprocess.getoutput(shlex.join([*command, *words])) + "\n" for words in asked)
 
 
 def folders_place(label):

@@ -71,11 +71,13 @@ def bear_silence(channel: Channel) -> None:
 
 
 def dial(host: str, port: int, secret: bytes) -> Connection:
-    """Connect to another worker."""
+    """Connect to another worker. Raises `TimeoutError` if what has that address stays silent."""
     stream = socket.create_connection((host, port), timeout=_CONNECT_S)
-    stream.settimeout(None)
     _tune(stream)
-    return connection_over(stream, secret)
+    stream.settimeout(_HANDSHAKE_S)
+    _authenticate(stream, secret, dialled=True)
+    stream.settimeout(None)
+    return Connection(stream)
 
 
 def connection_over(stream: Stream, secret: bytes) -> Connection:

@@ -43,7 +43,8 @@ class OtherWorker:
             try:
                 return network.dial(args.lead_host, args.port_of_lead(), self._secret)
             except OSError as error:
-                if args.lead_listens or time.monotonic() > deadline:
+                has_ended = args.lead_listens and not isinstance(error, TimeoutError)
+                if has_ended or time.monotonic() > deadline:
                     sys.exit(f"Node 0 at {args.lead_host} could not be reached: {error}")
             if not has_said:
                 has_said = True
