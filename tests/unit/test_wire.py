@@ -1,6 +1,7 @@
 """The wire protocol, and that only a caller that knows the job's secret is heard."""
 
 import io
+import os
 import random
 import socket
 import threading
@@ -180,3 +181,26 @@ def test_slow_link_gets_compressed_what_shrinks(tmp_path, distinct, least, most)
         sending.join()
     assert (copy / "inputs").read_bytes() == data
     assert least <= link.sent / len(data) <= most
+
+
+def test_no_connection_breaks_when_it_is_allowed_silence_while_it_reads():
+    def answer(channel):
+        for _ in range(50):
+            message, _ = channel.receive()
+            channel.connection.stream.settimeout(120)
+            network.bear_silence(channel)
+        channel.send({**message, "blocks": os.get_blocking(channel.connection.stream.fileno())})
+
+    network.serve(listener := network.listen(0, is_shared=False), b"secret", answer)
+    for number in range(100):
+        with network.dial(*listener.getsockname(), b"secret") as connection, connection.open() as channel:
+            for _ in range(50):
+                channel.send({"number": number})
+            assert channel.receive()[0] == {"number": number, "blocks": False}
+    network.stop_serving(listener)
+
+
+def test_dialling_gives_up_on_a_port_that_stays_silent(monkeypatch):
+    monkeypatch.setattr(network, "_HANDSHAKE_S", 0.1)
+    with network.listen(0, is_shared=False) as listener, pytest.raises(TimeoutError):
+        network.dial(*listener.getsockname(), b"secret")

@@ -16,6 +16,8 @@ LOOPBACK = "127.0.0.1"
 _CONNECT_S = 5
 _HANDSHAKE_S = 10
 _SILENCE_S = 120
+_LONGEST_SILENCE_S = 20 * 86400
+"""About the most that a socket takes. To have no limit would change its mode, and so break a read that is under way."""
 
 
 def listen(port: int, *, is_shared: bool) -> socket.socket:
@@ -65,9 +67,9 @@ def stop_serving(listener: socket.socket) -> None:
 
 
 def bear_silence(channel: Channel) -> None:
-    """Keep that channel's connection however long it is silent, as a paused node's is. TCP still notices a dead one."""
+    """Keep that channel's connection even if it is long silent, as a paused node's is. TCP still notices a dead one."""
     if isinstance(channel, SharedChannel) and isinstance(stream := channel.connection.stream, socket.socket):
-        stream.settimeout(None)
+        stream.settimeout(_LONGEST_SILENCE_S)
 
 
 def dial(host: str, port: int, secret: bytes) -> Connection:
