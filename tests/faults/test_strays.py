@@ -58,8 +58,17 @@ def test_deleting_a_copy_of_a_jobs_folder_leaves_the_job_alone(kernel, home):
 
 
 def test_only_the_shared_memory_that_a_job_has_made_goes_with_it(kernel):
+    """The worker is held up as the rank ends, so that Python's resource tracker would have time to act."""
     kernel.run("from multiprocessing.shared_memory import SharedMemory\nmine = SharedMemory(create=True, size=1).name")
-    cell = kernel.run("%%train --out its\nSharedMemory(mine); its = SharedMemory(create=True, size=1).name")
-    assert [Path("/dev/shm", name).exists() for name in kernel.value("[mine, its]")] == [True, False]
+    cell = kernel.run(
+        "%%train --out its\nimport atexit, os, signal, subprocess\n"
+        "SharedMemory(mine); its = SharedMemory(create=True, size=1).name\n"
+        "def hold_up():\n"
+        "    subprocess.Popen(f'sleep 1; kill -CONT {os.getppid()}', shell=True)\n"
+        "    os.kill(os.getppid(), signal.SIGSTOP)\n"
+        "atexit.register(hold_up);"
+    )
+    eventually(lambda: not Path("/dev/shm", kernel.value("its")).exists())
+    assert Path("/dev/shm", kernel.value("mine")).exists()
     assert not cell.stderr
     kernel.run("SharedMemory(mine).unlink()")

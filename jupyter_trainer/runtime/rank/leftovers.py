@@ -1,6 +1,7 @@
 """Marks what a rank may leave behind, so that it can be found when the rank is gone."""
 
 import functools
+import os
 from pathlib import Path
 from typing import Any
 
@@ -13,10 +14,20 @@ def install() -> None:
     # A child that is forked keeps the mark, as one that is started keeps the environment.
     hold_mark(link.scratch())
     when_imported("multiprocessing.shared_memory", _mark_shared_memory)
+    when_imported("multiprocessing.resource_tracker", _silence_tracker)
+
+
+def _silence_tracker(module: Any) -> None:
+    """Keep Python's resource tracker from starting, in this process and in its children.
+
+    As the rank ends, the tracker would remove all shared memory that the rank has opened, even the notebook's.
+    `_fd` is the pipe to the tracker, which `multiprocessing.spawn` sets in the same way (checked on 3.11 to 3.13).
+    """
+    module._resource_tracker._fd = os.open(os.devnull, os.O_WRONLY)
 
 
 def _mark_shared_memory(module: Any) -> None:
-    """Python's own resource tracker is killed with the job's other processes, before it can remove anything."""
+    """Note each block that the job makes, which the worker then removes, even if the rank is killed."""
     begin = module.SharedMemory.__init__
 
     @functools.wraps(begin)
