@@ -45,11 +45,16 @@ def _renew_or_await_end(session: SessionFolder) -> None:
     shown.show("")
 
 
-def save(session: SessionFolder) -> dict[str, Any] | None:
-    """Have a live session write its variables out. Returns the `about` of that package, or None if it could not."""
+def save(session: SessionFolder, refusal: str, advice: str) -> dict[str, Any]:
+    """Have a live session write its variables out, and return the `about` of that package.
+
+    If it cannot, the error has the cause between the `refusal` and the `advice`.
+    """
     shown = console.LiveText("status")
     try:
         return session_workers.save(session, lambda: shown.show_status(f"Session {session.title} is saving its values"))
+    except session_workers.NotSavedError as cause:
+        raise TrainerError(f"{refusal} ({cause}). {advice}") from None
     except OSError as error:
         raise TrainerError(f"Session {session.title} does not answer ({error}), and goes on. Try again.") from None
     finally:
@@ -67,11 +72,11 @@ def retire(session: SessionFolder) -> str:
     """End a session whose device has failed, as only new processes can use that again. Returns what has been saved."""
     with sessions.turn(session.title):
         why = session.about.failed_device
-        if (about := save(session)) is None:
-            raise TrainerError(
-                f"Session {session.title} takes no more cells, as {why}, and it could not save what it keeps. "
-                f"{console.command(f'end {session.title} --discard')} gives that up."
-            )
+        about = save(
+            session,
+            f"Session {session.title} takes no more cells, as {why}, and it could not save what it keeps",
+            f"{console.command(f'end {session.title} --discard')} gives that up.",
+        )
         finish(session, why)
         lost = [name for name in session.kept if name in about["unsaved"]]
         if shell := console.shell():

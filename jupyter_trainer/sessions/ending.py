@@ -1,7 +1,5 @@
 """`end`."""
 
-from typing import Any
-
 from .. import console
 from ..capture.session import replica as replicas
 from ..client.job import Job
@@ -42,19 +40,16 @@ def _save_and_end(session: SessionFolder) -> str:
         upkeep.remove(session, upkeep.loss_of(session) if session.about.is_lost else "")
         return f"Session {title} has ended."
     if not session.about.ending:
-        _require_saved(session, closing.save(session), discard)
+        _save_all(session, discard)
         closing.finish(session, "`end` was called")
     saved.package_of(session)
     what = delivery.listing(list(session.kept)) or "its variables"
     return f"Session {title} has ended, and has saved {what} on this machine. A cell fetches what it uses."
 
 
-def _require_saved(session: SessionFolder, about: dict[str, Any] | None, discard: str) -> None:
-    if about is None:
-        raise TrainerError(
-            f"Session {session.title} could not save what it keeps, perhaps for want of disk, and goes on. "
-            f"Fetch what you need, and then {discard}."
-        )
+def _save_all(session: SessionFolder, discard: str) -> None:
+    refusal = f"Session {session.title} goes on, as it could not save what it keeps"
+    about = closing.save(session, refusal, f"Fetch what you need, and then {discard}.")
     kept = session.kept
     if unsaved := {name: why for name, why in about["unsaved"].items() if name in kept}:
         raise TrainerError(

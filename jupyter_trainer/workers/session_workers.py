@@ -82,21 +82,26 @@ def renew(session: SessionFolder) -> bool:
         return not worker.receive()[0]["is_closing"]
 
 
-def save(session: SessionFolder, on_wait: Callable[[], None]) -> dict[str, Any] | None:
-    """Have a live session write its variables out. Returns the `about` of that package, or None if it could not."""
+class NotSavedError(Exception):
+    """A session has answered that it could not save. The text says why."""
+
+
+def save(session: SessionFolder, on_wait: Callable[[], None]) -> dict[str, Any]:
+    """Have a live session write its variables out, and return the `about` of that package."""
 
     def ask(progress: sync.Progress) -> bytes:
         with connections.call(session) as worker:
             worker.send(messages.Save().encode())
-            while (reply := worker.receive())[0]:
+            while (reply := worker.receive())[0].get("is_busy"):
                 progress(0, 0)
+        if problem := reply[0].get("problem"):
+            raise NotSavedError(problem)
         return reply[1]
 
     if is_elsewhere(session):  # What an `end` that was given up has brought here is out of date.
         for outdated in session.path.glob(f"{session.results.name}*"):
             outdated.unlink()
-    about = resuming(ask, lambda done, total: on_wait())
-    return dict(json.loads(about)) if about else None
+    return dict(json.loads(resuming(ask, lambda done, total: on_wait())))
 
 
 def bring_saved(session: SessionFolder, progress: sync.Progress) -> None:

@@ -2,6 +2,7 @@
 
 import os
 from contextlib import ExitStack
+from pathlib import Path
 
 import psutil
 import pytest
@@ -35,6 +36,29 @@ def test_what_only_a_dead_kernel_had_is_listed_and_saved(new_kernel, backend, en
     assert status(second) == []
     second.kill()
     assert new_kernel().run(IN + "print(w[:2], loss)").stdout == "[7, 8] 0.5\n"
+
+
+@pytest.mark.parametrize("nodes", [1, 2])
+def test_session_that_cannot_save_says_why_and_goes_on(kernel, nodes):
+    limit = "resource.setrlimit(resource.RLIMIT_FSIZE, ({}, -1));"
+    kernel.run(f"%%train --session s --nodes {nodes} --keep-above 1k\nimport resource; big = bytes(10**6)")
+    kernel.run(IN + limit.format(10**5))
+    assert "could not save what it keeps (OSError: [Errno 27] File too large)" in kernel.refusal("%train end s")
+    kernel.run(IN + limit.format(-1))
+    kernel.run("%train end s")
+    assert kernel.value("len(big)") == 10**6
+
+
+@pytest.mark.parametrize("nodes", [1, 2])
+def test_rank_that_dies_while_it_saves_is_named(kernel, new_kernel, nodes):
+    kernel.run(
+        f"%%train --session s --nodes {nodes} --keep-above 1k\nimport os, pathlib\nclass Fatal(bytearray):\n"
+        "    def __reduce_ex__(self, protocol):\n"
+        "        return os._exit(3) if pathlib.Path('now').exists() else super().__reduce_ex__(protocol)\n"
+        "big = Fatal(10**5)"
+    )
+    Path("now").touch()
+    assert "the process of rank 0 exited with code 3" in new_kernel().refusal("%train end s")
 
 
 def test_fetching_one_saved_value_in_a_new_kernel_costs_no_other(kernel, new_kernel):

@@ -44,13 +44,14 @@ def test_ddp_model_that_the_session_has_made_is_changed_by_a_plain_cell(kernel, 
     assert sorted(cell.stdout.splitlines()) == [f"[rank {rank}] DistributedDataParallel 6.0" for rank in (0, 1)]
 
 
-def test_sharded_model_stays_and_is_fetched_whole(new_kernel):
+@pytest.mark.parametrize("ranks", ["--nproc 2", "--nodes 2"])
+def test_sharded_model_stays_and_is_fetched_whole(new_kernel, ranks):
     kernel = new_kernel()
     kernel.run(MODEL + "from torch.nn import Linear, Sequential")
     kernel.run("def wide(): torch.manual_seed(2); return Sequential(Linear(3, 4), Linear(4, 1))")
     kernel.run("twin = wide(); plain = torch.optim.SGD(twin.parameters(), 0.01)")
     kernel.run(
-        f"%%train --session s --nproc 2\n{JOIN}from torch.distributed.fsdp import fully_shard\n"
+        f"%%train --session s {ranks}\n{JOIN}from torch.distributed.fsdp import fully_shard\n"
         "net = wide(); fully_shard(net); descent = torch.optim.SGD(net.parameters(), 0.01)"
     )
     assert kernel.run("net").result.startswith("<sharded")

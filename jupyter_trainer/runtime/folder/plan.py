@@ -80,8 +80,6 @@ class InSession:
     fetch: list[str] = field(default_factory=list)
     room: int = 0
     """The bytes that the notebook can take of those."""
-    save_to: str = ""
-    """If given, no cell is run, and all variables are written to that folder."""
 
 
 @dataclass

@@ -61,7 +61,13 @@ class Enter(Typed, kind="enter"):
 
 @dataclass
 class Save(Typed, kind="save"):
-    """Have a session write its variables out. Answered with `is_busy` until a body describes them."""
+    """Have a session write its variables out. The first worker passes it on to its members, and each to its ranks.
+
+    Answered with `is_busy` until a body describes the variables, or a `problem` says why there are none.
+    """
+
+    folder: str = ""
+    """Where rank 0 is to write them. The first worker fills it in."""
 
 
 @dataclass
@@ -255,11 +261,11 @@ class Start(Typed, kind="start"):
 
 @dataclass
 class NextJob(Typed, kind="next"):
-    """From a node to a session's rank: run the job that `env` describes. Without `env`, leave."""
+    """From a node to a session's rank: run the job that `env` describes."""
 
-    env: dict[str, str] = field(default_factory=dict)
-    folder: str = ""
-    packages: str = ""
+    env: dict[str, str]
+    folder: str
+    packages: str
     """The folder of the virtual environment that has the job's `--packages`."""
 
 
@@ -280,7 +286,7 @@ class Dial(Typed, kind="dial"):
 
 @dataclass
 class Leave(Typed, kind="leave"):
-    """The job needs this node no more. A node sends it too, when it has nothing more to say."""
+    """The job needs this node no more, or the session this rank. A node sends it when it has nothing more to say."""
 
 
 # From the other workers to the first, and to a job's lead there.
@@ -288,7 +294,7 @@ class Leave(Typed, kind="leave"):
 
 @dataclass
 class Member(Typed, kind="member"):
-    """This worker will take part in each job that it is sent an `Enter` for, and answer when it is free again."""
+    """This worker will take part in each `Enter` and `Save` that it is sent, and answer when it is free again."""
 
 
 @dataclass
@@ -372,12 +378,14 @@ class Writer(RankEvent, kind="writer"):
 
 @dataclass
 class Saved(RankEvent, kind="saved"):
-    """Nothing more is to come from the rank in this job."""
+    """Nothing more is to come from the rank in this job, or for this `Save`."""
 
     has_values: bool = False
     """Whether a session's rank has variables. Even small ones may be nowhere else, if their kernel has ended."""
     size: int = 0
     """The bytes of its variables."""
+    problem: str = ""
+    """Why a `Save` has failed."""
 
 
 @dataclass

@@ -1,5 +1,6 @@
 """Runs a session's cell, on the variables that the rank has and those that the notebook sends."""
 
+import sys
 import threading
 from collections.abc import Iterable
 from dataclasses import dataclass, field
@@ -50,6 +51,27 @@ class Memory:
     failed_device: str = ""
     """Which device this process can no longer use, and why. It then only saves."""
 
+    def tables(self) -> dict[str, Any]:
+        """Describe the variables for the notebook."""
+        tables = {"kept": self.kept, "copied": self.copied}
+        return {key: {name: vars(facts) for name, facts in table.items()} for key, table in tables.items()}
+
+    def save(self, folder: Path) -> None:
+        """Write all variables there. Every rank must call it, as rank 0 needs the others' shards."""
+        namespace = vars(sys.modules["__main__"])
+        variables = {name: value for name, value in _variables(namespace).items() if not name.startswith("__")}
+        with lasting.whole_for_a_moment(variables):
+            if link.rank == 0 and self.shared:
+                saving.save(
+                    folder,
+                    variables,
+                    namespace,
+                    self.shared.ledger,
+                    self.tables(),
+                    is_remote=self.is_remote,
+                    is_portable=self.is_portable,
+                )
+
 
 class SessionCell(Cell):
     def __init__(self, layout: Layout, plan: Plan, memory: Memory) -> None:
@@ -60,8 +82,6 @@ class SessionCell(Cell):
     def prepare(self) -> None:
         """Make the notebook's changes. If that raises `TrainerError`, no variable has changed."""
         memory = self._memory
-        if self._session.save_to:
-            return
         if memory.failed_device:
             raise TrainerError(f"Session {self._session.name} takes no more cells, as {memory.failed_device}.")
         self._enter_job()
@@ -194,17 +214,11 @@ class SessionCell(Cell):
         # One that the session has restored is new to the notebook, which must hear of its deletion all the same.
         shared.bind({name: object() for name in to_delete if name not in shared.bound} | values, deleted)
 
-    def run(self) -> None:
-        if not self._session.save_to:
-            super().run()
-
     def finish(self, *, has_succeeded: bool) -> None:
         """Leave sharded models as they are, for the session's next cell."""
 
     def save(self) -> None:
-        variables = {name: value for name, value in self.namespace.items() if not is_shells_own(name, value)}
-        if self._session.save_to:
-            return self._save_all({name: value for name, value in variables.items() if not name.startswith("__")})
+        variables = _variables(self.namespace)
         wanted = {name: variables[name] for name in self._session.fetch if name in variables}
         if link.rank and lasting.has_shards(wanted, self.namespace):
             with lasting.whole_for_a_moment(wanted):
@@ -216,11 +230,10 @@ class SessionCell(Cell):
             raise
         if link.rank == 0 and self._memory.shared and _has_other_threads():
             self._memory.shared.settle()  # What they do until the next cell comes back with that.
-        return None
 
     def report_failed_device(self) -> None:
         """Call it when all else is done. After a device-side assert, only a new process can use that GPU."""
-        if not (self._session.save_to or self._memory.failed_device) and (failure := failed_gpu()):
+        if not self._memory.failed_device and (failure := failed_gpu()):
             self._memory.failed_device = failure
             problem = f"{failure}. --env CUDA_LAUNCH_BLOCKING=1 shows the line that made it fail."
             link.tell(messages.Ended(problem=problem, failed_device=failure))
@@ -228,26 +241,11 @@ class SessionCell(Cell):
     def _describe_process(self, about: dict[str, Any]) -> None:
         super()._describe_process(about)
         self._note_copied(about["sizes"], about["sizes"], self._kept_before)
-        about["session"] |= self._tables()
+        about["session"] |= self._memory.tables()
 
-    def _tables(self) -> dict[str, Any]:
-        tables = {"kept": self._memory.kept, "copied": self._memory.copied}
-        return {key: {name: vars(facts) for name, facts in table.items()} for key, table in tables.items()}
 
-    def _save_all(self, variables: dict[str, Any]) -> None:
-        memory = self._memory
-        with lasting.whole_for_a_moment(variables):
-            if link.rank == 0 and memory.shared:
-                folder, shared = Path(self._session.save_to), memory.shared.ledger
-                saving.save(
-                    folder,
-                    variables,
-                    self.namespace,
-                    shared,
-                    self._tables(),
-                    is_remote=memory.is_remote,
-                    is_portable=memory.is_portable,
-                )
+def _variables(namespace: dict[str, Any]) -> dict[str, Any]:
+    return {name: value for name, value in namespace.items() if not is_shells_own(name, value)}
 
 
 def _has_other_threads() -> bool:

@@ -12,7 +12,7 @@ from types import FrameType
 from typing import NoReturn
 
 from ..context import this_job
-from ..folder.layout import Layout, from_fields, load
+from ..folder.layout import Layout, load
 from ..folder.plan import Plan
 from ..imports import forget_listings
 from ..libraries.pytorch import collectives
@@ -39,39 +39,57 @@ class _Turn:
 class _LastingRank:
     def __init__(self) -> None:
         self._memory, self._interrupts = Memory(), _Interrupts()
-        self._jobs: queue.SimpleQueue[messages.NextJob] = queue.SimpleQueue()
+        self._work: queue.SimpleQueue[messages.Typed | None] = queue.SimpleQueue()
+        self._environment = dict(os.environ)
         self._turn: _Turn | None = None
         self._has_begun, self._answered = threading.Event(), self._interrupts.is_answered
 
     def run(self) -> NoReturn:
-        environment, interrupts, memory = dict(os.environ), self._interrupts, self._memory
-        interrupts.install()
+        self._interrupts.install()
         leftovers.install()
         unseen_thread(link.send_batches).start()
         unseen_thread(take_orders, self._obey, self._check).start()
-        while (job := self._jobs.get()).env:
-            _follow_environment(environment, job)
-            environment = job.env
-            layout = Layout(Path(os.environ[link.FOLDER]))
-            plan = load(layout.plan, Plan)
-            debug_waits = DebugWaits(plan, str(layout.cell), self._turn.debug_waits if self._turn else None)
-            self._turn = _Turn(plan, debug_waits, Stalls(plan.world_size))
-            self._has_begun.set()
-            run_cell(cell := SessionCell(layout, plan, memory), debug_waits, self._turn.stalls, interrupts)
-            cell.report_failed_device()
-            del cell
-            debug_waits.close()
-            self._turn.stalls.is_saving = False
-            interrupts.reset()
-            values = (memory.copied | memory.kept).values()
-            link.tell(messages.Saved(bool(values), sum(each.bytes for each in values)))
-        leave()
+        while True:
+            problem = ""
+            match work := self._work.get():
+                case messages.NextJob():
+                    self._run_job(work)
+                case messages.Save():
+                    problem = self._save(work)
+                case _:
+                    leave()
+            sizes = [each.bytes for each in (self._memory.copied | self._memory.kept).values()]
+            link.tell(messages.Saved(bool(sizes), sum(sizes), problem))
+
+    def _run_job(self, job: messages.NextJob) -> None:
+        _follow_environment(self._environment, job)
+        self._environment = job.env
+        layout = Layout(Path(os.environ[link.FOLDER]))
+        plan = load(layout.plan, Plan)
+        debug_waits = DebugWaits(plan, str(layout.cell), self._turn.debug_waits if self._turn else None)
+        self._turn = _Turn(plan, debug_waits, Stalls(plan.world_size))
+        self._has_begun.set()
+        run_cell(cell := SessionCell(layout, plan, self._memory), debug_waits, self._turn.stalls, self._interrupts)
+        cell.report_failed_device()
+        debug_waits.close()
+        self._turn.stalls.is_saving = False
+        self._interrupts.reset()
+
+    def _save(self, request: messages.Save) -> str:
+        """Returns why it has failed, if it has."""
+        os.environ[link.FOLDER] = request.folder  # The other ranks' shards arrive there.
+        try:
+            self._memory.save(Path(request.folder))
+        except Exception as error:
+            return f"{type(error).__name__}: {error}"
+        return ""
 
     def _obey(self, order: Message) -> None:
         if order["kind"] == messages.NextJob.kind:
             self._has_begun.clear()
             self._answered = self._interrupts.is_answered
-            self._jobs.put(from_fields(order, messages.NextJob))
+        if order["kind"] in (messages.NextJob.kind, messages.Save.kind, messages.Leave.kind):
+            self._work.put(messages.decode(order))
             return
         self._has_begun.wait()
         assert self._turn

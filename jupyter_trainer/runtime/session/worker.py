@@ -4,18 +4,16 @@ It ends when it has been idle, is near its time limit, or has lost a rank. Its e
 that was in order. With nowhere else to save, it leaves its variables and unfetched results with its holder.
 """
 
-import io
-import json
 import math
 import os
 import shutil
 import sys
 import threading
 import time
-import zipfile
-from dataclasses import asdict, replace
+from contextlib import suppress
+from functools import partial
 
-from ..folder import disk
+from ..folder import disk, shards
 from ..folder.layout import Layout, load_if_there
 from ..folder.plan import Plan
 from ..folder.state import State
@@ -47,6 +45,7 @@ class SessionWorker(FirstWorker):
         assert self._instance.kept
         self._ranks, self._session, self._is_released = self._instance.kept, plan.in_session, False
         self._saving = threading.Lock()
+        self._save_problem = ""
         self._closing = ""
         """Why it takes no more cells, from when its last save has begun."""
         self._renewed_until = 0.0
@@ -98,7 +97,7 @@ class SessionWorker(FirstWorker):
                 continue
             if allowed_s <= 0:
                 return self._close_at_limit()
-            if not session.can_save or self._save(is_last=True) or has_failed_to_save or not ranks.saved.has_values:
+            if not session.can_save or self._save() or has_failed_to_save or not ranks.saved.has_values:
                 return State(Status.COMPLETE)
             has_failed_to_save, self._closing = True, ""
 
@@ -125,7 +124,7 @@ class SessionWorker(FirstWorker):
             self._closing, idle_since = _IDLE, self._idle_since
             jobs = [entry.job.task.layout for entry in self._entries.values()]
         state = State(Status.FAILED, self._loss) if self._loss else State(Status.COMPLETE)
-        if self._loss or self._save(is_last=True):
+        if self._loss or self._save():
             self._has_moved = self._holder.deposit(self._layout, jobs, state, os.urandom(8).hex(), lambda: True)
         if self._has_moved:
             return state
@@ -149,60 +148,75 @@ class SessionWorker(FirstWorker):
             "values. Its next cell begins with them in new instances. --sbatch --time=HH:MM:SS sets the limit."
         )
         with self._changed:
-            if self._running and not self._saving.locked():
+            if self._running:
                 self._running.job.tell(messages.Stop(failure))
             self._changed.wait_for(lambda: not self._running)
             self._changed.wait_for(lambda: not self._entries, _HANDOVER_S)
-        if not self._ranks.loss and self._save(is_last=True):
+        if not self._ranks.loss and self._save():
             return State(Status.COMPLETE)
         return State(Status.FAILED, self._ranks.loss or "it could not save before its time limit")
 
-    def _save(self, *, is_last: bool = False) -> bool:
-        """Have the ranks write the variables to this worker's folder. Returns whether they have."""
-        layout, request = self._layout, messages.Enter(os.urandom(8).hex())
-        session = replace(self._session, idle_s=self._idle_s, save_to=str(layout.path))
-        plan = replace(self._plan, name=request.job, session=asdict(session), is_pool=False, remote=None, project=None)
-        with zipfile.ZipFile(archive := io.BytesIO(), "w") as files:
-            files.writestr(layout.plan.name, json.dumps(asdict(replace(plan, working_dir="."))))
-        with self._saving, self._changed:
-            if is_last or not (self._closing or self._is_revisit):  # Otherwise the last save is under way, or done.
-                self._changed.wait_for(lambda: not self._running)
-                layout.results.unlink(missing_ok=True)
-                disk.remove_tree(layout.data)
-                self._admit(request, archive.getvalue(), self._instance.receive(request, archive.getvalue()))
-                self._changed.wait_for(lambda: request.job not in self._entries)
+    def _save(self, caller: Channel | None = None) -> bool:
+        """Have the ranks write the variables to this worker's folder. Returns whether they have.
+
+        Unless it is for a `caller`, this is the last save before the session ends.
+        """
+        layout, request = self._layout, messages.Save(str(self._layout.path))
+        with self._saving:
+            if not (caller and (self._closing or self._is_revisit)):  # Otherwise the last save is done.
+                with self._changed:
+                    self._changed.wait_for(super()._is_free)
+                    layout.results.unlink(missing_ok=True)
+                    disk.remove_tree(layout.data)
+                    shards.remove(layout)
+                    loss = self._loss
+                    for member in () if loss else self._members:
+                        self._pass_on(member, request)
+                self._save_problem = loss or self._ranks.save(request, partial(shards.append, layout))
+                shards.remove(layout)
+                self._idle_since = time.monotonic()
+            if caller:  # Before the worker may notice a loss, and leave.
+                self._describe_save(caller)
         self._note_change()
         return layout.results.exists()
+
+    def _describe_save(self, caller: Channel) -> None:
+        with suppress(OSError):  # It asks again.
+            if self._layout.results.exists():
+                caller.send({}, self._layout.results.read_bytes().partition(b"\n")[0])
+            else:
+                caller.send({"problem": self._save_problem or "it has no variables"})
+
+    def _is_free(self) -> bool:
+        return super()._is_free() and not self._saving.locked()
 
     def _why_closed(self) -> str:
         why = self._loss or self._closing
         return why and f"Session {self._session.name} has ended: {why}."
 
     def _objection(self, entry: Entry) -> str:
-        return "" if entry.job.task.plan.in_session.save_to and not self._loss else self._why_closed()
+        return self._why_closed()
 
     def _note_turn(self, plan: Plan) -> None:
-        self._idle_s, self._renewed_until = plan.in_session.idle_s, 0
-        if not plan.in_session.save_to:
-            self._cell_ended_at = time.monotonic()
+        self._idle_s, self._renewed_until, self._cell_ended_at = plan.in_session.idle_s, 0, time.monotonic()
 
     def _let_go(self, job: Job, code: int) -> None:
         if job.is_released or not self._is_revisit:
             self._instance.forget(job.task)
 
-    def _lose_member(self) -> None:
+    def _lose_member(self, *, was_busy: bool) -> None:
         self._close(EXIT_CODES[Status.FAILED])
+        if was_busy and self._saving.locked():
+            self._ranks.give_up_saving(self._loss)
 
     def _serve_own(self, message: Message, channel: Channel) -> None:
         match messages.decode(message):
             case messages.Save():
-                saver = threading.Thread(target=self._save, daemon=True)
+                saver = threading.Thread(target=self._save, args=(channel,), daemon=True)
                 saver.start()
                 while saver.is_alive():
                     channel.send({"is_busy": True})
                     saver.join(HEARTBEAT_S)
-                about = self._layout.results.read_bytes().partition(b"\n")[0] if self._layout.results.exists() else b""
-                channel.send({}, about)
             case messages.Renew():
                 with self._changed:
                     self._renewed_until = time.monotonic() + _RENEWAL_S

@@ -18,6 +18,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from weakref import WeakSet
 
+from ..folder import shards
 from ..folder.layout import Layout, load_if_there
 from ..folder.plan import Plan, Remote
 from ..folder.state import State
@@ -229,7 +230,7 @@ class FirstWorker:
 
         def is_next() -> bool:
             first = next(each for each in self._entries.values() if not each.job.is_over)
-            return first is entry and not self._running and not self._busy_members
+            return first is entry and self._is_free()
 
         with self._changed:
             self._changed.wait_for(lambda: is_next() or job.is_called_off)
@@ -237,7 +238,7 @@ class FirstWorker:
             if may_run := is_next() and not problem:
                 self._running = entry
                 for member in self._members:
-                    self._pass_on(member)
+                    self._pass_on(member, entry.request, entry.archive)
         if not may_run:
             job.refuse(problem)
             return self._note_change()
@@ -252,6 +253,10 @@ class FirstWorker:
             self._running = None
             self._note_turn(job.task.plan)
             return self._changed.notify_all()
+
+    def _is_free(self) -> bool:
+        """Tell whether the ranks of all nodes may be given work."""
+        return not (self._running or self._busy_members)
 
     def _objection(self, entry: Entry) -> str:
         """Say why a job whose turn has come cannot run, if it cannot."""
@@ -311,30 +316,33 @@ class FirstWorker:
         if self._is_revisit or (job.task.plan.remote and not job.is_released):
             self._close(code)
 
-    def _pass_on(self, member: Channel) -> None:
-        assert self._running
+    def _pass_on(self, member: Channel, request: messages.Typed, archive: bytes = b"") -> None:
         self._busy_members.add(member)
         with suppress(OSError):  # Its own thread notices.
-            member.send(self._running.request.encode(), self._running.archive)
+            member.send(request.encode(), archive)
 
     def _keep_member(self, channel: Channel) -> None:
         network.bear_silence(channel)
         with self._changed:
             self._members.append(channel)
             if self._running:
-                self._pass_on(channel)
+                self._pass_on(channel, self._running.request, self._running.archive)
         try:
-            while channel.receive():
+            while True:
+                record, body = channel.receive()
+                if record:  # For a session's `Save`.
+                    shards.append(self._layout, record, body)
+                    continue
                 with self._changed:
                     self._busy_members.discard(channel)
                     self._changed.notify_all()
         finally:
             with self._changed:
                 self._members.remove(channel)
+                self._lose_member(was_busy=channel in self._busy_members)
                 self._busy_members.discard(channel)
-                self._lose_member()
 
-    def _lose_member(self) -> None:
+    def _lose_member(self, *, was_busy: bool) -> None:
         self._close(0)
         for entry in self._entries.values():
             if not entry.job.is_over and entry is not self._running:

@@ -106,7 +106,7 @@ class Instance:
             deadline = time.monotonic() + _LEAVING_S
             self.kept.report_to(lambda record, body: None)
             for rank in self.kept.by_number.values():
-                rank.orders.put(messages.NextJob().encode())
+                rank.orders.put(messages.Leave().encode())
             for rank in self.kept.by_number.values():
                 rank.is_gone.wait(deadline - time.monotonic())
             self.kept.close()

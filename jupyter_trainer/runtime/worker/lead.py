@@ -104,7 +104,7 @@ class Lead:
         elif record["kind"] == "piece":
             event_files.write(self._layout.logdir, record, body)
         elif record["kind"] == "shard":
-            shards.append(self._layout, record["name"], body, is_last=record["is_last"])
+            shards.append(self._layout, record, body)
         else:
             self._record(record)
 

@@ -69,12 +69,21 @@ class OtherWorker:
             while not self._is_terminated:
                 message, archive = orders.receive()
                 request = messages.decode(message)
+                if isinstance(request, messages.Save):
+                    # In a thread, so that this notices if the first worker leaves while the ranks wait for it.
+                    threading.Thread(target=self._save, args=(request, orders), daemon=True).start()
+                    continue
                 assert isinstance(request, messages.Enter)
                 self._take_part(request.job, task := self._instance.receive(request, archive))
                 self._instance.forget(task)
                 if not self._instance.tidy():
                     break
                 orders.send({})
+
+    def _save(self, request: messages.Save, orders: Channel) -> None:
+        assert self._instance.kept
+        self._instance.kept.save(request, partial(_send_if_heard, orders))
+        _send_if_heard(orders, {})
 
     def _leave_unless_busy(self) -> None:
         """A session has lost a rank. Between jobs, the first worker learns that from this one's leaving."""

@@ -57,6 +57,7 @@ class Ranks:
         self._listener: Listener | None = None
         self._backlog: list[tuple[Message, bytes]] = []
         self._backlog_bytes = 0
+        self._heard_in_save: queue.SimpleQueue[Message] = queue.SimpleQueue()
         self._output = Output(self._pass_on, 0.5 if world_size > 1 else 0.02, self._has_room)
         self._calls = socket.socket(socket.AF_UNIX)
 
@@ -94,6 +95,27 @@ class Ranks:
                     listener(record, body)
                 self._backlog, self._backlog_bytes = [], 0
                 self._has_room.set()
+
+    def save(self, request: messages.Save, on_shard: Listener) -> str:
+        """Between two jobs, have a session's ranks write out their variables. Returns why they could not, if so."""
+        heard = self._heard_in_save
+        self.report_to(lambda record, body: on_shard(record, body) if record["kind"] == "shard" else heard.put(record))
+        busy, problem = set() if self.loss else set(self.by_number), self.loss
+        for number in busy:
+            self.by_number[number].orders.put(request.encode())
+        while busy:
+            if (record := heard.get())["kind"] == messages.Saved.kind:
+                busy.remove(record["rank"])
+                problem = problem or record["problem"]
+            elif record["kind"] == GONE and record["rank"] in busy:
+                problem = record.get("problem") or self.loss
+                break
+        self.report_to(None)
+        return problem
+
+    def give_up_saving(self, problem: str) -> None:
+        """From another thread, have `save` return, as rank 0 would wait for ever for a lost node's shards."""
+        self._heard_in_save.put({"kind": GONE, "rank": 0, "problem": problem})
 
     def close(self) -> None:
         """Kill the ranks, and leave no socket or shared memory behind. May be repeated."""
