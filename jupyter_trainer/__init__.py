@@ -70,9 +70,12 @@ def __getattr__(name: str) -> Any:
 
 def load_ipython_extension(shell: Any) -> None:
     """Called by `%load_ext jupyter_trainer`."""
-    from .frontend.magics import register
+    from .runtime.variables.bulk import without_collecting
 
-    register(shell)
+    with without_collecting():
+        from .frontend.magics import register
+
+        register(shell)
 
 
 def _jupyter_server_extension_points() -> list[dict[str, str]]:

@@ -34,7 +34,7 @@ class TrainerClient:
         return self._config.options() if self._config else {}
 
     def _where_jobs_go(self) -> dict[str, Any]:
-        return {"backend": config.merge(config.layers({})).get("backend", SDK_DEFAULT)} | self._where()
+        return {"backend": config.Files().options({}).get("backend", SDK_DEFAULT)} | self._where()
 
     def list_runtimes(self) -> list[Runtime]:
         """The cluster's training runtimes. Any other backend has the SDK's default one, which changes nothing there."""

@@ -47,14 +47,10 @@ def pull_for_button(name: str, job_id: str) -> None:
     print("\n".join(said))
 
 
-def prepare() -> None:
-    """Import ipywidgets, which takes about as long as a kernel's first job needs to start."""
-    if console.has_front_end():
-        import_module(".widgets", __package__)
-
-
 def is_over_at_once(job: Job) -> bool:
     """Give a job that has just been started a moment to end."""
+    if console.has_front_end():  # ipywidgets is slow to import, and a kernel's first job is slow to start.
+        import_module(".widgets", __package__)
     deadline = time.monotonic() + _UNSEEN_S
     # A remote job's supervisor says when it has ended, while a local job's worker writes that itself.
     look_s = _UNSEEN_S if backend_of(job.folder).is_remote else _LOOK_S

@@ -89,10 +89,10 @@ def _run_cell(shell: Any, line: str, cell: str) -> Any:
         arguments = cell_parser().read(words.words, words.verbatim)
     except HelpRequested as text:
         return console.answer(str(text))
-    given = given_options(arguments, words.expand, words.verbatim)
-    if title := shape.title_for(given):
-        return _run_in_session(title, given, _source_of(cell, shell), shell)
-    spec, source = config.resolve(given), _source_of(cell, shell)
+    given, files = given_options(arguments, words.expand, words.verbatim), config.Files()
+    if title := shape.title_for(given, files):
+        return _run_in_session(title, given, files, _source_of(cell, shell), shell)
+    spec, source = JobSpec.of(files.options(given)), _source_of(cell, shell)
     submission = Submission(_fitted(spec, source, shell))
     _fetch_for(source, spec.inputs, namespace)
     choices = scheduler.choices_of(spec, namespace)
@@ -101,7 +101,6 @@ def _run_cell(shell: Any, line: str, cell: str) -> Any:
     if unread := [name for name in choices if name not in {*payload.needs.certain, *payload.needs.possible}]:
         console.warn(f"The cell never reads the {', '.join(unread)} that --sweep sets, so its trials may all be alike.")
     submission.take_cell(payload)
-    submission.while_launching = cards.prepare
     if spec.dry_run:
         return console.answer(dry_run.describe(submission))
     # From here on there may be a job, which an interrupt must never leave running unannounced.
@@ -134,16 +133,15 @@ def _fetch_for(source: Source, also: Sequence[str], namespace: dict[str, Any], s
         fetching.fetch_for(needs, namespace, but_of=session)
 
 
-def _run_in_session(title: str, given: dict[str, Any], source: Source, shell: Any) -> Any:
-    options, namespace = config.merge(config.layers(given)), shell.user_ns
+def _run_in_session(title: str, given: dict[str, Any], files: config.Files, source: Source, shell: Any) -> Any:
+    options, namespace = files.options(given), shell.user_ns
     if not (options.get("background") or options.get("dry_run")):
         catch_up(title)
     with ExitStack() as turn:
         turn.enter_context(sessions.turn(title))
-        submission = SessionSubmission(title, given, namespace, lambda spec: _fitted(spec, source, shell))
+        submission = SessionSubmission(title, given, files, namespace, lambda spec: _fitted(spec, source, shell))
         _fetch_for(source, submission.spec.inputs, namespace, title)
         submission.take_source(source)
-        submission.while_launching = cards.prepare
         if submission.spec.dry_run:
             return console.answer(dry_run.describe(submission))
         with interrupts.held():

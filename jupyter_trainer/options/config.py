@@ -35,18 +35,27 @@ def config_files() -> list[Path]:
     return list(dict.fromkeys([Path(jupyter_config_dir()) / FILE_NAME, notebook_folder() / FILE_NAME]))
 
 
-def layers(given: dict[str, Any]) -> list[Layer]:
-    """Everything that sets an option, weakest first, ending with `given`."""
-    files = [_read_file(path) for path in config_files() if path.exists()]
-    strongest = [Layer("%train config", kernel_defaults), Layer("the line", given)]
-    profile = merge([top for top, _ in files] + strongest).get("profile")
-    known = [name for _, profiles in files for name in profiles]
-    if profile and profile not in known:
-        places = " or ".join(map(str, config_files()))
-        advice = did_you_mean(profile, known) or f" Add [profiles.{profile}] to {places}."
-        raise OptionError(f'There is no profile "{profile}".{advice}')
-    from_files = [layer for top, profiles in files for layer in (top, profiles.get(profile or "")) if layer]
-    return from_files + strongest
+class Files:
+    """The config files as they are now. A cell reads them once, however often it asks."""
+
+    def __init__(self) -> None:
+        self._files = [_read_file(path) for path in config_files() if path.exists()]
+
+    def layers(self, given: dict[str, Any]) -> list[Layer]:
+        """List everything that sets an option, weakest first, ending with `given`."""
+        strongest = [Layer("%train config", kernel_defaults), Layer("the line", given)]
+        profile = merge([top for top, _ in self._files] + strongest).get("profile")
+        known = [name for _, profiles in self._files for name in profiles]
+        if profile and profile not in known:
+            places = " or ".join(map(str, config_files()))
+            advice = did_you_mean(profile, known) or f" Add [profiles.{profile}] to {places}."
+            raise OptionError(f'There is no profile "{profile}".{advice}')
+        in_files = [layer for top, profiles in self._files for layer in (top, profiles.get(profile or "")) if layer]
+        return in_files + strongest
+
+    def options(self, given: dict[str, Any]) -> dict[str, Any]:
+        """Add the defaults to the `given` options."""
+        return merge(self.layers(given))
 
 
 def merge(stack: list[Layer]) -> dict[str, Any]:
@@ -63,7 +72,7 @@ def merge(stack: list[Layer]) -> dict[str, Any]:
 
 
 def resolve(given: dict[str, Any]) -> JobSpec:
-    return JobSpec.of(merge(layers(given)))
+    return JobSpec.of(Files().options(given))
 
 
 def _read_file(path: Path) -> tuple[Layer, dict[str, Layer]]:

@@ -11,6 +11,8 @@ from ..errors import OptionError
 from . import values as read
 
 _read_text, _read_switch = read.text, read.switch
+_BRING_NO_OPTIONS = ("jupyter_trainer.backends.container.", "jupyter_trainer.backends.kubernetes.")
+"""These backends are slow to import, and a kernel that does not use them need not."""
 
 
 @dataclass(frozen=True)
@@ -321,6 +323,8 @@ def all_options() -> dict[str, Option]:
     """`OPTIONS`, and those that the installed backends bring. Several may bring the same one."""
     table = dict(OPTIONS)
     for entry in backend_entry_points().values():
+        if entry.module.startswith(_BRING_NO_OPTIONS):
+            continue
         try:
             brought: list[Option] = list(entry.load().options)
         except Exception:  # Whoever asks for that backend is told.

@@ -20,6 +20,7 @@ from ..client.results import delivery
 from ..errors import OptionError, TrainerError, did_you_mean
 from ..jobs import sessions
 from ..jobs.sessions import SessionFolder
+from ..options import config
 from ..options.spec import OPTIONS, names_in
 from ..runtime.status import Status
 from ..runtime.variables.inputs import Needs
@@ -182,7 +183,7 @@ def synchronize(title: str, namespace: dict[str, Any], fetched: Sequence[str] = 
     submission.catch_up(title)
     with interrupts.held():
         with sessions.turn(title):
-            empty = submission.SessionSubmission(title, _PLAIN, namespace, stem="fetch")
+            empty = submission.SessionSubmission(title, _PLAIN, config.Files(), namespace, stem="fetch")
             with console.collected():
                 interrupts.allowed(lambda: empty.take_source(_NO_CODE, fetched))
             job = empty.start()

@@ -24,9 +24,9 @@ _PER_CELL = names_in("Variables", "Watching", "Running") - {"hold"} | LASTING
 _PER_CELL |= {"name", "profile", "packages", "requirements", "sync_mode", "sync_source", "sync_ref"}
 
 
-def title_for(given: dict[str, Any]) -> str | None:
+def title_for(given: dict[str, Any], files: config.Files) -> str | None:
     """The session that a cell with those options is to run in. A sweep leaves a default one alone."""
-    options = config.merge(config.layers(given))
+    options = files.options(given)
     title: str | None = options.get("session")
     return None if title == "none" or (options.get("sweep") and "session" not in given) else title
 
@@ -35,7 +35,7 @@ def shape_of(spec: JobSpec) -> dict[str, Any]:
     return {name: value for name, value in spec.chosen().items() if name not in _PER_CELL}
 
 
-def resolve(given: dict[str, Any], session: SessionFolder | None) -> JobSpec:
+def resolve(given: dict[str, Any], files: config.Files, session: SessionFolder | None) -> JobSpec:
     """An ended `session` lends its shape to the next, but for what the line gives."""
     for name in given.keys() & _REFUSED.keys():
         if given[name]:
@@ -43,14 +43,14 @@ def resolve(given: dict[str, Any], session: SessionFolder | None) -> JobSpec:
                 f"{all_options()[name].flag} cannot be used in a session, as {_REFUSED[name]}. "
                 "Drop it, or run this cell with --session none."
             )
-    options = {name: value for name, value in config.merge(config.layers(given)).items() if name not in _REFUSED}
+    options = {name: value for name, value in files.options(given).items() if name not in _REFUSED}
     if session:
-        usual = config.merge(config.layers({}))
+        usual = files.options({})
         asked = {name: value for name, value in options.items() if name in given or usual.get(name) != value}
         if not session.about.ending:
             _refuse_another_shape(asked, session)
         elif asked.get("backend", session.spec.backend) != session.spec.backend:
-            return resolve(given, None)
+            return resolve(given, files, None)
         own = {name: value for name, value in options.items() if name in _PER_CELL}
         lasting = {name: tuple(v) if isinstance(v, list) else v for name, v in session.about.options.items()}
         options = own | shape_of(session.spec) | lasting | asked

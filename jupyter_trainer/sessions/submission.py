@@ -24,6 +24,7 @@ from ..errors import TrainerError
 from ..jobs import home, sessions
 from ..jobs.folder import JobFolder, Record
 from ..jobs.sessions import About, SessionFolder, this_kernel
+from ..options import config
 from ..options.spec import JobSpec
 from ..options.values import as_job_name
 from ..runtime.folder.plan import InSession
@@ -62,13 +63,14 @@ class SessionSubmission(Submission):
         self,
         title: str,
         given: dict[str, Any],
+        files: config.Files,
         namespace: dict[str, Any],
         adjust: Callable[[JobSpec], JobSpec] = lambda spec: spec,
         stem: str = "train",
     ) -> None:
         with upkeep.naming_a_full_disk(title):
             found = current(title)
-        self._whole = adjust(shape.resolve(given | {"session": title}, found))
+        self._whole = adjust(shape.resolve(given | {"session": title}, files, found))
         self._ended = found if found and found.about.ending else None
         self._is_new = not found or bool(self._ended)
         self.session = found if found and not self._is_new else _new_folder(title)

@@ -3,7 +3,7 @@
 import os
 import secrets
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import asdict, replace
 from functools import cached_property
 from pathlib import Path
@@ -70,8 +70,6 @@ class Submission:
         self.name = spec.name or home.fresh_name(stem)
         self.backend = backend_for(spec)
         self.payload: Payload | None = None
-        self.while_launching: Callable[[], None] = lambda: None
-        """Work of the caller's that can be done in the time that the launch takes."""
         self._work, self._index_urls = "command", index_urls
         self._variables, layout = instance_environment.capture(self.backend), self.backend.layout
         if spec.tensorboard and console.shell() and not spec.dry_run:
@@ -281,7 +279,6 @@ class Submission:
                 interrupts.allowed(lambda: self._write_payload(folder.pinned()))
                 folder.storing.unlink()
             home_size.enforce(self.spec.home_size)
-        self.while_launching()
         launching.ending_if_interrupted(folder, launched.result)
 
     def start_as_one(self, folders: list[JobFolder]) -> bool:

@@ -26,7 +26,7 @@ def _config(call: Call) -> None:
         backends.backend_class(config.resolve(call.options).backend)
         stack = [config.Layer("", config.kernel_defaults), config.Layer("", call.options)]
         config.kernel_defaults = config.merge(stack)
-    layers = config.layers({})
+    layers = config.Files().layers({})
     merged = {"backend": JobSpec().backend} | config.merge(layers)
     sources = {name: layer.source for layer in layers for name in layer.options}
     rows = [
