@@ -25,7 +25,7 @@ __path__ += filter(_path.isdir, [_path.join(entry, __name__) for entry in _sys.p
 
 @cache
 def files() -> dict[str, bytes]:
-    """The sources by path. They are read once, so that an upgrade cannot pair a running kernel with another runtime."""
+    """Return the sources by path. They are read once, so that an upgrade cannot change a running kernel's runtime."""
     ours, theirs = Path(__file__).parents[1], Path(cloudpickle.__file__).parent
     found = {
         path.relative_to(package.parent).as_posix(): path.read_bytes()
@@ -39,7 +39,7 @@ def files() -> dict[str, bytes]:
 
 @cache
 def zipped(*, for_a_host: bool = False) -> bytes:
-    """Those files as an archive that Python can import from. A Secret has no room to spare for a host's helper."""
+    """Return the sources as an archive that Python can import from. A Secret has no room for a host's helper."""
     data = io.BytesIO()
     with zipfile.ZipFile(data, "w", zipfile.ZIP_DEFLATED) as archive:
         for name, source in files().items():
@@ -54,7 +54,7 @@ def key() -> str:
 
 
 def unpacked() -> Path:
-    """A folder with those files, shared by all jobs of this release so that they are compiled once."""
+    """Return a folder with the sources. All jobs of this release share it, so they are compiled once."""
     folder = private_folder("runtimes") / key()
     if not folder.exists():
         partial = Path(tempfile.mkdtemp(dir=folder.parent))

@@ -78,7 +78,7 @@ class LocalBackend(Backend):
                 self._spawn(folder, node, env, port, None if node else listener.fileno())
 
     def prepare(self, folder: JobFolder, secrets: dict[str, str]) -> list[dict[str, str]]:
-        """A session has its GPUs for life, while each job of a warm worker picks its own."""
+        """Pick a warm job's GPUs, and return each node's environment. A session has its GPUs already."""
         bundle.unpacked()  # For `clean`, which goes by the last use.
         return self._claim(folder, secrets, port=0, has_gpus=not self.spec.session)
 
@@ -192,7 +192,7 @@ def _describe_death(folder: JobFolder) -> str:
 
 
 def claimed_gpus() -> dict[int, str]:
-    """The local jobs and sessions that run, as in "job exp", by the indices of their GPUs."""
+    """Name the local job or session that has each GPU, as in "job exp", by the GPU's index."""
     jobs = map(JobFolder, (home.home() / "jobs").glob("*"))
     alive = [folder for folder in jobs if _worker_lives(folder, 0) or _is_being_launched(folder)]
     # A worker outlives its job by a moment.

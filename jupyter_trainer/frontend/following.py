@@ -193,7 +193,7 @@ class _View:
             supervision.pause(self._job.folder, pause_s)
 
     def _unless_interrupted(self, reader: JournalReader) -> Iterator[Message]:
-        """The new records. What is still to be replayed a moment after an interrupt is passed over."""
+        """Yield the new records. Any that are still to be replayed a moment after an interrupt are passed over."""
         forwarder = self._forwarder
         for record in reader.read():
             yield record
@@ -210,7 +210,7 @@ class _View:
             self._shell.events.register("post_execute", self._show_trailing)
 
     def _show_trailing(self) -> None:
-        """A plain cell's figures come after its last expression."""
+        """Show the figures, which in a plain cell come after its last expression."""
         self._shell.events.unregister("post_execute", self._show_trailing)
         for record in self._trailing:
             self._display(record)

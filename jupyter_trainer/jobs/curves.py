@@ -66,7 +66,7 @@ class Charts:
         self.lines_left_out: set[str] = set()
 
     def add(self, name: str, line: str, x: Any, y: Any) -> None:
-        """What is no number is passed over."""
+        """Add a point to a curve, unless it is no number."""
         if not _are_numbers(x, y):
             return
         if name not in self._curves and len(self._curves) >= MAX_CHARTS:

@@ -58,7 +58,7 @@ def about(folder: JobFolder) -> Iterator[None]:
 
 
 def describe_fault(error: BaseException) -> str:
-    """A sentence for an exception that no code expected, whose traceback has been logged."""
+    """Tell the user of an unexpected exception, whose traceback has been logged."""
     summary = f"{type(error).__name__}: {last_line(str(error))}"
     return f"jupyter-trainer or its backend has a fault ({summary}). Report it, with {path()}."
 

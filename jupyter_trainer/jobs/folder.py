@@ -141,7 +141,7 @@ class JobFolder(Layout):
         save(self.path / "job.json", record)
 
     def state(self) -> State:
-        """The state as last written. A job whose workers have died may since have ended."""
+        """Read the state as last written. A job whose workers have died may since have ended."""
         _ = self.record  # A job of a newer format is never looked into.
         try:
             state: State = self._load("status.json", State)
@@ -152,7 +152,7 @@ class JobFolder(Layout):
         return state
 
     def pinned(self) -> "JobFolder":
-        """The same job, for long work: once it has been deleted, using any of its paths raises `JobNotFoundError`."""
+        """Return a handle for long work. Once the job is deleted, using any of its paths raises `JobNotFoundError`."""
         return _PinnedFolder(self)
 
     def link_payload_of(self, other: "JobFolder") -> None:
@@ -213,7 +213,7 @@ class _PinnedFolder(JobFolder):
 
 
 def _stamp_of_record(folder: Path) -> tuple[int, int] | None:
-    """What tells, without reading it, that `job.json` is still the same file."""
+    """Return the inode and time of `job.json`, which show without reading it that it is still the same file."""
     try:
         facts = os.stat(f"{folder}/job.json")
     except (FileNotFoundError, NotADirectoryError):

@@ -25,7 +25,7 @@ def home() -> Path:
 
 
 def private_folder(name: str) -> Path:
-    """A folder in the home that only this user can enter."""
+    """Return a folder in the home that only this user can enter, and make it if need be."""
     folder = home() / name
     try:
         folder.mkdir(mode=0o700, parents=True, exist_ok=True)
@@ -70,7 +70,7 @@ def creating() -> BaseFileLock:
 
 
 def create(family: str, *, is_fresh: bool = False) -> JobFolder:
-    """A new, empty folder for a job of that name, with a suffix if the name is taken.
+    """Make an empty folder for a job of that name, with a suffix if the name is taken.
 
     A name that `is_fresh` has had no suffix yet, which saves looking through all jobs.
     """
@@ -120,13 +120,13 @@ def _age(folder: JobFolder) -> float:
 
 
 def folders() -> list[JobFolder]:
-    """All jobs, oldest first."""
+    """List all jobs, oldest first."""
     found = map(JobFolder, (home() / "jobs").glob("[a-z]*"))
     return sorted((folder for folder in found if folder.exists), key=_age)
 
 
 def exactly(name: str, job_id: str | None = None) -> JobFolder:
-    """The job whose folder has that name, for callers that have it from a listing.
+    """Find the job whose folder has that name, for callers that have it from a listing.
 
     `job_id` tells a job from a later one that has taken its name.
     """
@@ -146,7 +146,7 @@ def _is_left_over(folder: JobFolder) -> bool:
 
 
 def find(name: str | None, *, is_strict: bool = False) -> JobFolder:
-    """The latest job that was given that name, or the latest of all. `NAME-1` is the first of several.
+    """Find the latest job that was given that name, or the latest of all. `NAME-1` is the first of several.
 
     Unless it `is_strict`, `NAME-1` also finds a `NAME` that is the only one.
     """

@@ -22,7 +22,7 @@ Files = dict[int, int]
 
 
 def note_arrival(folder: JobFolder) -> None:
-    """The job's results and files have all reached a notebook, so its folder is no longer their only copy."""
+    """Note that a job's results and files have all reached a notebook, so its folder is not their only copy."""
     with suppress(OSError):  # It is then merely kept.
         if not folder.pulled.exists():
             folder.pulled.touch()
@@ -104,7 +104,7 @@ def _may_trim(folder: JobFolder) -> bool:
 
 
 def _trim(folder: JobFolder, most_bytes: int) -> bool:
-    """The mark comes first, so that a job is never without its data and without the reason."""
+    """Remove a job's data. The mark comes first, so that a job never lacks both its data and the reason."""
     try:
         folder.trimmed.write_text(naturalsize(most_bytes))
         chunks = [path.name for path in folder.data.glob("*")]

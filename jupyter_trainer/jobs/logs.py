@@ -37,7 +37,7 @@ def rank_prefix(record: Message) -> str:
 
 
 def log_text(records: Iterable[Message], ranks: Container[int], *, prefixed: bool) -> Iterator[str]:
-    """What those ranks wrote, their tracebacks, and what pip said on the first node."""
+    """Yield what those ranks wrote, their tracebacks, and what pip said on the first node."""
     merged = Interleaver()
     for record in records:
         if record["kind"] in ("output", "traceback") and record["rank"] in ranks:

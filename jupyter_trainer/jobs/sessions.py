@@ -84,7 +84,7 @@ def _name_of(process: psutil.Process) -> str:
 
 
 def _lives(kernel: str) -> bool:
-    """A kernel that cannot be seen from here, as in another container, counts as gone: that only saves too much."""
+    """Tell whether a kernel runs. One that cannot be seen from here counts as gone, which only saves too much."""
     if kernel == this_kernel():
         return True
     try:
@@ -110,7 +110,7 @@ class SessionFolder(JobFolder):
 
     @contextmanager
     def changing(self) -> Iterator[About]:
-        """What is done to `about` in the block is stored, unless the session has been removed."""
+        """Lock `about`, and store what the block does to it, unless the session has been removed."""
         with FileLock(self.path.with_name("changing.lock")):
             about = self.about
             before = repr(about)
@@ -175,7 +175,7 @@ class SessionFolder(JobFolder):
         return [job for job_id, job in jobs.items() if job and job_id not in ended]
 
     def _note_end(self, about: About, name: str, job: JobFolder | None, state: State) -> None:
-        """`job` is None if it has been deleted."""
+        """Enter in `about` what an ended job has done to the session. `job` is None if it has been deleted."""
         about.used = min(state.ended or time.time(), time.time())
         about.has_run, about.failed_device = (
             about.has_run or bool(state.started),
@@ -206,7 +206,7 @@ def _final_state(job: JobFolder | None) -> State | None:
 
 
 def reply_of(job: JobFolder) -> dict[str, Any]:
-    """What a job's results say about its session. Nothing if there are none."""
+    """Read what a job's results say about its session. That is empty if it has no results."""
     with suppress(FileNotFoundError), job.results.open("rb") as results:  # It has none.
         return dict(json.loads(results.readline()).get("session", {}))
     return {}

@@ -59,7 +59,7 @@ class Files:
 
 
 def merge(stack: list[Layer]) -> dict[str, Any]:
-    """A stronger layer replaces a value or a list, and adds to a table of `K=V`."""
+    """Combine the layers. A stronger one replaces a value or a list, and adds to a table of `K=V`."""
     merged: dict[str, Any] = {}
     for layer in stack:
         for name, value in layer.options.items():

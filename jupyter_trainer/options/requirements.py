@@ -44,7 +44,7 @@ def _is_beside(file: Path, place: str) -> bool:
 
 
 def _logical_lines(text: str) -> Iterator[str]:
-    """A backslash continues a line, but not one that is only a comment."""
+    """Join the lines that end in a backslash, unless they are only a comment."""
     begun = ""
     for line in [*text.splitlines(), ""]:
         is_comment = bool(_COMMENT.match(line))

@@ -320,7 +320,7 @@ def backend_entry_points() -> dict[str, EntryPoint]:
 
 @cache
 def all_options() -> dict[str, Option]:
-    """`OPTIONS`, and those that the installed backends bring. Several may bring the same one."""
+    """Return `OPTIONS` and the options that the installed backends bring. Several may bring the same one."""
     table = dict(OPTIONS)
     for entry in backend_entry_points().values():
         if entry.module.startswith(_BRING_NO_OPTIONS):

@@ -19,7 +19,7 @@ def put_on_paths() -> None:
 
 
 def why_unusable() -> str:
-    """Why a rank could not load the driver, if it could not. A child tries, as paths are read when a process starts."""
+    """Say why a rank could not load the driver, if so. A child tries, as paths are read when a process starts."""
     code = f"import ctypes; ctypes.CDLL({_LIBRARY!r})"
     done = subprocess.run([sys.executable, "-I", "-S", "-c", code], capture_output=True, text=True)
     return done.stderr.strip().rpartition("OSError: ")[2] if done.returncode else ""
@@ -64,7 +64,7 @@ def uuid_of(device: int) -> str:
 
 
 def mismatch_with_torch() -> str:
-    """A sentence, if this process's torch is built for a later CUDA than the driver can run."""
+    """Say so if this process's torch is built for a later CUDA than the driver can run."""
     built_for, driver = getattr(sys.modules.get("torch.version"), "cuda", None), _if_loaded()
     if not built_for or not driver:
         return ""

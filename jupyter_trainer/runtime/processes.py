@@ -110,7 +110,7 @@ def catches(process: int, number: int) -> bool:
 
 
 def hold_lock(path: Path) -> IO[str]:
-    """The lock lasts until this file is closed, here and in each process that has been given it."""
+    """Lock a file until the returned one is closed, here and in each process that has been given it."""
     import fcntl  # Not on Windows, where a notebook may still use the other backends.
 
     lock = path.open("a")

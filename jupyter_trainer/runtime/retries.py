@@ -25,11 +25,11 @@ class RetryPolicy:
         return (self.retries + 1) * self.nodes if self.retries else 0
 
     def announce(self, node: int, attempt: int) -> str:
-        """The note that begins that attempt."""
+        """Word the note that begins that attempt."""
         return f"Node {node} was lost, so the job starts again: retry {attempt} of {self.retries}."
 
     def explain(self, failure: str, attempt: int) -> str:
-        """The reason of a job that a loss has ended in that attempt."""
+        """Word the reason why a loss in that attempt has ended the job."""
         if self.retries and attempt >= self.retries:
             return f"{failure} It has used up its --retries {self.retries}."
         return failure

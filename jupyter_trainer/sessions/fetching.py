@@ -54,7 +54,7 @@ def fetch_for(needs: Needs, namespace: dict[str, Any], but_of: str | None = None
 
 
 def fetch(names: Sequence[str], namespace: dict[str, Any], title: str | None = None) -> list[str]:
-    """Without `names`, all that the notebook has placeholders for. Returns the names of those that have come.
+    """Fetch those values, or all that the notebook has placeholders for. Returns the names that have come.
 
     With the `title` of a session, the values are that one's, whatever their names mean in the notebook now.
     """
@@ -91,7 +91,7 @@ def _kept_by(title: str, names: Sequence[str], namespace: dict[str, Any]) -> dic
 
 
 def _kept_anywhere(names: Sequence[str], namespace: dict[str, Any]) -> dict[str, Whereabouts]:
-    """The notebook's placeholders come first. Sessions may also keep names that it lacks, as after a restart."""
+    """Find values among the notebook's placeholders, and then in sessions, which after a restart keep more."""
     known = placeholders(namespace)
     for session in sessions.all_sessions() if set(names) - namespace.keys() or not (names or known) else ():
         is_deleted_here = saved.is_known_here(session) and not session.about.ending
@@ -165,7 +165,7 @@ def _fetch_from(folder: Path, wanted: list[Whereabouts], namespace: dict[str, An
 
 
 def _fetch_saved(session: SessionFolder, names: list[str], namespace: dict[str, Any]) -> dict[str, str]:
-    """A new kernel gets the small variables too, as it would from a live session."""
+    """Load values that an ended session has saved. A new kernel gets the small variables too."""
     small = [] if saved.is_known_here(session) else saved.small_variables(session, but={*namespace, *names})
     sizes = {name: facts.bytes for name, facts in (session.copied | session.kept).items()}
     refused = saved.fetch(session, [*small, *names], namespace)

@@ -38,7 +38,7 @@ def take(folder: JobFolder) -> Results | None:
 
 
 def awaited_state(job: Job, since: float) -> State:
-    """The state of a session's job, for a caller that has waited `since` then. Raises if waiting is of no use."""
+    """Read the state of a session's job, for a caller that has waited `since` then. Raises if waiting is useless."""
     state = job.awaited_state(since)
     if state.is_disk_full and time.monotonic() - since > _ROOM_WAIT_S:
         raise TrainerError(
@@ -134,12 +134,12 @@ def _take_first(replica: Replica) -> Results:
 
 
 def loss_after(folder: JobFolder, state: State) -> str:
-    """If a job has not completed as its session was lost or spoilt, say all that is to be said about that."""
+    """Explain a job's failure, if the cause is that its session was lost or its device has failed."""
     return loss_of(session_of(folder), state.reason, asks_backend=state.error is None)
 
 
 def loss_of(session: SessionFolder, failure: str, *, asks_backend: bool = True) -> str:
-    """If a cell's `failure` has come of its session's being lost or spoilt, say all about that."""
+    """Explain a cell's `failure`, if the cause is that its session was lost or its device has failed."""
     with suppress(TrainerError, OSError):  # It has been removed, or its next cell finds out.
         if f"Session {session.title} has ended" in failure:
             _await_end(session)

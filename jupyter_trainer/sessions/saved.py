@@ -69,7 +69,7 @@ def common_ledger(session: SessionFolder) -> Ledger:
 
 
 def small_variables(session: SessionFolder, but: Container[str]) -> list[str]:
-    """The names of those that it has saved, and that a live session would send without being asked."""
+    """Name the saved variables that a live session would send without being asked."""
     names, most = (
         package_of(session).about["sizes"],
         session.about.options.get("keep_above", OPTIONS["keep_above"].default),

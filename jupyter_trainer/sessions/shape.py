@@ -25,7 +25,7 @@ _PER_CELL |= {"name", "profile", "packages", "requirements", "sync_mode", "sync_
 
 
 def title_for(given: dict[str, Any], files: config.Files) -> str | None:
-    """The session that a cell with those options is to run in. A sweep leaves a default one alone."""
+    """Name the session that a cell with those options is to run in. A sweep leaves a default one alone."""
     options = files.options(given)
     title: str | None = options.get("session")
     return None if title == "none" or (options.get("sweep") and "session" not in given) else title
@@ -36,7 +36,7 @@ def shape_of(spec: JobSpec) -> dict[str, Any]:
 
 
 def resolve(given: dict[str, Any], files: config.Files, session: SessionFolder | None) -> JobSpec:
-    """An ended `session` lends its shape to the next, but for what the line gives."""
+    """Settle a cell's options. After an ended `session`, the next has its shape but for what the line gives."""
     for name in given.keys() & _REFUSED.keys():
         if given[name]:
             raise OptionError(

@@ -34,7 +34,7 @@ from . import closing, replies, saved, shape, upkeep
 
 
 def current(title: str) -> SessionFolder | None:
-    """The session of that name that lives, or else the last that has ended. Raises if that was lost with values."""
+    """Find the live session of that name, or else the last that has ended. Raises if that was lost with values."""
     for session in sessions.named(title)[-1:]:
         upkeep.survey(session, asks_backend=not backend_for(session.spec).is_remote)
         if session.exists and not session.about.is_launched:
@@ -141,7 +141,7 @@ class SessionSubmission(Submission):
         self.take_cell(self._payload)
 
     def _restoration(self) -> Restoration | None:
-        """What the ended session has saved goes straight into the new one, and never through this kernel's memory."""
+        """Choose the saved values that go straight into the new session, and never through this kernel's memory."""
         ended, namespace = self._ended, self._replica.namespace
         assert ended
         if ended.about.is_lost:
@@ -210,7 +210,7 @@ class SessionSubmission(Submission):
         _ = session.record  # It is then known for as long as a placeholder names it.
 
     def _launch_or_discard(self, folder: JobFolder, lock: BaseFileLock) -> None:
-        """A job that is interrupted here may yet have run, so it counts as sent from now on."""
+        """Launch the job, which counts as sent from now on, as one that is interrupted here may yet have run."""
         replica = self._replica
         self._payload.note_sent(folder)
         lasting = {name: value for name, value in self._whole.chosen().items() if name in shape.LASTING}

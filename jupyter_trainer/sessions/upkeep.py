@@ -22,7 +22,7 @@ _timers: dict[Path, threading.Timer] = {}
 
 
 def named(title: str) -> list[SessionFolder]:
-    """The sessions of that name, oldest first. Raises if there is none."""
+    """List the sessions of that name, oldest first. Raises if there is none."""
     if not (found := sessions.named(title)):
         known = [each.title for each in sessions.all_sessions()]
         advice = did_you_mean(title, known) or f" {console.command('sessions')} shows those that there are."
@@ -51,7 +51,7 @@ def running_jobs(session: SessionFolder) -> list[JobFolder]:
 
 
 def await_last_jobs(session: SessionFolder) -> None:
-    """For a session that has ended: wait for the results of the job that was in it, which are fetched first."""
+    """Wait for the results of the job that was in a session when that ended."""
     began = time.monotonic()
     for folder in running_jobs(session):
         with suppress(JobNotFoundError):  # It has just been deleted.
@@ -78,14 +78,14 @@ def survey(session: SessionFolder, *, asks_backend: bool = True) -> None:
 
 
 def _end_if_needless(session: SessionFolder) -> None:
-    """An idle session that cannot save holds on to all its values, as it cannot tell whether their kernel lives."""
+    """End an idle session that cannot save, if a living kernel has all its values. It cannot tell that itself."""
     with suppress(TimeoutError), sessions.turn(session.title).acquire(timeout=0):  # It is just being given a cell.
         if not has_values(session):
             session_workers.note_end(session, "it was idle", is_lost=False)
 
 
 def survey_when_idle(session: SessionFolder) -> None:
-    """For a session that cannot save: have this kernel free it on time, if it needs nothing of it by then."""
+    """Have this kernel free a session that cannot save on time, if it needs nothing of it by then."""
 
     def look() -> None:
         with suppress(TrainerError, OSError):  # It has been removed, or else ends after its hold.
@@ -106,7 +106,7 @@ def has_values(session: SessionFolder) -> bool:
 
 
 def remove(session: SessionFolder, loss: str = "") -> None:
-    """`loss` is what this notebook's placeholders are to say from now on."""
+    """Remove a session and its instances. `loss` is what this notebook's placeholders are to say from now on."""
     mark_lost(session, loss or f"Session {session.title} has been removed.")
     session_workers.remove(session)
     replica.forget(session.path)
@@ -119,13 +119,13 @@ def mark_lost(session: SessionFolder, loss: str) -> None:
 
 
 def loss_of(session: SessionFolder) -> str:
-    """For one that `is_lost`, the sentence that says how."""
+    """Say in one sentence how a session was lost."""
     why = session.about.ending
     return f"Session {session.title} was lost{' ' if why.startswith('in job ') else ': '}{why}."
 
 
 def account_of_loss(session: SessionFolder) -> str:
-    """That sentence, what is lost with it, and the way on."""
+    """Say how a session was lost, which values went with it, and what to do next."""
     mark_lost(session, loss := loss_of(session))
     values = [f"{name} ({describe(each)}, made by job {each.job})" for name, each in session.kept.items()]
     if not values:
@@ -144,7 +144,7 @@ def status_of(session: SessionFolder, *, is_busy: bool) -> str:
 
 
 def listing(backend: str | None = None, *, asks_backends: bool = True) -> list[dict[str, Any]]:
-    """Those that live, and those that have ended with values saved or lost."""
+    """Describe the sessions that live, and those that have ended with values saved or lost."""
     rows = []
     for session in sessions.all_sessions():
         if backends.covers(backend, session.spec.backend):

@@ -19,7 +19,7 @@ _AFTER_A_TRIAL_S = 30
 
 
 def keep_warm_s(backend: Backend) -> float:
-    """How long the worker of a job outside any session waits for another."""
+    """Tell how long the worker of a job outside any session waits for another."""
     spec = backend.spec
     if backend.is_remote:
         return spec.keep_warm or 0
@@ -31,12 +31,12 @@ def keep_warm_s(backend: Backend) -> float:
 
 
 def backend_for(spec: JobSpec, notebook_folder: Path | None = None) -> Backend:
-    """The backend that runs a job with those options, as the job's supervisor sees it."""
+    """Make the backend that runs a job with those options, as the job's supervisor sees it."""
     return _hosted(backends.backend_for(spec, notebook_folder))
 
 
 def backend_of(folder: JobFolder) -> Backend:
-    """The same for a stored job."""
+    """Make the backend of a stored job, as its supervisor sees it."""
     backend = backends.backend_of(folder)
     # Another release's local job is in no pool of ours.
     return _hosted(backend) if backend.is_remote or folder.spec.session or releases.is_ours(folder) else backend

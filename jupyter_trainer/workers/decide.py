@@ -148,7 +148,10 @@ Action = Wait | StandAside | End | Step
 
 
 def decide(job: Facts, seen: Observation | None, lead: State, waited: Waited, trouble: Trouble | None = None) -> Action:
-    """`lead` is the lead's latest word. `seen` is None if the backend has not answered, or the phase needs no look."""
+    """Choose the supervisor's next action.
+
+    `lead` is the lead's latest state. `seen` is None if the backend has not answered, or the phase needs no look.
+    """
     if job.phase is Phase.ENDED:
         return Step.SWEEP_UP if job.shares_files and lead.lost_node is not None else Step.LEAVE
     if job.phase is Phase.REMOVING:

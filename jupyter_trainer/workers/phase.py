@@ -34,7 +34,7 @@ class Phase(Enum):
 
 
 def phase_of(folder: JobFolder, state: State) -> Phase:
-    """The phase that a job's folder shows, where `state` has just been read."""
+    """Tell which phase a job's folder shows, where `state` has just been read."""
     if state.status.is_final:
         return Phase.ENDED
     if folder.verdict.exists():

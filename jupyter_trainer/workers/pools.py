@@ -150,7 +150,7 @@ class PooledBackend(ReusingBackend):
         return pool, True
 
     def _shape(self, secrets: dict[str, str]) -> tuple[dict[str, Any], str]:
-        """The options of a pool for this job, and a text with all that another job must have alike to use that."""
+        """Return the options of a pool for this job, and a text that another job must match to use that pool."""
         chosen = self.spec.chosen()
         if self.layout.shares_files:
             options = {name: value for name, value in chosen.items() if name in _OF_LOCAL_WORKERS}
@@ -273,7 +273,7 @@ def _hashed(pool: Pool, shape: str) -> str:
 
 
 def _pool_of(folder: JobFolder) -> Pool | None:
-    """The job's pool, for as long as the job has it."""
+    """Find the job's pool, for as long as the job has it."""
     with suppress(FileNotFoundError):  # It has none, or that has been removed.
         pool = Pool(home.home() / "pools" / folder.pool.read_text())
         lease = pool.lease

@@ -78,7 +78,7 @@ class ReusingBackend(Backend):
         folder.entered.touch()
 
     def _inspect_worker(self, worker: JobFolder, folder: JobFolder) -> Observation:
-        """For a job that is yet to enter, it is enough that the worker has been heard a moment ago."""
+        """Ask the backend about the worker, unless the job is yet to enter and the worker has just been heard."""
         if worker.name in _hosts and connections.is_live(worker) and not folder.entered.exists():
             return Observation(is_up=True, gpus=worker.spec.total_gpus, hosts=_hosts[worker.name])
         seen = backend_of(worker).inspect(worker)

@@ -39,7 +39,7 @@ class SessionBackend(ReusingBackend):
         return session
 
     def _leave(self, folder: JobFolder) -> None:
-        """A session whose only job has not begun is not worth keeping, and may well have the wrong shape."""
+        """Remove the session if this job was its only one and has not begun, as it may well have the wrong shape."""
         session = session_of(folder)
         others = [job for job in session.unfinished_jobs() if job.path != folder.path]
         # A job that was over between two looks has never been stored as running.
@@ -122,7 +122,7 @@ class SessionBackend(ReusingBackend):
 
 
 def _may_have_results(session: SessionFolder, folder: JobFolder) -> bool:
-    """A session that closes at its time limit, or moves to a holder, leaves the folder of the job that was in it."""
+    """Tell whether the job was in its session when that closed at its time limit, or moved to a holder."""
     about, is_in = session.about, folder.entered.exists() and not folder.turned_away.exists()
     leaves_jobs = about.is_in_holder or (bool(about.closes_at) and not about.is_lost)
     return is_in and leaves_jobs and not session.released.exists()

@@ -17,13 +17,13 @@ class Stopwatches:
         self._was_up = False
 
     def note_contact(self, *, is_news: bool = True) -> None:
-        """The lead has been heard, or new instances have been made."""
+        """Note that the lead has been heard, or that new instances have been made."""
         self._heard_at = self._expected_at = time.monotonic()
         if is_news:
             self._changed_at = self._heard_at
 
     def note_look(self, seen: Observation | None) -> None:
-        """`seen` is None if the backend has not answered."""
+        """Note a look at the backend. `seen` is None if that has not answered."""
         self._looked_at = now = time.monotonic()
         if not seen or seen.is_queued:
             self._expected_at = now

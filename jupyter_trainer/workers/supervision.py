@@ -39,7 +39,7 @@ def _key(folder: JobFolder) -> tuple[str, str]:
 
 
 def current(folder: JobFolder) -> tuple[Phase, State]:
-    """The job's phase and its state now."""
+    """Return the job's phase and state now, and supervise it if nobody does."""
     state = folder.state()
     if state.status.is_final:
         return Phase.ENDED, state

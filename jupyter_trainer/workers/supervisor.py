@@ -372,7 +372,7 @@ class Supervisor:
         self._conclude(state, is_in_order=self._mirror.release() and state.lost_node is None and not self._has_revived)
 
     def _await_cause(self) -> str:
-        """The backend hears of a death a little after the lead does."""
+        """Wait for the backend to say why a node was lost, as it hears of that a little after the lead."""
         deadline = time.monotonic() + _CAUSE_WAIT_S
         while True:
             seen = self._inspect()

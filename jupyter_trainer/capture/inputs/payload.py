@@ -146,7 +146,7 @@ class Payload:
         return [name for name, tensor in found.items() if tensors.device_of(tensor) == "cpu"]
 
     def summary(self, trial: dict[str, int]) -> InputSummary:
-        """`trial` has the index of each value that a sweep chooses."""
+        """Describe the inputs for `compare`. `trial` has the index of each value that a sweep chooses."""
         values: dict[str, Any] = {**self.values, **(self.values.get(_ARGUMENTS) or {})}
         chosen = {name: values[CHOICES][name][index] for name, index in trial.items()}
         params = small_values.among({name: value for name, value in values.items() if name not in chosen})
@@ -225,7 +225,7 @@ def _users_variables(namespace: dict[str, Any]) -> list[str]:
 
 
 def call_payload(function: Callable[..., Any], arguments: dict[str, Any], *, is_portable: bool) -> Payload:
-    """A function that cannot be imported takes the globals it needs with it, wherever it is defined."""
+    """Pack a function call. A function that cannot be imported takes the globals that it needs with it."""
     namespace = vars(sys.modules["__main__"])
     if not is_importable(function):
         namespace = getattr(inspect.unwrap(function), "__globals__", namespace)
@@ -241,7 +241,10 @@ def call_payload(function: Callable[..., Any], arguments: dict[str, Any], *, is_
 
 
 def portable_path(root: Path | None, also: Iterable[str] = ()) -> list[str]:
-    """`sys.path`, with markers for this Python's own entries. With `root`: those in it, relative, and `also`."""
+    """Return `sys.path`, with markers in place of this Python's own entries.
+
+    With a `root`, the others are cut down to those in it, made relative, and followed by `also`.
+    """
     sites = {*site.getsitepackages(), site.getusersitepackages()}
     stdlib = Path(os.__file__).parent
 

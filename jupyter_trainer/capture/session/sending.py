@@ -73,7 +73,7 @@ class SessionPayload(Payload):
         return yielded | placeholders(self.namespace).keys()
 
     def _widen(self, needs: Needs) -> None:
-        """A kept value may hold functions, which read the notebook's variables as those of the cell do."""
+        """Add the variables that the functions in a kept value may read."""
         if placeholders(self.namespace) and reach.kept_within_reach([*needs.certain, *needs.possible], self.namespace):
             needs.possible += sorted(self._replica.later_reads - {*needs.certain})
             needs.imports |= self._replica.imports
@@ -83,7 +83,7 @@ class SessionPayload(Payload):
         return {*self.sent, *(name for name, value in bound.items() if self.namespace.get(name, STALE) is value)}
 
     def _may_free(self, ledger: Ledger) -> bool:
-        """A queued cell may name any shared object, and ranks must agree on which those are."""
+        """Free nothing for a queued cell, which may name any shared object, or where ranks must agree on those."""
         return self._is_awaited and not self._has_ranks and super()._may_free(ledger)
 
     def _arrives_from_notebook(self, obj: Any) -> bool:
@@ -165,7 +165,7 @@ class SessionPayload(Payload):
             packer.add(name, value)
 
     def _warn_of(self, changes: Changes) -> None:
-        """A kept value may hold an object that the session cannot have changed as the notebook has."""
+        """Warn of changes that cannot be sent, as a kept value may hold the changed object."""
         if not placeholders(self.namespace):
             return
         walker = Walker(self.namespace, into_classes=True)
@@ -211,7 +211,7 @@ class SessionPayload(Payload):
 
 
 def _contents(ledger: Ledger, writes: dict[int, list[Piece]]) -> list[tuple[Any, Any]]:
-    """Each rank has its own memory for what the session has made, so it gets such an array's new contents whole."""
+    """Copy the changed arrays that the session has made. Each rank has its own memory for those, so they go whole."""
     users = [user for number in writes if number >= FIRST_OF_THE_SESSION for user in ledger.blocks[number].users]
     tensors = [(user, user.detach().clone()) for user in users if isinstance(user, loaded("torch.Tensor"))]
     return tensors + [(user, user.copy()) for user in users if isinstance(user, loaded("numpy.ndarray"))]

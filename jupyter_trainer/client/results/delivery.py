@@ -212,7 +212,7 @@ def require_whole(folder: JobFolder, brought: Results) -> None:
 def failure(
     folder: JobFolder, state: State, namespace: dict[str, Any], ledger: Ledger | None, cell_name: str | None = None
 ) -> BaseException | None:
-    """What a job that has ended is to raise, if anything."""
+    """Return the exception that an ended job is to raise, if any."""
     if state.error is None:
         state = folder.state() if lacks_only_results(state) else state  # They may have arrived since.
         return None if state.status is Status.COMPLETE else trouble(folder, state)

@@ -47,7 +47,7 @@ def ending_if_interrupted(folder: JobFolder, wait: Callable[[], None]) -> None:
 
 
 def wait_for_upload(job: Job) -> None:
-    """A script or a shell may end at once, so there, wait until the job has its payload."""
+    """Wait until the job has its payload, as a script or a shell command may end at once."""
     shown, began = console.LiveText("status"), time.monotonic()
     while not (state := job.awaited_state(began)).status.is_final and not job.folder.delivered.exists():
         shown.show_status(state.reason)

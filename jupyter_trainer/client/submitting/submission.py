@@ -247,20 +247,20 @@ class Submission:
                 disk.remove_tree(folder.path)
             raise self._explained(error, folder) from None
 
-    def store(self, name: str, queue: str, twin: JobFolder | None) -> JobFolder:
-        """Store a job that waits for `launch` while the lock `queue` is held. It shares the inputs of `twin`."""
+    def store(self, name: str, queue: str, sibling: JobFolder | None) -> JobFolder:
+        """Store a job that waits for `launch` while the lock `queue` is held. It shares the inputs of `sibling`."""
         folder, lock = home.create_locked(name, is_fresh=self.spec.name is None)
         try:
-            self._store(folder, name, twin, queue)
+            self._store(folder, name, sibling, queue)
         finally:
             lock.release()
         return folder
 
-    def _store(self, folder: JobFolder, family: str, twin: JobFolder | None, queue: str = "") -> None:
+    def _store(self, folder: JobFolder, family: str, sibling: JobFolder | None, queue: str = "") -> None:
         try:
             if queue:
                 folder.queued.write_text(queue)
-            interrupts.allowed(lambda: self._fill(folder, family, twin))
+            interrupts.allowed(lambda: self._fill(folder, family, sibling))
         except BaseException as error:
             disk.remove_tree(folder.path)
             if isinstance(error, OSError):
@@ -299,7 +299,7 @@ class Submission:
             return TrainerError(f"The disk of {home.home()} has no room{inputs}. {home.MORE_ROOM}")
         return TrainerError(f"The job could not be started in {folder.path}: {error}. Try {console.command('doctor')}.")
 
-    def _fill(self, folder: JobFolder, family: str, twin: JobFolder | None) -> None:
+    def _fill(self, folder: JobFolder, family: str, sibling: JobFolder | None) -> None:
         is_remote, created = self.backend.is_remote, time.time()
         self.plan.name = folder.name
         if self.sends_files:
@@ -307,9 +307,9 @@ class Submission:
         else:
             self.plan.sys_path = portable_path(None)
         folder.secret.write_text(secrets.token_hex(32))
-        if twin:
-            folder.link_payload_of(twin)
-            size = twin.record.bytes_sent
+        if sibling:
+            folder.link_payload_of(sibling)
+            size = sibling.record.bytes_sent
         elif self.payload and self._starts_early and not folder.queued.exists():
             folder.storing.touch()
             self.payload.begin_writing(folder)

@@ -20,7 +20,7 @@ _REPLACED = b" replaced"
 
 
 def is_excluded(relative: str, patterns: Iterable[str]) -> bool:
-    """A pattern matches a path, a folder on the way to it, or the name of either."""
+    """Tell whether a pattern matches the path, a folder on the way to it, or the name of either."""
     path = PurePosixPath(relative)
     on_the_way = (each for each in (path, *path.parents[:-1]) if each.name != "..")
     spellings = [text for each in on_the_way for text in (str(each), each.name)]

@@ -49,7 +49,7 @@ def save_state(path: Path, state: State) -> None:
 
 
 def patient_writer(wait_s: float, tell: Callable[[bool], None]) -> Callable[[Path, bytes | memoryview], None]:
-    """A `write_atomically` that waits for room, for `wait_s` in all. It `tell`s whether it is waiting."""
+    """Make a `write_atomically` that waits for room, for `wait_s` in all. `tell` hears whether it is waiting."""
     deadline = time.monotonic() + wait_s
 
     def write(path: Path, data: bytes | memoryview) -> None:

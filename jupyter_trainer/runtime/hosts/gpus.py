@@ -113,7 +113,7 @@ def claim(root: Path, wish: Wish) -> dict[str, str]:
 
 
 def _free(gpus: dict[str, dict[str, Any]], count: int) -> dict[str, str]:
-    """The indices of that many, by their UUIDs."""
+    """Pick `count` free GPUs, and return their indices by their UUIDs."""
     free = [uuid for uuid, gpu in gpus.items() if not gpu["users"]]
     if len(free) < count:
         busy = [f"; GPU {gpu['index']} is used by {', '.join(gpu['users'])}" for gpu in gpus.values() if gpu["users"]]

@@ -22,7 +22,7 @@ _SILENCE_S = 120
 
 
 def main(runtime: bytes) -> None:
-    """`runtime` is the archive that this was loaded from."""
+    """Answer the notebook until it hangs up. `runtime` is the archive that this was loaded from."""
     source, sink = sys.stdin.buffer, os.fdopen(os.dup(1), "wb")
     os.dup2(2, 1)
     os.chdir("/")

@@ -125,7 +125,7 @@ def note_doubt() -> None:
 
 
 def _on(cluster: str) -> list[str]:
-    """Each cluster numbers its own jobs. Without a name, a command goes to the login node's."""
+    """Return the arguments that send a command to a cluster. Without a name, it goes to the login node's."""
     return [f"--clusters={cluster}"] if cluster else []
 
 
@@ -238,7 +238,7 @@ def look(job_id: str) -> dict[str, Any]:
 
 
 def address_of(job_id: str) -> tuple[str, int]:
-    """That of the lead, or of the worker on this host that has taken its place."""
+    """Find the address of the job's lead, or of the worker on this host that has taken its place."""
     folder = folders.job_folder(job_id)
     if workers.look(job_id, 0)["lives"]:
         return "127.0.0.1", workers.port_of(job_id)

@@ -35,7 +35,7 @@ def _own_addresses() -> list[str]:
 
 
 def reach(names: list[str], port: int) -> str | None:
-    """The address of the first of them that has the port open."""
+    """Return the address of the first of the named hosts that has the port open."""
     for name in names:
         with suppress(OSError), socket.create_connection((name, port), timeout=3) as connection:  # The next may.
             if not (address := str(connection.getpeername()[0])).startswith(("127.", "::1")):
@@ -44,7 +44,7 @@ def reach(names: list[str], port: int) -> str | None:
 
 
 def interface_towards(address: str) -> str | None:
-    """The name of this host's interface on the way there. Gloo would go by the host's name, which is often loopback."""
+    """Name this host's interface to that address. Gloo would go by the host's name, which is often loopback."""
     import fcntl
 
     with suppress(OSError), socket.socket(type=socket.SOCK_DGRAM) as probe:  # Then Gloo chooses.
@@ -97,7 +97,7 @@ def has_run(job_id: str) -> bool:
 
 
 def text_of(path: Path) -> str:
-    """The end of a file, or nothing."""
+    """Read the end of a file. A missing file is empty."""
     with suppress(OSError), path.open("rb") as file:  # There is none.
         file.seek(max(0, os.fstat(file.fileno()).st_size - 4000))
         return file.read().decode(errors="replace")

@@ -19,7 +19,7 @@ from .wire import Channel
 
 
 def _contents(root: Path) -> tuple[dict[str, list[int]], dict[str, str]]:
-    """Each file's size and time, of which a folder has neither; and each link's target.
+    """List each file's size and time, which for a folder are empty, and each link's target.
 
     A link that leads out of `root` would lead nowhere in a copy, so it counts as what it points to.
     """

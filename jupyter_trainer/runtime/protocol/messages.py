@@ -37,7 +37,7 @@ _CLASSES: dict[str, type[Typed]] = {}
 
 
 def decode(message: Message) -> Typed | None:
-    """The message as its class, or None if it is a record for the journal."""
+    """Turn a message into its class. Returns None if it is a record for the journal."""
     cls = _CLASSES.get(message.get("kind", ""))
     return from_fields(message, cls) if cls else None
 

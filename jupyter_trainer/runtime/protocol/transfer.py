@@ -23,7 +23,7 @@ def is_chunk(name: str) -> bool:
 
 
 def listing(folder: Path) -> dict[str, int]:
-    """The size of each file that may travel. All of them are written once, whole."""
+    """List the size of each file that may travel. All of them are written once, whole."""
     paths = {path.relative_to(folder).as_posix(): path for path in (*folder.glob("*"), *folder.glob("data/*"))}
     # Results come last, so that they are never there without their chunks.
     names = sorted(filter(_NAME.fullmatch, paths), key=lambda name: name == "results")
@@ -43,7 +43,7 @@ def send(channel: Channel, folder: Path, progress: Progress = unreported, *, is_
 
 
 def _in_order_of_loading(folder: Path, sizes: dict[str, int]) -> dict[str, int]:
-    """The chunks follow the inputs, in the order in which those name them, so that a rank can load each as it comes."""
+    """Put the chunks after the inputs, in the order that those name them, so a rank can load each as it comes."""
     if "results" in sizes or "inputs" not in sizes:
         return sizes
     named = (f"data/{name}" for name in re.findall(_DIGEST, (folder / "inputs").read_text("latin-1")))
@@ -95,7 +95,7 @@ def receive(
 def receive_past_chunks(
     channel: Channel, folder: Path, cache: Cache, progress: Progress = unreported
 ) -> tuple[Message, bytes]:
-    """The next message, after any chunks that are sent ahead of it."""
+    """Store any chunks that are sent ahead, and return the next message."""
     while (received := channel.receive())[0].get("is_ahead"):
         _take_offer(channel, folder, received[0], cache, progress)
     return received

@@ -86,7 +86,7 @@ class Channel:
         self.send({"kind": "gone", "text": text})
 
     def authenticate(self, secret: bytes, *, dialled: bool) -> None:
-        """Both sides prove that they know the secret, without sending it and before parsing anything."""
+        """Have both sides prove that they know the secret, without sending it and before parsing anything."""
         mine = os.urandom(_NONCE_BYTES)
         self._stream.sendall(mine)
         theirs = self._read(_NONCE_BYTES)

@@ -117,7 +117,7 @@ class SessionCell(Cell):
         self._process = ProcessState(self._plan.secret_env)
 
     def _note_copied(self, names: Iterable[str], sizes: dict[str, int], earlier: dict[str, KeptValue]) -> None:
-        """Both sides now have those variables. `earlier` is what was kept before."""
+        """Note that both sides now have those variables. `earlier` is what was kept before."""
         copied, fetched = self._memory.copied, set(self._session.fetch)
         for name in names if link.rank == 0 else ():
             copied.pop(name, None)
@@ -205,7 +205,7 @@ class SessionCell(Cell):
         return values
 
     def _bind(self, shared: Shared, to_delete: dict[str, None], values: dict[str, Any], deleted: list[str]) -> None:
-        """`to_delete` are names that the cell deletes. It needs no value for them."""
+        """Bind the notebook's `values`. `to_delete` are names that the cell deletes, and needs no value for."""
         for name in (*deleted, *values):
             self.namespace.pop(name, None)
             self._memory.kept.pop(name, None)

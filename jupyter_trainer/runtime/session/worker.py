@@ -134,7 +134,7 @@ class SessionWorker(FirstWorker):
         return None
 
     def _move_to_holder(self, job: Job, deadline: float) -> bool:
-        """A session's jobs move only with the whole session."""
+        """Move nothing, as a session's jobs move only with the whole session."""
         return False
 
     @property

@@ -10,7 +10,7 @@ from .arguments import WorkerArgs
 
 
 def environment(plan: Plan, args: WorkerArgs, local_rank: int, order: Start, python: str) -> dict[str, str]:
-    """All variables of one rank."""
+    """Return all environment variables of one rank."""
     rank, env = args.node * plan.nproc + local_rank, for_interpreter(plan, dict(os.environ), python, RUNTIME_ROOT)
     torchrun = {
         "RANK": rank,
@@ -38,7 +38,7 @@ def environment(plan: Plan, args: WorkerArgs, local_rank: int, order: Start, pyt
 
 
 def for_interpreter(plan: Plan, env: dict[str, str], python: str, root: str) -> dict[str, str]:
-    """The part that all ranks share, which Python and libraries read as they start. May be repeated."""
+    """Add the variables that all ranks share, which Python and libraries read as they start. May be repeated."""
     env = dict(env)
     if "PYTHONHASHSEED" not in plan.own_env:
         env["PYTHONHASHSEED"] = plan.hash_seed

@@ -407,7 +407,7 @@ class Lead:
         self._set(Status.RUNNING, f"Still pickling {event.what}" if event.what else "")
 
     def _on_resumed(self, event: messages.Put) -> None:
-        """This instance is in place of a lost one, and the supervisor knows how far the job had come."""
+        """Take the attempt's number from the supervisor, as this instance is in place of a lost one."""
         self.state.attempt = event.attempt
         self._save()
 

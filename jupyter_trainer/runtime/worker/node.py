@@ -255,7 +255,7 @@ class Node:
         )
 
     def _python_on_path(self, env: dict[str, str]) -> dict[str, str]:
-        """A command may say `python`, where Debian has only `python3`."""
+        """Put a `python` on a command's `PATH`, as Debian has only `python3`."""
         if not self._plan.command or Path(self._python).with_name("python").exists():
             return {}
         if not (alias := self._ranks.scratch.path / "bin/python").exists():
@@ -309,7 +309,7 @@ class Node:
             self._emit(record, body)
 
     def _note_end(self, number: int, code: int | None) -> None:
-        """`code` is None if the rank's process lives on."""
+        """Note that a rank is done with this job. `code` is None if its process lives on."""
         if not self._progress[number].is_over:
             self._progress[number].is_over = True
             self._ends.put((number, code))

@@ -86,7 +86,7 @@ class OtherWorker:
         _send_if_heard(orders, {})
 
     def _leave_unless_busy(self) -> None:
-        """A session has lost a rank. Between jobs, the first worker learns that from this one's leaving."""
+        """Hang up if a session loses a rank between jobs, which is how the first worker learns of that."""
         if not self._turn:
             self._first.close()
 

@@ -39,7 +39,7 @@ def _path_in(text: str, folder: Path, *, is_path: bool) -> Path | None:
 
 
 def _files_of(path: Path) -> Iterator[Path]:
-    """A file itself; a project's files, but for those that building it leaves; or the packages in any other folder."""
+    """Yield a file itself, a project's files without what building it leaves, or the packages in another folder."""
     if not path.is_dir():
         yield path
     elif not any((path / name).exists() for name in _BUILD_FILES):

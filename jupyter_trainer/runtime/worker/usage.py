@@ -24,7 +24,7 @@ class Meter:
         self._cpu_s, self._read_at = 0.0, time.monotonic()
 
     def sample(self) -> Message:
-        """`cpu` in cores since the last sample, `memory` in bytes, and `gpus`. Without /proc, only those."""
+        """Measure `cpu` in cores since the last sample, `memory` in bytes, and `gpus`. The first two need /proc."""
         processes = {process: stat for process, stat in descendants().items() if process not in self._others}
         now = time.monotonic()
         record: Message = {"kind": "usage"}
@@ -61,7 +61,7 @@ def is_visible(index: str, uuid: str) -> bool:
 
 
 def _number(text: str, unit: int = 1) -> int | None:
-    """A partitioned GPU answers "[N/A]"."""
+    """Read one of nvidia-smi's figures. A partitioned GPU answers "[N/A]"."""
     return int(text) * unit if text.isdigit() else None
 
 

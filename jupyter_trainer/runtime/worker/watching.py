@@ -33,7 +33,7 @@ class Watcher:
             self._add(logdir, PurePosixPath())
 
     def include(self, folder: Path) -> None:
-        """A rank is about to write event files there."""
+        """Watch a folder in which a rank is about to write event files."""
         with self._sending:
             if not any(map(folder.is_relative_to, (self._logdir, *self._sources))):
                 is_near = folder.is_relative_to(Path.cwd())

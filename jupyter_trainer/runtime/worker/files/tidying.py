@@ -32,7 +32,7 @@ class WorkingFolder:
         return self._scan() == self._as_found
 
     def _scan(self) -> dict[str, tuple[int, ...]]:
-        """What tells whether each file has changed. Parents come first."""
+        """List the facts that show whether each file has changed. Parents come first."""
         found: dict[str, tuple[int, ...]] = {}
         for folder, inner, names in os.walk(self._path) if self._is_watched else ():
             inner[:] = [name for name in inner if os.path.join(folder, name) not in self._skipped]

@@ -118,7 +118,7 @@ class Workdir:
             self._copy.close()
 
     def out_of_memory(self) -> str | None:
-        """A sentence, if the kernel has killed a process for want of memory since the last call."""
+        """Say so if Linux has killed a process for want of memory since the last call."""
         before, self._kills = self._kills, _oom_kills()
         return describe_out_of_memory(self.remote.memory) if self._kills > before else None
 
