@@ -7,10 +7,10 @@ import pytest
 from filelock import FileLock
 
 from jupyter_trainer.backends import backend_of
-from jupyter_trainer.backends.kubernetes import backend as kubernetes
 from jupyter_trainer.backends.kubernetes import manifests, security
 from jupyter_trainer.backends.kubernetes.api import ApiError
 from jupyter_trainer.backends.kubernetes.diagnosis import diagnose
+from jupyter_trainer.backends.kubernetes.handle import Handle
 from jupyter_trainer.backends.kubernetes.kinds import KINDS
 from jupyter_trainer.jobs.folder import JobFolder
 from jupyter_trainer.options.spec import JobSpec
@@ -150,7 +150,7 @@ def test_pre_emption_between_reading_the_job_and_its_pods_is_no_loss(kernel, hom
     admit(home, "late")
     kernel.until(lambda cell: "quota" in cell.said("status") and (home / "jobs/late/source.json").exists())
     (pod,) = objects("pods", selector(home, "late"))
-    list_pods = kubernetes._pods
+    list_pods = Handle.polled_pods
 
     def set_finalizers(finalizers):
         patch = json.dumps({"metadata": {"finalizers": finalizers}})
@@ -161,13 +161,13 @@ def test_pre_emption_between_reading_the_job_and_its_pods_is_no_loss(kernel, hom
         eventually(lambda: "deletionTimestamp" in objects("pods", selector(home, "late"))[0]["metadata"])
         return list_pods(*arguments)
 
-    monkeypatch.setattr(kubernetes, "_pods", pre_empt_first)
+    monkeypatch.setattr(Handle, "polled_pods", pre_empt_first)
     job = JobFolder(home / "jobs/late")
     set_finalizers([*pod["metadata"]["finalizers"], "example.com/slow-to-leave"])
     try:
         seen = backend_of(job).inspect(job)
     finally:
-        monkeypatch.setattr(kubernetes, "_pods", list_pods)
+        monkeypatch.setattr(Handle, "polled_pods", list_pods)
         set_finalizers(None)
     assert (seen.failure, seen.is_over) == ("", False)
     kernel.until(lambda cell: "Queued in team" in cell.said("status"))

@@ -2,17 +2,15 @@
 
 import base64
 import json
-from collections.abc import Callable, Iterable
 from contextlib import nullcontext
-from dataclasses import asdict, dataclass, replace
+from dataclasses import asdict, replace
 from functools import cached_property
-from pathlib import Path
 from typing import Any
 
 from ...errors import OptionError, TrainerError, did_you_mean
 from ...jobs.folder import JobFolder, Record
 from ...options.spec import names_in
-from ...runtime.folder.layout import from_json, load_if_there, save
+from ...runtime.folder.layout import from_json
 from ...runtime.protocol.wire import Stream
 from ...runtime.status import Status
 from ...runtime.worker.files.workdir import BOOT_SECRET
@@ -25,8 +23,9 @@ from ..capacity import Capacity
 from ..instance_layout import InstanceLayout
 from . import api as cluster
 from . import diagnosis, earlier, holder_manifests, holders, kueue, manifests, poll, preflight, runtimes
-from .api import Api, ApiError, Target
+from .api import Api, ApiError
 from .capacity import Census
+from .handle import Handle
 from .kinds import KINDS, PART_LABEL, Kind, TrainJob
 from .manifests import Launch, Manifest
 from .stream import ForwardStream
@@ -40,22 +39,6 @@ _RIGHTS = {
     "services": ("create",),
     "events": ("list",),
 }
-
-
-@dataclass
-class _Handle:
-    """`kubernetes.json`: where the job is, for as long as it may have anything there."""
-
-    target: dict[str, Any]
-    job: str
-    kueue: str = ""
-    holder: str = ""
-    is_revived: bool = False
-    """For a pool or a session: whether its holder now stands in for its first pod."""
-
-    @property
-    def api(self) -> Api:
-        return cluster.connect(Target(**self.target))
 
 
 class KubernetesBackend(Backend):
@@ -142,8 +125,8 @@ class KubernetesBackend(Backend):
             holder = holders.choose(api, folder.name, sweep)
             launch = replace(launch, holder=holder.name, home=orphans.home_mark())
             made = self._create(api, folder, launch, files | holder.boot_files(launch))
-            handle = _Handle(asdict(api.target), made["metadata"]["name"])
-            holders.start(api, holder, launch, made, lambda: len(_current_pods(handle, folder)) >= self.spec.size)
+            handle = Handle(asdict(api.target), made["metadata"]["name"])
+            holders.start(api, holder, launch, made, lambda: len(handle.current_pods(folder)) >= self.spec.size)
 
     def _create(self, api: Api, folder: JobFolder, launch: Launch, files: dict[str, bytes]) -> Manifest:
         """Make the job's own objects. Returns the one that stands for it."""
@@ -152,30 +135,30 @@ class KubernetesBackend(Backend):
         for name in (launch.name, launch.short_name):
             launch = replace(launch, name=name, home=orphans.home_mark())
             main, *others = kind.objects(launch)
-            save(_handle_path(folder), _Handle(asdict(api.target), name, launch.kueue, launch.holder))
+            handle = Handle(asdict(api.target), name, launch.kueue, launch.holder)
+            handle.save_in(folder)
             try:
                 made: Manifest = api.call("POST", kind.plural, main, fieldValidation="Strict")
                 break
             except ApiError as error:
                 if error.status < 500:  # Otherwise it may have been made after all.
-                    _handle_path(folder).unlink()
+                    Handle.path_in(folder).unlink()
                 if spec.pod_patch and error.status in (400, 422):
                     raise OptionError(f"{error} Check --pod-patch {spec.pod_patch}.") from None
                 if error.reason != "AlreadyExists" or name != folder.name:
                     raise
         for manifest in (manifests.secret(launch, files), *others):
             api.call("POST", f"{manifest['kind'].lower()}s", manifests.owned_by(made, manifest))
-        poll.of(_Handle(asdict(api.target), launch.name).api).note_change()
+        poll.of(handle.api).note_change()
         return made
 
     def inspect(self, folder: JobFolder) -> Observation:
-        handle = _handle(folder)
-        job = handle and (_polled_job(handle, folder) or _job(handle, folder))
+        handle = Handle.of(folder)
+        job = handle and (handle.polled_job(folder) or handle.current_job(folder))
         if not handle or not job:
             failure = "The job was deleted from the cluster, or another machine has fetched its results. Run it again."
             return Observation(is_over=True, failure=failure, is_permanent=True)
-        shared = poll.of(handle.api)
-        pods = _pods(handle, folder, lambda selector: shared.labelled("pods", selector, folder.record.id))
+        shared, pods = poll.of(handle.api), handle.polled_pods(folder)
 
         def events(about: Manifest) -> list[Manifest]:
             if about is job:
@@ -197,7 +180,7 @@ class KubernetesBackend(Backend):
             seen.waiting += f": {why}"
         return seen
 
-    def _inspect_holder(self, handle: _Handle, folder: JobFolder, pods: list[Manifest]) -> Observation | None:
+    def _inspect_holder(self, handle: Handle, folder: JobFolder, pods: list[Manifest]) -> Observation | None:
         """Look for the results of a first worker that has ended. Returns None if it is not known to have left any."""
         if found := holders.locate(handle.api, handle.holder, folder.record.id):
             if _is_answered_by_holder(handle, folder):
@@ -215,11 +198,11 @@ class KubernetesBackend(Backend):
         return Observation(is_over=True, failure=failure, is_permanent=True)
 
     def revive(self, folder: JobFolder) -> bool:
-        handle = _handle(folder)
+        handle = Handle.of(folder)
         if handle and handle.holder and self.inspect(folder).is_in_holder:
-            save(_handle_path(folder), replace(handle, is_revived=True))
+            replace(handle, is_revived=True).save_in(folder)
             return True
-        if not self.spec.storage or not handle or not (job := _job(handle, folder)):
+        if not self.spec.storage or not handle or not (job := handle.current_job(folder)):
             return False
         reader = manifests.reader(job, self._kind.first_pod(job, self.spec), self.spec)
         if folder.record.release != __version__:
@@ -229,8 +212,8 @@ class KubernetesBackend(Backend):
         return True
 
     def connect(self, folder: JobFolder) -> Stream:
-        handle = _handle(folder)
-        lead = handle and diagnosis.lead_of(_current_pods(handle, folder))
+        handle = Handle.of(folder)
+        lead = handle and diagnosis.lead_of(handle.current_pods(folder))
         if handle and lead and lead["status"]["phase"] == "Running" and not diagnosis.has_moved([lead]):
             return ForwardStream(handle.api, lead["metadata"]["name"], remote.PORT)
         is_asked = handle and _is_answered_by_holder(handle, folder)
@@ -239,13 +222,13 @@ class KubernetesBackend(Backend):
         raise ConnectionError("the job's first pod is not running")
 
     def remove(self, folder: JobFolder) -> None:
-        if handle := _handle(folder):
-            if job := _job(handle, folder):
+        if handle := Handle.of(folder):
+            if job := handle.current_job(folder):
                 _delete(handle.api, self._kind, job)
                 poll.of(handle.api).note_change()
             if handle.holder:
                 holders.remove_if_unused(handle.api, handle.holder, self._kind)
-            remote.drop_handle(folder, _handle_path(folder))
+            remote.drop_handle(folder, Handle.path_in(folder))
 
     def labelled_jobs(self, mark: str) -> set[str]:
         found = _jobs_of_all_kinds(self._api(), f"{remote.HOME_LABEL}={mark}")
@@ -293,7 +276,7 @@ class KubernetesBackend(Backend):
 
     def flags_elsewhere(self, folder: JobFolder) -> list[str]:
         """Give the namespace but not the context, whose name is each machine's own."""
-        return ["--namespace", handle.target["namespace"]] if (handle := _handle(folder)) else []
+        return ["--namespace", handle.target["namespace"]] if (handle := Handle.of(folder)) else []
 
     def find_pod(self, name: str) -> list[str]:
         api = self._pods_api
@@ -354,76 +337,36 @@ def _delete(api: Api, kind: Kind, job: Manifest) -> None:
 
 
 def _discovered(api: Api, name: str, labels: dict[str, str]) -> DiscoveredJob:
-    job_id, handle = labels[remote.ID_LABEL], _Handle(asdict(api.target), name)
+    job_id, handle = labels[remote.ID_LABEL], Handle(asdict(api.target), name)
     handle.holder = labels.get(manifests.HOLDER_LABEL, "")
 
     def record() -> tuple[Record, bytes] | None:
-        if not (secret := api.find(f"secrets/{manifests.unique_name(name, job_id)}")):
+        if not (secret := api.find(f"secrets/{handle.secret_name(job_id)}")):
             return None
         found = from_json(base64.b64decode(secret["data"][_RECORD]), Record)
         return None if found.work == "pool" else (found, base64.b64decode(secret["data"][BOOT_SECRET]))
 
-    return DiscoveredJob(job_id, record, lambda folder: save(_handle_path(folder), handle))
+    return DiscoveredJob(job_id, record, handle.save_in)
 
 
 def _is_reused(folder: JobFolder) -> bool:
     return folder.record.work == "pool"
 
 
-def _is_answered_by_holder(handle: _Handle, folder: JobFolder) -> bool:
+def _is_answered_by_holder(handle: Handle, folder: JobFolder) -> bool:
     """A pool or a session must first be seen to have ended, or it would be sent more jobs."""
     return bool(handle.holder) and (handle.is_revived or not _is_reused(folder))
 
 
-def _handle_path(folder: JobFolder) -> Path:
-    return folder.path / "kubernetes.json"
-
-
-def _handle(folder: JobFolder) -> _Handle | None:
-    return load_if_there(_handle_path(folder), _Handle)
-
-
-def _job(handle: _Handle, folder: JobFolder) -> Manifest | None:
-    """Fetch the job's object. Returns None if it is gone, or another has since taken its name."""
-    job = handle.api.find(f"{KINDS[folder.spec.kind].plural}/{handle.job}")
-    return job if job and job["metadata"].get("labels", {}).get(remote.ID_LABEL) == folder.record.id else None
-
-
-def _has_changed(handle: _Handle, folder: JobFolder, job: Manifest) -> bool:
+def _has_changed(handle: Handle, folder: JobFolder, job: Manifest) -> bool:
     """Whether the job's spec is no longer the one in `job`."""
-    latest = _job(handle, folder)
+    latest = handle.current_job(folder)
     return latest is not None and latest["metadata"]["generation"] != job["metadata"]["generation"]
-
-
-def _polled_job(handle: _Handle, folder: JobFolder) -> Manifest | None:
-    job_id, plural = folder.record.id, KINDS[folder.spec.kind].plural
-    found = poll.of(handle.api).labelled(plural, f"{remote.ID_LABEL}={job_id}", job_id)
-    return next((each for each in found if each["metadata"]["name"] == handle.job), None)
-
-
-def _pods(handle: _Handle, folder: JobFolder, select: Callable[[str], Iterable[Manifest]]) -> list[Manifest]:
-    """The job's pods, known by their Secret, since those of an earlier job of the name may still be leaving."""
-    job_id = folder.record.id
-    selectors = {KINDS[folder.spec.kind].selector(handle.job, job_id)}
-    if folder.spec.storage:  # For the pod that reads it.
-        selectors.add(f"{remote.ID_LABEL}={job_id}")
-    pods = {pod["metadata"]["uid"]: pod for selector in selectors for pod in select(selector)}
-    secret = manifests.unique_name(handle.job, job_id)
-    return [
-        pod
-        for pod in pods.values()
-        if any(volume.get("secret", {}).get("secretName") == secret for volume in pod["spec"].get("volumes", ()))
-    ]
-
-
-def _current_pods(handle: _Handle, folder: JobFolder) -> list[Manifest]:
-    return _pods(handle, folder, lambda selector: handle.api.items("pods", labelSelector=selector))
 
 
 def _refuse_while_leaving(folder: JobFolder) -> None:
     """The next attempt's objects have the same names, and two leads must never share a folder."""
-    if (handle := _handle(folder)) and (
-        _current_pods(handle, folder)
-        or handle.api.find(f"secrets/{manifests.unique_name(handle.job, folder.record.id)}")
+    if (handle := Handle.of(folder)) and (
+        handle.current_pods(folder) or handle.api.find(f"secrets/{handle.secret_name(folder.record.id)}")
     ):
         raise TrainerError("Its earlier pods are still ending.")
