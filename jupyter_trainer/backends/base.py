@@ -11,6 +11,7 @@ from ..jobs.folder import JobFolder
 from ..options.spec import JobSpec, Option, all_options, names_in
 from ..runtime.protocol.wire import Stream
 from ..runtime.status import Status
+from .capabilities import DiscoveredJob, Runtime
 from .capacity import Capacity
 from .instance_layout import InstanceLayout
 
@@ -149,6 +150,14 @@ class Backend(ABC):
 
     def volumes(self) -> list[dict[str, Any]]:
         """List those that `--data` can mount, each with its `name` first."""
+        return []
+
+    def runtimes(self) -> list[Runtime]:
+        """List the training runtimes that `--runtime` can name. The default is the SDK's, which changes nothing."""
+        return [Runtime("torch-distributed")]
+
+    def discover(self, name: str | None = None) -> list[DiscoveredJob]:
+        """Find the user's jobs, whichever machine they were submitted from; and the job `name`, whoever's it is."""
         return []
 
     def flags_elsewhere(self, folder: JobFolder) -> list[str]:

@@ -30,12 +30,6 @@ class IsConfigured(Protocol):
 
 
 @runtime_checkable
-class Discovers(IsConfigured, Protocol):
-    def discover(self, name: str | None = None) -> list[DiscoveredJob]:
-        """Find the user's jobs, whichever machine they were submitted from; and the job `name`, whoever's it is."""
-
-
-@runtime_checkable
 class LabelsInstances(Protocol):
     def labelled_jobs(self, mark: str) -> set[str]:
         """Find the ids of the jobs whose instances `start` has labelled with that `orphans.home_mark`."""
@@ -65,9 +59,3 @@ class Runtime:
 
     name: str
     kind: str = "ClusterTrainingRuntime"
-
-
-@runtime_checkable
-class HasRuntimes(Protocol):
-    def runtimes(self) -> list[Runtime]:
-        """List those that `--runtime` can name."""

@@ -12,7 +12,7 @@ from ..jobs import home, sessions
 from ..jobs.diagnostics import catching_faults
 from ..options.spec import JobSpec, names_in
 from ..runtime.folder.layout import write_atomically
-from . import backend_class, covers
+from . import backend_class, backend_for, covers
 from .capabilities import LabelsInstances
 
 _log = logging.getLogger(__name__)
@@ -58,7 +58,7 @@ def remove_all(asked: str | None, older_than_s: float = 0) -> None:
 
 def _remove_in(spec: JobSpec, older_than_s: float) -> bool:
     """Returns whether the home may still have anything there."""
-    backend = backend_class(spec.backend)(spec)
+    backend = backend_for(spec)
     assert isinstance(backend, LabelsInstances)
     found = backend.labelled_jobs(home_mark())
     # Only now, as a job is stored before its instances are made. A record that cannot be read raises.

@@ -10,7 +10,7 @@ from typing import Any
 
 from filelock import FileLock
 
-from ..backends import backend_class
+from ..backends import backend_for
 from ..backends.capacity import Capacity, Machine
 from ..errors import TrainerError
 from ..jobs import home
@@ -25,12 +25,12 @@ _COUNTS = ("total", "allocated", "free")
 
 def measure(spec: JobSpec) -> dict[str, Any]:
     """Ask the backend now. Raises `TrainerError` if it is out of reach."""
-    return _facts(backend_class(spec.backend)(spec).capacity())
+    return _facts(backend_for(spec).capacity())
 
 
 def shared(spec: JobSpec) -> dict[str, Any]:
     """The latest count by anyone, or a new one when that is due. Trouble makes the counts unknown."""
-    backend = backend_class(spec.backend)(spec)
+    backend = backend_for(spec)
     try:
         key = hashlib.sha256(f"{backend.place()} {spec.gpu_resource}".encode()).hexdigest()[:16]
     except TrainerError as error:

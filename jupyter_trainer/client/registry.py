@@ -7,7 +7,7 @@ from typing import Any
 from filelock import FileLock
 
 from .. import backends, console
-from ..backends.capabilities import DiscoveredJob, Discovers
+from ..backends.capabilities import DiscoveredJob, IsConfigured
 from ..errors import JobNotFoundError, TrainerError
 from ..jobs import home
 from ..jobs.diagnostics import catching_faults
@@ -56,20 +56,19 @@ def find_jobs(names: list[str], options: dict[str, Any]) -> list[Job]:
     ]
 
 
-def discover(options: dict[str, Any], backend: str | None = None, job_name: str | None = None) -> list[str]:
-    """Give each job that a backend finds a folder here. Returns the names of the backends that can find any."""
-    spec, able = config.resolve(options), []
-    for name, finder in backends.each_with(Discovers, spec):
-        able.append(name)
+def discover(options: dict[str, Any], backend: str | None = None, job_name: str | None = None) -> None:
+    """Give each job that a backend finds a folder here."""
+    spec = config.resolve(options)
+    for name, finder in backends.each_with(IsConfigured, spec):
+        assert isinstance(finder, backends.Backend)
         try:
             with catching_faults():
                 if backends.covers(backend, name) and finder.is_configured():
                     _adopt(finder.discover(job_name))
         except TrainerError as error:
             # Many who never train on a cluster have a kubeconfig.
-            if spec.backend == name or options.keys() & backends.backend_class(name).honours & names_in("Where"):
+            if spec.backend == name or options.keys() & finder.honours & names_in("Where"):
                 console.warn(f"Jobs from other machines are not shown. {error}")
-    return able
 
 
 def _adopt(discovered: list[DiscoveredJob]) -> None:

@@ -4,8 +4,8 @@ import time
 from collections.abc import Callable, Collection, Iterator, Sequence
 from typing import Any
 
-from ..backends import backend_class
-from ..backends.capabilities import HasRuntimes, Runtime
+from ..backends import backend_for
+from ..backends.capabilities import Runtime
 from ..backends.configs import SDK_DEFAULT, BackendConfig
 from ..capture.inputs.payload import call_payload
 from ..errors import OptionError, TrainerError, did_you_mean
@@ -38,9 +38,7 @@ class TrainerClient:
 
     def list_runtimes(self) -> list[Runtime]:
         """The cluster's training runtimes. Any other backend has the SDK's default one, which changes nothing there."""
-        spec = config.resolve(self._where_jobs_go())
-        backend = backend_class(spec.backend)(spec)
-        return backend.runtimes() if isinstance(backend, HasRuntimes) else [Runtime("torch-distributed")]
+        return backend_for(config.resolve(self._where_jobs_go())).runtimes()
 
     def get_runtime(self, name: str) -> Runtime:
         known = {runtime.name: runtime for runtime in self.list_runtimes()}

@@ -14,7 +14,7 @@ from .. import console
 from ..client import warm
 from ..client.debugging import offers
 from ..client.job import Job
-from ..client.registry import discover, stored_jobs
+from ..client.registry import discover
 from ..errors import JobNotFoundError, OptionError, TrainerError
 from ..frontend import comparisons
 from ..frontend.views import JobView
@@ -83,7 +83,7 @@ class Discovery(_Handler):
     @authorized
     async def post(self) -> None:
         """Look on the cluster for the user's jobs from other machines."""
-        await self.reply(lambda: {"count": sum(len(stored_jobs(name)) for name in discover({}))})
+        await self.reply(lambda: discover({}))
 
 
 class OneJob(_Handler):

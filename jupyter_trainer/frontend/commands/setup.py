@@ -41,8 +41,7 @@ def _config(call: Call) -> None:
 def _data(call: Call) -> None:
     """Show the volumes that --data can mount."""
     spec = config.resolve(call.options)
-    backend = backends.backend_class(spec.backend)(spec)
-    rows = backend.volumes()
+    rows = backends.backend_for(spec).volumes()
     listing = tables.table([key.upper() for row in rows[:1] for key in row], [list(row.values()) for row in rows])
     call.answer(rows, lambda: listing or f"The {spec.backend} backend has no volumes here. -b chooses another.")
 
@@ -56,7 +55,7 @@ def _doctor(call: Call) -> None:
     for name in [spec.backend] if call.chosen_backend() else everywhere:
         try:
             with catching_faults():
-                findings = backends.backend_class(name)(replace(spec, backend=name)).check()
+                findings = backends.backend_for(replace(spec, backend=name)).check()
         except TrainerError as error:
             findings = [Finding("cannot be used", str(error))]
         if name == spec.backend and (call.arguments.run or call.options.get("gpus")):
