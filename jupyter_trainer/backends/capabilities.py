@@ -46,6 +46,9 @@ class StartsSweeps(Protocol):
 
 @runtime_checkable
 class ReachesPods(Protocol):
+    def place(self) -> str:
+        """Name the cluster and the namespace in which pods are now looked for."""
+
     def find_pod(self, name: str) -> list[str]:
         """Check that a pod that is not ours can be reached. Returns the options that find it again."""
 

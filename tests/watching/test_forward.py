@@ -59,3 +59,14 @@ def test_wrong_ports_are_refused(kernel):
     assert "needs PORT or LOCAL:PORT" in kernel.refusal("%train forward host:80")
     assert "from 1 to 65535" in kernel.refusal("%train forward 70000")
     assert 'no instance "3"' in kernel.refusal("%train forward 80 -i 3")
+
+
+@pytest.mark.slow
+@pytest.mark.backends("kubernetes")
+def test_tunnel_to_a_pod_is_not_reused_for_another_context(kernel, tenant):
+    tenant.admin("run", "task", "--image", "python:3.11-slim", "--restart=Never", "--command", "--", "sleep", "600")
+    line = f"%train forward --kubeconfig {tenant.path} --pod task 8000"
+    assert kernel.run(line).said() == kernel.run(line).said()
+    tenant.config["contexts"][0]["context"]["namespace"] = f"{tenant.name}-other"
+    tenant.save()
+    assert f'in the namespace "{tenant.name}-other"' in kernel.refusal(line)

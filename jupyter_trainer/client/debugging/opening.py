@@ -1,8 +1,8 @@
 """Has a rank of a job start debugpy, and opens the way to it."""
 
-import threading
 import time
 from contextlib import suppress
+from functools import partial
 from pathlib import Path, PurePosixPath
 
 from ...errors import OptionError, TrainerError
@@ -10,11 +10,10 @@ from ...runtime.folder.state import State
 from ...runtime.protocol.wire import Message
 from ...runtime.status import Status
 from ..lead_calls import LeadCalls
+from ..ports.tunnels import reuse_or_open
 from .session import DebugSession, debugpy_for
 
 _START_WAIT_S, _ASK_AGAIN_S = 90, 20
-_sessions: dict[tuple[str, int], DebugSession] = {}
-_opening = threading.Lock()
 
 
 def open_session(lead: LeadCalls, rank: int | None, local_port: int) -> DebugSession:
@@ -31,11 +30,9 @@ def open_session(lead: LeadCalls, rank: int | None, local_port: int) -> DebugSes
         time.sleep(0.05)
     rank = rank if rank is not None else state.held["rank"] if state.held else spec.debug_rank
     facts = _listening(lead, rank)
-    with _opening:
-        kept = _sessions.get(key := (folder.record.id, rank))
-        if not (kept and kept.is_open and local_port in (0, kept.port)):
-            _sessions[key] = _session(lead, rank, facts, local_port)
-        return _sessions[key]
+    return reuse_or_open(
+        ("debug", folder.record.id, rank), local_port, partial(_session, lead, rank, facts, local_port)
+    )
 
 
 def _running(lead: LeadCalls) -> State:

@@ -5,7 +5,7 @@ import io
 import shlex
 import socket
 import zipfile
-from collections.abc import Callable
+from dataclasses import dataclass
 from functools import cache
 from importlib.util import find_spec
 from pathlib import Path
@@ -17,28 +17,22 @@ from ..ports.tunnels import Tunnel
 from . import launch_json
 
 
+@dataclass(eq=False, repr=False, kw_only=True)
 class DebugSession(Tunnel):
-    """Any client of the Debug Adapter Protocol can attach to its port, one at a time."""
+    """A tunnel to a debugpy. Any client of the Debug Adapter Protocol can attach to its port, one at a time."""
 
     usual_port = 5678
+    mappings: list[tuple[Path, str]]
+    """Each pair is a path here and the same path in the debuggee."""
+    source_path: Path | None = None
+    workspace: Path
+    command: list[str]
+    """The command that opens the same debugger from another machine, if there is one."""
 
-    def __init__(
-        self,
-        title: str,
-        carry: Callable[[socket.socket], None],
-        local_port: int = 0,
-        is_over: Callable[[], bool] = bool,
-        *,
-        mappings: list[tuple[Path, str]],
-        source_path: Path | None = None,
-        workspace: Path,
-        command: list[str],
-    ) -> None:
-        """`mappings` pair paths here with the debuggee's. `command` opens the same from another machine."""
-        super().__init__(title, carry, local_port, is_over)
-        self.source_path, self._mappings, self._workspace = source_path, mappings, workspace
-        tunnel = f"{self.port}:{LOOPBACK}:{self.port}"
-        self.elsewhere = shlex.join(command) if command else f"ssh -N -L {tunnel} {shlex.quote(socket.gethostname())}"
+    @property
+    def elsewhere(self) -> str:
+        by_ssh = ["ssh", "-N", "-L", f"{self.port}:{LOOPBACK}:{self.port}", socket.gethostname()]
+        return shlex.join(self.command or by_ssh)
 
     @property
     def url(self) -> str:
@@ -52,13 +46,13 @@ class DebugSession(Tunnel):
             "type": "debugpy",
             "request": "attach",
             "connect": {"host": LOOPBACK, "port": self.port},
-            "pathMappings": [{"localRoot": str(here), "remoteRoot": there} for here, there in self._mappings],
+            "pathMappings": [{"localRoot": str(here), "remoteRoot": there} for here, there in self.mappings],
             "justMyCode": True,
         }
 
     def add_to_vscode(self, folder: str | Path | None = None) -> Path:
         """Put the configuration in a folder's `.vscode/launch.json`, by default the notebook's workspace's."""
-        return launch_json.add(Path(folder) if folder else launch_json.workspace(self._workspace), self.launch_config)
+        return launch_json.add(Path(folder) if folder else launch_json.workspace(self.workspace), self.launch_config)
 
     def facts(self) -> dict[str, Any]:
         source = self.source_path and str(self.source_path)

@@ -10,23 +10,29 @@ from ... import backends
 from ...backends.capabilities import ReachesPods
 from ...options.spec import JobSpec
 from ..debugging.session import DebugSession
-from .tunnels import Tunnel, check_port
+from .tunnels import Tunnel, check_port, reuse_or_open
 
 
 def forward(spec: JobSpec, pod: str, port: int, local_port: int) -> Tunnel:
     cluster = _cluster(spec)
-    cluster.find_pod(pod)
-    return Tunnel(f"Port {port} of pod {pod}", _carrier(cluster, pod, port), local_port)
+
+    def open_tunnel() -> Tunnel:
+        cluster.find_pod(pod)
+        return Tunnel(f"Port {port} of pod {pod}", _carrier(cluster, pod, port), local_port)
+
+    return reuse_or_open((cluster.place(), pod, port), local_port, open_tunnel)
 
 
 def debug(spec: JobSpec, pod: str, port: int, local_port: int) -> DebugSession:
-    """The pod's code calls `debugpy.listen` itself. To debugpy, "." is its working folder."""
+    """Lead to the debugpy of a pod whose code calls `debugpy.listen` itself. To debugpy, "." is its working folder."""
     cluster, here = _cluster(spec), Path.cwd()
-    command = ["jupyter", "trainer", "debug", "--pod", pod, "--port", str(port), *cluster.find_pod(pod)]
-    carry = _carrier(cluster, pod, port)
-    return DebugSession(
-        f"The debugger of pod {pod}", carry, local_port, mappings=[(here, ".")], workspace=here, command=command
-    )
+
+    def open_session() -> DebugSession:
+        command = ["jupyter", "trainer", "debug", "--pod", pod, "--port", str(port), *cluster.find_pod(pod)]
+        title, carry = f"The debugger of pod {pod}", _carrier(cluster, pod, port)
+        return DebugSession(title, carry, local_port, mappings=[(here, ".")], workspace=here, command=command)
+
+    return reuse_or_open(("debug", cluster.place(), pod, port), local_port, open_session)
 
 
 def _cluster(spec: JobSpec) -> ReachesPods:

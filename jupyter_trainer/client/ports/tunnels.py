@@ -4,10 +4,11 @@ import json
 import socket
 import threading
 from abc import ABC, abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from contextlib import suppress
+from dataclasses import dataclass
 from html import escape
-from typing import Self
+from typing import Any, ClassVar, Self, TypeVar
 
 from ...errors import OptionError, TrainerError
 from ...runtime.protocol.network import LOOPBACK
@@ -66,25 +67,22 @@ def _listen(ports: list[int]) -> socket.socket:
     raise TrainerError(f"Port {port} of this machine cannot be used: {cause}. Choose another, or leave it out.")
 
 
+@dataclass(eq=False, repr=False)
 class Tunnel(Opened):
-    """Each connection gets a stream of its own, so the port outlives any that breaks.
+    """A loopback port that leads elsewhere. Each connection gets its own stream, so the port outlives a broken one."""
 
-    `carry` serves one connection in a thread. The tunnel closes by itself once `is_over`.
-    """
+    title: str
+    carry: Callable[[socket.socket], None]
+    """This serves one connection, in a thread."""
+    local_port: int = 0
+    is_over: Callable[[], bool] = lambda: False
+    """The tunnel closes by itself once this is true."""
+    usual_port: ClassVar[int] = 0
+    """This port is taken if none is asked for and it is free."""
 
-    usual_port = 0
-    """Taken if no port is asked for and it is free."""
-
-    def __init__(
-        self,
-        title: str,
-        carry: Callable[[socket.socket], None],
-        local_port: int = 0,
-        is_over: Callable[[], bool] = bool,
-    ) -> None:
-        self._listener = _listen([local_port] if local_port else [self.usual_port, 0])
-        self.title, self.port = title, self._listener.getsockname()[1]
-        self._carry, self._is_over = carry, is_over
+    def __post_init__(self) -> None:
+        self._listener = _listen([self.local_port] if self.local_port else [self.usual_port, 0])
+        self.port = self._listener.getsockname()[1]
         self._connections: set[socket.socket] = set()
         self._is_closing = False
         self._thread = threading.Thread(target=self._accept, name=f"tunnel {self.port}", daemon=True)
@@ -104,7 +102,7 @@ class Tunnel(Opened):
     def _accept(self) -> None:
         with self._listener, suppress(TrainerError):  # The job has been deleted.
             self._listener.settimeout(_LOOK_S)
-            while not self._is_closing and not self._is_over():
+            while not self._is_closing and not self.is_over():
                 with suppress(OSError):  # Nobody has called.
                     connection = self._listener.accept()[0]
                     self._connections.add(connection)
@@ -113,5 +111,19 @@ class Tunnel(Opened):
     def _serve(self, connection: socket.socket) -> None:
         with connection, suppress(OSError, TrainerError):  # The caller sees its connection close.
             connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-            self._carry(connection)
+            self.carry(connection)
         self._connections.discard(connection)
+
+
+AnyTunnel = TypeVar("AnyTunnel", bound=Tunnel)
+_tunnels: dict[Hashable, Any] = {}
+_opening = threading.Lock()
+
+
+def reuse_or_open(key: Hashable, local_port: int, make: Callable[[], AnyTunnel]) -> AnyTunnel:
+    """Return this process's open tunnel for `key`, or make one. So a cell that is run again keeps its address."""
+    with _opening:
+        tunnel: AnyTunnel | None = _tunnels.get(key)
+        if not (tunnel and tunnel.is_open and local_port in (0, tunnel.port)):
+            tunnel = _tunnels[key] = make()
+        return tunnel

@@ -2,14 +2,12 @@
 
 import json
 import re
-from collections.abc import Callable
-from typing import Any
 
 from ... import console
 from ...client import availability, warm
 from ...client.debugging.session import DebugSession
 from ...client.ports import pods
-from ...client.ports.tunnels import Tunnel
+from ...client.ports.tunnels import reuse_or_open
 from ...client.registry import all_jobs, find_job, find_jobs
 from ...errors import OptionError
 from ...options import config, values
@@ -19,8 +17,6 @@ from ..debugging.offer import instructions
 from ..links import hand_over
 from .sessions import sessions_text
 from .table import Call, command
-
-_tunnels: dict[tuple[Any, ...], Tunnel] = {}
 
 
 @command("top", "subject", "json")
@@ -52,9 +48,8 @@ def _debug(call: Call) -> None:
     """Open the way to a job's debugger, and give the launch configuration for it."""
     local_port, port = call.value("--port", _ports) or (0, 0)
     if pod := _pod(call):
-        spec, port = config.resolve(call.options), port or DebugSession.usual_port
-        key, target = ("debug", pod, spec.namespace, port), f"--pod {pod} --port {port}"
-        session = _kept(key, local_port, lambda: pods.debug(spec, pod, port, local_port))
+        port = port or DebugSession.usual_port
+        session, target = pods.debug(config.resolve(call.options), pod, port, local_port), f"--pod {pod} --port {port}"
     else:
         job = call.job(of_anyone=True)
         session, target = job.debug(call.value("--rank", values.at_least(0)), local_port or port), job.name
@@ -77,13 +72,11 @@ def _forward(call: Call) -> None:
     """Lead a port of this machine's loopback to a port of a job or a pod."""
     local_port, port = call.value("--port", _ports, "The port")
     if pod := _pod(call):
-        spec = config.resolve(call.options)
-        hand_over(_kept((pod, spec.namespace, port), local_port, lambda: pods.forward(spec, pod, port, local_port)))
+        hand_over(pods.forward(config.resolve(call.options), pod, port, local_port))
     else:
         job, instance = call.job(), call.value("--instance", str)
-        hand_over(
-            _kept((job.folder.record.id, instance, port), local_port, lambda: job.forward(port, local_port, instance))
-        )
+        key = (job.folder.record.id, instance, port)
+        hand_over(reuse_or_open(key, local_port, lambda: job.forward(port, local_port, instance)))
 
 
 def _pod(call: Call) -> str | None:
@@ -91,13 +84,6 @@ def _pod(call: Call) -> str | None:
         raise OptionError("Name a job or a --pod, not both.")
     pod: str | None = call.value("--pod", str)
     return pod
-
-
-def _kept(key: tuple[Any, ...], local_port: int, make: Callable[[], Tunnel]) -> Any:
-    """A cell that is run again keeps its address."""
-    if not ((kept := _tunnels.get(key)) and kept.is_open and local_port in (0, kept.port)):
-        _tunnels[key] = make()
-    return _tunnels[key]
 
 
 def _ports(text: str) -> tuple[int, int]:
