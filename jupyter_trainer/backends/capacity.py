@@ -35,6 +35,12 @@ class Machine:
     pools: list[GpuCount] = field(default_factory=list)
     devices: list[Device] = field(default_factory=list)
 
+    def set_devices(self, devices: list[Device]) -> None:
+        """Give it those NVIDIA GPUs, and count as allocated each that has a user."""
+        total, busy = len(devices), sum(bool(device.users) for device in devices)
+        self.devices, self.pools = devices, [GpuCount("nvidia.com/gpu", total, busy, total - busy)]
+        self.gpu_model = ", ".join(dict.fromkeys(device.model for device in devices))
+
 
 @dataclass
 class Capacity:

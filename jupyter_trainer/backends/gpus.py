@@ -11,7 +11,7 @@ from typing import Any
 from ..errors import TrainerError
 from ..runtime import driver
 from ..runtime.worker.usage import is_visible
-from .capacity import Capacity, Device, GpuCount, Machine
+from .capacity import Capacity, Device, Machine
 
 
 @dataclass(frozen=True)
@@ -107,13 +107,11 @@ def capacity(claimed: dict[int, str]) -> Capacity:
         gpus = visible_gpus()
     except NoDriverError as error:
         gpus, notes = [], [f"No GPU: {error}."]
-    for gpu in gpus:
-        users = _users(gpu, claimed)
-        machine.devices.append(Device(gpu.index, gpu.model, gpu.memory_used, gpu.memory_total, gpu.load, users))
-    if gpus:
-        busy = sum(bool(device.users) for device in machine.devices)
-        machine.gpu_model = ", ".join(dict.fromkeys(gpu.model for gpu in gpus))
-        machine.pools.append(GpuCount("nvidia.com/gpu", len(gpus), busy, len(gpus) - busy))
+    devices = [
+        Device(gpu.index, gpu.model, gpu.memory_used, gpu.memory_total, gpu.load, _users(gpu, claimed)) for gpu in gpus
+    ]
+    if devices:
+        machine.set_devices(devices)
     return Capacity("This machine", [machine], notes)
 
 

@@ -282,7 +282,8 @@ class Job:
             from ..sessions import fetching  # It starts jobs of its own.
 
             brought = fetching.bring_results(self, shell.user_ns)
-            fetching.fetch(names, shell.user_ns) if names else None
+            if names:
+                fetching.fetch(names, shell.user_ns)
         else:
             brought = delivery.pull(self.folder, shell.user_ns, names)
         console.note(f"Pulled from job {self.name}: {delivery.listing([*brought.variables, *written]) or 'nothing'}.")

@@ -3,7 +3,6 @@
 import json
 import time
 from collections.abc import Sequence
-from functools import partial
 from html import escape
 from typing import Any
 
@@ -115,6 +114,5 @@ class Board:
         elif console.has_front_end():
             from .widgets import Widget
 
-            actions = {f"pull {run.job.name}": partial(Job.pull, run.job) for run in self._runs}
-            self._widget = Widget("runs", facts, dict(actions))
+            self._widget = Widget("runs", facts, {f"pull {run.job.name}": run.job.pull for run in self._runs})
             self._widget.show()

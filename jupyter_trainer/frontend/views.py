@@ -2,9 +2,9 @@
 
 import math
 import threading
-from collections import OrderedDict, deque
+from collections import deque
 from contextlib import suppress
-from typing import Any
+from functools import lru_cache
 
 from ..client.job import Job
 from ..client.ports import tensorboards
@@ -31,7 +31,7 @@ class JobView:
         """The metrics that a library has reported, and may have written to TensorBoard as well."""
         self._usage: dict[int, json_types.Usage] = {}
         self._events: deque[json_types.Event] = deque(maxlen=_EVENTS)
-        self._windows: OrderedDict[Any, tuple[JournalReader, LogWindow]] = OrderedDict()
+        self._window = lru_cache(_WINDOWS)(lambda *key: (JournalReader(job.folder.journal), LogWindow(*key)))
         self._has_ranks = len(job.ranks("all")) > 1
 
     def facts(self) -> json_types.Job:
@@ -81,12 +81,7 @@ class JobView:
     ) -> json_types.LogPage:
         key = (self.job.ranks(instance), search, math.inf if until is None else until, size)
         with self._log_lock:
-            if key not in self._windows:
-                self._windows[key] = (JournalReader(self.job.folder.journal), LogWindow(*key))
-            self._windows.move_to_end(key)
-            if len(self._windows) > _WINDOWS:
-                self._windows.popitem(last=False)
-            journal, window = self._windows[key]
+            journal, window = self._window(*key)
             for record in journal.read():
                 window.add(record)
             return window.page()

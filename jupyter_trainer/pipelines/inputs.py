@@ -5,7 +5,7 @@ import builtins
 import inspect
 import io
 import pickle
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
 from types import FunctionType
 from typing import Any
@@ -186,7 +186,7 @@ def _corrections(name: str, value: Any, text: str) -> Iterator[str]:
                 yield f"{name}.{key} = {held!r}"
 
 
-def _bound(nodes: list[ast.AST]) -> set[str]:
+def _bound(nodes: Iterable[ast.AST]) -> set[str]:
     return {node.id for node in nodes if isinstance(node, ast.Name) and isinstance(node.ctx, ast.Store)}
 
 
@@ -211,8 +211,7 @@ def _needed_at_once(node: ast.AST, is_lazy: bool, own: frozenset[str] = frozense
     if isinstance(node, ast.Name) and isinstance(node.ctx, ast.Load) and node.id not in own:
         yield node.id
     if isinstance(node, (ast.ClassDef, ast.ListComp, ast.DictComp, ast.SetComp, ast.GeneratorExp)):
-        bound = (each for each in ast.walk(node) if isinstance(each, ast.Name) and isinstance(each.ctx, ast.Store))
-        own |= {each.id for each in bound} | {each.name for each in getattr(node, "body", ()) if hasattr(each, "name")}
+        own |= _bound(ast.walk(node)) | {each.name for each in getattr(node, "body", ()) if hasattr(each, "name")}
     for field, value in ast.iter_fields(node):
         is_body = field == "body" and isinstance(node, (ast.FunctionDef, ast.AsyncFunctionDef, ast.Lambda))
         if not is_body and not (is_lazy and field in ("annotation", "returns")):

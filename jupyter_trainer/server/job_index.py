@@ -3,9 +3,9 @@
 import logging
 import threading
 import time
-from collections import OrderedDict
 from collections.abc import Iterator
 from contextlib import suppress
+from functools import lru_cache
 from itertools import count
 from pathlib import Path
 from typing import Any
@@ -33,8 +33,8 @@ class JobIndex:
     def __init__(self, log: logging.Logger) -> None:
         self._log = log
         self._ended: dict[Path, tuple[int, dict[str, Any]]] = {}
-        self._views: OrderedDict[tuple[str, str], JobView] = OrderedDict()
-        self._runs: dict[tuple[str, str], Run] = {}
+        self._view_of = lru_cache(_VIEWS)(lambda name, job_id: JobView(Job(home.exactly(name, job_id))))
+        self._run_of = lru_cache(_RUNS)(lambda name, job_id: Run(Job(home.exactly(name, job_id))))
         self._lock = threading.Lock()
 
     def start(self) -> None:
@@ -76,22 +76,14 @@ class JobIndex:
     def runs(self, references: list[tuple[str, str]]) -> list[Run]:
         """Find the runs of the jobs with these names and ids that still exist."""
         runs = []
-        for key in references:
+        for name, job_id in references:
             with suppress(JobNotFoundError), self._lock:  # It has been deleted.
-                folder = home.exactly(*key)
-                self._runs[key] = self._runs.pop(key) if key in self._runs else Run(Job(folder))
-                runs.append(self._runs[key])
-                if len(self._runs) > _RUNS:
-                    del self._runs[next(iter(self._runs))]
+                home.exactly(name, job_id)
+                runs.append(self._run_of(name, job_id))
         return runs
 
     def view(self, name: str, job_id: str | None = None) -> JobView:
         """`job_id` tells a job from a later one that has taken its name."""
         folder = home.exactly(name, job_id)
-        key = (name, folder.record.id)
         with self._lock:
-            view = self._views[key] = self._views.get(key) or JobView(Job(folder))
-            self._views.move_to_end(key)
-            if len(self._views) > _VIEWS:
-                self._views.popitem(last=False)
-        return view
+            return self._view_of(name, folder.record.id)

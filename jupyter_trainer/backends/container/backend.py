@@ -249,7 +249,8 @@ class ContainerBackend(Backend):
     def connect(self, folder: JobFolder) -> Stream:
         if not (engine := _engine(folder)):
             raise ConnectionError("the job has no containers")
-        return _open_stream(engine, folder)
+        with _asking(engine, is_quick=True) as api:
+            return ExecStream(api, _name(folder, 0), remote.PORT, on_silence=engine.drop_idle_connections)
 
     def remove(self, folder: JobFolder) -> None:
         if engine := _engine(folder):
@@ -310,11 +311,6 @@ def _remove_labelled(engine: Engine, job_id: str, *, has_network: bool) -> None:
             with suppress(EngineError), _asking(engine) as api:  # It has left by itself.
                 api.disconnect_container_from_network(guest, network, force=True)
         _insist(engine, "remove_network", network)
-
-
-def _open_stream(engine: Engine, folder: JobFolder) -> Stream:
-    with _asking(engine, is_quick=True) as api:
-        return ExecStream(api, _name(folder, 0), remote.PORT, on_silence=engine.drop_idle_connections)
 
 
 def _gpus_of(labels: dict[str, str]) -> list[int]:

@@ -183,8 +183,7 @@ class SlurmBackend(HostBackend):
         return diagnosis.observe(facts, self.spec)
 
     def connect(self, folder: JobFolder) -> Stream:
-        link, job_id = self.link(), folder.record.id
-        return link.connect("connect in queue", job_id)
+        return self.link().connect("connect in queue", folder.record.id)
 
     def revive(self, folder: JobFolder) -> bool:
         if not self._look(folder).get("has_run"):

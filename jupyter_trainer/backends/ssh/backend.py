@@ -10,7 +10,7 @@ from ...runtime.protocol.network import LOOPBACK
 from ...runtime.protocol.wire import Stream
 from .. import environment, remote
 from ..base import MASK, Finding, Observation
-from ..capacity import Capacity, Device, GpuCount, Machine
+from ..capacity import Capacity, Device, Machine
 from ..hosts.backend import DRY_BASE, HONOURS, HostBackend
 from ..hosts.link import Host
 from ..hosts.options import HOST_OPTIONS
@@ -70,14 +70,13 @@ class SshBackend(HostBackend):
         spec, job_id = self.spec, folder.record.id
         lead = self.link().ask("listen", job_id=job_id, is_shared=bool(self.hosts[1:]))
         addresses = [self._way_to_lead(host, lead) for host in self.hosts[1:]]
+        is_session = folder.record.work == "pool" and folder.record.family != folder.name
+        gpu_user = f"session {folder.record.family}" if is_session else f"job {folder.name}"
         for node in range(spec.size):
             link, index = self.link(self._host_of(node)), node % len(self.hosts)
             base, address = link.facts["base"], addresses[max(index - 1, 0)] if addresses else LOOPBACK
             args = self.worker_args(base, job_id, node, lead_host=address, lead_port=lead["port"], lead_listens=True)
             count = None if spec.gpus is None else spec.group_of(node).gpus
-            holder = (
-                f"session {folder.record.family}" if folder.record.family != folder.name and _is_pool(folder) else ""
-            )
             link.ask(
                 "spawn",
                 job_id=job_id,
@@ -85,12 +84,7 @@ class SshBackend(HostBackend):
                 command=[*self.shell, *self.program(base, self.python)],
                 args=asdict(args),
                 env={**spec.env, **secrets},
-                wish={
-                    "count": count,
-                    "is_optional": spec.no_gpu_check,
-                    "job": holder or f"job {folder.name}",
-                    "shell": self.shell,
-                },
+                wish={"count": count, "is_optional": spec.no_gpu_check, "job": gpu_user, "shell": self.shell},
             )
 
     def _way_to_lead(self, host: Host, lead: dict[str, Any]) -> str:
@@ -174,17 +168,10 @@ class SshBackend(HostBackend):
         link = self.link(host)
         machine = Machine(host.title, link.facts["name"], "ssh")
         try:
-            machine.devices = [Device(**gpu) for gpu in link.ask("gpus", shell=self.shell)]
+            machine.set_devices([Device(**gpu) for gpu in link.ask("gpus", shell=self.shell)])
         except TrainerError as error:
             return machine, [f"No GPU on {host.name}: {str(error).partition(': ')[2]}."]
-        total, busy = len(machine.devices), sum(bool(device.users) for device in machine.devices)
-        machine.gpu_model = ", ".join(dict.fromkeys(device.model for device in machine.devices))
-        machine.pools = [GpuCount("nvidia.com/gpu", total, busy, total - busy)]
         return machine, []
-
-
-def _is_pool(folder: JobFolder) -> bool:
-    return folder.record.work == "pool"
 
 
 def _describe_death(host: str, look: dict[str, Any]) -> str:

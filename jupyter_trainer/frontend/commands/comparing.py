@@ -1,6 +1,5 @@
 """The commands that compare jobs, and hand them to someone else."""
 
-import json
 import os
 from pathlib import Path
 
@@ -26,7 +25,7 @@ def _compare(call: Call) -> None:
     if console.shell() and not call.arguments.json:
         return Board("Comparison", jobs, "answer").show()
     rows = comparison.compare([comparison.Run(job) for job in jobs])
-    return console.answer(json.dumps(rows, indent=2) if call.arguments.json else text_of(rows))
+    return call.answer(rows, lambda: text_of(rows))
 
 
 def _recent() -> list[Job]:

@@ -68,10 +68,11 @@ class Offer:
             else:
                 is_wanted = held is not None or bridge.has_breakpoints
             if is_wanted:
-                self._start(self._attach, self._job.folder.spec.debug_rank if held is None else held)
+                rank = self._job.folder.spec.debug_rank if held is None else held
+                self._worker = console.start_thread(self._attach, rank)
         elif held not in (None, self._offered_rank):
             self._offered_rank = held
-            self._start(self._describe, held)
+            self._worker = console.start_thread(self._describe, held)
 
     def close(self) -> None:
         if self._worker:
@@ -79,9 +80,6 @@ class Offer:
         if self._bridge:
             self._bridge.detach()
         self._text.show("")
-
-    def _start(self, work: Any, rank: int | None) -> None:
-        self._worker = console.start_thread(work, rank)
 
     def _attach(self, rank: int) -> None:
         assert self._bridge
