@@ -179,6 +179,10 @@ def test_component_launches_the_job_and_cleans_up(export, kind, scale):
     eventually(lambda: f"fit-{name}" not in kubectl("get", f"{kind}s,secrets,services,pods"))
 
 
+def test_option_of_a_backend_changes_no_export(export):
+    assert export("one.py", "--partition gpu").read_text() == export("other.py", "").read_text()
+
+
 FLYTE = """
 import json, sys
 sys.modules["kubernetes"] = None

@@ -6,7 +6,7 @@ from pathlib import Path
 from ... import console
 from ...errors import OptionError, TrainerError
 from ...options import values
-from ...options.spec import names_in
+from ...options.spec import OPTIONS, names_in
 from ...runtime.folder.layout import write_atomically
 from .table import Call, command
 
@@ -30,7 +30,9 @@ def _export(call: Call) -> None:
             f"Job {job.name} ran on the variables of session {job.folder.spec.session}, which it does not store. "
             "Run the cell with --session none, and export that job."
         )
-    spec, target = replace(job.folder.spec, **call.options), Path(call.value("--output", str)).expanduser()
+    # A backend's own options, such as --host, mean nothing to an export.
+    changes = {name: value for name, value in call.options.items() if name in OPTIONS}
+    spec, target = replace(job.folder.spec, **changes), Path(call.value("--output", str)).expanduser()
     parameters = [name for word in call.arguments.param for name in call.expand(word).split(",")]
     text = write(Script(job.folder, spec, parameters), spec)
     try:
