@@ -73,11 +73,16 @@ def start(submission: Submission, choices: dict[str, list[Any]]) -> Sweep:
             for folder in folders:
                 with suppress(TrainerError):  # It stays, and `clean` says why.
                     Job(folder).delete()
-            lock.release()
+            _remove(lock)
             raise
         threading.Thread(target=scheduler.run, name=f"sweep {submission.name}", daemon=True).start()
     parameters = [{name: choices[name][index] for name, index in pick.items()} for pick in picks]
     return Sweep(submission.name, list(map(Job, folders)), parameters)
+
+
+def _remove(lock: BaseFileLock) -> None:
+    lock.release()
+    Path(lock.lock_file).unlink(missing_ok=True)
 
 
 def _parallel(spec: JobSpec, layout: InstanceLayout) -> int:
@@ -106,8 +111,7 @@ class _Scheduler:
                     else:
                         time.sleep(_TURN_S)
         finally:
-            self._lock.release()
-            Path(self._lock.lock_file).unlink(missing_ok=True)
+            _remove(self._lock)
             self._drop_lender()
 
     def start_next(self) -> None:

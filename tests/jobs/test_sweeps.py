@@ -124,6 +124,11 @@ def test_wrong_sweep_starts_nothing(kernel, line, message):
     assert kernel.command("list") == []
 
 
+def test_sweep_that_cannot_start_leaves_no_lock(kernel, home):
+    assert "needs 99 GPUs" in kernel.refusal("%%train --sweep n=[1,2] --gpus 99\nn")
+    assert not list((home / "sweeps").iterdir())
+
+
 def test_variable_that_the_cell_never_reads_is_pointed_out(kernel):
     cell = kernel.run("%%train --sweep name=['a'] --sweep lr=[1] --as sweep\nlr = len(name)")
     assert ("never reads the lr that" in cell.warnings, kernel.value("sweep.table()[0]['name_']")) == (True, "a")
