@@ -27,7 +27,7 @@ from ..workers import releases, supervision
 from ..workers.choice import backend_of
 from ..workers.phase import Phase
 from . import stopping
-from .debugging.opening import open_session
+from .debugging.ranks import open_session
 from .debugging.session import DebugSession
 from .lead_calls import LeadCalls
 from .ports import tensorboards

@@ -13,7 +13,7 @@ from typing import Any
 
 from .. import console
 from ..backends import backend_of
-from ..client.debugging import offers
+from ..client.debugging import shared_session
 from ..client.job import Job
 from ..client.ports import tensorboards
 from ..errors import JobNotFoundError, TrainerError
@@ -83,8 +83,8 @@ class Card:
                 "pull": job.pull,
                 "tensorboard": lambda: {"port": job.tensorboard().port},
                 "continue": job.resume,
-                "debug": lambda: offers.facts_of(job),
-                "vscode": lambda: {"path": str(offers.add_to_vscode(job))},
+                "debug": lambda: shared_session.facts_of(job),
+                "vscode": lambda: {"path": str(shared_session.add_to_vscode(job))},
             }
             self._widget = Widget("card", dict(self._facts()), actions)
             self._widget.show()

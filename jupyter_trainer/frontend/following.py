@@ -25,7 +25,7 @@ from ..runtime.variables.ledger import Ledger
 from ..sessions import fetching, replies
 from ..workers import supervision
 from .cards import Card, is_over_at_once
-from .debugging.offer import Offer
+from .debugging.cell_debugger import Offer
 from .links import announce_tensorboard
 from .prompts import Prompter
 from .streams import BoundedStreams

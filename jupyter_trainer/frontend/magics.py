@@ -34,7 +34,7 @@ from ..sweeps import scheduler
 from ..sweeps.sweep import Sweep
 from . import cards, commands, dry_run, fetch_on_use, letting_go, sweeps
 from .debugging.bridge import Bridge
-from .debugging.offer import remember_cell, with_gutter_breakpoints
+from .debugging.cell_debugger import remember_cell, with_gutter_breakpoints
 from .following import follow
 from .links import announce_tensorboard
 

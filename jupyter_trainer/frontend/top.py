@@ -9,7 +9,7 @@ from typing import Any
 from humanize import naturalsize
 
 from .. import console
-from ..client import availability
+from ..client import gpu_counts
 from ..client.job import Job
 from ..errors import TrainerError
 from ..options.spec import JobSpec
@@ -24,7 +24,7 @@ def show_nodes(spec: JobSpec, facts: dict[str, Any]) -> None:
         return console.answer(nodes_text(facts))
     from .widgets import Widget
 
-    widget, text = Widget("gpus", facts, {"count": lambda: availability.shared(spec)}), nodes_text(facts)
+    widget, text = Widget("gpus", facts, {"count": lambda: gpu_counts.shared(spec)}), nodes_text(facts)
     widget.show()
     html = f'<pre class="{widget.stand_in}">{escape(text)}</pre>'
     return console.display({"text/plain": text, "text/html": html}, "answer")

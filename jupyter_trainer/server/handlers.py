@@ -12,7 +12,7 @@ from tornado.web import authenticated
 
 from .. import console
 from ..client import warm
-from ..client.debugging import offers
+from ..client.debugging import shared_session
 from ..client.job import Job
 from ..client.registry import discover
 from ..errors import JobNotFoundError, OptionError, TrainerError
@@ -130,7 +130,7 @@ class Debug(_Handler):
     @authenticated
     @_executes
     async def post(self, name: str) -> None:
-        await self.reply(lambda: offers.facts_of(self.started(name)))
+        await self.reply(lambda: shared_session.facts_of(self.started(name)))
 
     def started(self, name: str) -> Job:
         job = self.view(name).job
@@ -143,7 +143,7 @@ class LaunchJson(Debug):
     @authenticated
     @_executes
     async def post(self, name: str) -> None:
-        await self.reply(lambda: {"path": str(offers.add_to_vscode(self.started(name)))})
+        await self.reply(lambda: {"path": str(shared_session.add_to_vscode(self.started(name)))})
 
 
 class TensorBoard(_Handler):

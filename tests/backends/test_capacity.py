@@ -6,7 +6,7 @@ import secrets
 import pytest
 
 from jupyter_trainer.backends.kubernetes import api
-from jupyter_trainer.client import availability
+from jupyter_trainer.client import gpu_counts
 from jupyter_trainer.options.spec import JobSpec
 from tests.support.backends import ADMIN, kubectl
 from tests.support.kernel import eventually
@@ -104,7 +104,7 @@ def test_gpus_are_counted_as_the_scheduler_does(cluster, cli, monkeypatch):
     cluster.run("patch", "pod", finished, "--subresource=status", "-p", '{"status": {"phase": "Succeeded"}}')
     cluster.run("delete", "pod", leaving, "--wait=false")
     monkeypatch.setattr(api, "PAGE_SIZE", 3)
-    facts = availability.measure(JobSpec(backend="kubernetes", kubeconfig=ADMIN))
+    facts = gpu_counts.measure(JobSpec(backend="kubernetes", kubeconfig=ADMIN))
     assert counts(facts, cluster) == {
         "plain": ("Ready", 16, 2 + 3 + 4, 7),
         "mixed": ("Ready", 10, 3, 7),
@@ -140,19 +140,19 @@ def test_account_that_cannot_see_other_pods_knows_only_the_totals(cluster, tmp_p
     cluster.node("-a", {GPU: "4"})
     cluster.create()
     spec = JobSpec(backend="kubernetes", kubeconfig=cluster.account(tmp_path, "nodes"))
-    facts = availability.shared(spec)
+    facts = gpu_counts.shared(spec)
     assert (counts(facts, cluster), facts["gpus_free"]) == ({"a": ("Ready", 4, None, None)}, None)
     assert "may not list the pods of other namespaces" in facts["notes"][0]
 
 
 def test_watchers_share_one_poll(cluster, monkeypatch):
-    monkeypatch.setattr(availability, "FRESH_S", 60)
+    monkeypatch.setattr(gpu_counts, "FRESH_S", 60)
     spec = JobSpec(backend="kubernetes", kubeconfig=ADMIN)
-    before = availability.shared(spec)
+    before = gpu_counts.shared(spec)
     cluster.node("-new", {GPU: "4"})
     cluster.create()
-    assert availability.shared(spec) == before
-    assert counts(availability.measure(spec), cluster) == {"new": ("Ready", 4, 0, 4)}
+    assert gpu_counts.shared(spec) == before
+    assert counts(gpu_counts.measure(spec), cluster) == {"new": ("Ready", 4, 0, 4)}
 
 
 @pytest.mark.usefixtures("usual_runtime_class")

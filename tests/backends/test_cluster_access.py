@@ -177,6 +177,6 @@ def test_requests_have_the_streams_tls_settings(tmp_path):
         "contexts": [{"name": "c", "context": {"cluster": "c"}}],
     }
     (tmp_path / "kubeconfig").write_text(json.dumps(config))
-    route = api.Api(api.Target(str(tmp_path / "kubeconfig"), "c", "team")).route
-    assert route.pool.connection_pool_kw["ssl_context"].verify_flags == route.tls().verify_flags
-    assert not route.tls().verify_flags & ssl.VERIFY_X509_STRICT
+    transport = api.Api(api.Target(str(tmp_path / "kubeconfig"), "c", "team")).transport
+    assert transport.pool.connection_pool_kw["ssl_context"].verify_flags == transport.tls().verify_flags
+    assert not transport.tls().verify_flags & ssl.VERIFY_X509_STRICT

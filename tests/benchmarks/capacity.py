@@ -6,7 +6,7 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 
 from jupyter_trainer.backends.kubernetes import api
-from jupyter_trainer.client import availability
+from jupyter_trainer.client import gpu_counts
 from jupyter_trainer.options.spec import JobSpec
 
 NODES, PODS = 500, 10_000
@@ -36,6 +36,6 @@ if __name__ == "__main__":
     with ThreadPoolExecutor(4) as pool:
         for objects in (map(node, range(NODES)), map(pod, range(PODS))):
             list(pool.map(lambda each: cluster.call("POST", *each, wait_s=60) and None, objects))
-    print("allocated:", availability.shared(spec)["gpus_allocated"])
-    for name, count in (("shared", availability.shared), ("fresh", availability.measure)):
+    print("allocated:", gpu_counts.shared(spec)["gpus_allocated"])
+    for name, count in (("shared", gpu_counts.shared), ("fresh", gpu_counts.measure)):
         print(f"{name}: {statistics.median(seconds(lambda count=count: count(spec)) for _ in range(5)):.3f} s")

@@ -21,7 +21,7 @@ from ..base import MASK, Backend, Finding, Observation
 from ..capacity import Capacity
 from ..instance_layout import InstanceLayout
 from ..local import claimed_gpus
-from . import earlier, engines, package_volume, podman, requests
+from . import earlier_release, engines, package_volume, podman, requests
 from .engines import Address, Engine
 from .stream import ExecStream
 
@@ -232,7 +232,9 @@ class ContainerBackend(Backend):
         if engine := _engine(folder):
             with suppress(EngineError), _asking(engine) as api:  # The container is gone.
                 if folder.record.release != __version__:
-                    _copy_in(api, _name(folder, 0), requests.boot_archive({"runtime.zip": earlier.runtime()}, []))
+                    _copy_in(
+                        api, _name(folder, 0), requests.boot_archive({"runtime.zip": earlier_release.runtime()}, [])
+                    )
                 api.start(_name(folder, 0))
                 return True
         return False

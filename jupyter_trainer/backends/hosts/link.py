@@ -22,7 +22,7 @@ from ...runtime.protocol.connection import ChannelStream, Connection, SharedChan
 from ...runtime.protocol.wire import Channel, Message, Stream
 from .. import bundle
 from ..base import SILENCE_S
-from . import refusals
+from . import ssh_errors
 
 _HEARD = b"<jupyter-trainer: listening>\n"
 _LOGIN_S, _IDLE_S = 60, 600
@@ -84,7 +84,7 @@ class Link:
                 self._close_pipes()
                 complaints.seek(0)
                 if isinstance(error, OSError):
-                    raise refusals.explain(host, complaints.read().decode(errors="replace")) from None
+                    raise ssh_errors.explain(host, complaints.read().decode(errors="replace")) from None
                 raise
             finally:
                 watchdog.cancel()

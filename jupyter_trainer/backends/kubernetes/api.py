@@ -17,7 +17,7 @@ from typing import Any
 from urllib.parse import urlencode
 
 from ...errors import TrainerError, root_cause
-from .route import LOG_IN_AGAIN, Route
+from .transport import LOG_IN_AGAIN, Transport
 
 SERVICE_ACCOUNT = Path("/var/run/secrets/kubernetes.io/serviceaccount")
 _GROUPS = {
@@ -110,12 +110,12 @@ class Api:
     def log_in(self) -> None:
         """Read the credentials anew."""
         target = self.target
-        route = Route(target.kubeconfig, target.context, SERVICE_ACCOUNT)
-        if target.server not in ("", route.server):
+        transport = Transport(target.kubeconfig, target.context, SERVICE_ACCOUNT)
+        if target.server not in ("", transport.server):
             raise TrainerError(
-                f"The job is on {target.server}, but its context now points at {route.server}. Point it back."
+                f"The job is on {target.server}, but its context now points at {transport.server}. Point it back."
             )
-        self.route, self.target = route, replace(target, server=route.server)
+        self.transport, self.target = transport, replace(target, server=transport.server)
 
     def path(self, resource: str) -> str:
         """`resource` is such as "pods" or "pods/NAME/log" in the namespace, or else a whole path."""
@@ -210,23 +210,23 @@ class Api:
         tries_left = 2 if method == "GET" else 1
         while True:
             try:
-                return self.route.pool.request(
+                return self.transport.pool.request(
                     method,
                     f"{self.target.server}{self.path(resource)}?{urlencode(query)}",
                     body=None if body is None else json.dumps(body),
-                    headers={**self.route.headers, "Content-Type": "application/json", "Accept-Encoding": "gzip"},
+                    headers={**self.transport.headers, "Content-Type": "application/json", "Accept-Encoding": "gzip"},
                     timeout=urllib3.Timeout(connect=min(wait_s, 5), read=wait_s),
                     retries=False,
                 )
             except urllib3.exceptions.HTTPError as error:
                 # What has broken one idle connection, such as a laptop's sleep, has broken the others too.
-                self.route.pool.clear()
+                self.transport.pool.clear()
                 tries_left -= 1
                 if not tries_left or isinstance(error, urllib3.exceptions.ConnectTimeoutError):
                     raise self._unreachable(error) from None
 
     def _unreachable(self, error: Exception) -> TrainerError:
-        advice = "Check HTTPS_PROXY and NO_PROXY" if self.route.proxy else "Check the network or VPN"
+        advice = "Check HTTPS_PROXY and NO_PROXY" if self.transport.proxy else "Check the network or VPN"
         return TrainerError(
             f"The cluster at {self.target.server} cannot be reached: {root_cause(error)}. {advice}, and --context."
         )

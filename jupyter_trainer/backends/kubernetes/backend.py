@@ -22,7 +22,7 @@ from ..capabilities import DiscoveredJob, Runtime
 from ..capacity import Capacity
 from ..instance_layout import InstanceLayout
 from . import api as cluster
-from . import diagnosis, earlier, holder_manifests, holders, kueue, manifests, poll, preflight, runtimes
+from . import diagnosis, earlier_release, holder_manifests, holders, kueue, manifests, poll, preflight, runtimes
 from .api import Api, ApiError
 from .capacity import Census
 from .handle import Handle
@@ -206,7 +206,7 @@ class KubernetesBackend(Backend):
             return False
         reader = manifests.reader(job, self._kind.first_pod(job, self.spec), self.spec)
         if folder.record.release != __version__:
-            earlier.give_this_runtime(handle.api, job, reader)
+            earlier_release.give_this_runtime(handle.api, job, reader)
         handle.api.call("POST", "pods", manifests.owned_by(job, reader))
         poll.of(handle.api).note_change()
         return True

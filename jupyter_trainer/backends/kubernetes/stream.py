@@ -63,15 +63,15 @@ def _open(api: Api, pod: str, port: int) -> Any:
             """The library would draw the content from `random`, whose sequence belongs to the notebook."""
             return super().ping(os.urandom(4) if data is None else data, *others, **named)
 
-    route = api.route
-    url = f"{route.server}{api.path(f'pods/{pod}/portforward')}?ports={port}"
-    options: dict[str, Any] = {"subprotocols": ["v4.channel.k8s.io"], "proxy": route.proxy}
+    transport = api.transport
+    url = f"{transport.server}{api.path(f'pods/{pod}/portforward')}?ports={port}"
+    options: dict[str, Any] = {"subprotocols": ["v4.channel.k8s.io"], "proxy": transport.proxy}
     if url.startswith("https"):
-        options |= {"ssl": _for_a_reading_thread(route.tls()), "server_hostname": route.server_name}
+        options |= {"ssl": _for_a_reading_thread(transport.tls()), "server_hostname": transport.server_name}
     try:
         return connect(
             url.replace("http", "ws", 1),
-            additional_headers=route.headers,
+            additional_headers=transport.headers,
             compression=None,
             max_size=None,
             max_queue=256,
@@ -87,7 +87,7 @@ def _open(api: Api, pod: str, port: int) -> Any:
     except ImportError as error:
         raise PermanentError(f"The stream cannot pass the proxy: {error}. Install that.") from None
     except WebSocketException as error:
-        advice = ". The proxy must let WebSockets through, or NO_PROXY name the cluster" if route.proxy else ""
+        advice = ". The proxy must let WebSockets through, or NO_PROXY name the cluster" if transport.proxy else ""
         raise ConnectionError(f"{error}{advice}") from None
 
 

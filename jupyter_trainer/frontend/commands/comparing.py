@@ -12,7 +12,7 @@ from ...client.registry import find_jobs, stored_jobs
 from ...client.results import saved_jobs
 from ...errors import JobNotFoundError
 from ..comparisons import Board, text_of
-from .table import Call, command
+from .dispatch import Call, command
 
 _RECENT = 10
 

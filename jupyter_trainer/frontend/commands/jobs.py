@@ -22,7 +22,7 @@ from ...options.spec import OPTIONS, names_in
 from .. import dry_run, tables
 from ..following import follow
 from ..links import announce_tensorboard
-from .table import Call, command
+from .dispatch import Call, command
 
 
 @command("list", "json")

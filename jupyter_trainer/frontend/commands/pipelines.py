@@ -8,7 +8,7 @@ from ...errors import OptionError, TrainerError
 from ...options import values
 from ...options.spec import OPTIONS, names_in
 from ...runtime.folder.layout import write_atomically
-from .table import Call, command
+from .dispatch import Call, command
 
 
 @command(

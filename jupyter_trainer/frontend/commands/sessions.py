@@ -8,7 +8,7 @@ from ... import console
 from ...errors import OptionError
 from ...sessions import ending, fetching, upkeep
 from ..tables import span, table
-from .table import Call, command
+from .dispatch import Call, command
 
 _MOST_SHOWN = 12
 _ENDED = ("Saved", "Lost")

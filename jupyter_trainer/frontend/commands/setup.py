@@ -11,7 +11,7 @@ from ...jobs.diagnostics import catching_faults
 from ...options import config
 from ...options.spec import OPTIONS, JobSpec, all_options, names_in
 from .. import tables
-from .table import Call, command
+from .dispatch import Call, command
 
 
 @command("config", "json", "reset", options=frozenset(OPTIONS))

@@ -4,7 +4,7 @@ import json
 import re
 
 from ... import console
-from ...client import availability, warm
+from ...client import gpu_counts, warm
 from ...client.debugging.session import DebugSession
 from ...client.ports import pods
 from ...client.ports.tunnels import reuse_or_open
@@ -13,10 +13,10 @@ from ...errors import OptionError
 from ...options import config, values
 from ...sessions import upkeep
 from .. import top
-from ..debugging.offer import instructions
+from ..debugging.cell_debugger import instructions
 from ..links import hand_over
+from .dispatch import Call, command
 from .sessions import sessions_text
-from .table import Call, command
 
 
 @command("top", "subject", "json")
@@ -31,7 +31,7 @@ def _top(call: Call) -> None:
     if subject != "node":
         raise OptionError(f'top shows "node" or "job", not "{call.expand(call.arguments.subject)}".')
     spec = config.resolve(call.options)
-    facts = availability.measure(spec)
+    facts = gpu_counts.measure(spec)
     return console.answer(json.dumps(facts, indent=2)) if call.arguments.json else top.show_nodes(spec, facts)
 
 

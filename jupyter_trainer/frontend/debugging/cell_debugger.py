@@ -9,7 +9,7 @@ from html import escape
 from typing import Any
 
 from ... import console
-from ...client.debugging import offers
+from ...client.debugging import shared_session
 from ...client.job import Job
 from ...errors import TrainerError
 from ...options.spec import JobSpec
@@ -97,7 +97,7 @@ class Offer:
 
     def _describe(self, rank: int) -> None:
         try:
-            facts = offers.facts_of(self._job, rank)
+            facts = shared_session.facts_of(self._job, rank)
         except (TrainerError, OSError) as error:
             self._warn(error)
         else:

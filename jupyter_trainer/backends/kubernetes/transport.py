@@ -14,7 +14,7 @@ LOG_IN_AGAIN = "Log in to it again; the kernel needs no restart."
 _IDLE_CONNECTIONS = 16
 
 
-class Route:
+class Transport:
     """Making one logs in: with a kubeconfig, or else with the files of a pod's `service_account`."""
 
     def __init__(self, kubeconfig: str | None, context: str | None, service_account: Path) -> None:
