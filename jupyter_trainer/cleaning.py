@@ -23,7 +23,7 @@ from .workers.choice import backend_of
 
 
 def clean(older_than_s: float, backend: str | None = None) -> tuple[list[str], int]:
-    """Returns the names of the jobs removed, and the bytes freed. Jobs that run are left alone."""
+    """Remove ended jobs and caches that are that old. Returns the names of the jobs removed, and the bytes freed."""
     removed, before = [], _used_bytes()
     for job in stored_jobs(backend):
         try:
@@ -60,7 +60,7 @@ def _clean_job(job: Job, older_than_s: float) -> bool:
 
 
 def _remove_stray_instances(folder: JobFolder) -> None:
-    """Remove those that could not be removed when the job ended."""
+    """Remove the instances that could not be removed when the job ended."""
     try:
         if not (folder.spec.keep_instances or folder.record.is_loaded or folder.visiting.exists()):
             with catching_faults(folder):
@@ -79,7 +79,7 @@ def _abandoned_folders() -> list[Path]:
 
 
 def _unused_caches(older_than_s: float) -> list[Path]:
-    """Environments, runtimes and compiled code. A job uses those that it has touched since its plan was written."""
+    """Find unused environments, runtimes and compiled code. A job uses those touched since its plan was written."""
     with tempfile.TemporaryFile(dir=home.home()) as probe:
         limit = os.fstat(probe.fileno()).st_mtime - older_than_s  # By the clock of the home's file system.
     limit = min([limit, *(_written_at(job.folder.plan) - 1 for job in stored_jobs() if not _has_ended(job))])

@@ -16,7 +16,7 @@ from humanize import naturalsize
 MARK = "jupyter_trainer"
 """The key in a display's metadata that tells it from the job's own."""
 BAR = "▕"
-"""Begins a progress bar."""
+"""The character that begins a progress bar."""
 _SHUTDOWN_FOLLOWS_S = 0.3
 _collector: ContextVar[list[str] | None] = ContextVar("collector", default=None)
 
@@ -68,13 +68,13 @@ def start_thread(work: Callable[..., object], *arguments: object, name: str | No
 
 
 def display(bundle: dict[str, Any], kind: str, **options: Any) -> None:
-    """`bundle` has a `text/plain` form."""
+    """Publish a display of ours, unless messages are being collected. `bundle` must have a `text/plain` form."""
     if _collector.get() is None:
         shell().display_pub.publish(bundle, {MARK: {"kind": kind}}, **options)
 
 
 def answer(text: str) -> None:
-    """What a command was asked for."""
+    """Show a command's output: as a display in IPython, and else on stdout."""
     if shell():
         display({"text/plain": text}, "answer")
     else:
@@ -102,7 +102,7 @@ def warn(text: str) -> None:
 
 
 def command(words: str) -> str:
-    """A command as the user would type it here."""
+    """Spell one of our commands as the user would type it here, in a notebook or in a shell."""
     return f"`%train {words}`" if shell() else f"`jupyter trainer {words}`"
 
 
@@ -132,7 +132,7 @@ class LiveText:
             self._shown, self._erase = text, ""
 
     def show_status(self, text: str, html: str = "") -> None:
-        """A terminal prints each new text, but redraws one line for a progress bar."""
+        """Show a status. A terminal prints each new text, but redraws one line for a progress bar."""
         if in_kernel() or BAR not in text:
             self.show(text, html, lasting=True)
         elif sys.stderr.isatty() and text != self._shown:
@@ -140,5 +140,5 @@ class LiveText:
             self._shown, self._erase = text, "\x1b[K"
 
     def was_cleared(self) -> None:
-        """After `clear_output`, the next text needs a new display."""
+        """Note a `clear_output`, after which the next text needs a new display."""
         self._shown = None

@@ -24,12 +24,12 @@ def names() -> list[str]:
 
 
 def distinct_names() -> list[str]:
-    """The names without those that only stand for others."""
+    """List the backends without aliases, such as "container" for Docker or Podman."""
     return [name for name in names() if name not in _STANDS_FOR]
 
 
 def covers(asked: str | None, name: str) -> bool:
-    """Whether a command that asks for a backend, or for none, is about the one called `name`."""
+    """Tell whether a command's `--backend`, which is `asked` and may be None, includes the backend `name`."""
     return asked is None or name == asked or name in _STANDS_FOR.get(asked, ())
 
 

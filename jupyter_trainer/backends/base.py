@@ -1,4 +1,4 @@
-"""What a backend must do. Payloads, logs, results and retries are handled above it."""
+"""The interface that every backend implements. Payloads, logs, results and retries are handled above it."""
 
 from abc import ABC, abstractmethod
 from dataclasses import dataclass, field
@@ -46,9 +46,9 @@ class Observation:
     """A job's instances, as the backend sees them now. With neither `is_up` nor `is_over`, the lead is yet to start."""
 
     is_up: bool = False
-    """Whether the lead runs."""
+    """Whether the job's first worker is running."""
     is_over: bool = False
-    """Whether it has ended, or is gone."""
+    """Whether the first worker has ended, or is gone."""
     failure: str = ""
     """Why an instance has died or can never start, with the next step."""
     loss: str = ""
@@ -60,10 +60,10 @@ class Observation:
     waiting: str = ""
     """Why an instance has not started yet."""
     waited_s: float = 0
-    """How long it has waited, by the backend's clock. Otherwise `--start-timeout` counts from the first look."""
+    """How long the job has waited, by the backend's clock. Otherwise `--start-timeout` counts from the first look."""
     hosts: dict[int, str] = field(default_factory=dict)
     gpus: int = 0
-    """How many its instances hold."""
+    """The number of GPUs that the job's instances hold."""
     closes_in_s: float | None = None
     """The time until a session with a time limit stops taking cells, and saves."""
     is_queued: bool = False
@@ -91,7 +91,7 @@ class Backend(ABC):
 
     @cached_property
     def layout(self) -> InstanceLayout:
-        """What its instances are like. It is also asked of stored jobs, so it checks nothing."""
+        """Describe the backend's instances. This is also asked of stored jobs, so it checks nothing."""
         return InstanceLayout()
 
     @abstractmethod
@@ -134,7 +134,7 @@ class Backend(ABC):
         self.remove(folder)
 
     def prepare(self, folder: JobFolder, secrets: dict[str, str]) -> list[dict[str, str]] | None:
-        """Do for a job in warm instances or a session what `start` does for others, and an instance cannot.
+        """Do the work that a warm or session job needs outside its instances, as `start` is not called for it.
 
         The local backend returns each node's environment variables.
         """
@@ -145,11 +145,11 @@ class Backend(ABC):
         return self.spec.backend
 
     def capacity(self) -> Capacity:
-        """Count the GPUs of its place, now."""
+        """Count the GPUs of the machine, engine or cluster."""
         return Capacity(self.spec.backend, None, [f"The {self.spec.backend} backend does not count its GPUs."])
 
     def volumes(self) -> list[dict[str, Any]]:
-        """List those that `--data` can mount, each with its `name` first."""
+        """List the volumes that `--data` can mount, each with its `name` first."""
         return []
 
     def runtimes(self) -> list[Runtime]:
@@ -165,17 +165,17 @@ class Backend(ABC):
         return []
 
     def tidy(self, older_than_s: float) -> bool:
-        """Remove the caches of its place that have been unused for that long. Returns whether anything is left."""
+        """Remove the backend's caches that have been unused for that long. Returns whether anything is left."""
         return False
 
     @cached_property
     def notebook_folder(self) -> Path:
-        """What relative paths in the options go by."""
+        """The folder that relative paths in the options start from."""
         return Path.cwd()
 
     @property
     def is_remote(self) -> bool:
-        """Whether its workers have folders of their own."""
+        """Whether the workers have folders of their own, so that files must be copied to them."""
         return not self.layout.shares_files
 
     @property

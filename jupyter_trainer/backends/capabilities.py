@@ -18,15 +18,15 @@ class Introduces(Protocol):
 class DiscoveredJob:
     id: str
     record: Callable[[], tuple[Record, bytes] | None]
-    """Fetches its record and its secret, if they are there."""
+    """This fetches the job's record and secret, if they are there."""
     note_in: Callable[[JobFolder], None]
-    """Writes what the backend needs to find it again."""
+    """This writes into a new job folder what the backend needs to find the job again."""
 
 
 @runtime_checkable
 class IsConfigured(Protocol):
     def is_configured(self) -> bool:
-        """Tell, without asking it, whether this machine knows a place to look. The sidebar then shows its GPUs."""
+        """Tell, without any request, whether a cluster or host is set up here. The sidebar then shows its GPUs."""
 
 
 @runtime_checkable

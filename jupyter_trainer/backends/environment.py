@@ -38,7 +38,7 @@ class _Stored:
 
 
 def capture(backend: Backend) -> dict[str, str]:
-    """The variables for `start`, as they are now."""
+    """Read the environment variables that `start` is given."""
     for name in backend.spec.secret_env:
         if name not in os.environ:
             raise OptionError(f"--secret-env {name}: there is no such environment variable here. Set it first.")
@@ -61,7 +61,7 @@ def forget(folder: JobFolder) -> None:
 
 
 def recall(folder: JobFolder) -> dict[str, str]:
-    """The variables that the job was started with. Raises `NotHereError` unless this process has them."""
+    """Return the variables that the job was started with. Raises `NotHereError` unless this process has them."""
     if folder.record.id in _remembered:
         return _remembered[folder.record.id]
     stored = load_if_there(folder.path / _FILE, _Stored)

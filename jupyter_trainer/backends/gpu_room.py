@@ -1,4 +1,4 @@
-"""Whether a job's tensors fit on this machine's GPUs, beside the kernel's own copy of them."""
+"""Checks that a job's tensors fit on this machine's GPUs, beside the kernel's own copy of them."""
 
 import os
 import sys
@@ -13,11 +13,11 @@ from ..runtime.variables.placement import index_for
 from . import gpus
 
 _CONTEXT_BYTES = 300 * 10**6
-"""The least that a process takes of a GPU before its first tensor."""
+"""The least GPU memory that a process takes before its first tensor."""
 
 
 def require(sent: dict[str, int], spec: JobSpec, picked: list[int]) -> None:
-    """Raises `TrainerError` if they cannot fit. `sent` has the bytes by device, and `picked` the GPUs for `--gpus`."""
+    """Raise `TrainerError` unless the tensors fit. `sent` has bytes by device, and `picked` the GPUs for `--gpus`."""
     torch = sys.modules.get("torch")
     if not torch or spec.gpus == 0:
         return

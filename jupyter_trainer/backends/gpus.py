@@ -101,7 +101,7 @@ def _users(gpu: Gpu, claimed: dict[int, str], but: int = 0) -> list[str]:
 
 
 def capacity(claimed: dict[int, str]) -> Capacity:
-    """A GPU is allocated if a job has claimed it, or any process computes on it."""
+    """Count this machine's GPUs. One is allocated if a job has claimed it, or any process computes on it."""
     machine, notes = Machine(socket.gethostname(), "127.0.0.1", "local"), []
     try:
         gpus = visible_gpus()
@@ -116,7 +116,7 @@ def capacity(claimed: dict[int, str]) -> Capacity:
 
 
 def _kernels_id(gpus: list[Gpu]) -> int:
-    """This process's id as the driver has it. In a container, older drivers give the host's ids."""
+    """Find this process's id as the driver lists it. In a container, older drivers give the host's ids."""
     if any(os.getpid() in gpu.processes for gpu in gpus):
         return os.getpid()
     own = tuple(map(driver.uuid_of, driver.devices_in_use()))
@@ -125,7 +125,7 @@ def _kernels_id(gpus: list[Gpu]) -> int:
 
 
 def pick(nodes: int, per_node: int, claimed: dict[int, str]) -> list[Gpu]:
-    """Free GPUs. `claimed` maps those of other jobs to their holder, as in "job exp".
+    """Choose free GPUs. `claimed` maps those of other jobs to their holder, as in "job exp".
 
     A GPU that only this kernel uses counts as free, and is taken last.
     """

@@ -9,7 +9,7 @@ from ..runtime.worker.arguments import WorkerArgs
 
 
 def version_check(what: str) -> str:
-    """Python that leaves, with words about `what`, unless it is run by a release that will do."""
+    """Write Python code that exits before Python 3.10, with a message that blames `what`."""
     words = f"{what.replace('%', '%%')} has Python %d.%d, and a job needs 3.10 or later."
     release = "__import__('sys').version_info[:2]"
     return f"{release} >= (3, 10) or __import__('sys').exit({words!r} % {release}); "
@@ -17,7 +17,7 @@ def version_check(what: str) -> str:
 
 @dataclass(frozen=True, kw_only=True)
 class InstanceLayout:
-    """The defaults suit a container."""
+    """The paths, ports and abilities of a backend's instances. The defaults suit a container."""
 
     root: str = "/jupyter-trainer"
     """Our folder in an instance. A relative path is from where the worker is started."""
@@ -27,7 +27,7 @@ class InstanceLayout:
     disposable_mounts: tuple[str, ...] = ()
     """The mount points whose files end with the instance. Only there is a working folder tidied between warm jobs."""
     port: int = 29400
-    """The lead's. With 0 it takes any free one, and writes it to `port_file`, which all nodes must see."""
+    """The first worker's port. With 0 it takes a free one, and writes that to `port_file`, which all nodes must see."""
     port_file: str | None = None
     node_variable: str | None = None
     """An environment variable whose number is added to the command's node, where instances share one command."""
@@ -92,7 +92,7 @@ class InstanceLayout:
         image: str = "",
         keeps_packages: bool = False,
     ) -> list[str]:
-        """The command of one instance. `WorkerArgs` explains the arguments.
+        """Build the command that starts one instance's worker. `WorkerArgs` explains the arguments.
 
         What is installed for `image` is kept on the storage, or on the volume of a backend that `keeps_packages`.
         """

@@ -19,7 +19,7 @@ _log = logging.getLogger(__name__)
 
 
 def home_mark() -> str:
-    """A label's value for all that this home makes. A copy of the home has another, and so leaves its jobs alone."""
+    """Give the label value of this home's instances. A copy of the home has another, and so leaves them alone."""
     anchor = home.private_folder("places") / "anchor"
     with suppress(FileExistsError), anchor.open("x"):  # An earlier job has made it.
         pass
@@ -45,7 +45,7 @@ def spare(job_id: str) -> None:
 
 
 def remove_all(asked: str | None, older_than_s: float = 0) -> None:
-    """Remove them, and caches that are that old, from each place of that backend or of all."""
+    """Remove orphaned instances and old caches wherever jobs have gone, on the backend `asked` or on all."""
     for path in _places().glob("*.json"):
         try:
             spec = JobSpec.of(json.loads(path.read_bytes()))
@@ -57,7 +57,7 @@ def remove_all(asked: str | None, older_than_s: float = 0) -> None:
 
 
 def _remove_in(spec: JobSpec, older_than_s: float) -> bool:
-    """Returns whether the home may still have anything there."""
+    """Clean one engine, cluster or host. Returns whether this home may still have anything there."""
     backend = backend_for(spec)
     assert isinstance(backend, LabelsInstances)
     found = backend.labelled_jobs(home_mark())

@@ -29,12 +29,12 @@ HONOURS = frozenset(
 )
 
 NO_PYTHON = re.compile(r"python3.*(not found|no such file)", re.IGNORECASE)
-"""How engines say that an image lacks it."""
+"""How engines say that an image has no `python3`."""
 CARRIED_BYTES = 450_000
 """With the runtime, a payload of this size fits the 1 MiB of a Secret."""
 _SYSTEM = {"bin", "boot", "dev", "etc", "lib", "lib64", "opt", "proc", "run", "sbin", "sys", "usr", "jupyter-trainer"}
 _SHARED = {"/tmp", "/var", "/var/tmp", "/home", "/root", "/mnt", "/media", "/srv", "/Users", "/Volumes"}
-"""An image has these for its own use, so none stands for a project's folder."""
+"""An image has these folders for its own use, so none can be a project's folder."""
 
 
 @dataclass(frozen=True)
@@ -53,7 +53,7 @@ def mounts(spec: JobSpec) -> list[Mount]:
 
 
 def working_dir(spec: JobSpec, notebook_folder: Path | None = None) -> str:
-    """The notebook's own path where that hides nothing, so that absolute paths mean the same in the job."""
+    """Choose a job's working folder: the notebook's own path if that hides nothing, so that absolute paths hold."""
     if spec.working_dir:
         return spec.working_dir
     here = PurePosixPath(str(notebook_folder or Path.cwd()))
@@ -70,7 +70,7 @@ def levels_for_project(folder: str) -> int:
 
 
 def is_systems(path: str) -> bool:
-    """Whether an image has its own of that absolute path, or needs none."""
+    """Tell whether an absolute path belongs to the operating system, so that an image has its own or needs none."""
     parts = PurePosixPath(path).parts
     return len(parts) < 2 or parts[1] in _SYSTEM - {"opt"} or path.rstrip("/") in _SHARED
 
@@ -81,7 +81,7 @@ def review_working_dir(spec: JobSpec) -> None:
 
 
 def job_archive(folder: JobFolder, *, may_carry: bool = True) -> tuple[bytes, bool]:
-    """The plan, and whether the payload is with it. A small one is, so that the job can start without the notebook."""
+    """Zip the plan, and tell whether the payload is in it. A small one is, so that the start needs no notebook."""
     may_carry = may_carry and not folder.storing.exists()
     sizes = transfer.listing(folder.path)
     # An instance in place of a lost one must wait to be given its checkpoints.

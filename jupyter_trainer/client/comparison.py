@@ -23,7 +23,7 @@ from .job import Job
 _ABSENT = "(none)"
 _NOT_COMPARED = {"name", "bind_as", "sweep", "background"}
 _WORTH_STORING = 20_000
-"""So many records and values take long enough to read for the outcome to be stored."""
+"""The number of newly read records and values after which a job's curves are stored."""
 
 
 @dataclass
@@ -60,7 +60,7 @@ class Run:
         self._lock = threading.Lock()
 
     def metrics(self) -> dict[str, Any]:
-        """Give the last value of each."""
+        """Give the last value of each metric."""
         with self._lock:
             for record in self._new_reports():
                 for name, value in record["values"].items():

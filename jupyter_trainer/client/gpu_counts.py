@@ -1,4 +1,4 @@
-"""Free GPUs, as JSON. All kernels and servers that watch one place share one poll, through a file in the home."""
+"""Counts free GPUs, as JSON. All kernels and servers that watch one place share one poll, through a file."""
 
 import hashlib
 import json
@@ -24,12 +24,12 @@ _COUNTS = ("total", "allocated", "free")
 
 
 def measure(spec: JobSpec) -> dict[str, Any]:
-    """Ask the backend now. Raises `TrainerError` if it is out of reach."""
+    """Have the backend count its GPUs now. Raises `TrainerError` if it is out of reach."""
     return _facts(backend_for(spec).capacity())
 
 
 def shared(spec: JobSpec) -> dict[str, Any]:
-    """The latest count by anyone, or a new one when that is due. Trouble makes the counts unknown."""
+    """Return any process's recent count of the GPUs, or make a new one. After an error the counts are unknown."""
     backend = backend_for(spec)
     try:
         key = hashlib.sha256(f"{backend.place()} {spec.gpu_resource}".encode()).hexdigest()[:16]

@@ -69,7 +69,7 @@ class Event:
 
 
 class Job:
-    """Any number of handles, in any number of processes, may look at one job."""
+    """A handle on one job. Any number of handles, in any number of processes, may look at the same job."""
 
     def __init__(self, folder: JobFolder) -> None:
         self.folder = folder
@@ -142,7 +142,7 @@ class Job:
         return supervision.current(self.folder)[1]
 
     def awaited_state(self, since: float) -> State:
-        """The state, for a caller that has waited `since` that steady time. Raises if waiting is of no use."""
+        """Return the state to a caller that has waited `since` that monotonic time. Raises if waiting is of no use."""
         state = self.state()
         if state.is_stuck and time.monotonic() - since > _UNSTICK_S:
             mend = f" Mend that, and then {console.command(f'attach {self.name}')}; or stop the job."
@@ -172,7 +172,7 @@ class Job:
             time.sleep(POLL_S)
 
     def ranks(self, instance: str) -> range:
-        """`instance` is a rank's number, an instance's name, or "all"."""
+        """Give the ranks that `instance` names. It is a rank's number, an instance's name, or "all"."""
         spec = self.folder.spec
         per_node = spec.processes_per_node
         choices = {"all": range(spec.world_size)}
@@ -188,7 +188,7 @@ class Job:
         return choices[instance]
 
     def log_text(self, follow: bool = False, instance: str = "0") -> Iterator[str]:
-        """The log in pieces."""
+        """Yield the log's text in pieces, which need not be whole lines."""
         ranks = self.ranks(instance)
         return logs.log_text(self.records(follow), ranks, prefixed=len(ranks) > 1)
 
@@ -331,7 +331,7 @@ class Job:
         self._lead.order(question["rank"], {"kind": "answer", "ticket": question["ticket"], "text": text})
 
     def offer_pdb(self, rank: int) -> None:
-        """Have that rank prompt wherever it would wait for a debugger. Raises `OSError` likewise."""
+        """Have that rank prompt wherever it would wait for a debugger. Raises `OSError` if it is out of reach."""
         self._lead.order(rank, {"kind": "pdb"})
 
     @property

@@ -37,8 +37,9 @@ def all_jobs(options: dict[str, Any], backend: str | None) -> list[Job]:
 
 
 def find_job(name: str | None, options: dict[str, Any], *, of_anyone: bool = False, is_strict: bool = False) -> Job:
-    """`of_anyone` is for a user whose notebook has another account on the cluster than their laptop.
+    """Find a job by its name, or the latest, here or on a cluster.
 
+    `of_anyone` is for a user whose notebook has another account on the cluster than their laptop.
     A command that destroys something `is_strict`, as `home.find` explains.
     """
     with suppress(JobNotFoundError):  # It may be another machine's.
@@ -48,7 +49,7 @@ def find_job(name: str | None, options: dict[str, Any], *, of_anyone: bool = Fal
 
 
 def find_jobs(names: list[str], options: dict[str, Any]) -> list[Job]:
-    """Beside "run-2", "run" means the first of that name, as `list` has it, and not the latest."""
+    """Find several jobs. Beside "run-2", "run" means the first of that name, as in `list`, and not the latest."""
     jobs = [find_job(name, options) for name in names]
     return [
         find_job(f"{name}-1", {}) if jobs.count(job) > 1 and job.name != name == job.folder.record.family else job

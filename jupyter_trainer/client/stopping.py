@@ -72,7 +72,7 @@ def _refuse_for_another_release(lead: LeadCalls) -> None:
 
 
 def _tell(lead: LeadCalls, request: messages.Typed, wait_s: float) -> bool:
-    """Returns whether the lead has heard. Raises `TrainerError` if the backend is out of reach."""
+    """Send the lead a request. Returns whether it has heard. Raises `TrainerError` if the backend is out of reach."""
     folder = lead.folder
     if supervision.current(folder)[0] in _WITHOUT_LEAD or not releases.can_call(folder):
         return False

@@ -1,4 +1,4 @@
-"""The instances that wait for a next job, on all backends."""
+"""Lists and ends the warm instances that wait for a next job, on all backends."""
 
 import time
 from contextlib import suppress
@@ -10,7 +10,7 @@ from ..workers import pools
 
 
 def idle(backend: str | None = None) -> list[dict[str, Any]]:
-    """Describe each with its `name`, `backend`, `nodes`, `gpus`, what it `has`, and `ends_in_s`."""
+    """Describe each idle pool with its `name`, `backend`, `nodes`, `gpus`, what it `has`, and `ends_in_s`."""
     rows = []
     for pool in pools.pools():
         with suppress(TrainerError, OSError):  # It is being removed.
@@ -24,7 +24,7 @@ def idle(backend: str | None = None) -> list[dict[str, Any]]:
 
 
 def end_idle(backend: str | None = None) -> int:
-    """End them now. Returns how many there were."""
+    """End the idle pools now. Returns how many there were."""
     count = len(idle(backend))
     pools.free_abandoned()
     for pool in pools.pools():

@@ -40,7 +40,7 @@ def show(job: Job) -> None:
 
 
 def pull_for_button(name: str, job_id: str) -> None:
-    """What JupyterLab's Pull has a kernel run. It prints what there is to say."""
+    """Pull a job and print the notes about it. JupyterLab's Pull button has a kernel run this."""
     folder = home.exactly(name, job_id)
     with console.collected() as said:
         Job(folder).pull()
@@ -66,7 +66,7 @@ def is_over_at_once(job: Job) -> bool:
 
 
 class Card:
-    """Shown when made. While it `is_awaited`, its cell shows the job's output, and the kernel hears no clicks."""
+    """A job's card, shown when made. While it `is_awaited`, its cell shows the output and the kernel hears no click."""
 
     def __init__(self, job: Job, *, is_awaited: bool, has_widget: bool = True) -> None:
         self._job, self._view, self._is_awaited = job, JobView(job), is_awaited
@@ -90,7 +90,7 @@ class Card:
             self._widget.show()
 
     def keep_live(self) -> None:
-        """Go on in a thread until the job ends. Its displays stay with this cell."""
+        """Update the card from a thread until the job ends. Its displays stay with this cell."""
         state = self._job.state()
         if not self._is_awaited:
             self._describe(state)
@@ -100,7 +100,7 @@ class Card:
             console.start_thread(self._push_until_over, name="card")
 
     def report(self, state: State) -> None:
-        """The state of a job that has not ended."""
+        """Show the state of a job that has not ended."""
         if not self._is_cleared:
             text = self._headline(state) + (f": {state.reason}" if state.reason else "")
             self._line.show_status(text, self._html(text))

@@ -1,4 +1,4 @@
-"""`jupyter trainer`."""
+"""The entry point of the command `jupyter trainer`."""
 
 import os
 import sys
@@ -9,7 +9,7 @@ from . import commands
 
 
 def main() -> int:
-    """Exits with 2 for a wrong option, 1 for other trouble, and 130 after an interrupt."""
+    """Run a command. The exit code is 2 for a wrong option, 1 for other trouble, and 130 after an interrupt."""
     try:
         if sys.argv[1:] == ["--version"]:
             print(__version__)

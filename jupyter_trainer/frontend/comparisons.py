@@ -94,7 +94,7 @@ class Board:
             time.sleep(max(_REFRESH_S, 2 * (time.monotonic() - began)))
 
     def refresh(self, *, lasting: bool = False) -> bool:
-        """Returns whether all runs have ended."""
+        """Update the comparison once. Returns whether all runs have ended."""
         facts: dict[str, Any] = facts_of(self._runs) | {"title": self._title}
         rows = facts["runs"]
         has_ended = all(row["status"].is_final for row in rows)

@@ -48,7 +48,7 @@ def draw_widget(record: Message) -> None:
 
 
 def _update(widget: Any, state: dict[str, Any]) -> None:
-    """Change one of the notebook's own, whose observers hear of it."""
+    """Change one of the notebook's own widgets, whose observers hear of it."""
     try:
         with widget.hold_trait_notifications():
             for name, value in state.items():

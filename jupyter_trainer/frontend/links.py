@@ -10,7 +10,7 @@ from ..errors import TrainerError
 
 
 def hand_over(opened: Opened, text: str = "") -> None:
-    """A kernel keeps it open by itself. A shell waits until it is interrupted, or until it closes."""
+    """Show a port's address. A kernel keeps the port open; a shell waits until it closes or Ctrl-C is pressed."""
     if console.shell():
         html = opened._repr_html_()
         return console.display({"text/plain": text or repr(opened)} | ({"text/html": html} if html else {}), "answer")

@@ -21,7 +21,7 @@ class _WithdrawnError(BaseException):
 
 
 class Prompter:
-    """Call `look` with each new state, once the output so far has been shown."""
+    """Asks the user a job's questions. Call `look` with each new state, once the output so far has been shown."""
 
     def __init__(self, job: Job, report: Callable[[State], None]) -> None:
         """`report` is given the job's state while a prompt holds the cell up."""

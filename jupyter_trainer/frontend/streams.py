@@ -51,7 +51,7 @@ class BoundedStreams:
                 self._omit(self._tail.popleft()[1])
 
     def _fitting(self, text: str) -> str:
-        """The start of `text` that the head has room for. What a carriage return overwrites takes none."""
+        """Return the start of `text` that the head has room for. What a carriage return overwrites takes none."""
         end = 0
         for piece in re.finditer(r"\r\n|\r|\n|[^\r\n]+", text):
             if self._lines >= HEAD_LINES:

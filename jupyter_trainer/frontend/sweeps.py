@@ -31,7 +31,7 @@ def follow(sweep: Sweep) -> None:
 
 
 def how_to_pull(sweep: Sweep, bound_as: str | None) -> str:
-    """The closing hint. Its example is one that works."""
+    """Write the hint on how to pull a trial, with an example that works for this sweep."""
     complete = [row for row in sweep.table() if row["status"] is Status.COMPLETE]
     if not bound_as:
         name = complete[0]["name"] if complete else "NAME"

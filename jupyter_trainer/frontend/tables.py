@@ -32,7 +32,7 @@ def span(seconds: float) -> str:
 
 
 def brief(value: Any) -> str:
-    """A value, for a table's cell."""
+    """Shorten a value for a table's cell."""
     text = f"{value:.5g}" if isinstance(value, float) else str(value)
     return text if len(text) <= 40 else f"{text[:39]}…"
 

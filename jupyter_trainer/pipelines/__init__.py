@@ -1,1 +1,1 @@
-"""For pipelines that run without the notebook."""
+"""Exports jobs, and patches compiled workflows, for pipelines that run without the notebook."""

@@ -18,13 +18,13 @@ _PATCH, _FILLED = "podSpecPatch", "argo-parameter"
 class Patched:
     text: str
     changed: list[str] = field(default_factory=list)
-    """The names of steps."""
+    """The names of the steps that were given the runtime class."""
     kept: dict[str, str] = field(default_factory=dict)
     """The GPU steps that had a runtime class, with that class."""
 
 
 def with_runtime_class(text: str, runtime_class: str) -> Patched:
-    """Raises `TrainerError` with a clause on what is wrong with the text."""
+    """Patch a workflow's YAML. A `TrainerError` has a clause that is to follow the file's name."""
     try:
         expected, trees = list(yaml.safe_load_all(text)), list(yaml.compose_all(text))
     except yaml.YAMLError as error:
@@ -54,7 +54,7 @@ def with_runtime_class(text: str, runtime_class: str) -> Patched:
 
 
 def _path_to_spec(document: Any) -> list[str]:
-    """Empty for anything but a workflow. That of a CronWorkflow lies deeper."""
+    """List the keys that lead to a workflow's spec, which lies deeper in a CronWorkflow. Other documents have none."""
     spec = document.get("spec") if isinstance(document, dict) else None
     if not isinstance(spec, dict) or not str(document.get("apiVersion")).startswith("argoproj.io/"):
         return []
@@ -82,7 +82,7 @@ def _patch_step(step: dict[str, Any], for_all: str, runtime_class: str, outcome:
 
 
 def _read(patch: str) -> Any:
-    """Argo fills in its placeholders first, so until then a patch need not be valid."""
+    """Parse a pod patch with its placeholders filled, as it need not be valid until Argo has filled them."""
     try:
         return yaml.safe_load(_PLACEHOLDER.sub(_FILLED, patch)) or {}
     except yaml.YAMLError:
@@ -90,7 +90,7 @@ def _read(patch: str) -> Any:
 
 
 def _asks_for_gpus(part: Any) -> bool:
-    """The compiler writes a parameter for a resource's name only when that is the GPU's vendor."""
+    """Tell whether part of a step asks for GPUs. The compiler makes only a GPU's resource name a parameter."""
     if isinstance(part, list):
         return any(map(_asks_for_gpus, part))
     if not isinstance(part, dict):
@@ -116,7 +116,7 @@ def _child(node: Any, key: str) -> Any:
 
 
 def _edit(text: str, step: Any, patch: str) -> tuple[int, int, str]:
-    """The span to replace, and its new text. A JSON string is YAML too."""
+    """Give the span to replace and its new text, which set a step's patch. A JSON string is YAML too."""
     if old := _child(step, _PATCH):
         start = old.start_mark.index
         gap = "" if text[start - 1].isspace() else " "

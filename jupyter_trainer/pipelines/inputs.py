@@ -28,7 +28,7 @@ _LONGEST_LITERAL = 2000
 
 
 class Inputs:
-    """Raises `TrainerError`, naming the variable, for one that cannot be written down."""
+    """A job's inputs, sorted by how they are written. Raises `TrainerError` for a variable that cannot be exported."""
 
     def __init__(self, folder: JobFolder, trial: dict[str, int], parameters: Sequence[str], is_lazy: bool) -> None:
         """`is_lazy` is whether annotations are left unevaluated."""
@@ -88,7 +88,7 @@ class Inputs:
             self.pickled[name] = value
 
     def _is_shared(self, name: str, value: Any) -> bool:
-        """Whether part of it is also reached another way, which its `repr` would not say."""
+        """Tell whether part of a value is also reached from another variable, which its `repr` would not show."""
         walker = Walker(self.values)
         parts = {id(part) for part, _ in walker.walk(value) if isinstance(part, (list, dict, set))}
         others = ((each, other) for each, other in self._own.items() if each != name and not is_definition(other))
@@ -198,7 +198,7 @@ def _is_literal(value: Any) -> bool:
 
 
 def _alike(copy: Any, value: Any) -> bool:
-    """Equal in types too, as a subclass may print like its base."""
+    """Compare two values and their types, as a subclass may print like its base."""
     if type(copy) is not type(value):
         return False
     if isinstance(value, dict):
@@ -207,7 +207,7 @@ def _alike(copy: Any, value: Any) -> bool:
 
 
 def _needed_at_once(node: ast.AST, is_lazy: bool, own: frozenset[str] = frozenset()) -> Iterator[str]:
-    """The names that it reads outside the bodies of functions."""
+    """Yield the names that a statement reads outside the bodies of functions."""
     if isinstance(node, ast.Name) and isinstance(node.ctx, ast.Load) and node.id not in own:
         yield node.id
     if isinstance(node, (ast.ClassDef, ast.ListComp, ast.DictComp, ast.SetComp, ast.GeneratorExp)):

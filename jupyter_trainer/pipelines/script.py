@@ -47,7 +47,7 @@ def template(name: str) -> str:
 
 
 def encoded(data: bytes) -> str:
-    """A string literal of its base64, in lines."""
+    """Write the data in base64, as a string literal of several lines."""
     return '"""\n' + base64.encodebytes(data).decode() + '"""' if data else '""'
 
 
@@ -92,7 +92,7 @@ class Script:
         return cell.removeprefix(FIRST_LINE)
 
     def _find_files(self, plan: Plan) -> tuple[bytes, set[str]]:
-        """A local job took no files along, so its are looked for now. Returns them, and the packages' modules."""
+        """Return the job's files as a zip, and the modules that it imports. A local job's are only looked for now."""
         folder, spec = self._folder, self._spec
         source = Source(self._cell, ast.parse(self._cell), {})
         payload = Payload(source, self._inputs.values) if self._inputs else None

@@ -12,7 +12,7 @@ from ..options.spec import JobSpec
 
 
 def gpus() -> list[dict[str, Any]]:
-    """Count them on this machine, on the default cluster or host if there is one, and where the latest jobs went."""
+    """Count GPUs on this machine, on the default cluster or host if there is one, and where the latest jobs went."""
     default, specs = config.resolve({}), [JobSpec()]
     for name, cluster in backends.each_with(IsConfigured, default):
         if default.backend == name or (cluster.is_configured() and not default.extra):

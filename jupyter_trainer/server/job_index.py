@@ -28,7 +28,7 @@ _ROUNDS_PER_SURVEY = 15
 
 
 class JobIndex:
-    """May be asked from any thread."""
+    """The server's cached summaries, views and runs of the stored jobs. It may be asked from any thread."""
 
     def __init__(self, log: logging.Logger) -> None:
         self._log = log
@@ -38,7 +38,7 @@ class JobIndex:
         self._lock = threading.Lock()
 
     def start(self) -> None:
-        """Looking at a job follows it unless someone does, so this takes over those whose kernel has died."""
+        """Look at all jobs from a thread. A look supervises a job that nobody does, as when its kernel has died."""
         threading.Thread(target=self._look_for_ever, name="jupyter-trainer", daemon=True).start()
 
     def _look_for_ever(self) -> None:
@@ -55,7 +55,7 @@ class JobIndex:
             time.sleep(_ROUND_S)
 
     def summaries(self) -> list[dict[str, Any]]:
-        """Newest first. A job that cannot be read is left out; `list` says why."""
+        """Summarize all jobs, newest first. A job that cannot be read is left out; `list` says why."""
         return sorted(self._each_summary(), key=lambda each: each["created_s"], reverse=True)
 
     def _each_summary(self) -> Iterator[dict[str, Any]]:
@@ -83,7 +83,7 @@ class JobIndex:
         return runs
 
     def view(self, name: str, job_id: str | None = None) -> JobView:
-        """`job_id` tells a job from a later one that has taken its name."""
+        """Return a job's view. `job_id` tells the job from a later one that has taken its name."""
         folder = home.exactly(name, job_id)
         with self._lock:
             return self._view_of(name, folder.record.id)

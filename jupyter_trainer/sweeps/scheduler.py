@@ -33,7 +33,7 @@ _LENT_BYTES = 1 << 20
 
 
 def choices_of(spec: JobSpec, namespace: dict[str, Any]) -> dict[str, list[Any]]:
-    """The values of each `--sweep`, whose text is Python in the notebook's terms."""
+    """Evaluate each `--sweep` in the notebook's namespace, and return its values by name."""
     choices = {}
     for name, text in spec.sweep.items():
         try:
@@ -95,7 +95,7 @@ def _parallel(spec: JobSpec, layout: InstanceLayout) -> int:
 
 
 class _Scheduler:
-    """While it holds `lock`, the trials that wait know that their turn will come."""
+    """Starts a sweep's trials in turn. While it holds `lock`, those that wait know that their turn will come."""
 
     def __init__(self, submission: Submission, folders: list[JobFolder], lock: BaseFileLock, most: int) -> None:
         self._submission, self._waiting, self._lock, self._most = submission, list(folders), lock, most
@@ -151,7 +151,7 @@ class _Scheduler:
         return len(self._running)
 
     def _start_lender(self, first: JobFolder) -> Lender | None:
-        """Start one if the inputs are large, and each trial would have to be sent them."""
+        """Start a worker that lends the inputs, if they are large and each trial would have to be sent them."""
         backend = self._submission.backend
         if not backend.is_remote or backend.layout.is_on_users_disk or first.record.bytes_sent < _LENT_BYTES:
             return None

@@ -1,4 +1,4 @@
-"""Runs each node as a container."""
+"""The Docker and Podman backend, which runs each node as a container."""
 
 import re
 import time
@@ -164,7 +164,7 @@ class ContainerBackend(Backend):
                 raise
 
     def _check_volumes(self, engine: Engine) -> None:
-        """The engine would make an empty volume of a misspelt name."""
+        """Refuse a `--data` volume that does not exist, as the engine would make an empty one of a misspelt name."""
         for mount in remote.mounts(self.spec):
             if not remote.is_host_path(mount.source) and not _lookup(engine, "inspect_volume", mount.source):
                 raise OptionError(
@@ -228,7 +228,7 @@ class ContainerBackend(Backend):
         return observation
 
     def revive(self, folder: JobFolder) -> bool:
-        """A stopped container still has its files."""
+        """Start the first container again, as a stopped one still has its files."""
         if engine := _engine(folder):
             with suppress(EngineError), _asking(engine) as api:  # The container is gone.
                 if folder.record.release != __version__:
@@ -240,7 +240,7 @@ class ContainerBackend(Backend):
         return False
 
     def introduce(self, folder: JobFolder, other: JobFolder) -> str | None:
-        """A job of several nodes has a network of its own, which the other joins."""
+        """Connect the first container of `other` to this job's network. Only a job of several nodes has one."""
         if self.spec.size == 1 or not (engine := _engine(folder)):
             return None
         # It may have joined before a reconnect.
@@ -320,7 +320,7 @@ def _gpus_of(labels: dict[str, str]) -> list[int]:
 
 
 def _copy_in(api: Any, container: str, archive: bytes) -> None:
-    """Podman 4.3, when busy, now and then loses the pipe to its own unpacker. Copying again is harmless."""
+    """Copy an archive in, with retries: a busy Podman 4.3 now and then loses the pipe to its own unpacker."""
     import docker
 
     for tries_left in (2, 1, 0):
@@ -333,7 +333,7 @@ def _copy_in(api: Any, container: str, archive: bytes) -> None:
 
 
 def _lookup(engine: Engine, method: str, *names: str, **options: Any) -> Any:
-    """Call the engine. None if it is about one object, and there is no such object."""
+    """Call a method of the engine's API. Returns None if the call names an object that does not exist."""
     try:
         with _asking(engine, is_quick=method.startswith("inspect")) as api:
             return getattr(api, method)(*names, **options)
@@ -344,7 +344,7 @@ def _lookup(engine: Engine, method: str, *names: str, **options: Any) -> Any:
 
 
 def _insist(engine: Engine, method: str, *names: str, **options: Any) -> Any:
-    """Like `_lookup`. While any container's process is exiting, Podman may fail to list, inspect or remove."""
+    """Retry `_lookup` for a moment, as Podman may fail to list, inspect or remove while any container exits."""
     patience = time.monotonic() + 3
     while True:
         try:
@@ -378,7 +378,7 @@ def _host(engine: Engine, notebook_folder: Path) -> requests.Host:
 
 
 def _handle(folder: JobFolder) -> Path:
-    """Names the job's engine for as long as the job may have anything there."""
+    """Give the file that names the job's engine. It exists while the job may have anything there."""
     return folder.path / "container.json"
 
 

@@ -6,7 +6,7 @@ import zipfile
 from .. import bundle
 
 _PROGRAMS = ("jupyter_trainer/runtime/agent/__init__.py", "jupyter_trainer/runtime/agent/main.py")
-"""The modules whose `main` those commands call."""
+"""The modules whose `main` an earlier release's container command calls."""
 _HAND_OVER = """\
 import json, sys
 from jupyter_trainer.runtime.worker import main as worker
@@ -18,7 +18,7 @@ def main():
 
 
 def runtime() -> bytes:
-    """Pack this release's runtime, so that such a command starts a worker that only hands over what is there."""
+    """Pack this release's runtime, so that the old command starts a worker that only hands over the results."""
     data = io.BytesIO(bundle.zipped())
     with zipfile.ZipFile(data, "a") as archive:
         for name in _PROGRAMS:

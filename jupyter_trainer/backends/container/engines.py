@@ -21,12 +21,12 @@ _PROBE_S, _REQUEST_S = 10, 300
 class Address:
     url: str
     origin: str
-    """Where it comes from, for messages."""
+    """Where the address was found, such as "DOCKER_HOST", for messages."""
     context: str | None = None
     """The Docker context that has its TLS settings."""
     identity: str | None = None
     program: str = "docker"
-    """What reaches the engine on the far side of SSH."""
+    """The program that is run over SSH to reach the engine."""
 
 
 @dataclass(frozen=True)
@@ -34,7 +34,7 @@ class Engine:
     address: Address
     api: Any
     quick_api: Any
-    """For requests that an engine in good health answers at once."""
+    """A client with a short timeout, for requests that a healthy engine answers at once."""
     is_podman: bool
     version: str
 
@@ -52,7 +52,7 @@ class Engine:
 
 
 def find(backend: str, host: str | None) -> Engine:
-    """The first that answers. `backend` is "docker", "podman", or "container" for either."""
+    """Connect to the first engine that answers. `backend` is "docker", "podman", or "container" for either."""
     if host:
         url = f"unix://{host}" if host.startswith("/") else host
         is_podman = backend == "podman" or "podman" in url
@@ -154,7 +154,7 @@ def _podman() -> Iterator[Address]:
 
 
 def _podman_connection() -> Address | None:
-    """The default of `podman system connection`, which Podman 5 keeps in JSON and older ones in TOML."""
+    """Read the default of `podman system connection`, which Podman 5 keeps in JSON and older ones in TOML."""
     folder = Path(os.environ.get("XDG_CONFIG_HOME") or Path.home() / ".config", "containers")
     default, known = None, {}
     with suppress(OSError, ValueError, KeyError):  # There is no such file, or it names no connection.

@@ -14,7 +14,7 @@ def name() -> str:
 
 
 def take() -> str:
-    """Note that a job uses it, which an engine does not, and return its name."""
+    """Return the volume's name, and record the time of this use, which an engine does not."""
     _last_use().touch()
     return name()
 

@@ -1,4 +1,4 @@
-"""Podman's own API, for what its Docker-compatible one cannot ask."""
+"""Creates containers through Podman's own API, where its Docker-compatible one cannot ask for GPUs."""
 
 from typing import Any
 

@@ -1,4 +1,4 @@
-"""What the engine is asked to create, in the form of its API. Nothing here calls it."""
+"""Builds the requests that create a job's containers. Nothing here calls the engine."""
 
 import io
 import os
@@ -17,7 +17,7 @@ GPUS_LABEL = "jupyter-trainer/gpus"
 
 @dataclass(frozen=True)
 class Host:
-    """What matters about the engine and its machine."""
+    """The facts about the engine and its machine that a request depends on."""
 
     is_podman: bool = False
     is_here: bool = True
@@ -27,7 +27,7 @@ class Host:
     proxies: dict[str, str] = field(default_factory=dict)
     """The variables that `docker run` would set."""
     notebook_folder: Path = field(default_factory=Path.cwd)
-    """What the relative paths of `--data` go by."""
+    """The folder that relative paths of `--data` start from."""
 
 
 def container_name(spec: JobSpec, name: str, job_id: str, node: int) -> str:
@@ -42,7 +42,7 @@ def network_name(job_id: str) -> str:
 def container(
     spec: JobSpec, name: str, job_id: str, node: int, host: Host, *, with_gpus: bool = True, packages: str = ""
 ) -> dict[str, Any]:
-    """`packages` is the volume that keeps what the job installs."""
+    """Build the request for one node's container. `packages` is the volume that keeps what the job installs."""
     mounts = [_mount(mount, host) for mount in remote.mounts(spec)]
     folders = [mount for mount in mounts if mount["Type"] == "bind"]
     group, layout = spec.group_of(node), remote.IN_CONTAINER
@@ -106,7 +106,7 @@ def _gpus(numbers: list[str], host: Host) -> dict[str, Any]:
 
 
 def _user(writable: list[str], host: Host) -> str | None:
-    """Who the job runs as, so that what it writes in the user's folders is the user's."""
+    """Choose the container's user, so that the notebook's user owns what the job writes in a mounted folder."""
     if not writable or not host.is_here or os.name != "posix":
         return None
     if host.is_rootless:

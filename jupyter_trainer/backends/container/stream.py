@@ -48,7 +48,7 @@ class ExecStream:
 
     @contextmanager
     def _minding_silence(self) -> Iterator[None]:
-        """What has silenced this connection, such as a laptop's sleep, has silenced the client's idle ones too."""
+        """Call `on_silence` at a timeout. Its cause, such as a laptop's sleep, has broken the idle connections too."""
         try:
             yield
         except TimeoutError:

@@ -56,7 +56,7 @@ class HostBackend(Backend):
     @property
     @abstractmethod
     def hosts(self) -> list[Host]:
-        """Those that have a helper. The first has the lead's folder."""
+        """List the hosts that run our helper process. The first one has the folder of the job's first worker."""
 
     def _host(self, name: str | None) -> Host:
         config = self.spec.extra.get("ssh_config") if name else None
@@ -74,7 +74,7 @@ class HostBackend(Backend):
 
     @property
     def shell(self) -> list[str]:
-        """What runs the words that follow it as the job is run. `module` exists only in a login shell."""
+        """The prefix that runs a command after `--setup`. It is a login shell, as `module` exists only there."""
         script = f'{self.setup}exec "${{1/#\\~/$HOME}}" "${{@:2}}"'
         return ["bash", "-lc", script, "job"] if self.setup or self.python.startswith("~") else []
 
@@ -107,7 +107,7 @@ class HostBackend(Backend):
         return replace(args, home=base, **others)
 
     def program(self, base: str, python: str, name: str = "worker") -> list[str]:
-        """The command that runs one of the runtime's programs, but for its argument."""
+        """Build the command that runs one of the runtime's programs. The caller appends its argument."""
         *start, code = python_command(python, f"{base}/runtimes/{bundle.key()}", name)
         return [*start, version_check(python) + code]
 
@@ -149,7 +149,7 @@ class HostBackend(Backend):
         link.ask("spawn", job_id=job_id, node=0, command=command, args=asdict(args), env={}, wish={"count": None})
 
     def _handle(self, folder: JobFolder) -> Path:
-        """Exists for as long as the job may have anything on a host."""
+        """Give the marker file that exists for as long as the job may have anything on a host."""
         return folder.path / "on-hosts"
 
     def check_python(self, link: Link) -> Finding:

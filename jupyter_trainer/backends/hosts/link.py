@@ -27,7 +27,7 @@ from . import ssh_errors
 _HEARD = b"<jupyter-trainer: listening>\n"
 _LOGIN_S, _IDLE_S = 60, 600
 _FIRST_PAUSE_S, _LONGEST_PAUSE_S = 1, 60
-"""Between tries that nobody waits for. A site may lock out a user whose logins keep failing."""
+"""The pauses between logins in the background. A site may lock out a user whose logins keep failing."""
 _OPTIONS = ("BatchMode=yes", "ConnectTimeout=15", "ControlMaster=no", "ClearAllForwardings=yes", "RemoteCommand=none")
 _IS_NEW_ENOUGH = "import sys; sys.exit(sys.version_info < (3, 10))"
 # Nothing is written to the host's disk, so `doctor` leaves no trace and `clean` can remove all that is there.
@@ -55,7 +55,7 @@ importlib.import_module("jupyter_trainer.runtime.hosts.helper").main(runtime)
 @dataclass(frozen=True)
 class Host:
     name: str | None
-    """As the user's `ssh` knows it. None for this machine."""
+    """The host's name as the user's `ssh` knows it, or None for this machine."""
     config: str | None = None
 
     @property
@@ -67,7 +67,7 @@ class Host:
 
 
 class Link:
-    """`pythons` are shell commands that each run a Python. The first that works is the helper's."""
+    """A connection to our helper on one host. The helper is run by the first of the commands `pythons` that works."""
 
     def __init__(self, host: Host, pythons: list[str]) -> None:
         self.host = host
@@ -122,7 +122,7 @@ class Link:
             self._process.stdin.close()
 
     def begin(self, request: str, **arguments: Any) -> SharedChannel:
-        """Make a request whose channel is then the caller's."""
+        """Send a request, and return its channel, which the caller must close."""
         channel = self.connection.open()
         channel.send({"do": request, **arguments})
         return channel
@@ -156,7 +156,7 @@ class Link:
 
 
 def _start(command: list[str], complaints: IO[bytes]) -> subprocess.Popen[bytes]:
-    """In a session of its own, so that it gets none of the kernel's interrupts, and has no terminal to ask at."""
+    """Start `ssh` in a session of its own, so that it gets no interrupt of the kernel's, and has no terminal."""
     try:
         with unseen_by_debugger():
             return subprocess.Popen(
@@ -172,7 +172,7 @@ def _start(command: list[str], complaints: IO[bytes]) -> subprocess.Popen[bytes]
 
 
 def _skip_to(marker: bytes, source: IO[bytes]) -> None:
-    """What the user's start-up files print comes first."""
+    """Read up to the marker, past whatever the user's start-up files print."""
     while not (line := source.readline()).endswith(marker):
         if not line:
             raise ConnectionError
@@ -190,7 +190,7 @@ _slots: dict[tuple[Host, int], _Slot] = {}
 
 
 def link_to(host: Host, pythons: list[str], *, is_awaited: bool = False) -> Link:
-    """The process's link, made anew if it has broken. Unless someone waits for it, a failure stands for a while."""
+    """Return this process's link to the host, or make one. Unless `is_awaited`, a recent failure is raised again."""
     slot = _slots.setdefault((host, os.getpid()), _Slot())
     with slot.lock:
         if slot.link and not slot.link.connection.is_over.is_set():

@@ -1,4 +1,4 @@
-"""Why `ssh` has not got us a helper, and the next step."""
+"""Turns the output of a failed `ssh` into an error that names the next step."""
 
 from __future__ import annotations
 

@@ -27,7 +27,7 @@ _GROUPS = {
 }
 PAGE_SIZE = 500
 _BUSY_S = 60
-"""For how long a change is tried on a cluster that is busy."""
+"""The longest time for which a write is retried on a busy cluster."""
 _jitter = random.Random()  # The global generator is the user's.
 _VERBS = {"GET": "get", "POST": "create", "DELETE": "delete"}
 
@@ -63,7 +63,7 @@ def in_cluster() -> bool:
 
 
 def choose(kubeconfig: str | None, context: str | None, namespace: str | None) -> Target:
-    """Settles the defaults, so that a job stays in reach when the current context changes."""
+    """Resolve the default kubeconfig, context and namespace, so that a job stays in reach when they change."""
     if kubeconfig and not os.path.isfile(os.path.expanduser(kubeconfig)):
         raise TrainerError(f"--kubeconfig {kubeconfig}: there is no such file.")
     file = os.path.abspath(os.path.expanduser(kubeconfig)) if kubeconfig else default_kubeconfig()
@@ -89,14 +89,14 @@ def choose(kubeconfig: str | None, context: str | None, namespace: str | None) -
 
 @lru_cache(maxsize=4)
 def _parsed(file: str, contents: tuple[bytes, ...]) -> Any:
-    """Parsing takes a tenth of a warm job's time, so it is done again only when the `contents` have changed."""
+    """Parse a kubeconfig. That takes a tenth of a warm job's time, so it is cached by the files' `contents`."""
     from kubernetes.config import kube_config
 
     return kube_config.KubeConfigMerger(file).config
 
 
 class Api:
-    """May be shared between threads."""
+    """A client for one namespace of a cluster. It may be shared between threads."""
 
     def __init__(self, target: Target) -> None:
         self.target = target
@@ -118,7 +118,7 @@ class Api:
         self.transport, self.target = transport, replace(target, server=transport.server)
 
     def path(self, resource: str) -> str:
-        """`resource` is such as "pods" or "pods/NAME/log" in the namespace, or else a whole path."""
+        """Give the URL path of `resource`, which is a whole path, or such as "pods" or "pods/NAME/log"."""
         if resource.startswith("/"):
             return resource
         return f"{_GROUPS.get(resource.partition('/')[0], '/api/v1')}/namespaces/{self.target.namespace}/{resource}"
@@ -132,7 +132,7 @@ class Api:
         return str(response.headers.get("Warning", "")).replace('\\"', '"')
 
     def _exchange(self, method: str, resource: str, body: Any, wait_s: float, query: dict[str, Any]) -> Any:
-        """Returns a reply that tells of success. A refusal that may pass is tried again."""
+        """Send a request, and return its successful response. A refusal that may pass is retried."""
         has_logged_in, deadline = False, time.monotonic() + (wait_s if method == "GET" else _BUSY_S)
         while True:
             response = self._request(method, resource, body, wait_s, query)
@@ -172,7 +172,7 @@ class Api:
             query["continue"] = token
 
     def find(self, resource: str) -> Any:
-        """The object, or None if there is none."""
+        """Fetch an object. Returns None if it does not exist."""
         try:
             return self.call("GET", resource)
         except ApiError as error:
@@ -181,7 +181,7 @@ class Api:
             raise
 
     def may(self, verb: str, kind: str) -> bool:
-        """Whether the account may do that in the namespace."""
+        """Ask whether the account may use that verb on that kind of object in the namespace."""
         resource, _, subresource = kind.partition("/")
         asked = {"namespace": self.target.namespace, "verb": verb, "resource": resource, "subresource": subresource}
         review = {
@@ -238,7 +238,7 @@ def _content(response: Any) -> Any:
 
 
 def _pause_before_retry(response: Any, method: str, error: ApiError) -> float | None:
-    """None if the same request would get the same answer."""
+    """Choose the seconds to wait before a retry. Returns None if the same request would get the same answer."""
     asked = response.headers.get("Retry-After", "")
     if error.status == 429 or (error.status == 503 and asked):
         return int(asked) if asked.isdigit() else 1
@@ -251,7 +251,7 @@ _connecting = threading.Lock()
 
 
 def connect(target: Target) -> Api:
-    """This process's one `Api` for that target."""
+    """Return this process's one `Api` for that target."""
     with _connecting:
         if target not in _connected:
             _connected[target] = Api(target)

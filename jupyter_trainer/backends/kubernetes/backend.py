@@ -1,4 +1,4 @@
-"""Runs the nodes as pods, with rights in one namespace."""
+"""The Kubernetes backend, which runs each node as a pod and needs rights in only one namespace."""
 
 import base64
 import json
@@ -86,11 +86,11 @@ class KubernetesBackend(Backend):
 
     @cached_property
     def _pods_api(self) -> Api:
-        """A tunnel stays with its cluster when the current context changes."""
+        """The client for `--pod`. It is kept, so that a tunnel stays with its cluster when the context changes."""
         return self._api()
 
     def _dry_launch(self, name: str) -> Launch:
-        """A launch for which the cluster has not been asked."""
+        """Describe a launch from the options alone, without asking the cluster."""
         return Launch(
             self.spec,
             name,
@@ -313,7 +313,7 @@ class KubernetesBackend(Backend):
 
 
 def _jobs_of_all_kinds(api: Api, selector: str) -> list[tuple[Kind, Manifest]]:
-    """The objects that stand for a job, without the further Jobs that those own."""
+    """List the main objects of the jobs that match the selector, without the further Jobs that those own."""
     found = []
     for kind in KINDS.values():
         try:
@@ -354,7 +354,7 @@ def _is_reused(folder: JobFolder) -> bool:
 
 
 def _is_answered_by_holder(handle: Handle, folder: JobFolder) -> bool:
-    """A pool or a session must first be seen to have ended, or it would be sent more jobs."""
+    """Tell whether calls go to the holder. A pool or session must first be seen to end, or it would get more jobs."""
     return bool(handle.holder) and (handle.is_revived or not _is_reused(folder))
 
 
@@ -365,7 +365,7 @@ def _has_changed(handle: Handle, folder: JobFolder, job: Manifest) -> bool:
 
 
 def _refuse_while_leaving(folder: JobFolder) -> None:
-    """The next attempt's objects have the same names, and two leads must never share a folder."""
+    """Raise while the last attempt's objects exist. The next has their names, and two leads must not share a folder."""
     if (handle := Handle.of(folder)) and (
         handle.current_pods(folder) or handle.api.find(f"secrets/{handle.secret_name(folder.record.id)}")
     ):

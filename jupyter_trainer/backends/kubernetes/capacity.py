@@ -21,7 +21,7 @@ _ROLE = "node-role.kubernetes.io/"
 
 
 class Census:
-    """`own_resource` counts as a GPU too, whatever its name."""
+    """One count of a cluster's GPUs. `own_resource` counts as a GPU too, whatever its name."""
 
     def __init__(self, api: Api, own_resource: str) -> None:
         self._api, self._own_resource = api, own_resource
@@ -104,7 +104,7 @@ class Census:
         return use
 
     def _use(self, pod: Manifest) -> Counter[str]:
-        """The most that it needs at once: an init container runs beside only the sidecars before it."""
+        """Count the most GPUs that a pod needs at once. An init container runs beside only the sidecars before it."""
         sidecars, peak = Counter[str](), Counter[str]()
         for container in pod.get("initContainers", ()):
             if container.get("restartPolicy") == "Always":
@@ -146,7 +146,7 @@ class Census:
 
 
 def _whole(quantity: str) -> int:
-    """A thousand is written "1k"."""
+    """Parse a Kubernetes quantity, in which a thousand is written "1k"."""
     from kubernetes.utils import parse_quantity
 
     return int(parse_quantity(quantity))

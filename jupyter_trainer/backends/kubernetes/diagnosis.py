@@ -21,9 +21,9 @@ _FINAL_PULL_TROUBLE = re.compile(
     re.IGNORECASE,
 )
 _FINAL_CREATION_TROUBLE = re.compile(r"not found|couldn't find key|runAsNonRoot|find user|no users found|no command")
-"""Any other trouble may pass, and the job waits."""
+"""These errors in creating a container are final. After any other, the job waits."""
 _NO_HANDLER = re.compile(r'find runtime handler|no runtime for "[^"]*" is configured')
-"""CRI-O's words, and containerd's."""
+"""How CRI-O and containerd say that a runtime class has no handler."""
 _OUT_OF_SCRATCH = re.compile(r"ephemeral.(local.)?storage|EmptyDir volume", re.IGNORECASE)
 _NEVER_ADMITTED = {
     "must specify": "Give --cpu and --memory, which the namespace's quota asks for.",
@@ -39,7 +39,7 @@ _KILLED = (137, 143, 255)
 """Exit codes: SIGKILL, SIGTERM, and a restart of the pod's machine."""
 _REFUSALS = ("FailedCreate", "TrainJobResourcesCreationFailed", "JobCreationFailed")
 Events = Callable[[Manifest], list[Manifest]]
-"""Gives an object's events, oldest first."""
+"""A function that gives an object's events, oldest first."""
 
 
 def node_of(pod: Manifest) -> int:
@@ -52,13 +52,13 @@ def is_reader(pod: Manifest) -> bool:
 
 
 def lead_of(pods: list[Manifest]) -> Manifest | None:
-    """Node 0's pod, or the latest that has been started to read its storage."""
+    """Find node 0's pod, or the latest pod that was started to read the job's storage."""
     leads = [pod for pod in pods if node_of(pod) == 0]
     return max(leads, key=lambda pod: (is_reader(pod), pod["metadata"]["creationTimestamp"]), default=None)
 
 
 def diagnose(job: Manifest, pods: list[Manifest], spec: JobSpec, events: Events, now: float) -> Observation:
-    """`now` is by the cluster's clock."""
+    """Work out the job's state from its object and its pods. `now` is by the cluster's clock."""
     pods = [pod for pod in pods if not _was_pre_empted(pod, job)]
     lead, status = lead_of(pods), job.get("status", {})
     reader = lead if lead and is_reader(lead) else None
@@ -129,7 +129,7 @@ def has_moved(pods: list[Manifest]) -> bool:
 
 
 def _suspended(spec: JobSpec, *, is_up: bool) -> Observation:
-    """Kueue holds a job in this way until it admits it, and again when it pre-empts it."""
+    """Describe a suspended job. Kueue suspends one until it admits it, and again when it pre-empts it."""
     cause = f"The queue {spec.queue} pre-empted the job." if spec.queue else "The job was suspended on the cluster."
     advice = "" if spec.retries else " With --retries it would wait for its turn, and go on from its checkpoint."
     waiting = f"Queued{f' in {spec.queue}' if spec.queue else ''}, until the job is admitted"
@@ -137,7 +137,7 @@ def _suspended(spec: JobSpec, *, is_up: bool) -> Observation:
 
 
 def _was_pre_empted(pod: Manifest, job: Manifest) -> bool:
-    """Whether it is still leaving from before the job was admitted again."""
+    """Tell whether the pod is left over from before the job was pre-empted and admitted again."""
     if not _is_deleted(pod):
         return False
     suspended = _condition(job, "Suspended")
@@ -152,7 +152,10 @@ def _is_held(job: Manifest) -> bool:
 
 
 def _without_handler(spec: JobSpec, message: str) -> Observation:
-    """On OpenShift, NVIDIA's operator up to 25.3 makes a runtime class that the nodes neither have nor need."""
+    """Describe a job whose nodes lack its runtime class.
+
+    On OpenShift, NVIDIA's operator up to 25.3 makes a runtime class that the nodes neither have nor need.
+    """
     if spec.runtime_class or spec.pod_patch or spec.kind == "trainjob" or not spec.gpus:
         failure = f"The job's pods cannot start: {message}. Choose another --runtime-class, or none."
         return Observation(failure=failure, is_permanent=True)
@@ -167,7 +170,7 @@ def _seconds(timestamp: str) -> float:
 def _is_regrouping(
     job: Manifest, pods: list[Manifest], spec: JobSpec, seen: Observation, events: Events, now: float
 ) -> bool:
-    """If the Job has lost a pod, which it replaces, complete the observation."""
+    """Tell whether the Job has lost a pod that it replaces by itself. If so, fill in `seen`."""
     lost = [pod for pod in pods if _is_lost(pod)]
     if not (
         lost
@@ -260,7 +263,7 @@ def _failure(pod: Manifest, spec: JobSpec) -> str | None:
 
 
 def _cannot_pull(waiting: Manifest, image: str) -> bool:
-    """Before 1.32, a back-off's message does not say what went wrong, and only the first try tells."""
+    """Tell whether an image's pull has failed for good. Before 1.32, only the first try's message says why."""
     reason, message = waiting.get("reason"), waiting.get("message", "").replace(image, "")
     if reason in ("ErrImagePull", "ImagePullBackOff"):
         return bool(_FINAL_PULL_TROUBLE.search(message))
@@ -268,7 +271,7 @@ def _cannot_pull(waiting: Manifest, image: str) -> bool:
 
 
 def _init_failure(pod: Manifest) -> str | None:
-    """An operator, a runtime or a patch may add containers that run before the job's."""
+    """Describe the failure of an init container, which an operator, a runtime or a patch may have added."""
     if _is_deleted(pod):
         return None
     for each in pod["status"].get("initContainerStatuses", ()):
@@ -292,7 +295,7 @@ def refusals(events: list[Manifest]) -> list[str]:
 
 
 def _not_created(events: list[Manifest]) -> tuple[str, str]:
-    """(waiting, failure) for a job that lacks pods."""
+    """Explain why a job lacks pods, as the `waiting` and the `failure` of an observation."""
     if not (refused := refusals(events)):
         return "Waiting for its pods to be created", ""
     message = refused[-1].rstrip(".")

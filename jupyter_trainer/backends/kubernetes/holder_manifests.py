@@ -18,7 +18,7 @@ PART, SWEEP_LABEL = "holder", "jupyter-trainer/sweep"
 _OF_THE_JOBS_POD = ("serviceAccountName", "priorityClassName", "securityContext", "imagePullSecrets")
 _OF_THE_JOBS_CONTAINER = ("name", "image", "imagePullPolicy", "securityContext", "terminationMessagePolicy")
 _PLATFORM = ("kubernetes.io/os", "kubernetes.io/arch")
-"""The image may need these selectors. The others, and tolerations, would keep a costly GPU node from being freed."""
+"""The node selectors that the image may need. Others, and tolerations, would keep a GPU node from being freed."""
 _RESTARTS = 20
 
 

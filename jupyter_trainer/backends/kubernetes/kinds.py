@@ -15,7 +15,7 @@ from .manifests import Launch, Manifest, without_empty
 PART_LABEL = "jupyter-trainer/part"
 REPLICA_INDEX = "training.kubeflow.org/replica-index"
 SHAPES = ("2.2", "2.1", "2.0")
-"""Of a TrainJob, by the release of Kubeflow Trainer that brought each."""
+"""The schemas of a TrainJob, each named by the release of Kubeflow Trainer that brought it."""
 _CARRIED_SINCE = {
     "2.0": {"serviceAccountName", "nodeSelector", "tolerations", "volumes", "schedulingGates"}
     | {f"containers.{key}" for key in ("volumeMounts", "image", "env", "resources")},
@@ -33,7 +33,7 @@ class Kind(ABC):
     title: ClassVar[str]
     api_version: ClassVar[str]
     operator: ClassVar[str] = ""
-    """What must be installed for it. Without one, the cluster itself replaces lost pods for `--retries`."""
+    """The operator that this kind needs. Without one, the cluster itself replaces lost pods for `--retries`."""
     container: ClassVar[str] = manifests.CONTAINER
     longest_name: ClassVar[int] = 63
 
@@ -42,21 +42,21 @@ class Kind(ABC):
         return f"{self.title.lower()}s"
 
     def review(self, spec: JobSpec) -> None:
-        """Refuse the options that it cannot carry."""
+        """Refuse the options that this kind of object cannot express."""
         if spec.runtime:
             raise OptionError("--runtime names the training runtime of a TrainJob. Add --kind trainjob.")
 
     def review_launch(self, launch: Launch) -> None:
-        """Refuse what it cannot carry on this cluster."""
+        """Refuse the options that this cluster's version of the kind cannot express."""
         return
 
     def parts(self, made: Manifest, spec: JobSpec) -> list[tuple[str, str]]:
-        """The kinds and names of the further objects that make its pods, and whose events tell if they cannot."""
+        """List, by kind and name, the further objects that create the job's pods. Their events tell of trouble."""
         return []
 
     @abstractmethod
     def objects(self, launch: Launch) -> list[Manifest]:
-        """The one that stands for the job, and then those that it is to own."""
+        """Build the job's main object, and then those that it is to own."""
 
     @abstractmethod
     def first_pod(self, made: Manifest, spec: JobSpec) -> Manifest:
@@ -85,7 +85,7 @@ def _kept_s(launch: Launch) -> int | None:
 
 
 def _retry_policy(launch: Launch) -> Manifest:
-    """The lead counts the attempts, and each may cost every pod. Its own verdict ends the Job."""
+    """Build a Job's retry fields. The lead counts attempts, each may cost every pod, and its verdict ends the Job."""
     if not launch.spec.retries or launch.program:
         return {"backoffLimit": launch.spec.retries if launch.spec.size == 1 else 0}
     verdicts = {
@@ -101,7 +101,7 @@ def _retry_policy(launch: Launch) -> Manifest:
 
 
 class IndexedJob(Kind):
-    """A Job has one pod template, so each further role is a Job of its own."""
+    """A plain indexed Job. It has one pod template, so each further role is a Job of its own."""
 
     title, api_version = "Job", "batch/v1"
 
@@ -200,13 +200,13 @@ class PyTorchJob(_Replicated):
         _refuse_roles(spec, self.title)
 
     def _replicas(self, spec: JobSpec) -> dict[str, Group]:
-        """Beside a master, each worker would get an init container that gives up on it after 200 seconds."""
+        """Use no master beside workers, as each would get an init container that gives up on it after 200 seconds."""
         (workers,) = spec.groups
         return {"Worker" if workers.count > 1 else "Master": workers}
 
 
 class TrainJob(Kind):
-    """Its pods come from a runtime, over which it can lay only some fields."""
+    """A job of Kubeflow Trainer. Its pods come from a training runtime, of which it can override only some fields."""
 
     title, api_version = "TrainJob", "trainer.kubeflow.org/v1alpha1"
     operator = "Kubeflow Trainer"
@@ -290,7 +290,7 @@ class TrainJob(Kind):
 
 
 def _patched_fields(launch: Launch) -> set[str]:
-    """What `--pod-patch` changes in the pod. The fields of the job's own container are as in "containers.env"."""
+    """List the pod's fields that `--pod-patch` changes. Those of the job's container are as in "containers.env"."""
 
     def fields(spec: JobSpec) -> Manifest:
         template = manifests.pod(replace(launch, spec=spec), spec.groups[0], "")

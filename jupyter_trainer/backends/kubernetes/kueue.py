@@ -1,4 +1,4 @@
-"""What Kueue knows of a job's `--queue`. Most accounts may not ask, and then the job only waits."""
+"""Asks Kueue about a job's `--queue`. Most accounts may not ask, and then the job only waits."""
 
 from contextlib import suppress
 
@@ -26,7 +26,7 @@ def locate(api: Api, queue: str) -> str:
 
 
 def why_held(api: Api, path: str, job: Manifest, job_id: str) -> str:
-    """The reason that the job's Workload gives, if it can be read."""
+    """Read from the job's Workload why it is not admitted. Returns "" if that cannot be read."""
     with suppress(ApiError):  # The account may not list them.
         selector = f"kueue.x-k8s.io/job-uid={job['metadata']['uid']}"
         for workload in poll.of(api).labelled(f"{path}/workloads", selector, job_id):

@@ -1,4 +1,4 @@
-"""The objects that make up a job. Nothing here calls the cluster."""
+"""Builds the Kubernetes objects that make up a job. Nothing here calls the cluster."""
 
 import base64
 import copy
@@ -22,25 +22,25 @@ CONTAINER = "trainer"
 MANAGED = {"app.kubernetes.io/managed-by": "jupyter-trainer"}
 OWNER_LABEL, READER_LABEL = "jupyter-trainer/owner", "jupyter-trainer/reader"
 HOLDER_LABEL = "jupyter-trainer/holder"
-"""It has the holder's name, on that holder's objects and on those of the jobs that use it."""
+"""This label has the holder's name, on that holder's objects and on those of the jobs that use it."""
 WEEK_S = 7 * 86400
 FIRST_NODE = "jupyter-trainer/first-node"
-"""An annotation. A pod's node is this plus its index."""
+"""A pod's node is the value of this annotation plus the pod's index."""
 _NO_EVICTION = {"karpenter.sh/do-not-disrupt": "true", "cluster-autoscaler.kubernetes.io/safe-to-evict": "false"}
-"""Without these, an autoscaler takes a running pod away to pack its nodes."""
+"""Without these annotations, an autoscaler takes a running pod away to pack its nodes."""
 _CONTAINERS = (CONTAINER, "node", "tensorflow", "pytorch")
 _TOLERATION = re.compile(r"([\w./-]+)(?:=([\w.-]*))?(?::(NoSchedule|PreferNoSchedule|NoExecute))?(?:,(Equal|Exists))?")
 
 
 @dataclass(frozen=True)
 class Launch:
-    """The options, and what the cluster has told about itself."""
+    """All that a job's manifests are made from: its options, and what the cluster has told about itself."""
 
     spec: JobSpec
     name: str
     id: str
     image: str
-    """For the roles that the options give none."""
+    """The image for each role that has none in the options."""
     runtime_class: str | None = None
     owner: str = ""
     home: str = ""
@@ -48,17 +48,17 @@ class Launch:
     shape: str = "2.2"
     runtime_kind: str = "ClusterTrainingRuntime"
     runtime_tolerations: tuple[Manifest, ...] = ()
-    """These three are a TrainJob's."""
+    """`shape`, `runtime_kind` and `runtime_tolerations` matter only to a TrainJob."""
     is_restricted: bool = False
-    """Whether the pods must pass that security level."""
+    """Whether the pods must pass the `restricted` security level."""
     user: int | None = None
     fs_group: int | None = None
     kueue: str = ""
-    """The path of its objects, for a job with a queue."""
+    """The API path of Kueue's objects, for a job with a queue."""
     holder: str = ""
     """The name of the Job in whose pod the results are to wait."""
     program: tuple[str, ...] = ()
-    """What an export runs in place of the worker."""
+    """The command that an export runs in place of the worker."""
     notebook_folder: Path = field(default_factory=Path.cwd)
 
     @property
@@ -67,7 +67,7 @@ class Launch:
 
     @property
     def short_name(self) -> str:
-        """Unique too, and with room for what operators add."""
+        """A unique name that leaves room for the suffixes that operators add."""
         return f"{self.name[:39].rstrip('-')}-{self.id[:6]}"
 
     @property
@@ -146,7 +146,7 @@ def pod(launch: Launch, group: Group, lead_host: str) -> Manifest:
 
 
 def disposable_mounts(launch: Launch) -> tuple[str, ...]:
-    """The image's own files and our empty volumes, as they are after the pod patch."""
+    """List the mount points whose files end with the pod: the root, and our volumes that the patch leaves empty."""
     template = pod(launch, launch.spec.groups[0], "")
     empty = {each["name"] for each in template["spec"].get("volumes", ()) if each.keys() == {"name", "emptyDir"}}
     mounts = container_of(template).get("volumeMounts", ())
@@ -154,7 +154,7 @@ def disposable_mounts(launch: Launch) -> tuple[str, ...]:
 
 
 def _exports_env(launch: Launch, group: Group, lead_host: str) -> list[Manifest]:
-    """What its launcher reads. An export holds no secret, so those come from a Secret that the user makes."""
+    """Build the variables that an export's launcher reads. Secret ones come from a Secret that the user makes."""
     spec = launch.spec
     place = {"NODES": spec.size, "FIRST_NODE": group.first, "SCRATCH": remote.SCRATCH, "FOLDER": launch.working_dir}
     place |= {"LEAD": lead_host} if spec.size > 1 else {}
@@ -166,13 +166,13 @@ def _exports_env(launch: Launch, group: Group, lead_host: str) -> list[Manifest]
 
 
 def container_of(pod: Manifest) -> Manifest:
-    """The worker's, which each operator has its own name for."""
+    """Find the worker's container, for which each operator has its own name."""
     found: Manifest = next(each for name in _CONTAINERS for each in pod["spec"]["containers"] if each["name"] == name)
     return found
 
 
 def _command(job_id: str, spec: JobSpec, node: int, lead_host: str, **manner: bool) -> list[str]:
-    """`node` is that of the pod with index 0. A pod that reads the storage is node 0 whatever its environment says."""
+    """Build a pod's command. `node` is that of the pod with index 0. A pod that reads the storage is always node 0."""
     layout = remote.IN_CONTAINER if manner.get("revisit") else IN_POD
     storage = f"{remote.STORAGE}/jupyter-trainer-{job_id}" if spec.storage else None
     image = spec.group_of(node).image or spec.runtime or remote.DEFAULT_IMAGE
@@ -180,7 +180,7 @@ def _command(job_id: str, spec: JobSpec, node: int, lead_host: str, **manner: bo
 
 
 def literal(text: str) -> str:
-    """Kubernetes would fill in `$(NAME)`."""
+    """Escape dollar signs, as Kubernetes would fill in `$(NAME)`."""
     return text.replace("$", "$$")
 
 
@@ -239,7 +239,7 @@ def _toleration(text: str) -> Manifest:
 
 
 def _read_patch(file: str, folder: Path) -> Manifest:
-    """A pod template, or only its `spec`."""
+    """Read a `--pod-patch` file, which has a pod template or only its `spec`."""
     import yaml
 
     try:
@@ -255,7 +255,7 @@ def _read_patch(file: str, folder: Path) -> Manifest:
 
 
 def _merge(base: Any, patch: Any, key: str = "") -> Any:
-    """Like kubectl's strategic merge: null removes, list items match by name, and other items are added."""
+    """Merge as kubectl's strategic merge does: null removes, list items match by name, and other items are added."""
     if isinstance(base, dict) and isinstance(patch, dict):
         merged = base | {name: _merge(base.get(name), value, name) for name, value in patch.items()}
         return {name: value for name, value in merged.items() if value is not None}
@@ -275,7 +275,7 @@ def _merge(base: Any, patch: Any, key: str = "") -> Any:
 
 
 def service(launch: Launch) -> Manifest:
-    """Gives each pod a DNS name."""
+    """Build the headless Service that gives each pod a DNS name."""
     body = {"clusterIP": "None", "publishNotReadyAddresses": True, "selector": {remote.ID_LABEL: launch.id}}
     return _companion(launch, "Service") | {"spec": body}
 

@@ -26,7 +26,7 @@ class _Answer:
 
 
 class Poll:
-    """May be shared between threads."""
+    """A short-lived cache of one namespace's lists of objects. It may be shared between threads."""
 
     def __init__(self, api: Api) -> None:
         self._api, self._lock = api, threading.Lock()

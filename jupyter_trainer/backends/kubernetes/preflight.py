@@ -59,7 +59,7 @@ def _as_trainjob(api: Api, launch: Launch, kind: TrainJob) -> Launch:
 
 
 def _with_shape(api: Api, launch: Launch, kind: TrainJob) -> Launch:
-    """All releases have one API version, and would drop another's fields with only a warning."""
+    """Find the cluster's TrainJob schema by dry runs. All have one API version, and only warn of another's fields."""
     for shape in SHAPES:
         (trial,) = kind.objects(replace(launch, shape=shape, name=launch.short_name))
         try:
@@ -78,7 +78,7 @@ def note_lacking_handler(api: Api) -> None:
 
 
 def _with_runtime_class(api: Api, launch: Launch) -> Launch:
-    """Where the class `nvidia` exists, a pod without it starts with no GPU."""
+    """Choose the runtime class. Where the class `nvidia` exists, a pod without it starts with no GPU."""
     spec = launch.spec
     is_needless = api.target.server in _lacking_handler or not (
         spec.gpus and spec.gpu_resource.startswith("nvidia.com/")
@@ -112,7 +112,7 @@ def owner(api: Api) -> str:
 
 
 def _with_notebooks_image(api: Api, launch: Launch) -> Launch:
-    """Kubeflow sets `NB_PREFIX` in its notebook pods, and names their main container after the notebook."""
+    """Use a Kubeflow notebook's own image. Its pod has `NB_PREFIX`, and a main container named after the notebook."""
     if "NB_PREFIX" not in os.environ or not cluster.in_cluster() or api.target.kubeconfig:
         return launch
     namespace = (cluster.SERVICE_ACCOUNT / "namespace").read_text().strip()

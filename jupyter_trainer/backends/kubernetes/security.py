@@ -11,7 +11,7 @@ _VIOLATION = 'PodSecurity "restricted'
 
 
 def adapted(api: Api, launch: Launch) -> Launch:
-    """The launch with what the namespace demands of its pods."""
+    """Add to the launch the security settings that the namespace demands of its pods."""
     if not _is_restricted(api, launch.image):
         return launch
     if api.find("/apis/security.openshift.io/v1"):
@@ -22,7 +22,10 @@ def adapted(api: Api, launch: Launch) -> Launch:
 
 
 def _is_restricted(api: Api, image: str) -> bool:
-    """A Job's dry run only warns, which a namespace may do without enforcing. Not every account may try a pod's."""
+    """Tell by dry runs whether the namespace enforces the `restricted` level.
+
+    A Job's dry run only warns, which a namespace may do without enforcing. Not every account may try a pod's.
+    """
     metadata = {"generateName": "jupyter-trainer-"}
     pod: Manifest = {"restartPolicy": "Never", "containers": [{"name": "trial", "image": image}]}
     try:

@@ -30,7 +30,7 @@ def _break(connection: socket.socket) -> None:
 
 
 def _for_a_reading_thread(context: ssl.SSLContext) -> ssl.SSLContext:
-    """Fit it for one connection of the library, which reads in a thread from the start and joins it at the end."""
+    """Adapt a TLS context for one websockets connection, whose thread reads from the start and is joined at the end."""
     has_written = threading.Event()
 
     class Socket(ssl.SSLSocket):
@@ -108,7 +108,7 @@ class ForwardStream:
             threading.Thread(target=self._watch, args=(silence_s,), daemon=True).start()
 
     def _watch(self, silence_s: float) -> None:
-        """The library would wait for ever on a connection that takes no more."""
+        """Break the connection when a send has stalled, as websockets would wait for ever."""
         while not self._is_closed.wait(silence_s / 10):
             if (since := self._sending_since) and time.monotonic() - since > silence_s:
                 _break(self._socket.socket)

@@ -1,4 +1,4 @@
-"""The way to an API server: credentials, TLS and proxy. Requests and streams both take it."""
+"""The credentials, TLS settings and proxy for an API server. Requests and streams both use them."""
 
 import logging
 import ssl
@@ -15,7 +15,7 @@ _IDLE_CONNECTIONS = 16
 
 
 class Transport:
-    """Making one logs in: with a kubeconfig, or else with the files of a pod's `service_account`."""
+    """A login to an API server, with a kubeconfig or else with the files of a pod's `service_account`."""
 
     def __init__(self, kubeconfig: str | None, context: str | None, service_account: Path) -> None:
         self._settings = settings = _log_in(kubeconfig, context, service_account)
@@ -83,7 +83,7 @@ def _log_in(kubeconfig: str | None, context: str | None, service_account: Path) 
 
 @contextmanager
 def _logged_errors() -> Iterator[list[str]]:
-    """When a credential plug-in fails, the package only tells the root logger, and goes on as nobody."""
+    """Collect the errors of credential plug-ins. The kubernetes package only logs them, and goes on anonymously."""
     errors: list[str] = []
 
     def divert(record: logging.LogRecord) -> bool:
@@ -103,7 +103,7 @@ def _logged_errors() -> Iterator[list[str]]:
 
 
 def _proxy_of_the_environment(server: str) -> str | None:
-    """Choose as kubectl does: never for loopback, and `NO_PROXY` may have address ranges."""
+    """Choose a proxy as kubectl does: never for loopback, and `NO_PROXY` may have address ranges."""
     from requests.utils import get_environ_proxies, prepend_scheme_if_needed
 
     parts = urlsplit(server)

@@ -89,7 +89,7 @@ class SlurmBackend(HostBackend):
         return super().review(also_noted)
 
     def _worker_args(self, base: str, job_id: str, *, is_pool: bool) -> WorkerArgs:
-        """Those of node 0. The others add their task's number to its own, and to the names of its folders."""
+        """Build node 0's worker arguments. Other nodes add their task's number to its node and its folder's name."""
         job = f"{base}/jobs/{job_id}"
         return self.worker_args(
             base,
@@ -193,7 +193,7 @@ class SlurmBackend(HostBackend):
         return True
 
     def release(self, folder: JobFolder) -> None:
-        """Its lead is leaving, so that Slurm will show how the job went, and not that it was cancelled."""
+        """Give the lead a moment to leave, so that Slurm shows how the job went, and not that it was cancelled."""
         self._remove(folder, _ENDING_S)
 
     def remove(self, folder: JobFolder) -> None:

@@ -16,12 +16,12 @@ _TAKES_JOBS = ("idle", "mixed", "allocated", "completing", "planned")
 
 
 def _rows(text: str) -> list[list[str]]:
-    """One for each node in each of its partitions."""
+    """Split the output of `sinfo` into rows, one for each node in each of its partitions."""
     return [row for line in text.splitlines() if len(row := [field.strip() for field in line.split("|")]) == 6]
 
 
 def _gpus_in(gres: str) -> Counter[str]:
-    """By type, from such text as "gpu:a100:2(IDX:0-1),gpu:4"."""
+    """Count GPUs by type, from such text as "gpu:a100:2(IDX:0-1),gpu:4"."""
     found: Counter[str] = Counter()
     for kind, count in re.findall(r"(?:^|,)gpu:(?:([^:,]+):)?(\d+)(?=,|$)", re.sub(r"\((?!null).*?\)", "", gres)):
         found["" if kind == "(null)" else kind] += int(count)

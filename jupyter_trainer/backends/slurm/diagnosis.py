@@ -1,4 +1,4 @@
-"""What Slurm's words about a job mean, and the next step. A site may have no accounting, so `sacct` is never asked."""
+"""Explains Slurm's states and messages, with the next step. A site may have no accounting, so `sacct` is not used."""
 
 import re
 from typing import Any
@@ -38,7 +38,7 @@ _IN_THE_LOG = {
 
 
 def observe(facts: dict[str, Any], spec: JobSpec) -> Observation:
-    """`facts` are those of the helper's `look`."""
+    """Work out the job's state from the `facts` that `runtime.hosts.slurm.look` has gathered."""
     if not facts:
         return Observation(is_over=True, failure="The job's folder has been removed. Run it again.", is_permanent=True)
     if facts["reader"]["lives"]:
@@ -103,7 +103,7 @@ def _without_a_word(facts: dict[str, Any], state: str) -> str:
 
 
 def advice_on_refusal(said: str, spec: JobSpec, partitions: dict[str, dict[str, Any]]) -> str:
-    """For what `sbatch` says. `partitions` has the `limit` and the `gpus` of each."""
+    """Give the next step after `sbatch` has refused a job. `partitions` has the `limit` and the `gpus` of each."""
     types = sorted({name for each in partitions.values() for name in each["gpus"]})
     limits = ", ".join(f"{name} {each['limit']}" for name, each in partitions.items())
     if "partition" in said.lower() and "account" not in said.lower() and "configuration" not in said:

@@ -99,7 +99,7 @@ class Batch:
     base: str
     command: list[str]
     args: WorkerArgs
-    """Those of node 0, with `JOB` in its paths."""
+    """The arguments of node 0's worker, with `JOB` in their paths."""
     setup: str
     binds: list[str]
     is_array: bool = False
@@ -135,7 +135,7 @@ def cpus(spec: JobSpec) -> int:
 
 
 def container(spec: JobSpec, binds: list[str]) -> str:
-    """The lines that set `inside`, for Apptainer, or `pyxis`."""
+    """Write the script's lines for `--image`, which set the variable `inside` for Apptainer, or `pyxis`."""
     if not spec.image:
         return ""
     mounts = [f"{each.source}:{each.path}{':ro' if each.read_only else ''}" for each in remote.mounts(spec)]
@@ -170,13 +170,13 @@ def text(batch: Batch) -> str:
 
 
 def _with_home(command: list[str]) -> str:
-    """The command for a shell, which is to expand only a `~/` at its start."""
+    """Quote a command for a shell, which is to expand only a `~/` at its start."""
     first, *rest = command
     return f"~/{shlex.join([first[2:], *rest])}" if first.startswith("~/") else shlex.join(command)
 
 
 def installing(setup: str, spec: JobSpec, binds: list[str], command: list[str]) -> list[str]:
-    """Run `command` on the login node as a job's worker would be run. With Pyxis only the job itself can."""
+    """Wrap `command` to run on the login node as a worker would. With Pyxis it does nothing, as only a job can."""
     return [
         "bash",
         "-lc",

@@ -88,7 +88,7 @@ class SshBackend(HostBackend):
             )
 
     def _way_to_lead(self, host: Host, lead: dict[str, Any]) -> str:
-        """Hosts need not know each other by the names that this machine has for them."""
+        """Find an address at which `host` reaches the first host. This machine's name for it may not do there."""
         names = [*lead["names"], (self.hosts[0].name or "").rpartition("@")[2]]
         if not (address := self.link(host).ask("reach", names=names, port=lead["port"])):
             raise OptionError(
@@ -134,7 +134,7 @@ class SshBackend(HostBackend):
         return self.link().connect("connect", folder.record.id)
 
     def revive(self, folder: JobFolder) -> bool:
-        """Only a lead that has run has anything to hand over."""
+        """Start a worker that hands over the results, unless the job's lead has never run."""
         look = self._look(folder, 0) if self._handle(folder).exists() else {}
         if not look.get("has_run"):
             return False

@@ -16,7 +16,7 @@ _TOKEN = re.compile(r'//[^\r\n]*|/\*.*?\*/|("(?:\\.|[^"\\])*"|[][{}])', re.DOTAL
 
 
 def workspace(folder: Path) -> Path:
-    """The nearest that VS Code or git knows as a project. In the user's home, .vscode holds extensions."""
+    """Find the nearest folder with `.vscode` or `.git`, but not the user's home, where `.vscode` holds extensions."""
     above = [each for each in (folder, *folder.parents) if each not in (Path.home(), *Path.home().parents)]
     return next((each for each in above if (each / ".vscode").is_dir() or (each / ".git").exists()), folder)
 
@@ -63,7 +63,7 @@ def _with_entry(text: str, entry: dict[str, Any]) -> str:
 
 
 def _tokens(text: str) -> Iterator[tuple[re.Match[str], int]]:
-    """Strings and brackets outside comments, each with the number of brackets around it."""
+    """Yield the strings and brackets outside comments, each with the number of brackets around it."""
     depth = 0
     for token in (each for each in _TOKEN.finditer(text) if each[1]):
         depth -= token[1] in "]}"
@@ -72,7 +72,7 @@ def _tokens(text: str) -> Iterator[tuple[re.Match[str], int]]:
 
 
 def _configurations(text: str) -> tuple[int, list[tuple[int, int]]]:
-    """Where the inside of that list begins, and the spans of its objects."""
+    """Find where the inside of the list "configurations" begins, and the spans of its objects."""
     tokens, previous = _tokens(text), ""
     for token, depth in tokens:
         if (previous, token[1], depth) == ('"configurations"', "[", 1):

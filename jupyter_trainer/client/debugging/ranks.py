@@ -1,4 +1,4 @@
-"""Has a rank of a job start debugpy, and opens the way to it."""
+"""Has a rank of a job start debugpy, and opens a tunnel to it."""
 
 import time
 from contextlib import suppress
@@ -17,7 +17,7 @@ _START_WAIT_S, _ASK_AGAIN_S = 90, 20
 
 
 def open_session(lead: LeadCalls, rank: int | None, local_port: int) -> DebugSession:
-    """This process's one for that rank. It waits for a job that has not started."""
+    """Return this process's debug session for that rank, or open one. This waits for a job that has not started."""
     folder, spec = lead.folder, lead.folder.spec
     if folder.record.work == "command":
         raise TrainerError(

@@ -1,4 +1,4 @@
-"""An open way to a debugpy, with its launch configuration."""
+"""A tunnel to a debugpy, with its launch configuration."""
 
 import base64
 import io
@@ -69,7 +69,7 @@ class DebugSession(Tunnel):
 
 
 def debugpy_for(is_remote: bool) -> dict[str, str]:
-    """This Python's debugpy, as a rank takes it."""
+    """Give a rank this Python's debugpy: as a path for a local job, and as an archive for a remote one."""
     spec = find_spec("debugpy")
     if not spec or not spec.origin:
         raise TrainerError("debugpy is not installed here. Run `pip install debugpy`.")

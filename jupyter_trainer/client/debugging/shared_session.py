@@ -1,4 +1,4 @@
-"""One way to a rank's debugger for all who show it, although the kernel and the server are two processes."""
+"""Lets the kernel and Jupyter's server, which are two processes, share one tunnel to a rank's debugger."""
 
 import json
 from contextlib import suppress
@@ -14,7 +14,7 @@ from . import launch_json
 
 
 def facts_of(job: Job, rank: int | None = None) -> dict[str, Any]:
-    """The facts of the session that a process keeps open for that rank. Failing that, this process opens one."""
+    """Describe the debug session that any process has open for that rank. If there is none, open one."""
     state = job.state()
     if rank is None:
         rank = state.held["rank"] if state.held else job.folder.spec.debug_rank

@@ -1,4 +1,4 @@
-"""Ports of any pod, such as a pipeline's task that we did not start."""
+"""Opens tunnels to any pod, such as a pipeline's task that we did not start."""
 
 import socket
 import threading
@@ -36,7 +36,7 @@ def debug(spec: JobSpec, pod: str, port: int, local_port: int) -> DebugSession:
 
 
 def _cluster(spec: JobSpec) -> ReachesPods:
-    """The chosen backend if it has pods, or else the first that does."""
+    """Return the chosen backend if it has pods, or else the first backend that does."""
     able = dict(backends.each_with(ReachesPods, spec))
     return able.get(spec.backend) or next(iter(able.values()))
 

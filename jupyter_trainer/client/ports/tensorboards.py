@@ -26,7 +26,7 @@ def require() -> None:
 
 
 def serve(folders: Sequence[JobFolder]) -> "TensorBoard":
-    """The one that this process runs for those jobs. It is started if need be."""
+    """Return the TensorBoard that this process runs for those jobs, and start it if need be."""
     require()
     key = frozenset(folder.record.id for folder in folders)
     with _starting:

@@ -37,7 +37,7 @@ class Opened(ABC):
 
     @abstractmethod
     def close(self) -> None:
-        """May be repeated."""
+        """Stop serving the port. This may be repeated."""
 
     def __enter__(self) -> Self:
         return self

@@ -1,4 +1,4 @@
-"""The table of commands: how one is declared, parsed and called."""
+"""Declares, parses and calls the commands."""
 
 import json
 from argparse import Namespace
@@ -125,7 +125,7 @@ def overview() -> str:
 
 
 def run(words: Sequence[str], expand: Callable[[str], str] = str, verbatim: Callable[[str], str] = str) -> Any:
-    """Returns what the cell is to show, if anything."""
+    """Run the command that the words give. Returns what the cell is to show, if anything."""
     if not words or words[0] in ("help", "-h", "--help"):
         return console.answer(overview())
     name = verbatim(words[0])

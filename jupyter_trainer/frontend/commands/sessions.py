@@ -42,7 +42,7 @@ def _values_text(values: list[dict[str, Any]]) -> str:
 
 
 def _kept_text(value: dict[str, Any]) -> str:
-    """The size of a value that cannot travel may be unknown."""
+    """Name a value with its size. One that cannot be pickled may have no known size, and gets its type."""
     return f"{value['name']} ({naturalsize(value['bytes']) if value['bytes'] else value['type']})"
 
 

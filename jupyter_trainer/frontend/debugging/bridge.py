@@ -67,7 +67,7 @@ class Bridge:
         return self.is_attached and self._paused is not None
 
     def attach(self, session: DebugSession, cell_path: str | None) -> None:
-        """`cell_path` is what JupyterLab calls the cell. Without it, Lab opens the job's copy."""
+        """Attach to a job. `cell_path` is JupyterLab's file name for the cell; without it, Lab opens the job's copy."""
         self.detach()
         config, is_ready = session.launch_config, threading.Event()
         config["pathMappings"][0]["localRoot"] = cell_path or str(session.source_path)
@@ -87,7 +87,7 @@ class Bridge:
         job.request("configurationDone").result()
 
     def detach(self) -> None:
-        """The job goes on."""
+        """Detach from the job, which then runs on."""
         job, self._job = self._job, None
         if job:
             with suppress(TimeoutError):  # The connection is closed in any case.
@@ -97,7 +97,7 @@ class Bridge:
             self._hear({"type": "event", "seq": 0, "event": "continued", "body": {"threadId": self._paused}})
 
     def _current_settings(self) -> list[tuple[str, Message]]:
-        """The kernel also knows of breakpoints from before the bridge, though not their conditions."""
+        """List the requests that set the breakpoints. Those from before the bridge lack their conditions."""
         earlier = {
             path: ("setBreakpoints", {"source": {"path": path}, "breakpoints": lines})
             for path, lines in list(self._kernel.debugger.breakpoint_list.items())
@@ -150,7 +150,7 @@ class Bridge:
 
 
 def _in_plain_dap(command: str, arguments: Message) -> tuple[str, Message]:
-    """Jupyter's own requests, in terms that debugpy knows."""
+    """Translate Jupyter's own debug requests into ones that debugpy knows."""
     if command == "richInspectVariables":
         return "evaluate", {
             "expression": arguments["variableName"],

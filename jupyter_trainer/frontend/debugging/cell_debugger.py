@@ -31,7 +31,7 @@ def instructions(facts: dict[str, Any], target: str) -> str:
 
 
 def with_gutter_breakpoints(spec: JobSpec, shell: Any) -> JobSpec:
-    """A plain cell stops at the debugger's breakpoints, so its job waits for them to be set."""
+    """Add `--debug` if JupyterLab's debugger has breakpoints, since the plain cell would stop at them."""
     bridge = Bridge.of(shell)
     is_wanted = bridge and bridge.has_breakpoints and not (spec.background or spec.sweep)
     return replace(spec, debug=True) if is_wanted else spec
@@ -47,7 +47,7 @@ def remember_cell(job: Job, shell: Any) -> None:
 
 
 class Offer:
-    """Call `look` with each new state, and `close` at the end. The slow part runs in a thread."""
+    """Offers a debugger for one job, from a thread. Call `look` with each new state, and `close` at the end."""
 
     def __init__(self, job: Job) -> None:
         self._job, self._cell_path = job, _cell_paths.get(job.folder.record.id)

@@ -14,7 +14,7 @@ from ...runtime.protocol.wire import Message
 
 
 class DapClient:
-    """`on_event` is called from a thread. Every request gets a response: a failed one if the connection ends."""
+    """A connection to a debug adapter, whose end fails all open requests. `on_event` is called from a thread."""
 
     def __init__(self, port: int, on_event: Callable[[Message], None]) -> None:
         self._socket, self._on_event = socket.create_connection((LOOPBACK, port)), on_event
