@@ -31,8 +31,10 @@ class DebugSession(Tunnel):
 
     @property
     def elsewhere(self) -> str:
-        by_ssh = ["ssh", "-N", "-L", f"{self.port}:{LOOPBACK}:{self.port}", socket.gethostname()]
-        return shlex.join(self.command or by_ssh)
+        """The command line that lets an editor on another machine attach."""
+        if self.command:
+            return shlex.join(self.command)
+        return f"ssh -N -L {self.port}:{LOOPBACK}:{self.port} {shlex.quote(socket.gethostname())}"
 
     @property
     def url(self) -> str:
