@@ -78,7 +78,7 @@ class JobIndex:
         runs = []
         for name, job_id in references:
             with suppress(JobNotFoundError), self._lock:  # It has been deleted.
-                home.exactly(name, job_id)
+                home.exactly(name, job_id)  # This raises also for a job whose run is cached.
                 runs.append(self._run_of(name, job_id))
         return runs
 
