@@ -1,5 +1,6 @@
 """The server extension's routes, with no browser."""
 
+import json
 import re
 
 import pytest
@@ -57,6 +58,25 @@ def test_routes_take_only_the_exact_names_of_jobs(cli, new_server, home):
     server.call("jobs/run", "DELETE")
     server.call("jobs/run-2/stop", "POST")
     assert [(job["name"], job["status"]) for job in server.call("jobs")["jobs"]] == [("run-2", "Stopped")]
+
+
+def test_comparison_drops_a_deleted_job_and_tells_it_from_the_next_of_its_name(cli, new_server):
+    server = new_server()
+
+    def compared(jobs):
+        login = {"Authorization": f"token {server.token}"}
+        _, body = fetch(f"{server.url}jupyter-trainer/comparison", "POST", login, json.dumps(jobs).encode())
+        return [run["id"] for run in json.loads(body)["runs"]]
+
+    cli("submit", "--name", "run", "true")
+    (first,) = server.call("jobs")["jobs"]
+    assert compared([first]) == compared([first]) == [first["id"]]
+    server.call("jobs/run", "DELETE")
+    cli("submit", "--name", "run", "true")
+    (second,) = server.call("jobs")["jobs"]
+    assert compared([first, second]) == [second["id"]]
+    assert server.call("jobs/run")["id"] == second["id"]
+    assert server.call("discovery", "POST") == {}
 
 
 @pytest.mark.backends("docker", "kubernetes")
