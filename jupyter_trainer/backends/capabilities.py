@@ -18,21 +18,15 @@ class Introduces(Protocol):
 class DiscoveredJob:
     id: str
     record: Callable[[], tuple[Record, bytes] | None]
-    """Fetches its record and its secret, if they are there."""
+    """This fetches the job's record and secret, if they are there."""
     note_in: Callable[[JobFolder], None]
-    """Writes what the backend needs to find it again."""
+    """This writes into a new job folder what the backend needs to find the job again."""
 
 
 @runtime_checkable
 class IsConfigured(Protocol):
     def is_configured(self) -> bool:
-        """Tell, without asking it, whether this machine knows a place to look. The sidebar then shows its GPUs."""
-
-
-@runtime_checkable
-class Discovers(IsConfigured, Protocol):
-    def discover(self, name: str | None = None) -> list[DiscoveredJob]:
-        """Find the user's jobs, whichever machine they were submitted from; and the job `name`, whoever's it is."""
+        """Tell, without any request, whether a cluster or host is set up here. The sidebar then shows its GPUs."""
 
 
 @runtime_checkable
@@ -52,6 +46,9 @@ class StartsSweeps(Protocol):
 
 @runtime_checkable
 class ReachesPods(Protocol):
+    def place(self) -> str:
+        """Name the cluster and the namespace in which pods are now looked for."""
+
     def find_pod(self, name: str) -> list[str]:
         """Check that a pod that is not ours can be reached. Returns the options that find it again."""
 
@@ -65,9 +62,3 @@ class Runtime:
 
     name: str
     kind: str = "ClusterTrainingRuntime"
-
-
-@runtime_checkable
-class HasRuntimes(Protocol):
-    def runtimes(self) -> list[Runtime]:
-        """List those that `--runtime` can name."""

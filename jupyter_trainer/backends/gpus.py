@@ -11,7 +11,7 @@ from typing import Any
 from ..errors import TrainerError
 from ..runtime import driver
 from ..runtime.worker.usage import is_visible
-from .capacity import Capacity, Device, GpuCount, Machine
+from .capacity import Capacity, Device, Machine
 
 
 @dataclass(frozen=True)
@@ -101,24 +101,22 @@ def _users(gpu: Gpu, claimed: dict[int, str], but: int = 0) -> list[str]:
 
 
 def capacity(claimed: dict[int, str]) -> Capacity:
-    """A GPU is allocated if a job has claimed it, or any process computes on it."""
+    """Count this machine's GPUs. One is allocated if a job has claimed it, or any process computes on it."""
     machine, notes = Machine(socket.gethostname(), "127.0.0.1", "local"), []
     try:
         gpus = visible_gpus()
     except NoDriverError as error:
         gpus, notes = [], [f"No GPU: {error}."]
-    for gpu in gpus:
-        users = _users(gpu, claimed)
-        machine.devices.append(Device(gpu.index, gpu.model, gpu.memory_used, gpu.memory_total, gpu.load, users))
-    if gpus:
-        busy = sum(bool(device.users) for device in machine.devices)
-        machine.gpu_model = ", ".join(dict.fromkeys(gpu.model for gpu in gpus))
-        machine.pools.append(GpuCount("nvidia.com/gpu", len(gpus), busy, len(gpus) - busy))
+    devices = [
+        Device(gpu.index, gpu.model, gpu.memory_used, gpu.memory_total, gpu.load, _users(gpu, claimed)) for gpu in gpus
+    ]
+    if devices:
+        machine.set_devices(devices)
     return Capacity("This machine", [machine], notes)
 
 
 def _kernels_id(gpus: list[Gpu]) -> int:
-    """This process's id as the driver has it. In a container, older drivers give the host's ids."""
+    """Find this process's id as the driver lists it. In a container, older drivers give the host's ids."""
     if any(os.getpid() in gpu.processes for gpu in gpus):
         return os.getpid()
     own = tuple(map(driver.uuid_of, driver.devices_in_use()))
@@ -127,7 +125,7 @@ def _kernels_id(gpus: list[Gpu]) -> int:
 
 
 def pick(nodes: int, per_node: int, claimed: dict[int, str]) -> list[Gpu]:
-    """Free GPUs. `claimed` maps those of other jobs to their holder, as in "job exp".
+    """Choose free GPUs. `claimed` maps those of other jobs to their holder, as in "job exp".
 
     A GPU that only this kernel uses counts as free, and is taken last.
     """

@@ -7,7 +7,7 @@ from typing import Any
 from filelock import FileLock
 
 from .. import backends, console
-from ..backends.capabilities import DiscoveredJob, Discovers
+from ..backends.capabilities import DiscoveredJob, IsConfigured
 from ..errors import JobNotFoundError, TrainerError
 from ..jobs import home
 from ..jobs.diagnostics import catching_faults
@@ -37,8 +37,9 @@ def all_jobs(options: dict[str, Any], backend: str | None) -> list[Job]:
 
 
 def find_job(name: str | None, options: dict[str, Any], *, of_anyone: bool = False, is_strict: bool = False) -> Job:
-    """`of_anyone` is for a user whose notebook has another account on the cluster than their laptop.
+    """Find a job by its name, or the latest, here or on a cluster.
 
+    `of_anyone` is for a user whose notebook has another account on the cluster than their laptop.
     A command that destroys something `is_strict`, as `home.find` explains.
     """
     with suppress(JobNotFoundError):  # It may be another machine's.
@@ -48,7 +49,7 @@ def find_job(name: str | None, options: dict[str, Any], *, of_anyone: bool = Fal
 
 
 def find_jobs(names: list[str], options: dict[str, Any]) -> list[Job]:
-    """Beside "run-2", "run" means the first of that name, as `list` has it, and not the latest."""
+    """Find several jobs. Beside "run-2", "run" means the first of that name, as in `list`, and not the latest."""
     jobs = [find_job(name, options) for name in names]
     return [
         find_job(f"{name}-1", {}) if jobs.count(job) > 1 and job.name != name == job.folder.record.family else job
@@ -56,20 +57,19 @@ def find_jobs(names: list[str], options: dict[str, Any]) -> list[Job]:
     ]
 
 
-def discover(options: dict[str, Any], backend: str | None = None, job_name: str | None = None) -> list[str]:
-    """Give each job that a backend finds a folder here. Returns the names of the backends that can find any."""
-    spec, able = config.resolve(options), []
-    for name, finder in backends.each_with(Discovers, spec):
-        able.append(name)
+def discover(options: dict[str, Any], backend: str | None = None, job_name: str | None = None) -> None:
+    """Give each job that a backend finds a folder here."""
+    spec = config.resolve(options)
+    for name, finder in backends.each_with(IsConfigured, spec):
+        assert isinstance(finder, backends.Backend)
         try:
             with catching_faults():
                 if backends.covers(backend, name) and finder.is_configured():
                     _adopt(finder.discover(job_name))
         except TrainerError as error:
             # Many who never train on a cluster have a kubeconfig.
-            if spec.backend == name or options.keys() & backends.backend_class(name).honours & names_in("Where"):
+            if spec.backend == name or options.keys() & finder.honours & names_in("Where"):
                 console.warn(f"Jobs from other machines are not shown. {error}")
-    return able
 
 
 def _adopt(discovered: list[DiscoveredJob]) -> None:

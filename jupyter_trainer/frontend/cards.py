@@ -13,7 +13,7 @@ from typing import Any
 
 from .. import console
 from ..backends import backend_of
-from ..client.debugging import offers
+from ..client.debugging import shared_session
 from ..client.job import Job
 from ..client.ports import tensorboards
 from ..errors import JobNotFoundError, TrainerError
@@ -40,7 +40,7 @@ def show(job: Job) -> None:
 
 
 def pull_for_button(name: str, job_id: str) -> None:
-    """What JupyterLab's Pull has a kernel run. It prints what there is to say."""
+    """Pull a job and print the notes about it. JupyterLab's Pull button has a kernel run this."""
     folder = home.exactly(name, job_id)
     with console.collected() as said:
         Job(folder).pull()
@@ -62,7 +62,7 @@ def is_over_at_once(job: Job) -> bool:
 
 
 class Card:
-    """Shown when made. While it `is_awaited`, its cell shows the job's output, and the kernel hears no clicks."""
+    """A job's card, shown when made. While it `is_awaited`, its cell shows the output and the kernel hears no click."""
 
     def __init__(self, job: Job, *, is_awaited: bool, has_widget: bool = True) -> None:
         self._job, self._view, self._is_awaited = job, JobView(job), is_awaited
@@ -79,14 +79,14 @@ class Card:
                 "pull": job.pull,
                 "tensorboard": lambda: {"port": job.tensorboard().port},
                 "continue": job.resume,
-                "debug": lambda: offers.facts_of(job),
-                "vscode": lambda: {"path": str(offers.add_to_vscode(job))},
+                "debug": lambda: shared_session.facts_of(job),
+                "vscode": lambda: {"path": str(shared_session.add_to_vscode(job))},
             }
             self._widget = Widget("card", dict(self._facts()), actions)
             self._widget.show()
 
     def keep_live(self) -> None:
-        """Go on in a thread until the job ends. Its displays stay with this cell."""
+        """Update the card from a thread until the job ends. Its displays stay with this cell."""
         state = self._job.state()
         if not self._is_awaited:
             self._describe(state)
@@ -96,7 +96,7 @@ class Card:
             console.start_thread(self._push_until_over, name="card")
 
     def report(self, state: State) -> None:
-        """The state of a job that has not ended."""
+        """Show the state of a job that has not ended."""
         if not self._is_cleared:
             text = self._headline(state) + (f": {state.reason}" if state.reason else "")
             self._line.show_status(text, self._html(text))

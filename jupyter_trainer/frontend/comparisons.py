@@ -3,7 +3,6 @@
 import json
 import time
 from collections.abc import Sequence
-from functools import partial
 from html import escape
 from typing import Any
 
@@ -95,7 +94,7 @@ class Board:
             time.sleep(max(_REFRESH_S, 2 * (time.monotonic() - began)))
 
     def refresh(self, *, lasting: bool = False) -> bool:
-        """Returns whether all runs have ended."""
+        """Update the comparison once. Returns whether all runs have ended."""
         facts: dict[str, Any] = facts_of(self._runs) | {"title": self._title}
         rows = facts["runs"]
         has_ended = all(row["status"].is_final for row in rows)
@@ -115,6 +114,5 @@ class Board:
         elif console.has_front_end():
             from .widgets import Widget
 
-            actions = {f"pull {run.job.name}": partial(Job.pull, run.job) for run in self._runs}
-            self._widget = Widget("runs", facts, dict(actions))
+            self._widget = Widget("runs", facts, {f"pull {run.job.name}": run.job.pull for run in self._runs})
             self._widget.show()

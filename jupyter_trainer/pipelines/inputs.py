@@ -5,7 +5,7 @@ import builtins
 import inspect
 import io
 import pickle
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
 from types import FunctionType
 from typing import Any
@@ -28,7 +28,7 @@ _LONGEST_LITERAL = 2000
 
 
 class Inputs:
-    """Raises `TrainerError`, naming the variable, for one that cannot be written down."""
+    """A job's inputs, sorted by how they are written. Raises `TrainerError` for a variable that cannot be exported."""
 
     def __init__(self, folder: JobFolder, trial: dict[str, int], parameters: Sequence[str], is_lazy: bool) -> None:
         """`is_lazy` is whether annotations are left unevaluated."""
@@ -88,7 +88,7 @@ class Inputs:
             self.pickled[name] = value
 
     def _is_shared(self, name: str, value: Any) -> bool:
-        """Whether part of it is also reached another way, which its `repr` would not say."""
+        """Tell whether part of a value is also reached from another variable, which its `repr` would not show."""
         walker = Walker(self.values)
         parts = {id(part) for part, _ in walker.walk(value) if isinstance(part, (list, dict, set))}
         others = ((each, other) for each, other in self._own.items() if each != name and not is_definition(other))
@@ -186,7 +186,7 @@ def _corrections(name: str, value: Any, text: str) -> Iterator[str]:
                 yield f"{name}.{key} = {held!r}"
 
 
-def _bound(nodes: list[ast.AST]) -> set[str]:
+def _bound(nodes: Iterable[ast.AST]) -> set[str]:
     return {node.id for node in nodes if isinstance(node, ast.Name) and isinstance(node.ctx, ast.Store)}
 
 
@@ -198,7 +198,7 @@ def _is_literal(value: Any) -> bool:
 
 
 def _alike(copy: Any, value: Any) -> bool:
-    """Equal in types too, as a subclass may print like its base."""
+    """Compare two values and their types, as a subclass may print like its base."""
     if type(copy) is not type(value):
         return False
     if isinstance(value, dict):
@@ -207,12 +207,11 @@ def _alike(copy: Any, value: Any) -> bool:
 
 
 def _needed_at_once(node: ast.AST, is_lazy: bool, own: frozenset[str] = frozenset()) -> Iterator[str]:
-    """The names that it reads outside the bodies of functions."""
+    """Yield the names that a statement reads outside the bodies of functions."""
     if isinstance(node, ast.Name) and isinstance(node.ctx, ast.Load) and node.id not in own:
         yield node.id
     if isinstance(node, (ast.ClassDef, ast.ListComp, ast.DictComp, ast.SetComp, ast.GeneratorExp)):
-        bound = (each for each in ast.walk(node) if isinstance(each, ast.Name) and isinstance(each.ctx, ast.Store))
-        own |= {each.id for each in bound} | {each.name for each in getattr(node, "body", ()) if hasattr(each, "name")}
+        own |= _bound(ast.walk(node)) | {each.name for each in getattr(node, "body", ()) if hasattr(each, "name")}
     for field, value in ast.iter_fields(node):
         is_body = field == "body" and isinstance(node, (ast.FunctionDef, ast.AsyncFunctionDef, ast.Lambda))
         if not is_body and not (is_lazy and field in ("annotation", "returns")):

@@ -3,9 +3,9 @@
 import logging
 import threading
 import time
-from collections import OrderedDict
 from collections.abc import Iterator
 from contextlib import suppress
+from functools import lru_cache
 from itertools import count
 from pathlib import Path
 from typing import Any
@@ -28,17 +28,17 @@ _ROUNDS_PER_SURVEY = 15
 
 
 class JobIndex:
-    """May be asked from any thread."""
+    """The server's cached summaries, views and runs of the stored jobs. It may be asked from any thread."""
 
     def __init__(self, log: logging.Logger) -> None:
         self._log = log
         self._ended: dict[Path, tuple[int, dict[str, Any]]] = {}
-        self._views: OrderedDict[tuple[str, str], JobView] = OrderedDict()
-        self._runs: dict[tuple[str, str], Run] = {}
+        self._view_of = lru_cache(_VIEWS)(lambda name, job_id: JobView(Job(home.exactly(name, job_id))))
+        self._run_of = lru_cache(_RUNS)(lambda name, job_id: Run(Job(home.exactly(name, job_id))))
         self._lock = threading.Lock()
 
     def start(self) -> None:
-        """Looking at a job follows it unless someone does, so this takes over those whose kernel has died."""
+        """Look at all jobs from a thread. A look supervises a job that nobody does, as when its kernel has died."""
         threading.Thread(target=self._look_for_ever, name="jupyter-trainer", daemon=True).start()
 
     def _look_for_ever(self) -> None:
@@ -55,7 +55,7 @@ class JobIndex:
             time.sleep(_ROUND_S)
 
     def summaries(self) -> list[dict[str, Any]]:
-        """Newest first. A job that cannot be read is left out; `list` says why."""
+        """Summarize all jobs, newest first. A job that cannot be read is left out; `list` says why."""
         return sorted(self._each_summary(), key=lambda each: each["created_s"], reverse=True)
 
     def _each_summary(self) -> Iterator[dict[str, Any]]:
@@ -76,22 +76,14 @@ class JobIndex:
     def runs(self, references: list[tuple[str, str]]) -> list[Run]:
         """Find the runs of the jobs with these names and ids that still exist."""
         runs = []
-        for key in references:
+        for name, job_id in references:
             with suppress(JobNotFoundError), self._lock:  # It has been deleted.
-                folder = home.exactly(*key)
-                self._runs[key] = self._runs.pop(key) if key in self._runs else Run(Job(folder))
-                runs.append(self._runs[key])
-                if len(self._runs) > _RUNS:
-                    del self._runs[next(iter(self._runs))]
+                home.exactly(name, job_id)  # This raises also for a job whose run is cached.
+                runs.append(self._run_of(name, job_id))
         return runs
 
     def view(self, name: str, job_id: str | None = None) -> JobView:
-        """`job_id` tells a job from a later one that has taken its name."""
+        """Return a job's view. `job_id` tells the job from a later one that has taken its name."""
         folder = home.exactly(name, job_id)
-        key = (name, folder.record.id)
         with self._lock:
-            view = self._views[key] = self._views.get(key) or JobView(Job(folder))
-            self._views.move_to_end(key)
-            if len(self._views) > _VIEWS:
-                self._views.popitem(last=False)
-        return view
+            return self._view_of(name, folder.record.id)

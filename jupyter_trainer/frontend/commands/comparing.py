@@ -1,6 +1,5 @@
 """The commands that compare jobs, and hand them to someone else."""
 
-import json
 import os
 from pathlib import Path
 
@@ -13,7 +12,7 @@ from ...client.registry import find_jobs, stored_jobs
 from ...client.results import saved_jobs
 from ...errors import JobNotFoundError
 from ..comparisons import Board, text_of
-from .table import Call, command
+from .dispatch import Call, command
 
 _RECENT = 10
 
@@ -26,7 +25,7 @@ def _compare(call: Call) -> None:
     if console.shell() and not call.arguments.json:
         return Board("Comparison", jobs, "answer").show()
     rows = comparison.compare([comparison.Run(job) for job in jobs])
-    return console.answer(json.dumps(rows, indent=2) if call.arguments.json else text_of(rows))
+    return call.answer(rows, lambda: text_of(rows))
 
 
 def _recent() -> list[Job]:

@@ -9,7 +9,7 @@ from html import escape
 from typing import Any
 
 from ... import console
-from ...client.debugging import offers
+from ...client.debugging import shared_session
 from ...client.job import Job
 from ...errors import TrainerError
 from ...options.spec import JobSpec
@@ -31,7 +31,7 @@ def instructions(facts: dict[str, Any], target: str) -> str:
 
 
 def with_gutter_breakpoints(spec: JobSpec, shell: Any) -> JobSpec:
-    """A plain cell stops at the debugger's breakpoints, so its job waits for them to be set."""
+    """Add `--debug` if JupyterLab's debugger has breakpoints, since the plain cell would stop at them."""
     bridge = Bridge.of(shell)
     is_wanted = bridge and bridge.has_breakpoints and not (spec.background or spec.sweep)
     return replace(spec, debug=True) if is_wanted else spec
@@ -47,7 +47,7 @@ def remember_cell(job: Job, shell: Any) -> None:
 
 
 class Offer:
-    """Call `look` with each new state, and `close` at the end. The slow part runs in a thread."""
+    """Offers a debugger for one job, from a thread. Call `look` with each new state, and `close` at the end."""
 
     def __init__(self, job: Job) -> None:
         self._job, self._cell_path = job, _cell_paths.get(job.folder.record.id)
@@ -68,10 +68,11 @@ class Offer:
             else:
                 is_wanted = held is not None or bridge.has_breakpoints
             if is_wanted:
-                self._start(self._attach, self._job.folder.spec.debug_rank if held is None else held)
+                rank = self._job.folder.spec.debug_rank if held is None else held
+                self._worker = console.start_thread(self._attach, rank)
         elif held not in (None, self._offered_rank):
             self._offered_rank = held
-            self._start(self._describe, held)
+            self._worker = console.start_thread(self._describe, held)
 
     def close(self) -> None:
         if self._worker:
@@ -79,9 +80,6 @@ class Offer:
         if self._bridge:
             self._bridge.detach()
         self._text.show("")
-
-    def _start(self, work: Any, rank: int | None) -> None:
-        self._worker = console.start_thread(work, rank)
 
     def _attach(self, rank: int) -> None:
         assert self._bridge
@@ -99,7 +97,7 @@ class Offer:
 
     def _describe(self, rank: int) -> None:
         try:
-            facts = offers.facts_of(self._job, rank)
+            facts = shared_session.facts_of(self._job, rank)
         except (TrainerError, OSError) as error:
             self._warn(error)
         else:
