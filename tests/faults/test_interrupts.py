@@ -45,6 +45,7 @@ class Scene:
             yield rng.choice(["", "", "--nodes 2", "--keep-warm 1m"]), length_s * rng.random() ** 3, rng.random() / 20
 
     def check_and_clean(self, about, *, reasons):
+        ours = {job.folder.record.id for job in stored_jobs()}
         for job in stored_jobs():
             status, log = job.wait(90), job.logs()
             if status == "Complete":
@@ -53,7 +54,8 @@ class Scene:
                 assert any(words in f"{status}: {job.state().reason}" for words in reasons), (about, job.state())
         self._cli("clean", "--all")
         eventually(lambda: not self._remains())
-        assert json.loads(self._cli("list", "--json")) == []
+        # On a cluster, `list` also finds the jobs of other tests.
+        assert ours.isdisjoint(row["id"] for row in json.loads(self._cli("list", "--json")))
 
     def _remains(self):
         folders = [
