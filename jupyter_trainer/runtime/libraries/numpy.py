@@ -11,7 +11,17 @@ def _read_generator(random: Any) -> list[Any]:
 
 
 def _read_printing(numpy: Any) -> dict[str, Any]:
-    return {key: value for key, value in numpy.get_printoptions().items() if isinstance(value, (int, str))}
+    return {key: value for key, value in numpy.get_printoptions().items() if isinstance(value, (int, float, str))}
+
+
+def _write_printing(numpy: Any, options: dict[str, Any]) -> None:
+    """Set the options, and keep the formatter, which each call would otherwise reset."""
+    numpy.set_printoptions(**options, formatter=_read_formatter(numpy))
+
+
+def _read_formatter(numpy: Any) -> Any:
+    """The formatter is a setting of its own, as it may not pickle, and the other options must travel all the same."""
+    return numpy.get_printoptions()["formatter"]
 
 
 LIBRARY = Library(
@@ -19,8 +29,9 @@ LIBRARY = Library(
         "numpy random": Setting(
             "numpy.random", _read_generator, lambda random, state: random.set_state(tuple(state)), comes_back=True
         ),
-        "numpy printing": Setting(
-            "numpy", _read_printing, lambda numpy, options: numpy.set_printoptions(**options), comes_back=True
+        "numpy printing": Setting("numpy", _read_printing, _write_printing, comes_back=True),
+        "numpy's formatter": Setting(
+            "numpy", _read_formatter, lambda m, formats: m.set_printoptions(formatter=formats), comes_back=True
         ),
         "numpy errors": Setting("numpy", lambda m: m.geterr(), lambda m, modes: m.seterr(**modes), comes_back=True),
     },

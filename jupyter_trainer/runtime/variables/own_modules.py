@@ -37,6 +37,10 @@ Look = tuple[Any, Any]
 """A value, and what tells whether its contents have changed."""
 
 
+class Deleted:
+    """This class travels as the value of a global that has been deleted."""
+
+
 @dataclass
 class _Import:
     module: ModuleType
@@ -89,9 +93,9 @@ def _current() -> list[_Import]:
 
 
 def _globals_of(module: ModuleType) -> Iterator[tuple[str, Any]]:
-    """Yield a module's globals and its classes' attributes, but not Python's own, nor a package's submodules."""
+    """Yield a module's globals and its classes' attributes, but not Python's own."""
     for name, value in list(vars(module).items()):
-        if name.startswith("__") or issubclass(type(value), ModuleType):
+        if name.startswith("__"):
             continue
         yield name, value
         if issubclass(type(value), type) and value.__module__ == module.__name__:
@@ -175,11 +179,21 @@ def changes(modules: Iterable[str]) -> dict[str, Any]:
     """Return the globals of those modules that differ from what the import left, as variables."""
     found = {}
     for name in modules:
-        looks = _imports[name].looks
-        for path, value in _globals_of(_imports[name].module):
-            if path not in looks or looks[path][0] is not value or looks[path][1] != _contents_of(value):
+        looks, now = _imports[name].looks, dict(_globals_of(_imports[name].module))
+        for path in looks:
+            cls = path.rpartition(".")[0]
+            if path not in now and (not cls or now.get(cls) is looks[cls][0]):
+                found[variable_for(name, path)] = Deleted
+        for path, value in now.items():
+            if _has_changed(looks.get(path), value):
                 found[variable_for(name, path)] = value
     return found
+
+
+def _has_changed(look: Look | None, value: Any) -> bool:
+    if look is None:  # A package gains each submodule that is imported, and the other side imports its own.
+        return not issubclass(type(value), ModuleType)
+    return look[0] is not value or look[1] != _contents_of(value)
 
 
 def variable_for(module: str, path: str) -> str:
@@ -247,7 +261,10 @@ def _put(path: str, value: Any, in_place: bool, module: ModuleType) -> None:
     for inner in owners:
         owner = getattr(owner, inner, None)
     old: Any = getattr(owner, name, None) if in_place else None
-    if isinstance(owner, dict):
+    if value is Deleted:
+        with suppress(AttributeError):  # This side has never had it.
+            delattr(owner, name)
+    elif isinstance(owner, dict):
         owner[name] = value
     elif in_place and old is not value and type(old) is type(value) and type(old) in (list, dict, set):
         old.clear()

@@ -75,8 +75,8 @@ class _Fingerprints(Outbound):
 
 class _TextHashingPickler(Pickler):
     def persistent_id(self, obj: Any) -> Any:
-        # Equal strings pickle differently by whether they are one object.
-        return hash(obj) if type(obj) in (str, bytes) else super().persistent_id(obj)
+        # Equal strings pickle differently by whether they are one object. A text alone has the hash of its bytes.
+        return hash((type(obj), obj)) if type(obj) in (str, bytes) else super().persistent_id(obj)
 
 
 class _Snapshot(ABC):
