@@ -5,7 +5,7 @@
 2. Arrays and tensors leave the pickle as address ranges. Overlapping ranges form a *block* (`memory`), which the
    `store` keeps in chunks. Functions arrive bound to the other side's namespace.
 3. `unpacking` loads the parts. One that fails is loaded with gaps, and only values that reach a gap are lost.
-4. Before the cell runs, `tracking` takes a snapshot of every object received, one level deep.
+4. Before the cell runs, `tracking` takes `snapshots` of every object received, one level deep.
 5. The `reply` has the new variables, a `Patch` for each object that differs, and the chunks that have changed.
 6. The notebook decodes everything first. It then writes memory, attributes, containers, and `__setstate__` last.
    `pull` does the same to a fresh load of the inputs.

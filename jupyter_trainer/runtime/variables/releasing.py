@@ -15,8 +15,9 @@ from .bulk import without_collecting
 from .holders import Graph, Pins
 from .ledger import Ledger
 from .memory import Block, Piece
+from .snapshots import GONE
 from .store import Store
-from .tracking import GONE, Tracker
+from .tracking import Tracker
 
 
 @dataclass(eq=False)
