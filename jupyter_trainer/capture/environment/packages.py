@@ -9,6 +9,7 @@ from importlib import metadata
 
 from ...runtime import libraries
 
+_NOT_PACKAGES = {*sys.stdlib_module_names, "__main__", "jupyter_trainer"}
 _LARGE_LIBRARIES = {
     *("accelerate", "datasets", "jax", "keras", "lightgbm", "lightning", "matplotlib", "mlflow", "optuna", "pandas"),
     *("peft", "scipy", "seaborn", "sklearn", "tensorflow", "torch", "torchvision", "tqdm", "transformers", "wandb"),
@@ -28,7 +29,7 @@ def distributions(modules: Iterable[str], requirements: str) -> list[str]:
     """
     from packaging.utils import canonicalize_name
 
-    needed = set(modules) - set(sys.stdlib_module_names) - {"__main__", "jupyter_trainer", "cloudpickle"}
+    needed = set(modules) - _NOT_PACKAGES - {"cloudpickle"}
     if not needed:
         return []
     chosen = {canonicalize_name(name) for name in re.findall(r"^[A-Za-z0-9][\w.-]*", requirements, re.MULTILINE)}
@@ -46,13 +47,13 @@ def extends(module: str, libraries: set[str]) -> bool:
 
     Nearly everything names NumPy, so that does not count; nor is a well-known library a plug-in.
     """
-    hosts = libraries - set(sys.stdlib_module_names) - {"__main__", "jupyter_trainer", "numpy"}
+    hosts = libraries - _NOT_PACKAGES - {"numpy"}
     return bool(hosts) and module not in _LARGE_LIBRARIES and _requires({module}, hosts)
 
 
 def is_required_by(module: str, libraries: set[str]) -> bool:
     """Tell whether the distribution of one of those names that top-level module's, if only for an extra."""
-    users = libraries - set(sys.stdlib_module_names) - {"__main__", "jupyter_trainer"}
+    users = libraries - _NOT_PACKAGES
     return bool(users) and _requires(users, {module})
 
 

@@ -10,11 +10,9 @@ from importlib.util import find_spec
 from pathlib import Path
 
 from ...runtime.worker.preloading import LIBRARIES
-from ..files.modules import find_modules
+from ..files.modules import MOST_FILES, find_modules
 from ..inputs.payload import Payload
 
-_MOST_FILES = 300
-"""Of the user's own. More would take longer to read than preloading saves."""
 _PLAIN_READ = r"\.get\(|\.copy\(|\[[^\]\n]*\](?!\s*[+|]?=[^=])"
 _WRITES_ENVIRONMENT = re.compile(
     rf"putenv|unsetenv|load_dotenv|(%|magic\(')(set_)?env\b"
@@ -27,12 +25,12 @@ _PLAINLY_WRITES = re.compile(r"putenv|environ(\[[^\]\n]*\]\s*=[^=]|\.setdefault|
 def preloads(payload: Payload) -> tuple[list[str], str]:
     """Return the modules to preload, or none and the reason. Libraries read the environment as they are imported."""
     named = {*payload.packer.modules, *payload.needs.imports, *payload.submodules, *_from_imports(payload.source.tree)}
-    modules = find_modules(Path.cwd(), {name.partition(":")[0] for name in named}, [], _MOST_FILES)
+    modules = find_modules(Path.cwd(), {name.partition(":")[0] for name in named}, [], MOST_FILES)
     libraries = modules.installed & LIBRARIES
     if not libraries:
         return [], ""
-    if len(modules.sources) > _MOST_FILES:
-        return [], f"the job has over {_MOST_FILES} files of its own"
+    if len(modules.sources) > MOST_FILES:  # More would take longer to read than preloading saves.
+        return [], f"the job has over {MOST_FILES} files of its own"
     writers = ["the cell or a helper"] if _writes_environment(payload) else []
     writers += [path.name for path in modules.sources if _WRITES_ENVIRONMENT.search(_text_of(path))]
     writers += [name for name in modules.installed - LIBRARIES if _PLAINLY_WRITES.search(_text_of(_first_file(name)))]

@@ -12,20 +12,18 @@ from collections.abc import Collection, Container, Iterable, Iterator
 from dataclasses import dataclass, field
 from itertools import chain, islice, zip_longest
 from pathlib import Path, PurePath
-from types import FrameType, ModuleType
 from typing import Any
 
 from ...runtime.imports import loaded
 from ...runtime.libraries import datasets
 from ...runtime.variables.bulk import of_classes, without_collecting
-from ...runtime.variables.references import Walker, attributes
+from ...runtime.variables.references import LEAVES, Walker, attributes
 from .path_expressions import LONGEST_PATH
 
 _FEW = 64
 """A column of up to this many texts may be a choice of names, such as splits, of which only some exist."""
 _MOST_FIELDS = 1000
 """A dict with more keys is a table, and no record."""
-_LEAVES = {int, float, complex, bool, str, bytes, type(None), FrameType, ModuleType}
 _AMONG_PATHS = {"", ".", "..", "./", "../", "-", "--"}
 
 
@@ -92,7 +90,7 @@ def in_values(values: Iterable[Any], namespace: dict[str, Any]) -> HeldTexts:
             classes = set(map(type, column))
             if str in classes:
                 found.add(column)
-            for cls, objects in _unseen_by_class(column, seen).items() if classes - _LEAVES else ():
+            for cls, objects in _unseen_by_class(column, seen).items() if classes - LEAVES else ():
                 seen |= objects
                 if issubclass(cls, PurePath):
                     found.paths.update(map(str, objects.values()))
@@ -113,7 +111,7 @@ def in_values(values: Iterable[Any], namespace: dict[str, Any]) -> HeldTexts:
 def _unseen_by_class(column: Iterable[Any], seen: Container[int]) -> dict[type, dict[int, Any]]:
     found: dict[type, dict[int, Any]] = defaultdict(dict)
     for each in column:
-        if type(each) not in _LEAVES and id(each) not in seen:
+        if type(each) not in LEAVES and id(each) not in seen:
             found[type(each)][id(each)] = each
     return found
 
@@ -125,7 +123,7 @@ def _columns_of_dicts(dicts: Collection[dict[Any, Any]]) -> Iterator[Collection[
         for key, value in dict.items(each):
             fields[key if is_record and type(key) is str else None].append(value)
     yield from fields.values()
-    yield of_classes(list(chain.from_iterable(map(dict.keys, dicts))), lambda cls: cls not in _LEAVES)
+    yield of_classes(list(chain.from_iterable(map(dict.keys, dicts))), lambda cls: cls not in LEAVES)
     subclassed = [each for each in dicts if type(each) is not dict]
     yield [attributes(each) for each in subclassed] + [type(each) for each in subclassed]
 

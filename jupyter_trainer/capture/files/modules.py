@@ -14,6 +14,8 @@ from ...runtime.folder.plan import OUTSIDE_MODULES
 from . import data_texts
 from .path_expressions import NamedPaths, named_in
 
+MOST_FILES = 300
+"""The most files of the user's own to read where only a job's settings or its preloads depend on them."""
 _NEVER_SENT = {*sys.stdlib_module_names, "__main__", "jupyter_trainer"}
 _INSTALLED = {"site-packages", "dist-packages"}
 _DATA_FILE_BYTES = 1_000_000

@@ -234,7 +234,7 @@ class FileSearch:
             if not project.is_above(text, self.here) and not is_covered(os.path.normpath(text))
         }
         found.modules = {path: name for path, name in modules.sources.items() if travels(name)}
-        named = set(_named(self._texts(modules, root), found)) | found.included
+        named = set(_named(self._texts(modules), found)) | found.included
         under_root, here = os.path.join(root, ""), os.path.join(self.here, "")
         named = {path for path in named - set(map(str, found.modules)) if path.startswith(under_root)}
         for path in sorted(named):
@@ -245,7 +245,7 @@ class FileSearch:
         found.looks_up = bool(inside) or not all(path.startswith(here) for path in (*named, *map(str, found.folders)))
         return found
 
-    def _texts(self, modules: Modules, root: Path) -> set[str]:
+    def _texts(self, modules: Modules) -> set[str]:
         """All that may name a file. A folder above the notebook's is not sent, but names are looked for in it."""
         said = self.mentions
         paths, endings = said.paths.whole | modules.paths.whole, said.paths.endings | modules.paths.endings

@@ -20,7 +20,7 @@ from ...runtime.variables.bulk import of_classes
 from ...runtime.variables.definitions import is_definition, is_import
 from ...runtime.variables.inputs import Needs
 from ...runtime.variables.packing import Packer
-from ...runtime.variables.singletons import is_of_a_module
+from ...runtime.variables.singletons import reduce_global
 from ..environment import packages
 from ..results import stale_settings
 from . import history, module_settings
@@ -154,7 +154,7 @@ class LibrarySettings:
             uses = [use for use in self._own if path and use.path.startswith((f"{path}.", f"{path}["))]
             if is_definition(value) or not any(effects_of(use).places for use in uses) or not path:
                 continue
-            if value_at(path) is value and not is_of_a_module(value):
+            if value_at(path) is value and not reduce_global(value):
                 raise TrainerError(
                     f'"{name}" is {path}, and the job would change a copy of that. Import it inside this cell.'
                 )

@@ -10,12 +10,11 @@ from pathlib import Path
 from ...runtime.libraries.unlisted.effects import may_set, path_of
 from ...runtime.libraries.unlisted.uses import Use, resolved, steps_in
 from ...runtime.variables import own_modules
-from ..files.modules import find_modules
+from ..files.modules import MOST_FILES, find_modules
 from .history import words_in
 
 _FUNCTIONS = (ast.FunctionDef, ast.AsyncFunctionDef)
 _CONSTRUCTORS = {"__new__", "__init__", "__post_init__"}
-_MOST_FILES = 300
 _OWN = "__main__"
 """Paths into the module itself begin with this, so that none is taken for a library's."""
 
@@ -47,7 +46,7 @@ def uses_behind(words: Iterable[str], classes: set[str], imports: Iterable[str] 
     """
     functions = _imported_functions()
     if unimported := [name for name in imports if name not in sys.modules]:
-        sources = find_modules(Path.cwd(), unimported, [], _MOST_FILES).sources
+        sources = find_modules(Path.cwd(), unimported, [], MOST_FILES).sources
         functions += [each for path in sources if path.suffix == ".py" for each in _read("", path.read_bytes())]
     if not any(each.uses for each in functions):
         return []
@@ -83,7 +82,7 @@ def _reached(functions: list[_Function], words: Iterable[str], classes: set[str]
     return found
 
 
-@lru_cache(maxsize=2 * _MOST_FILES)
+@lru_cache(maxsize=2 * MOST_FILES)
 def _read(module: str, source: bytes) -> list[_Function]:
     try:
         body = list(_statements(ast.parse(source).body))

@@ -11,12 +11,10 @@ from ...runtime.variables import inputs, own_modules
 from ...runtime.variables.inputs import Needs
 from ...runtime.variables.packing import Packer
 from ..environment import packages
-from ..files.modules import find_modules
+from ..files.modules import MOST_FILES, find_modules
 from ..results import stale_settings
 from . import history
 from .library_settings import LibrarySettings
-
-_MOST_FILES = 300
 
 
 class ModuleState:
@@ -73,7 +71,7 @@ def _used_among(own: dict[str, Path], imports: set[str]) -> list[str]:
     """Return the user's modules that those imports lead to."""
     if not own:
         return []
-    sources = find_modules(Path.cwd(), imports, [], _MOST_FILES).sources
+    sources = find_modules(Path.cwd(), imports, [], MOST_FILES).sources
     return [name for name, path in own.items() if path in sources]
 
 

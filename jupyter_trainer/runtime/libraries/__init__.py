@@ -59,7 +59,7 @@ class Setting:
     module: str
     read: Callable[[Any], Any]
     write: Callable[[Any, Any], object]
-    comes_back: bool = False
+    comes_back: bool = True
     """Whether the notebook takes it over when the cell has changed it."""
     is_early: bool = False
     """Whether the job's inputs load differently without it."""

@@ -90,7 +90,7 @@ def _lost_state() -> list[str]:
 
 
 LIBRARY = Library(
-    settings={"duckdb's settings": Setting("duckdb", _read_settings, _write_settings, comes_back=True)},
+    settings={"duckdb's settings": Setting("duckdb", _read_settings, _write_settings)},
     obstacle=_obstacle,
     after_cell=_lost_state,
 )

@@ -62,8 +62,8 @@ def rebuild_pytree(register: Callable[..., object], cls: type, *details: Any) ->
 
 
 LIBRARY = Library(
-    reducers={"jax._src.config.Config": singletons.reduce_options},
-    settings={"jax.config": Setting("jax", _read, _write, comes_back=True, is_early=True)},
+    reducers={"jax._src.config.Config": singletons.reduce_global},
+    settings={"jax.config": Setting("jax", _read, _write, is_early=True)},
     registrations=_registrations,
     environment=lambda: {JAX_PREALLOCATES: None},
 )

@@ -139,7 +139,6 @@ def _config(name: str) -> Setting:
         "keras",
         lambda keras: getattr(keras.config, name)(),
         lambda keras, value: getattr(keras.config, f"set_{name}")(value),
-        comes_back=True,
     )
 
 
@@ -198,10 +197,9 @@ LIBRARY = Library(
             "keras",
             lambda keras: keras.config.dtype_policy().name,
             lambda keras, name: keras.config.set_dtype_policy(name),
-            comes_back=True,
             only_after="_policy",
         ),
-        "Keras's names and seed": Setting("keras", _read_state, _write_state, comes_back=True),
+        "Keras's names and seed": Setting("keras", _read_state, _write_state),
     },
     environment=lambda: {"KERAS_BACKEND": sys.modules["keras"].backend.backend()},
     reducers={

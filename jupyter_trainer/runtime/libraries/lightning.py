@@ -131,9 +131,7 @@ def _read_seeds(module: Any) -> dict[str, str]:
 
 
 LIBRARY = Library(
-    settings={
-        "seed_everything": Setting("os", _read_seeds, lambda _, seeds: os.environ.update(seeds), comes_back=True)
-    },
+    settings={"seed_everything": Setting("os", _read_seeds, lambda _, seeds: os.environ.update(seeds))},
     environment=lambda: dict.fromkeys(_SEEDS),
     in_job=_fit_new_trainers,
     settle=_settle,

@@ -107,4 +107,4 @@ def _additions(module: Any, before: dict[str, Any], after: dict[str, Any]) -> di
     return {"levels": levels, "handlers": handlers}
 
 
-SETTING = Setting("logging", _read, _write, comes_back=True, difference=_additions)
+SETTING = Setting("logging", _read, _write, difference=_additions)

@@ -25,10 +25,6 @@ def _difference(matplotlib: Any, before: dict[str, Any], after: dict[str, Any]) 
 
 
 LIBRARY = Library(
-    reducers={"matplotlib.RcParams": singletons.reduce_options},
-    settings={
-        "matplotlib": Setting(
-            "matplotlib", _read_matplotlib, _write_matplotlib, comes_back=True, difference=_difference
-        )
-    },
+    reducers={"matplotlib.RcParams": singletons.reduce_global},
+    settings={"matplotlib": Setting("matplotlib", _read_matplotlib, _write_matplotlib, difference=_difference)},
 )

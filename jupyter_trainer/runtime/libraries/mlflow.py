@@ -112,8 +112,8 @@ def _autologged() -> set[str]:
 LIBRARY = Library(
     patched=_autologged,
     settings={
-        "MLflow": Setting("mlflow", _read, _write, comes_back=True),
-        "MLflow's autolog": Setting("mlflow", _read_autologging, _write_autologging, comes_back=True),
+        "MLflow": Setting("mlflow", _read, _write),
+        "MLflow's autolog": Setting("mlflow", _read_autologging, _write_autologging),
     },
     environment=_environment,
     files=_store_on_disk,

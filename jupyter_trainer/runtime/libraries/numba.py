@@ -94,6 +94,6 @@ def restore_function(function: Any, state: tuple[list[tuple[Any, dict[str, Any]]
 
 
 LIBRARY = Library(
-    settings={"numba's generators": Setting("numba._helperlib", _read, _write, comes_back=True)},
+    settings={"numba's generators": Setting("numba._helperlib", _read, _write)},
     reducers={_DISPATCHER: _reduce_function},
 )

@@ -26,14 +26,12 @@ def _read_formatter(numpy: Any) -> Any:
 
 LIBRARY = Library(
     settings={
-        "numpy random": Setting(
-            "numpy.random", _read_generator, lambda random, state: random.set_state(tuple(state)), comes_back=True
-        ),
-        "numpy printing": Setting("numpy", _read_printing, _write_printing, comes_back=True),
+        "numpy random": Setting("numpy.random", _read_generator, lambda random, state: random.set_state(tuple(state))),
+        "numpy printing": Setting("numpy", _read_printing, _write_printing),
         "numpy's formatter": Setting(
-            "numpy", _read_formatter, lambda m, formats: m.set_printoptions(formatter=formats), comes_back=True
+            "numpy", _read_formatter, lambda m, formats: m.set_printoptions(formatter=formats)
         ),
-        "numpy errors": Setting("numpy", lambda m: m.geterr(), lambda m, modes: m.seterr(**modes), comes_back=True),
+        "numpy errors": Setting("numpy", lambda m: m.geterr(), lambda m, modes: m.seterr(**modes)),
     },
-    reducers={"numpy.random.RandomState": singletons.reduce_generator, "numpy.ndarray": arrays.reduce_array},
+    reducers={"numpy.random.RandomState": singletons.reduce_global, "numpy.ndarray": arrays.reduce_array},
 )

@@ -93,9 +93,11 @@ LIBRARY = Library(
     values=_functions,
     settings={
         "pandas options": Setting(
-            "pandas", lambda m: _data_in(_read_options(m)), _write_options, comes_back=True, difference=_difference
+            "pandas", lambda m: _data_in(_read_options(m)), _write_options, difference=_difference
         ),
-        "tqdm.pandas()": Setting("pandas", lambda m: hasattr(m.DataFrame, "progress_apply"), _write_progress_apply),
+        "tqdm.pandas()": Setting(
+            "pandas", lambda m: hasattr(m.DataFrame, "progress_apply"), _write_progress_apply, comes_back=False
+        ),
     },
     reducers={"pandas.core.generic.NDFrame": _reduce_frame},
 )

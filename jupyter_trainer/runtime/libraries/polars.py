@@ -64,11 +64,7 @@ def rebuild_plan(make: Any, arguments: tuple[Any, ...], state: bytes, functions:
 LIBRARY = Library(
     settings={
         "polars.Config": Setting(
-            "polars",
-            lambda m: m.Config.save(),
-            lambda m, text: m.Config.load(text),
-            comes_back=True,
-            only_after="Config",
+            "polars", lambda m: m.Config.save(), lambda m, text: m.Config.load(text), only_after="Config"
         )
     },
     reducers={"polars.LazyFrame": _reduce_plan, "polars.Expr": _reduce_plan},

@@ -95,21 +95,25 @@ def restore_argparse(obj: Any, attributes: dict[str, Any]) -> None:
 LIBRARY = Library(
     reducers={"argparse.Action": _reduce_argparse, "argparse._ActionsContainer": _reduce_argparse},
     settings={
-        "the libraries' environment": Setting("os", _read_environment, _write_environment, is_early=True),
+        "the libraries' environment": Setting(
+            "os", _read_environment, _write_environment, comes_back=False, is_early=True
+        ),
         "the settings to watch": Setting(
-            "sys", lambda _: list(map(tuple, unlisted.to_watch)), lambda _, uses: unlisted.watch(uses), is_early=True
+            "sys",
+            lambda _: list(map(tuple, unlisted.to_watch)),
+            lambda _, uses: unlisted.watch(uses),
+            comes_back=False,
+            is_early=True,
         ),
-        "sys.argv": Setting("sys", _read_arguments, _write_arguments, comes_back=True, only_after="argv"),
+        "sys.argv": Setting("sys", _read_arguments, _write_arguments, only_after="argv"),
         "the recursion limit": Setting(
-            "sys", lambda m: m.getrecursionlimit(), lambda m, limit: m.setrecursionlimit(limit), comes_back=True
+            "sys", lambda m: m.getrecursionlimit(), lambda m, limit: m.setrecursionlimit(limit)
         ),
-        "random": Setting("random", lambda m: m.getstate(), lambda m, state: m.setstate(state), comes_back=True),
-        "decimal's context": Setting(
-            "decimal", _read_precision, _write_precision, comes_back=True, only_after="context"
-        ),
-        "csv's dialects": Setting("csv", _read_dialects, _write_dialects, comes_back=True, only_after="_dialect"),
+        "random": Setting("random", lambda m: m.getstate(), lambda m, state: m.setstate(state)),
+        "decimal's context": Setting("decimal", _read_precision, _write_precision, only_after="context"),
+        "csv's dialects": Setting("csv", _read_dialects, _write_dialects, only_after="_dialect"),
         "logging": logs.SETTING,
-        "warnings": Setting("warnings", _read_filters, _write_filters),
+        "warnings": Setting("warnings", _read_filters, _write_filters, comes_back=False),
     },
     repeat=logs.append_line,
 )

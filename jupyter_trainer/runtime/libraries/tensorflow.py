@@ -25,12 +25,9 @@ def _write_determinism(config: Any, is_on: bool) -> None:
 
 LIBRARY = Library(
     settings={
-        "TensorFlow's seed": Setting(_CONTEXT, _read_seed, _write_seed, comes_back=True),
+        "TensorFlow's seed": Setting(_CONTEXT, _read_seed, _write_seed),
         "TensorFlow's determinism": Setting(
-            "tensorflow.python.framework.config",
-            lambda config: config.is_op_determinism_enabled(),
-            _write_determinism,
-            comes_back=True,
+            "tensorflow.python.framework.config", lambda config: config.is_op_determinism_enabled(), _write_determinism
         ),
     }
 )

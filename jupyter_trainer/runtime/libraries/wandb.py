@@ -148,7 +148,7 @@ def _note_own_run() -> list[str]:
 
 
 LIBRARY = Library(
-    settings={"the W&B run": Setting("wandb", _read, _write, is_early=True)},
+    settings={"the W&B run": Setting("wandb", _read, _write, comes_back=False, is_early=True)},
     reducers={
         "wandb.sdk.wandb_run.Run": _reduce_part,
         "wandb.sdk.wandb_config.Config": _reduce_part,

@@ -34,7 +34,7 @@ def _read(xgboost: Any) -> dict[str, Any]:
 
 
 LIBRARY = Library(
-    settings={"xgboost": Setting("xgboost", _read, lambda m, options: m.set_config(**options), comes_back=True)},
+    settings={"xgboost": Setting("xgboost", _read, lambda m, options: m.set_config(**options))},
     reducers={"xgboost.DMatrix": _reduce_matrix},
     refills={"xgboost.DMatrix": _refill_matrix},
 )

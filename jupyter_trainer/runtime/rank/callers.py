@@ -1,17 +1,36 @@
 """Tells the calls that the user's own code makes from those of a library."""
 
+import functools
 import sys
 import traceback
+from collections.abc import Callable
+from typing import Any
 
 from ..variables import own_modules
 
 
-def is_users_call(*, may_be_indirect: bool) -> bool:
-    """Whether the user's code has called the function that asks; if `may_be_indirect`, through the standard library."""
-    for frame, _ in traceback.walk_stack(sys._getframe(2)):
+def watch(cls: type, method: str, note: Callable[[Any, Any], object], *, may_be_indirect: bool) -> None:
+    """After each call of that method by the user's code, call `note` with the object and the result.
+
+    With `may_be_indirect`, a call that the user's code makes through the standard library counts too.
+    """
+    original = getattr(cls, method)
+
+    @functools.wraps(original)
+    def call_and_note(self: Any, /, *arguments: Any, **options: Any) -> Any:
+        result = original(self, *arguments, **options)
+        if _is_users_call(may_be_indirect):
+            note(self, result)
+        return result
+
+    setattr(cls, method, call_and_note)
+
+
+def _is_users_call(may_be_indirect: bool) -> bool:
+    for frame, _ in traceback.walk_stack(sys._getframe()):
         module = str(frame.f_globals.get("__name__"))
         is_between = module.partition(".")[0] in sys.stdlib_module_names and may_be_indirect
         # Several of our own wrappers may lie around one method.
-        if not is_between and frame.f_code.co_name != "start_and_note":
+        if not is_between and module != __name__:
             return own_modules.is_users(module)
     return False

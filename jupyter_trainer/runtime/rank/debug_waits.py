@@ -187,7 +187,7 @@ class DebugWaits:
 
         try:
             self._debuggee = self._started = self._started or Debuggee(order)
-            self._debuggee.begin(self._places["cell"])
+            self._debuggee.cell = self._places["cell"]
         except Exception as error:
             facts: Message = {"problem": f"{type(error).__name__}: {error}"}
         else:

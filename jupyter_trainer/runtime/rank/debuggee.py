@@ -42,15 +42,12 @@ class Debuggee:
         self._api = sys.modules["_pydevd_bundle.pydevd_api"].PyDevdAPI()
         self._hide_the_runtime()
         self._let_interrupts_end_stops()
-        self._cell = ""
-        _know_cells(sys.modules["pydevd_file_utils"], lambda: self._cell)
+        self.cell = ""
+        """The file of the cell that is being debugged."""
+        _know_cells(sys.modules["pydevd_file_utils"], lambda: self.cell)
         self._engine.add_dap_messages_listener(self)
         self.heard_at = time.monotonic()
         os.register_at_fork(after_in_child=self._forget_breakpoints)
-
-    def begin(self, cell: str) -> None:
-        """Debug the job whose cell is in that file."""
-        self._cell = cell
 
     @property
     def is_attached(self) -> bool:

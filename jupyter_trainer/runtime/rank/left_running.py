@@ -1,6 +1,5 @@
 """Names the processes that a cell has started and left running, as they end with its job."""
 
-import functools
 import os
 import subprocess
 import sys
@@ -20,20 +19,14 @@ _started: dict[int, str] = {}
 
 
 def install() -> None:
-    _watch(subprocess.Popen, "__init__", may_be_indirect=True)
-    when_imported("multiprocessing.process", lambda module: _watch(module.BaseProcess, "start", may_be_indirect=False))
+    callers.watch(subprocess.Popen, "__init__", _note, may_be_indirect=True)
+    when_imported(
+        "multiprocessing.process", lambda m: callers.watch(m.BaseProcess, "start", _note, may_be_indirect=False)
+    )
 
 
-def _watch(cls: Any, method: str, *, may_be_indirect: bool) -> None:
-    start = getattr(cls, method)
-
-    @functools.wraps(start)
-    def start_and_note(self: Any, /, *arguments: Any, **options: Any) -> None:
-        start(self, *arguments, **options)
-        if callers.is_users_call(may_be_indirect=may_be_indirect):
-            _started[self.pid] = getattr(self, "name", "")
-
-    setattr(cls, method, start_and_note)
+def _note(process: Any, result: None) -> None:
+    _started[process.pid] = getattr(process, "name", "")
 
 
 def report(words: set[str]) -> None:

@@ -87,14 +87,11 @@ def time_repeatedly(options: dict[str, int], setup: str, code: str, scope: dict[
     return TimeitResult(loops, runs, min(times), max(times), totals, 0, options.get("p", 3))
 
 
-def capture_target(line: str) -> str | None:
-    return next((word for word in line.split() if not word.startswith("-")), None)
-
-
 @contextmanager
 def capturing(line: str, namespace: dict[str, Any]) -> Iterator[None]:
     """Keep the block's output from the notebook, and bind it to the name in the line."""
-    stdout, stderr, records, name = io.StringIO(), io.StringIO(), list[Message](), capture_target(line)
+    stdout, stderr, records = io.StringIO(), io.StringIO(), list[Message]()
+    name = next((word for word in line.split() if not word.startswith("-")), None)
     if name:
         _require_ipython(f"%%capture {name}")
     with ExitStack() as stack:

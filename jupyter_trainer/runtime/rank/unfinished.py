@@ -3,7 +3,6 @@
 Only what the user's own code starts counts. A library's threads, and a pool's idle workers, may run for ever.
 """
 
-import functools
 import os
 import sys
 import threading
@@ -83,17 +82,10 @@ def install() -> None:
 
 
 def _watch(kind: _Kind, module: Any) -> None:
-    cls = getattr(module, kind.cls)
-    start = getattr(cls, kind.method)
+    def note(obj: Any, result: Any) -> None:
+        _started[result if kind.is_returned else obj] = kind
 
-    @functools.wraps(start)
-    def start_and_note(self: Any, /, *arguments: Any, **options: Any) -> Any:
-        result = start(self, *arguments, **options)
-        if callers.is_users_call(may_be_indirect=kind.may_be_indirect):
-            _started[result if kind.is_returned else self] = kind
-        return result
-
-    setattr(cls, kind.method, start_and_note)
+    callers.watch(getattr(module, kind.cls), kind.method, note, may_be_indirect=kind.may_be_indirect)
 
 
 def _running() -> list[tuple[Any, _Kind]]:

@@ -43,7 +43,7 @@ def reduce_class(cls: type, by_cloudpickle: Any, out: Outbound) -> Reduction:
         arguments[3].update({name: member.value for name, member in cls.__members__.items()})
         state, fill = _as_enum(cls, state, fill), fill_enum
     elif "_is_protocol" in vars(cls) and out.is_portable:
-        state, fill = _as_protocol(cls, state, fill), fill_protocol
+        state, fill = _as_protocol(state, fill), fill_protocol
     if calls := [call for each in out.libraries if each.registrations for call in each.registrations(cls)]:
         state, fill = (fill, state, calls), fill_and_register
     out.classes.append(cls)
@@ -224,7 +224,7 @@ def fill_enum(cls: Any, content: tuple[Any, ...]) -> None:
         vars(cls[name]).update(attributes)
 
 
-def _as_protocol(cls: type, state: Any, fill: Any) -> tuple[Any, ...]:
+def _as_protocol(state: Any, fill: Any) -> tuple[Any, ...]:
     """Leave out what `typing` adds to a protocol and its subclasses, as that differs between Pythons."""
     members = {
         n: m

@@ -14,10 +14,9 @@ from typing import Any
 from . import names, own_modules
 from .ledger import SCALARS, TEXTS, Ledger
 from .memory import Span
-from .reducing import Outbound, Reduction
+from .reducing import PICKLING_HOOKS, Outbound, Reduction
 from .references import attributes
 
-_HOOKS = ("__reduce_ex__", "__reduce__", "__getstate__")
 _OF_A_PROCESS = re.compile(r"(^|_)(fd|fileno|pid|handle|ptr|pointer|addr|address)$")
 """A number under such a name means nothing in another process."""
 _ABSENT = object()
@@ -67,7 +66,7 @@ def restore_whole(obj: Any, content: tuple[Any, Any, str, dict[str, Any], bool])
 
 
 def _has_users_hooks(cls: type) -> bool:
-    owners = (base for base in cls.__mro__[:-1] if not vars(base).keys().isdisjoint((*_HOOKS, "__setstate__")))
+    owners = (base for base in cls.__mro__[:-1] if not vars(base).keys().isdisjoint(PICKLING_HOOKS))
     return all(map(own_modules.is_users_class, owners))
 
 
@@ -94,10 +93,9 @@ def _can_travel(name: str, value: Any, out: Outbound) -> bool:
 
     if type(value) in SCALARS | TEXTS:
         return not (type(value) is int and _OF_A_PROCESS.search(name))
+    trial = _Trial(out.namespace, is_reply=out.is_reply)
     try:
-        Pickler(io.BytesIO(), _Trial(out.namespace, is_reply=out.is_reply), getattr(out, "ledger", Ledger())).dump(
-            value
-        )
+        Pickler(io.BytesIO(), trial, getattr(out, "ledger", Ledger())).dump(value)
     except Exception:
         return False
     return True

@@ -26,7 +26,7 @@ from .definitions import is_importable
 from .ledger import ENVIRON, NAMESPACE, STDERR, STDOUT, UNPACKER, Ledger
 from .memory import Span
 from .plain_data import MANY, Bundler
-from .reducing import THE_UNPACKER, Outbound, Reducer, Reduction, rebuild_same
+from .reducing import PICKLING_HOOKS, THE_UNPACKER, Outbound, Reducer, Reduction, rebuild_same
 from .references import attributes
 
 if TYPE_CHECKING:
@@ -40,8 +40,7 @@ _SAFE_DEPTH = 10_000
 
 def has_plain_state(cls: type) -> bool:
     """Whether pickle would take the attributes of such objects as they are."""
-    hooks = ("__reduce_ex__", "__reduce__", "__getstate__", "__setstate__")
-    return all(getattr(cls, hook, None) is getattr(object, hook, None) for hook in hooks)
+    return all(getattr(cls, hook, None) is getattr(object, hook, None) for hook in PICKLING_HOOKS)
 
 
 def pickles_itself(cls: type) -> bool:
@@ -108,8 +107,7 @@ def _reduce_plain(obj: Any, out: Outbound) -> Reduction | None:
 
 def _forgets_attributes(cls: type) -> bool:
     """Tell whether it has, from a base in the standard library, a way of pickling that leaves out its attributes."""
-    hooks = {"__reduce_ex__", "__reduce__", "__getstate__", "__setstate__"}
-    owner = next(base for base in cls.__mro__ if not hooks.isdisjoint(vars(base)))
+    owner = next(base for base in cls.__mro__ if not vars(base).keys().isdisjoint(PICKLING_HOOKS))
     return any(owner is loaded(name) for name in _FORGETFUL) and (cls is not owner or bool(cls.__dictoffset__))
 
 
@@ -130,9 +128,9 @@ def _reduce_path(path: PurePath, out: Outbound) -> Reduction | None:
 
 def _reduce_generator(generator: Any, out: Outbound) -> Reduction | None:
     """Its attributes would be left out, unless its class has a state of its own making."""
-    if reduction := singletons.reduce_generator(generator, out):
+    if reduction := singletons.reduce_global(generator, out):
         return reduction
-    hooks = ("__reduce_ex__", "__reduce__", "__getstate__", "__setstate__", "getstate", "setstate")
+    hooks = (*PICKLING_HOOKS, "getstate", "setstate")
     is_plain = all(getattr(type(generator), hook) is getattr(loaded("random.Random"), hook) for hook in hooks)
     named = {name: value for name, value in attributes(generator).items() if name != "gauss_next"}
     if not (is_plain and named):

@@ -10,6 +10,7 @@ from .memory import Span
 Reduction = tuple[Any, ...]
 """What `__reduce__` returns: (maker, arguments, state, items, pairs, state setter)."""
 
+PICKLING_HOOKS = ("__reduce_ex__", "__reduce__", "__getstate__", "__setstate__")
 THE_UNPACKER = object()
 """An argument that arrives as the `Unpacker` that is loading it."""
 

@@ -9,7 +9,7 @@ from typing import Any
 from ..imports import loaded
 from .bulk import of_classes
 
-_LEAVES = {int, float, complex, bool, str, bytes, type(None), FrameType, ModuleType}
+LEAVES = {int, float, complex, bool, str, bytes, type(None), FrameType, ModuleType}
 _UNKNOWN = object()
 
 
@@ -74,8 +74,8 @@ class Walker:
         while queue:
             obj, parent = queue.popleft()
             yield obj, parent
-            for child in self.children(obj) if type(obj) not in _LEAVES else ():
-                if type(child) not in _LEAVES and id(child) not in seen and id(child) not in skip:
+            for child in self.children(obj) if type(obj) not in LEAVES else ():
+                if type(child) not in LEAVES and id(child) not in seen and id(child) not in skip:
                     seen.add(id(child))
                     queue.append((child, obj))
 

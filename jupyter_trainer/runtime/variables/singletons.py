@@ -1,12 +1,9 @@
 """Handles objects that belong to a module or an imported class, and must stay the one that its code uses."""
 
 import sys
-from functools import partial
 from importlib import import_module
-from types import ModuleType
 from typing import Any
 
-from ..imports import when_imported
 from . import own_modules, placement
 from .definitions import is_definition
 from .ledger import Ledger
@@ -21,22 +18,15 @@ _OF_MODULES = (
 )
 
 
-def reduce_generator(obj: Any, out: Outbound | None = None) -> Reduction | None:
-    """`from random import shuffle` holds the global generator, whose state travels by itself, as a setting."""
+def reduce_global(obj: Any, out: Outbound | None = None) -> Reduction | None:
+    """Reduce a module's own generator or options to the other side's. Their state travels by itself, as a setting.
+
+    `from random import shuffle` holds such a generator, and `from matplotlib import rcParams` such options.
+    """
     for module, name in _OF_MODULES:
         if getattr(sys.modules.get(module), name, None) is obj:
             return rebuild_global, (module, name)
     return None
-
-
-def reduce_options(options: Any, out: Outbound) -> Reduction | None:
-    """Reduce an object such as matplotlib's `rcParams` to that of the other side's module."""
-    return reduce_generator(options)
-
-
-def is_of_a_module(obj: Any) -> bool:
-    """Tell whether it arrives as the one that the other side's module has."""
-    return reduce_generator(obj) is not None
 
 
 def rebuild_global(module: str, name: str) -> Any:
@@ -81,12 +71,6 @@ def anchors(ledger: Ledger, root: str) -> list[Anchor]:
 
 def fasten(found: list[Anchor], ledger: Ledger) -> None:
     """Have the job's own import of each module hold the object that has arrived."""
-
-    def put(path: str, value: Any, module: ModuleType) -> None:
-        cls, _, name = path.rpartition(".")
-        owner = getattr(module, cls, None) if cls else module
-        if owner is not None:
-            setattr(owner, name, value)
-
-    for module, path, number in found:
-        when_imported(module, partial(put, path, ledger.object_of(number)))
+    own_modules.apply(
+        {own_modules.variable_for(module, path): ledger.object_of(number) for module, path, number in found}
+    )

@@ -59,12 +59,10 @@ class _DeviceSpan(_HostSpan):
 
 
 def _span(tensor: Any, device: str) -> Span:
-    if tensor.is_cpu:
-        storage, kind = tensor.untyped_storage(), _HostSpan
-        space = None if device == "cpu" else displaced_space(device)
-        address, size = storage.data_ptr(), storage.nbytes()
-    else:
-        (space, address, size), kind = memory.extent(tensor), _DeviceSpan
+    space, address, size = memory.extent(tensor)
+    kind = _HostSpan if tensor.is_cpu else _DeviceSpan
+    if tensor.is_cpu and device != "cpu":
+        space = displaced_space(device)
     # An expanded tensor repeats elements, so a dense copy of it could not be written back.
     used = size if 0 in tensor.stride() else tensor.numel() * tensor.element_size()
     return kind(tensor, address, size, used, True, space, "" if device == "cpu" else device)
@@ -204,16 +202,12 @@ def same_view(view: Any, old: Any, new: Any) -> Any:
     """If `view` lies in the tensor `old`, give the same view of `new`, which takes its place. Otherwise None."""
     if not (is_ordinary(view) and is_ordinary(old) and view.numel() and view.dtype == old.dtype == new.dtype):
         return None
-    here, before, after = (memory.extent(each) if not each.is_cpu else _on_host(each) for each in (view, old, new))
+    here, before, after = map(memory.extent, (view, old, new))
     if here != before or before == after or view.requires_grad:
         return None
     layouts = (thin_slices.Strided(each.storage_offset(), each.shape, each.stride()) for each in (view, old, new))
     start, shape, strides = thin_slices.moved(*layouts)
     return new.detach().as_strided(shape, strides, start)
-
-
-def _on_host(tensor: Any) -> tuple[None, int, int]:
-    return None, tensor.untyped_storage().data_ptr(), tensor.untyped_storage().nbytes()
 
 
 def _tensor_in(block: Block, place: Place, device: str | None, dtype: Any, layout: Any, is_pinned: bool) -> Any:

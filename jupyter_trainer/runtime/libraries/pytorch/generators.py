@@ -89,7 +89,7 @@ def reduce_generator(generator: Any, out: Outbound) -> Reduction | None:
     elif generator.device.type != "cpu":
         label, state = str(generator.device), (generator.device.type, _as_bytes(generator.get_state()))
     else:
-        return singletons.reduce_generator(generator, out)
+        return singletons.reduce_global(generator, out)
     content = (generator.initial_seed(), state)
     return rebuild_generator, (placement.in_notebook(label),), content, None, None, restore_generator
 

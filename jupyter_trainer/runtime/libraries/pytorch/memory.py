@@ -132,9 +132,9 @@ def _view(tensor: Any) -> memoryview:
 
 
 def extent(tensor: Any) -> tuple[Hashable, int, int]:
-    """The address space, address and size of all the memory that a tensor on a device is a view of."""
-    storage, device = tensor.untyped_storage(), str(tensor.device)
-    if tensor.device.type in _ADDRESSED:
+    """The address space, address and size of all the memory that a tensor is a view of."""
+    storage, device = tensor.untyped_storage(), None if tensor.is_cpu else str(tensor.device)
+    if tensor.is_cpu or tensor.device.type in _ADDRESSED:
         return device, storage.data_ptr(), storage.nbytes()
     if not functional.is_functional(tensor):
         return (device, storage._cdata), 0, storage.nbytes()

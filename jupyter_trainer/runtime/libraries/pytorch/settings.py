@@ -4,7 +4,6 @@ import sys
 import warnings
 from collections.abc import Callable
 from contextlib import suppress
-from dataclasses import replace
 from functools import reduce
 from typing import Any
 
@@ -32,14 +31,14 @@ _queued_gpu: str | None = None
 """The current GPU, while CUDA has not started."""
 
 
-def _switch(read: Callable[[Any], Any], write: Callable[[Any, Any], object]) -> Setting:
+def _switch(read: Callable[[Any], Any], write: Callable[[Any, Any], object], only_after: str = "") -> Setting:
     """A setting that is written only if it differs, as writing may have other effects."""
 
     def write_if_different(torch: Any, value: Any) -> None:
         if read(torch) != value:
             write(torch, value)
 
-    return Setting("torch", read, write_if_different, comes_back=True)
+    return Setting("torch", read, write_if_different, only_after=only_after)
 
 
 def _flag(read: Callable[[Any], Any], write: Callable[[Any, Any], object]) -> Setting:
@@ -83,7 +82,7 @@ def _together(parts: list[Setting]) -> Setting:
         for part, value in zip(parts, values, strict=True):
             part.write(torch, value)
 
-    return Setting("torch", lambda torch: [part.read(torch) for part in parts], write, comes_back=True)
+    return Setting("torch", lambda torch: [part.read(torch) for part in parts], write)
 
 
 def _default_context(torch: Any) -> Any:
@@ -141,19 +140,18 @@ _MATMUL_PRECISION = _flag(
     lambda t: t.get_float32_matmul_precision(), lambda t, precision: t.set_float32_matmul_precision(precision)
 )
 SETTINGS = {
-    "torch's current GPU": Setting("torch", _read_current_gpu, _write_current_gpu, comes_back=True),
-    "torch's generators": Setting("torch", generators.read, generators.write, comes_back=True),
-    "torch's hooks": Setting(
-        "torch.utils.hooks", lambda hooks: hooks.RemovableHandle.next_id, _write_next_hook, comes_back=True
-    ),
+    "torch's current GPU": Setting("torch", _read_current_gpu, _write_current_gpu),
+    "torch's generators": Setting("torch", generators.read, generators.write),
+    "torch's hooks": Setting("torch.utils.hooks", lambda hooks: hooks.RemovableHandle.next_id, _write_next_hook),
     "torch's default device": _switch(_read_default_device, _write_default_device),
     "torch's default dtype": _switch(lambda t: t.get_default_dtype(), lambda t, dtype: t.set_default_dtype(dtype)),
     "torch's grad mode": _switch(lambda t: t.is_grad_enabled(), lambda t, mode: t.set_grad_enabled(mode)),
-    "torch's threads": replace(
-        _switch(lambda t: t.get_num_threads(), lambda t, count: t.set_num_threads(count)), only_after="set_num_threads"
+    "torch's threads": _switch(
+        lambda t: t.get_num_threads(), lambda t, count: t.set_num_threads(count), only_after="set_num_threads"
     ),
-    "torch's denormals": replace(
-        _switch(lambda _: sys.float_info.min / 2 == 0, lambda t, flushes: t.set_flush_denormal(flushes)),
+    "torch's denormals": _switch(
+        lambda _: sys.float_info.min / 2 == 0,
+        lambda t, flushes: t.set_flush_denormal(flushes),
         only_after="set_flush_denormal",
     ),
     "torch's anomaly mode": _switch(

@@ -9,15 +9,14 @@ from __future__ import annotations
 import ast
 import copy
 import inspect
+import operator
 import pickle
 import re
 import sys
-from abc import ABC, abstractmethod
 from collections.abc import Callable
 from contextlib import suppress
-from dataclasses import dataclass
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 MARK = "::"
 CONTAINERS = (list, dict, set)
@@ -90,75 +89,41 @@ def are_same(one: Any, other: Any) -> bool:
     return False
 
 
-class Place(ABC):
-    @abstractmethod
-    def read(self) -> Any: ...
-
-    @abstractmethod
-    def write(self, value: Any) -> None: ...
+class Place(NamedTuple):
+    read: Callable[[], Any]
+    write: Callable[[Any], object]
 
 
-@dataclass
-class _Attribute(Place):
-    owner: Any
-    name: str
-
-    def read(self) -> Any:
-        # A class would answer with what a `staticmethod` or a `property` gives, and not with that itself.
-        is_own = isinstance(self.owner, type) and self.name in vars(self.owner)
-        return vars(self.owner)[self.name] if is_own else getattr(self.owner, self.name)
-
-    def write(self, value: Any) -> None:
-        setattr(self.owner, self.name, value)
+def _read_attribute(owner: Any, name: str) -> Any:
+    # A class would answer with what a `staticmethod` or a `property` gives, and not with that itself.
+    is_own = isinstance(owner, type) and name in vars(owner)
+    return vars(owner)[name] if is_own else getattr(owner, name)
 
 
-@dataclass
-class _Item(Place):
-    owner: Any
-    key: Any
-
-    def read(self) -> Any:
-        return self.owner[self.key]
-
-    def write(self, value: Any) -> None:
-        self.owner[self.key] = value
+def _write_contents(container: Any, value: Any) -> None:
+    if not are_same(container, value):
+        container.clear()
+        (container.extend if isinstance(container, list) else container.update)(value)
 
 
-@dataclass
-class _Contents(Place):
-    container: Any
-
-    def read(self) -> Any:
-        return copy.copy(self.container)
-
-    def write(self, value: Any) -> None:
-        if not are_same(self.container, value):
-            self.container.clear()
-            (self.container.extend if isinstance(self.container, list) else self.container.update)(value)
+def _read_by_getter(getter: Callable[[], Any]) -> Any:
+    value = getter()
+    return copy.copy(value) if isinstance(value, CONTAINERS) else value
 
 
-@dataclass
-class _Pair(Place):
-    getter: Callable[[], Any]
-    setter: Callable[..., object]
-
-    def read(self) -> Any:
-        value = self.getter()
-        return copy.copy(value) if isinstance(value, CONTAINERS) else value
-
-    def write(self, value: Any) -> None:
-        """A getter gives in one value what its setter may take as several, so each way is tried until it shows."""
-        ways: list[Callable[[], object]] = [partial(self.setter, value)]
-        if isinstance(value, dict):
-            ways.insert(0, lambda: self.setter(**value))
-        elif isinstance(value, tuple):
-            ways.insert(0, lambda: self.setter(*value))
-        for way in ways:
-            if not are_same(self.getter(), value):
-                with suppress(TypeError):  # The check below says so.
-                    way()
-        if not are_same(self.getter(), value):
-            raise ValueError("its setter does not take what its getter gives")
+def _write_by_setter(getter: Callable[[], Any], setter: Callable[..., object], value: Any) -> None:
+    """A getter gives in one value what its setter may take as several, so each way is tried until it shows."""
+    ways: list[Callable[[], object]] = [partial(setter, value)]
+    if isinstance(value, dict):
+        ways.insert(0, lambda: setter(**value))
+    elif isinstance(value, tuple):
+        ways.insert(0, lambda: setter(*value))
+    for way in ways:
+        if not are_same(getter(), value):
+            with suppress(TypeError):  # The check below says so.
+                way()
+    if not are_same(getter(), value):
+        raise ValueError("its setter does not take what its getter gives")
 
 
 def place_named(name: str) -> Place:
@@ -167,16 +132,21 @@ def place_named(name: str) -> Place:
     home, node = sys.modules[module], ast.parse(rest, mode="eval").body
     if isinstance(node, ast.Subscript):
         whole = _evaluate(node.value, home)
-        return _Contents(whole) if isinstance(node.slice, ast.Slice) else _Item(whole, ast.literal_eval(node.slice))
+        if isinstance(node.slice, ast.Slice):
+            return Place(partial(copy.copy, whole), partial(_write_contents, whole))
+        key = ast.literal_eval(node.slice)
+        return Place(partial(operator.getitem, whole, key), partial(operator.setitem, whole, key))
     last = node.func if isinstance(node, ast.Call) else node
     assert isinstance(last, (ast.Name, ast.Attribute))
     owner, word = (home, last.id) if isinstance(last, ast.Name) else (_evaluate(last.value, home), last.attr)
     if not isinstance(node, ast.Call):
-        return _Attribute(owner, word)
+        return Place(partial(_read_attribute, owner, word), partial(setattr, owner, word))
     keys = [ast.literal_eval(each) for each in node.args]
     if pair := _IRREGULAR.get(f"{module}.{ast.unparse(last)}"):
-        return _Pair(partial(pair[0], owner, *keys), partial(pair[1], owner, *keys))
-    return _Pair(partial(_getter_for(owner, word, keys), *keys), partial(_setter_for(owner, word), *keys))
+        getter, setter = partial(pair[0], owner, *keys), partial(pair[1], owner, *keys)
+    else:
+        getter, setter = partial(_getter_for(owner, word, keys), *keys), partial(_setter_for(owner, word), *keys)
+    return Place(partial(_read_by_getter, getter), partial(_write_by_setter, getter, setter))
 
 
 def _getter_for(owner: Any, setter: str, keys: list[str]) -> Any:
