@@ -10,7 +10,7 @@ VARIABLE = "PYTHONHASHSEED"
 
 
 def for_job() -> str:
-    """This process's own seed. Where Python has drawn that in secret, one on which all ranks and runs agree."""
+    """Return this process's hash seed. If Python has drawn that in secret, return one that all ranks and runs share."""
     if not sys.flags.hash_randomization:
         return "0"
     # Seeding functions often set the variable later, which does not change this process's seed.

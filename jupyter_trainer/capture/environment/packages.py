@@ -96,6 +96,6 @@ def changed_variables() -> list[str]:
 
 
 def missing_module_advice(module: str) -> str:
-    """Names the distribution if this Python has it, as that may differ from the module's name."""
+    """Say how to give a job that module, naming its distribution if this Python has it, as the two names may differ."""
     pins = distributions([module.partition(".")[0]], "")
     return f"Give the job that module with --packages {pins[0] if pins else 'PACKAGE'}, or with an --image that has it."

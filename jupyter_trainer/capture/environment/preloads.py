@@ -19,7 +19,7 @@ _WRITES_ENVIRONMENT = re.compile(
     rf"|\bdel\s+[\w.]*environ|(?<!in os\.)\benvironb?\b(?!{_PLAIN_READ})"
 )
 _PLAINLY_WRITES = re.compile(r"putenv|environ(\[[^\]\n]*\]\s*=[^=]|\.setdefault|\.update)")
-"""For installed packages, many of which mention the environment. The user's own code gets no benefit of doubt."""
+"""This looser check serves installed packages, many of which mention the environment without writing to it."""
 
 
 def preloads(payload: Payload) -> tuple[list[str], str]:

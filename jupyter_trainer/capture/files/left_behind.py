@@ -29,7 +29,7 @@ def warnings(folder: JobFolder, returned: Container[str]) -> Iterator[str]:
 
 
 def _is_written_here(path: str, folder: JobFolder) -> bool:
-    """A backend's instances may see this machine's files."""
+    """Tell whether the job wrote that file on this machine, as a backend's instances may see its files."""
     return os.path.exists(path) and os.path.getctime(path) >= folder.record.created
 
 

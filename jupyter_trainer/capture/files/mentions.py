@@ -33,11 +33,11 @@ class Mentions:
     imports: set[str] = field(default_factory=set)
     scripts: list[str] = field(default_factory=list)
     literals: set[str] = field(default_factory=set)
-    """Those of `texts` that are written in the code."""
+    """The members of `texts` that are written in the code."""
 
     @cached_property
     def slashed(self) -> set[str]:
-        """Those of `texts` that have a separator of paths."""
+        """The members of `texts` that have a path separator."""
         return {text for text in self.texts if "/" in text or os.sep in text}
 
     @cached_property

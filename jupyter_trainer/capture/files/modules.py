@@ -33,7 +33,7 @@ class Modules:
     paths: NamedPaths = field(default_factory=NamedPaths)
     """What those of them that are in the root use as paths."""
     folders: list[str] = field(default_factory=list)
-    """Where in the job they are imported from."""
+    """The folders in the job from which the modules are imported."""
     folders_above: set[str] = field(default_factory=set)
     """The folders that they are imported from and that show how far up the project goes."""
 

@@ -18,7 +18,7 @@ _UNKNOWN = object()
 @dataclass
 class NamedPaths:
     whole: set[str] = field(default_factory=set)
-    """Those that are not part of a longer one. One that goes by the working folder is relative, however it is spelt."""
+    """The paths that are not part of a longer one. A path made from the working folder is relative, however spelt."""
     endings: set[str] = field(default_factory=set)
     """What is joined to a folder that cannot be worked out."""
     import_folders: set[str] = field(default_factory=set)

@@ -45,7 +45,7 @@ def reached_root(paths: Iterable[str], here: Path) -> Path:
 
 
 def leads_up(path: str) -> bool:
-    """Whether it is a relative path that leaves the working folder."""
+    """Tell whether it is a relative path that leaves the working folder."""
     return os.pardir in path and os.path.normpath(path).split(os.sep)[0] == os.pardir
 
 

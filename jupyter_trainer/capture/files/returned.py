@@ -32,7 +32,7 @@ class Returned:
 
 
 def bring_files(folder: JobFolder) -> Returned:
-    """A file that has changed here since the job was sent stays, and the job's goes beside it. May be repeated."""
+    """Write the job's files here, each beside any that has changed since the job was sent. May be repeated."""
     if not folder.returned_files.exists():
         return Returned(warnings=list(left_behind.warnings(folder, ())))
     with zipfile.ZipFile(folder.returned_files) as archive:
@@ -79,7 +79,7 @@ class _Writer:
             with zipfile.ZipFile(folder.sent_files) as sent:
                 self._sent = {member.filename: member for member in sent.infolist()}
         self._rewritten = _notes_in(folder.rewritten)
-        """When each file was changed in place. None if that was begun and not finished."""
+        """The time at which each file was changed in place, or None if that was begun and not finished."""
         self._outcome, self._strays = Returned(), list[str]()
         self._warnings: list[tuple[str, str]] = []
 
@@ -107,7 +107,7 @@ class _Writer:
         )
 
     def bring(self, member: zipfile.ZipInfo) -> Path | None:
-        """Returns where the job's file now is, if it could be written."""
+        """Write one member, and return where it now is, or None if it could not be written."""
         place, _, name = member.filename.partition("/")
         name = name.removesuffix("/")
         try:
@@ -182,7 +182,7 @@ class _Writer:
         return target
 
     def _has(self, target: Path, member: zipfile.ZipInfo, link: str | None) -> bool:
-        """Whether the target is what the job has made already."""
+        """Tell whether the target already is what the job has made."""
         if link is not None:
             return target.is_symlink() and os.readlink(target) == link
         if target.is_symlink() and archives.is_replacement(member):
@@ -193,7 +193,7 @@ class _Writer:
         return is_rewritten or archives.is_same(target, member)
 
     def _must_stay(self, target: Path, member: zipfile.ZipInfo, name: str) -> bool:
-        """Whether the target has changed since the job was sent, or is of a kind that the job's cannot replace."""
+        """Tell whether the target has changed since the job was sent, or is of a kind that the job's cannot replace."""
         if target.is_symlink() and (archives.is_link(member) or archives.is_replacement(member)):
             return target.lstat().st_ctime > self._folder.record.created
         if not target.is_file() or (member.is_dir() and not archives.is_replacement(member)):
@@ -206,7 +206,7 @@ class _Writer:
         return is_mapped_and_changed or (is_touched and not self._is_as_before(target, name))
 
     def _is_as_before(self, target: Path, name: str) -> bool:
-        """Whether only the file's times have changed, as after an attempt to write it for which there was no room."""
+        """Tell whether only the file's times have changed, as after a write for which there was no room."""
         if (log := databases.log_of(target)).exists() and log.stat().st_size:
             return False
         if sent := self._sent.get(self._name_as_sent(target, name)):

@@ -28,7 +28,7 @@ from .modules import Modules, entries_in, find_modules, is_visible, name_in_job
 MOST_BYTES = 100_000_000
 """The most that is sent unasked of the files outside the project that values stand on. `--include` sends any size."""
 _MOST_LINKS = 40
-"""On the way to one file, as in Linux."""
+"""The most links to follow on the way to one file, as in Linux."""
 _WILDCARD = re.compile(r"[*?]|\[!?\]?[^\]]*\]")
 
 Stamp = tuple[int, int, int, int]
@@ -41,7 +41,7 @@ class ValueFile:
 
     variable: str
     name: str
-    """In the archive."""
+    """The file's name in the archive."""
     is_writable: bool
 
 
@@ -53,14 +53,14 @@ class SentFiles:
     modules: dict[Path, str] = field(default_factory=dict)
     """Each with its name in the job. These may also come from outside the root."""
     import_folders: list[str] = field(default_factory=list)
-    """Where in the job those are imported from."""
+    """The folders in the job from which the modules are imported."""
     files: dict[str, str] = field(default_factory=dict)
     """The paths of the files and links, by their names in the job."""
     value_files: dict[Path, ValueFile] = field(default_factory=dict)
     fetched: dict[str, Path] = field(default_factory=dict)
     """The files of `--sync-source`, by their names in the job."""
     folders: set[Path] = field(default_factory=set)
-    """Made in the job even if nothing in them is sent, as the cell may write there."""
+    """The folders to make in the job even if nothing in them is sent, as the cell may write there."""
     imports: set[str] = field(default_factory=set)
     """The top-level modules that are needed and that packages provide."""
     included: set[str] = field(default_factory=set)
@@ -123,7 +123,7 @@ class SentFiles:
             )
 
     def write(self, archive: Path) -> int:
-        """Returns the size of the archive, if there is anything to put in one."""
+        """Write the archive and return its size, or 0 if there is nothing to put in one."""
         members = {self.name_of(path): path for path in sorted(self.folders)}
         members |= {name: Path(path) for name, path in self.files.items()}
         members |= {name: path for path, name in self.modules.items()}
@@ -246,7 +246,7 @@ class FileSearch:
         return found
 
     def _texts(self, modules: Modules) -> set[str]:
-        """All that may name a file. A folder above the notebook's is not sent, but names are looked for in it."""
+        """Return the texts that may name a file. A folder above the notebook's is not sent, but is searched."""
         said = self.mentions
         paths, endings = said.paths.whole | modules.paths.whole, said.paths.endings | modules.paths.endings
         texts = said.texts | modules.texts | {text for text in paths if os.path.isabs(text) or project.leads_up(text)}

@@ -32,7 +32,7 @@ def deleted_here(session: SessionFolder) -> list[str]:
 
 
 def note_exchanged(session: SessionFolder, job: JobFolder) -> None:
-    """Call it when the files of a job of that session have been brought here."""
+    """Record the files that a session's job was sent and has returned, once those have been brought here."""
     if not job.source.exists():  # It has worked in the notebook's own folder.
         return
     names = _names_in(job.sent_files, "") | _names_in(job.returned_files, "work/")

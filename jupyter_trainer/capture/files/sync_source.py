@@ -18,9 +18,9 @@ _HELPER = '!f() { printf "username=%s\\npassword=%s\\n" "$GIT_SYNC_USERNAME" "$G
 @dataclass
 class Code:
     files: dict[str, Path]
-    """By their paths in the job's working folder. They last as long as this object."""
+    """The fetched files, by their paths in the job's working folder. They last as long as this object."""
     spec: JobSpec
-    """Without the login, and with the commit in place of a branch."""
+    """The job's options without the login, and with the commit in place of a branch."""
     note: str
     scratch: TemporaryDirectory[str]
 

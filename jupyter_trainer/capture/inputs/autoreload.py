@@ -24,7 +24,7 @@ def _reloader() -> Any:
 
 
 def has_followed(module: str) -> bool:
-    """Whether `%autoreload` has given the module the code that its file has now."""
+    """Tell whether `%autoreload` has given the module the code that its file has now."""
     with suppress(OSError):  # The file has been removed.
         if reloader := _reloader():
             file = sys.modules[module].__file__ or ""

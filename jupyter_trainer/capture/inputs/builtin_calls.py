@@ -22,7 +22,7 @@ _ORDERLESS = ("sorted", "set", "frozenset", "len", "min", "max")
 _CALLED_UNSEEN = ("__call__", "__getitem__", "__iter__", "__len__")
 _MOST_ITEMS, _MOST_CALLS, _DEEPEST = 20, 2000, 12
 _METHODS = "#methods"
-"""Where the stand-in for a class of the cell has its methods, which must not take effect."""
+"""The attribute under which the stand-in for a class of the cell keeps its methods, so that none takes effect."""
 
 _Code = ast.FunctionDef | ast.AsyncFunctionDef | ast.Lambda
 Values = list[Any]
@@ -86,7 +86,7 @@ class _Reader:
         self._functions = functions
         self.uses: list[Use] = []
         self.scopes: list[_Scope] = []
-        """Those in which a function has been defined."""
+        """The scopes in which a function has been defined."""
         self._assigned: dict[tuple[int, str], Values] = {}
         """The attributes and items that the code has set so far, by their owner's id and their name."""
         self._calls: dict[tuple[Any, ...], tuple[Values, Any]] = {}

@@ -16,11 +16,11 @@ _OTHER_DEVICE = re.compile(r"(cuda|gpu|xpu|mps|xla|lazy)(:\d*)?")
 _STARTS_PROGRAMS = {"system", "getoutput", "subprocess", "Popen"}
 _DEPTH = 2
 _MOST_ENTRIES = 500
-"""Of a dict or an object. A larger one is data, not configuration."""
+"""The most entries of a dict or an object to search. A larger one is data, not configuration."""
 
 
 def choices_of_the_cpu(payload: Payload) -> list[str]:
-    """For example ['cfg.device is "cpu"']. The variables themselves come first."""
+    """Describe up to three such choices, as in 'cfg.device is "cpu"'. The variables themselves come first."""
     found = [each for name, value in payload.values.items() for each in _choices_in(name, name, value, _DEPTH)]
     return sorted(found, key=len)[:3]
 
@@ -56,11 +56,11 @@ def may_reach_a_gpu(payload: Payload) -> bool:
 
 
 def starts_programs(payload: Payload) -> bool:
-    """Whether the code may leave its work to another program, as a `!` line does."""
+    """Tell whether the code may leave its work to another program, as a `!` line does."""
     return not _STARTS_PROGRAMS.isdisjoint(payload.needs.words)
 
 
 def names_of_one_gpu(payload: Payload) -> list[str]:
-    """The variables that are text such as "cuda:0", which stays the same in every rank."""
+    """Name the variables that are text such as "cuda:0", which stays the same in every rank."""
     texts = {name: value for name, value in payload.values.items() if type(value) is str}
     return [name for name, text in texts.items() if re.fullmatch(r"cuda:\d+", text)]

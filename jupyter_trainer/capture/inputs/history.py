@@ -19,7 +19,7 @@ class History:
 
     cells: list[str] = field(default_factory=list)
     text: str = ""
-    """All distinct cells together."""
+    """The text of all distinct cells together."""
     steps: list[tuple[list[Step], list[Step]]] = field(default_factory=list)
     """For each cell, the steps of its plain code and those of the code that it has run as a job."""
     last_import: int = 0

@@ -38,7 +38,7 @@ class _Reading:
     paths: dict[str, str | None] = field(default_factory=dict)
     plain: dict[Use, None] = field(default_factory=dict)
     helpers: dict[Use, None] = field(default_factory=dict)
-    """Those in functions, also of the cells that have run as jobs."""
+    """The uses inside functions, including those of the cells that have run as jobs."""
 
 
 _latest = [_Reading(History())]

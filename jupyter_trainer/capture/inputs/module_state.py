@@ -76,7 +76,7 @@ def _used_among(own: dict[str, Path], imports: set[str]) -> list[str]:
 
 
 def _may_matter(module: str, own: dict[str, Path], packer: Packer, needs: Needs) -> bool:
-    """Whether it is the user's, or part of a library that the job uses, or an extension of one."""
+    """Tell whether the module is the user's, or part of a library that the job uses, or an extension of one."""
     used = _libraries_of(packer, needs)
     top = module.partition(".")[0]
     if module in own:

@@ -23,7 +23,7 @@ def needs_of(tree: ast.Module) -> Needs:
 
 
 def surely_assigned(statement: ast.stmt) -> set[str]:
-    """The names that are bound after it, whichever way it goes."""
+    """Return the names that are bound after the statement, whichever way it goes."""
     return _Reader().block([statement], set())
 
 

@@ -8,14 +8,14 @@ from typing import Any
 from ...runtime.rank import magics
 
 FIRST_LINE = "# %%train\n"
-"""Keeps the cell's line numbers, and drops any secret among the options."""
+"""This line replaces the magic's, to keep the cell's line numbers and drop any secret among the options."""
 
 
 @dataclass(frozen=True)
 class Source:
     text: str
     tree: ast.Module
-    """With the code inside each magic in its place, for finding names."""
+    """The syntax tree, with the code inside each magic in that magic's place, for finding names."""
     timed: dict[str, str]
     future_flags: int = 0
     shows_value: bool = False
@@ -23,7 +23,7 @@ class Source:
 
 
 def cell_source(cell: str, shell: Any) -> Source:
-    """Raises `SyntaxError` as the plain cell would, and `TrainerError` for a magic that cannot run in a job."""
+    """Parse a cell. Raise `SyntaxError` as the plain cell would, or `TrainerError` for a magic that a job lacks."""
     blank_lines = cell[: len(cell) - len(cell.lstrip())].count("\n")
     text = FIRST_LINE + "\n" * blank_lines + shell.transform_cell(cell)
     filename = cache_in(shell, text)
@@ -96,5 +96,5 @@ class _Magics(ast.NodeTransformer):
 
 
 def _perhaps(statements: list[ast.stmt]) -> list[ast.stmt]:
-    """What they assign does not last, so later lines still need the notebook's values."""
+    """Put the statements under an `if`: what they assign does not last, so later lines need the notebook's values."""
     return [ast.If(ast.Constant(True), statements or [ast.Pass()], [])]

@@ -14,7 +14,7 @@ _MUTABLE = ("list", "dict", "set", "ndarray", "Tensor", "Parameter")
 
 
 class CopiedParts:
-    """Made before the patches are applied, to tell afterwards which variables have come apart."""
+    """Tells which variables have come apart from their holders. Make it before the patches are applied."""
 
     def __init__(self, namespace: dict[str, Any], reply: Unpacker, patches: list[Patch]) -> None:
         self._walker = Walker(namespace)

@@ -33,7 +33,7 @@ class _Setting:
 
 
 _stale: dict[str, _Setting] = {}
-"""Each is under its path, such as "sqlite3.register_adapter"."""
+"""The settings that the notebook lacks, each under its path, such as "sqlite3.register_adapter"."""
 _waived: set[str] = set()
 
 

@@ -54,13 +54,13 @@ class Results:
     module_state: dict[str, Any] = field(default_factory=dict)
     """The changed globals of the user's modules."""
     refilled: list[str] = field(default_factory=list)
-    """Those of them that were changed in place."""
+    """The names in `module_state` that were changed in place."""
     notes: list[str] = field(default_factory=list)
     warnings: list[str] = field(default_factory=list)
     failures: list[str] = field(default_factory=list)
     """Models and changes that the job's folder has, and that did not arrive. Each is worth an error."""
     losses: list[str] = field(default_factory=list)
-    """Likewise, models and changes that the job could not save."""
+    """Models and changes that the job could not save. Each is worth an error."""
     unsent: list[str] = field(default_factory=list)
     """The variables that the cell has assigned, and whose values could not be saved."""
     stale: dict[str, bool] = field(default_factory=dict)
@@ -68,18 +68,18 @@ class Results:
     is_partial: bool = False
     """Whether the job's folder has other values that could not be loaded here."""
     unread: str = ""
-    """Which inputs' changes were lost with a device that had failed."""
+    """A message that names the inputs whose changes were lost with a failed device."""
     kept: list[str] = field(default_factory=list)
-    """Those of `values` that are placeholders for what stays in a session."""
+    """The names in `values` that are placeholders for what stays in a session."""
     refused: dict[str, str] = field(default_factory=dict)
-    """Why each value that was to be fetched from there has not been."""
+    """The reason why each value that was to be fetched from a session has not been."""
     sizes: dict[str, int] = field(default_factory=dict)
     unloaded: dict[str, str] = field(default_factory=dict)
-    """Why each variable that was sent is not among `values`."""
+    """The reason why each variable that the job has sent is not among `values`."""
     patched: set[int] = field(default_factory=set)
     """The ids of the objects that have been changed in place."""
     reply: Unpacker | None = None
-    """For a session's job, what has loaded them."""
+    """The unpacker that has loaded these results, for a session's job."""
 
     @property
     def variables(self) -> list[str]:

@@ -64,9 +64,9 @@ class Setting:
     is_early: bool = False
     """Whether the job's inputs load differently without it."""
     only_after: str = ""
-    """For one whose default depends on the machine: it travels only once a cell has had this text."""
+    """The setting travels only once a cell has had this text. That suits one whose default depends on the machine."""
     difference: Callable[[Any, Any, Any], Any] | None = None
-    """Makes what is to come back from the module and the values before and after the cell, if not the latter."""
+    """This is given the module and the values before and after the cell. Its result comes back for the latter."""
 
 
 @dataclass(frozen=True)
@@ -75,18 +75,18 @@ class Arrival:
 
     is_job: bool
     has_several_ranks: bool
-    """Of that job."""
+    """Whether the job has several ranks."""
     asks_for_gpus: bool = False
 
 
 @dataclass(frozen=True, eq=False)
 class Library:
     settings: Mapping[str, Setting] = field(default_factory=dict)
-    """They are written in this order."""
+    """The library's settings by name. They are written in this order."""
     reducers: Mapping[str, Reducer] = field(default_factory=dict)
-    """By the "module.Class" of the objects that they take, subclasses included."""
+    """The reducers, by the "module.Class" of the objects that they take, subclasses included."""
     refills: Mapping[str, Callable[[Any, Any], None]] = field(default_factory=dict)
-    """Likewise, how an object takes over the contents of its changed twin, if not by its attributes."""
+    """The functions by which an object takes over the contents of its changed copy, by "module.Class" too."""
     registrations: Callable[[type], list[Callable[[], object]]] | None = None
     """The calls that tell it on the other side what it has been told here of a class from the notebook."""
     early_hooks: tuple[str, ...] = ()
@@ -97,7 +97,7 @@ class Library:
     files: Callable[[], list[str]] = list
     """The paths that its settings stand on, for a remote job to be sent."""
     imports: Callable[[], list[str]] = list
-    """Other modules that it will need there."""
+    """The other modules that the library will need in a remote job."""
     patched: Callable[[], set[str]] = set
     """The other libraries that it has hooked into. A job that uses one of those imports this one too."""
     environment: Callable[[], dict[str, str | None]] = dict
@@ -107,21 +107,21 @@ class Library:
     secrets_matter_to: tuple[str, ...] = ()
     """The functions that need them, if not all do."""
     obstacle: Callable[[set[str]], str | None] = lambda texts: None
-    """Given the names and strings of a job's code, says what it would miss of the state inside the library."""
+    """This is given the names and strings of a job's code, and says what the job would miss of the library's state."""
     unfit_for_ranks: Callable[[list[Any]], list[Any]] | None = None
-    """Picks from the inputs' objects those with which each of several ranks would train alone."""
+    """This picks from the inputs' objects those with which each of several ranks would train alone."""
     advice_for_ranks: str = ""
     in_job: Callable[[], None] | None = None
-    """Called in every rank once the library is imported."""
+    """This is called in every rank once the library is imported."""
     settle: Callable[[list[Any], Arrival], None] | None = None
-    """Fits objects that have chosen a device or a number of processes to the place where they have arrived."""
+    """This fits objects that have chosen a device or a number of processes to the place where they have arrived."""
     repeat: Callable[[Any], None] | None = None
-    """Called in the notebook with each order that the job has given to `relay.send`."""
+    """This is called in the notebook with each order that the job has given to `relay.send`."""
     after_cell: Callable[[], list[str]] = list
-    """Called in rank 0 after each cell, in a session too. It says what the cell has left inside the library that the
+    """This runs in rank 0 after each cell, in a session too. It says what the cell has left inside the library that the
     notebook now lacks, which is an error."""
     before_exit: Callable[[], None] | None = None
-    """Called in a rank that has saved its results, ahead of the exit handlers."""
+    """This is called in a rank that has saved its results, ahead of the exit handlers."""
 
     def reducers_for(self, cls: type) -> list[Reducer]:
         return [reducer for base, reducer in self.reducers.items() if issubclass(cls, loaded(base))]

@@ -125,7 +125,7 @@ def _fit_to_the_gpu(accelerator: Any, *, moves: bool) -> None:
 
 
 def _of_no_trainer(found: list[Any], objects: list[Any]) -> list[Any]:
-    """A Trainer prepares its own anew."""
+    """Keep those of `found` that belong to no Trainer, as a Trainer prepares its own anew."""
     trainers = among(objects, "transformers.trainer.Trainer")
     owned = {id(obj) for obj, _ in Walker({}).walk(trainers)} if found else set()
     return [each for each in found if id(each) not in owned]

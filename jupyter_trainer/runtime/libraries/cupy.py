@@ -27,7 +27,7 @@ def _index_of(device: str) -> int:
 
 
 def _gpu(device: str) -> Any:
-    """A context in which it is the current one."""
+    """Return a context in which that GPU is the current one."""
     return sys.modules["cupy"].cuda.Device(_index_of(device))
 
 
@@ -60,7 +60,7 @@ class _Memory(DeviceMemory):
         _gpu(self.device).synchronize()  # A copy from memory that is not pinned may return before it has arrived.
 
     def _locate(self, chunk: int) -> tuple[Any, memoryview]:
-        """Where a chunk begins, and a buffer of its size."""
+        """Return a pointer to where a chunk begins, and a buffer of its size."""
         bounds = self.bounds(chunk)
         return _pointer(self, bounds.start), memoryview(bytearray(bounds.stop - bounds.start))
 

@@ -7,7 +7,7 @@ from . import Library
 
 
 def _registered() -> dict[str, Any]:
-    """The environments whose entry point is a class or a function, as a notebook's is. A package gives a text."""
+    """Return the environments whose entry point is a class or a function, as a notebook's is. A package's is a text."""
     registry = sys.modules["gymnasium"].registry
     return {
         f"registry.{name}": spec for name, spec in registry.items() if callable(spec.entry_point) and "." not in name

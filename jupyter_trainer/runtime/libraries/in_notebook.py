@@ -1,4 +1,4 @@
-"""What a kernel has to arrange with libraries ahead of its first job. None is imported for it."""
+"""Makes a kernel's arrangements with libraries ahead of its first job, without importing any of them."""
 
 import os
 from functools import wraps

@@ -23,7 +23,7 @@ _IS_SPARED = "_jupyter_trainer_is_spared"
 _REFERENCE = re.compile(r'"IPY_MODEL_(\w+)"')
 
 _drawn: set[str] = set()
-"""In a job, the ids of the widgets that the notebook has and is told the changes of."""
+"""The ids of a job's widgets that the notebook has, and whose changes it is told."""
 _changed: dict[str, set[str]] = {}
 _captures = threading.local()
 
@@ -164,7 +164,7 @@ def _reduce_widget(widget: Any, out: Outbound) -> Reduction:
 
 
 def rebuild_widget(cls: Any, identity: str | None) -> Any:
-    """The widget with that id. One that this process has already keeps its state."""
+    """Return the widget with that id. One that this process already has keeps its state."""
     if isinstance(existing := _core()._instances.get(identity), cls):
         vars(existing)[_IS_SPARED] = True
         return existing
@@ -174,7 +174,7 @@ def rebuild_widget(cls: Any, identity: str | None) -> Any:
 
 
 def restore_widget(widget: Any, state: Any) -> None:
-    """Past the validators, for which the values would have to come in an order that only the class knows."""
+    """Set a widget's state without its validators, which need the values in an order that only the class knows."""
     if vars(widget).pop(_IS_SPARED, False):
         return
     traits, attributes, callbacks, observers = state

@@ -16,7 +16,7 @@ _OPTIONS = (
     *("jax_numpy_rank_promotion", "jax_numpy_dtype_promotion", "jax_debug_nans", "jax_debug_infs", "jax_disable_jit"),
     *("jax_transfer_guard", "jax_num_cpu_devices"),
 )
-"""Those that change results. The others say where things are on one machine, or differ by release."""
+"""The options that change results. The others say where things are on one machine, or differ by release."""
 
 
 def _read(jax: Any) -> dict[str, Any]:
@@ -48,7 +48,7 @@ def _registrations(cls: type) -> list[Callable[[], object]]:
 
 
 def _flatten_with_keys(cls: type, flatten: Any) -> Any:
-    """The function that names a node's children, where it can be found. JAX keeps it out of Python's reach."""
+    """Return the function that names a node's children, if it can be found. JAX keeps it out of Python's reach."""
     if getattr(flatten, "__qualname__", "").startswith("register_pytree_with_keys."):
         return inspect.getclosurevars(flatten).nonlocals["flatten_with_keys"]
     return methodcaller("tree_flatten_with_keys") if hasattr(cls, "tree_flatten_with_keys") else None

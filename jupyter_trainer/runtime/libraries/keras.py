@@ -21,7 +21,7 @@ from ..variables.references import living
 from . import Library, Setting
 
 _REGISTRY = "keras.src.saving.object_registration"
-"""As of Keras 3.16."""
+"""The module that has the registered objects, as of Keras 3.16."""
 _COMPILED = ("train_function", "test_function", "predict_function")
 
 
@@ -66,7 +66,7 @@ def _node_keys(function: Any) -> _Later:
 
 
 def _tables_of_variables(optimizer: Any) -> dict[str, Any]:
-    """Those of its dicts and sets whose keys are the ids of variables."""
+    """Return replacements for the optimizer's dicts and sets whose keys are the ids of variables."""
     tables = {
         name: table
         for name, table in vars(optimizer).items()
@@ -117,7 +117,7 @@ def restore_tracked(container: Any, state: tuple[dict[str, Any], list[Any]]) -> 
 
 
 def _read_state(keras: Any) -> dict[str, Any]:
-    """The counts from which new layers get their names, and the seed of those that draw without one of their own."""
+    """Read the counts from which new layers get their names, and the seed of those that draw without their own."""
     state = import_module("keras.src.backend.common.global_state")
     generator = state.get_global_attribute("global_seed_generator")
     return {

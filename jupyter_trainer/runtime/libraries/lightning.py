@@ -20,11 +20,11 @@ _PACKAGES = ("lightning.pytorch", "pytorch_lightning")
 _NOTEBOOKS_CONNECTOR = "_jupyter_trainer_connector"
 _STARTS_PROCESSES = ("ddp_notebook", "ddp_fork", "ddp_spawn")
 _SEEDS = ("PL_GLOBAL_SEED", "PL_SEED_WORKERS")
-"""Where `seed_everything` leaves its arguments, for samplers and loader workers."""
+"""The variables in which `seed_everything` leaves its arguments, for samplers and loader workers."""
 
 
 def _shape() -> dict[str, int]:
-    """The job's ranks, in Lightning's terms."""
+    """Describe the job's ranks, in Lightning's terms."""
     per_node = int(os.environ.get("LOCAL_WORLD_SIZE", 1))
     return {"devices": per_node, "num_nodes": this_job.world_size // per_node}
 

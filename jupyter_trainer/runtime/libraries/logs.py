@@ -57,7 +57,7 @@ def _keep_appending(stream: Any) -> None:
 
 
 def _read(module: Any) -> dict[str, Any]:
-    """All levels, and the handlers of the user's own loggers. A library sets up its own when it is imported."""
+    """Read all levels, and the handlers of the user's own loggers. A library sets up its own when it is imported."""
     root = logging.getLogger()
     loggers = {name: each for name, each in list(root.manager.loggerDict.items()) if isinstance(each, logging.Logger)}
     users = {
@@ -96,7 +96,7 @@ def _make(described: _Handler) -> logging.Handler:
 
 
 def _additions(module: Any, before: dict[str, Any], after: dict[str, Any]) -> dict[str, Any]:
-    """The levels that the cell has changed, and the handlers that it has added."""
+    """Return the levels that the cell has changed, and the handlers that it has added."""
     handlers = {}
     for name, (propagates, now) in after["handlers"].items():
         _, earlier = before["handlers"].get(name, (True, []))

@@ -17,7 +17,7 @@ from . import Library, Setting
 
 
 def _path_of(uri: str) -> str | None:
-    """That of a store on disk."""
+    """Return the path of a store on disk, or None for any other store."""
     parts = urlparse(uri)
     if parts.scheme == "sqlite":
         return unquote(uri.removeprefix("sqlite:///"))

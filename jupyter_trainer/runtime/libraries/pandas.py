@@ -36,7 +36,7 @@ def _reduce_frame(frame: Any, out: Outbound) -> Reduction:
 
 
 def _values_of(block: Any) -> Any:
-    """A few rows of objects would take all the others along. Arrow's arrays are never written into."""
+    """Return a block's array, or a copy if it is Arrow's (never written into) or a few rows of many objects."""
     values = block.values
     array = values._ndarray if isinstance(values, loaded("pandas._libs.arrays.NDArrayBacked")) else values
     if not isinstance(array, loaded("numpy.ndarray")):
@@ -58,7 +58,7 @@ def _write_progress_apply(pandas: Any, is_registered: bool) -> None:
 
 
 def _read_options(pandas: Any) -> dict[str, Any]:
-    """Those that have been changed, and one whose default depends on having a terminal."""
+    """Read the options that have been changed, and one whose default depends on having a terminal."""
     config = import_module("pandas._config.config")
     options = {}
     for name, option in config._registered_options.items():
@@ -80,7 +80,7 @@ def _difference(pandas: Any, before: dict[str, Any], after: dict[str, Any]) -> d
 
 
 def _data_in(options: dict[str, Any]) -> dict[str, Any]:
-    """A notebook's function, as for `float_format`, travels among the `_functions`."""
+    """Leave out the functions, such as a `float_format`, which travel by `_functions`."""
     return {name: value for name, value in options.items() if type(value) is not FunctionType}
 
 

@@ -16,7 +16,7 @@ from . import Library, Setting
 
 _KEY = re.compile(rb"function-[0-9a-f]{32}")
 _functions: dict[str, Any] = {}
-"""By the key that stands for each in a plan. They are kept for good, as polars loads some only when it calls them."""
+"""The plans' functions by key. They are kept for good, as polars loads some only when it calls them."""
 _keys: dict[int, str] = {}
 
 

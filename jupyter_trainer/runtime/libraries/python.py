@@ -40,7 +40,7 @@ def _write_filters(module: Any, filters: list[tuple[Any, ...]]) -> None:
 
 
 def _read_arguments(module: Any) -> list[str] | None:
-    """None for a kernel's own, which are about its connection."""
+    """Read `sys.argv`, or return None if it is a kernel's own, which is about its connection."""
     return None if any("ipykernel" in word for word in sys.argv[:1]) and "-f" in sys.argv else list(sys.argv)
 
 
@@ -59,7 +59,7 @@ def _write_environment(module: Any, variables: dict[str, str]) -> None:
 
 
 def _read_precision(decimal: Any) -> Any:
-    """Its flags are left out, as nearly every operation changes them."""
+    """Copy the context without its flags, as nearly every operation changes those."""
     context = decimal.getcontext().copy()
     context.clear_flags()
     return context

@@ -14,12 +14,12 @@ States = dict[str, bytes]
 """Each setting's value by its name. They are pickled apart, to be loaded only if their library is."""
 
 _IS_DIFFERENCE = b"+"
-"""Follows the pickle of a state that adds to earlier ones, and does not replace them."""
+"""This mark follows the pickle of a state that adds to earlier ones, and does not replace them."""
 
 _unwritten: dict[bool, dict[str, list[bytes]]] = {True: {}, False: {}}
 """The states that wait for their module's import: those for the early pass, and those for the other."""
 _before: dict[str, tuple[Setting, bytes | None]] = {}
-"""In a job, each setting that comes back, as it was before the cell."""
+"""Each setting that comes back, as it was before the job's cell."""
 
 
 def capture(history: str, but: Container[str] = ()) -> States:

@@ -17,7 +17,7 @@ _NEVER_S = 1e9
 
 
 class JobBar:
-    """Goes ahead of `tqdm` among a class's bases."""
+    """A mix-in that draws a bar through the job's log. It goes ahead of `tqdm` among a class's bases."""
 
     def __init__(self: Any, *arguments: Any, display: bool = True, **options: Any) -> None:
         self.bar_id, self.bar_style, self.displayed = os.urandom(16).hex(), "", False
@@ -30,7 +30,7 @@ class JobBar:
         self.displayed = True
 
     def clear(self, *arguments: Any, **options: Any) -> None:
-        """A widget is in no line's way."""
+        """Do nothing, as a widget is not in the way of printed lines."""
 
     def close(self: Any) -> None:
         if getattr(self, "disable", True):

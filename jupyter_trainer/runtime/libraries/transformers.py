@@ -23,7 +23,7 @@ def _settle(objects: list[Any], arrival: Arrival) -> None:
 
 
 def _choose_device(arguments: Any) -> bool:
-    """Returns whether that has changed. Letting them choose for themselves would reset every Accelerator's state."""
+    """Give the arguments this process's device, and return whether it is new. Their own way resets Accelerators."""
     torch, state = sys.modules["torch"], arguments.distributed_state
     if arguments.use_cpu or state is None or not vars(state):
         return False
@@ -90,7 +90,7 @@ def _logged(handler: Any, arguments: Any, state: Any, control: Any, logs: Any) -
 
 
 def _show_the_table(module: Any) -> None:
-    """As a Trainer does that is made in a notebook."""
+    """Have new Trainers show their table of progress, as in a notebook."""
     module.DEFAULT_PROGRESS_CALLBACK = import_module("transformers.utils.notebook").NotebookProgressCallback
 
 

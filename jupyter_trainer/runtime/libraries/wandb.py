@@ -24,7 +24,7 @@ _NOT_REPEATED = ("save", "log_artifact", "log_model", "use_artifact")
 _IDENTITY = ("id", "name", "project", "entity", "group", "job_type", "tags", "notes")
 _SERVICE = "WANDB_SERVICE"
 _SETTINGS = ("WANDB_MODE", "WANDB_PROJECT", "WANDB_ENTITY", "WANDB_ERROR_REPORTING")
-"""For a run that the cell begins."""
+"""The variables to pass on for a run that the cell begins."""
 
 _twin: Any = None
 _noted: Any = None
@@ -35,7 +35,7 @@ def _environment() -> dict[str, str | None]:
 
 
 def _leave_notebooks_service() -> None:
-    """A local job would share the kernel's, which has the twin's id already and ends with the kernel."""
+    """Leave the kernel's W&B service, which already has the run's id and ends with the kernel."""
     os.environ.pop(_SERVICE, None)
 
 

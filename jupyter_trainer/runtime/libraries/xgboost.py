@@ -10,7 +10,7 @@ from . import Library, Setting
 
 
 def _reduce_matrix(matrix: Any, out: Outbound) -> Reduction | None:
-    """Only the plain kind can be saved."""
+    """Reduce a plain `DMatrix`, the only kind that can be saved."""
     if type(matrix) is not import_module("xgboost").DMatrix:
         return None
     with tempfile.TemporaryDirectory() as folder:

@@ -29,7 +29,7 @@ class _ArrivingStore(Store):
 
 @contextmanager
 def store_of_inputs(layout: Layout) -> Iterator[Store]:
-    """The block is left only when all have arrived, so that neither the cell nor an error precedes the job's start."""
+    """Yield the store, and wait at the end until all has arrived, so that no cell or error precedes the job's start."""
     try:
         yield _ArrivingStore(layout) if layout.is_arriving else Store(layout.data, maps=True)
     finally:

@@ -1,4 +1,4 @@
-"""Where a rank waits for a debugger: before the cell, at `breakpoint()`, and after an exception.
+"""Has a rank wait for a debugger: before the cell, at `breakpoint()`, and after an exception.
 
 It tells the lead of each `DebugEvent`. Its orders are `debug`, which brings debugpy; `pdb`, which says that someone is
 there to prompt; `answer`; `release`; and `stay`, which stops and starts the clock of a hold.
@@ -33,7 +33,7 @@ if TYPE_CHECKING:
 
 _LOOK_S = 0.05
 _NUDGE = signal.SIGURG
-"""Never sent. Its handler is how another thread has code run in the main one."""
+"""This signal is never sent. Its handler is how another thread has code run in the main one."""
 _PATIENCE = timedelta(days=1)
 
 
@@ -50,7 +50,7 @@ class DebugWaits:
         self._may_prompt = self._has_had_debugger = False
         self._pdb: PdbPrompt | None = None
         self._place = ("", "")
-        """Why and where the rank has last stopped."""
+        """The reason and the place of the rank's last stop."""
         self._questions = Questions(plan)
         self._questions.install()
         sys.breakpointhook = self._at_breakpoint

@@ -106,7 +106,7 @@ class Debuggee:
         time.sleep(max(0, self.heard_at + _REPLY_S - time.monotonic()))
 
     def before_send(self, message: Message) -> None:
-        """For pydevd, which calls this and `after_receive` on its listeners."""
+        """Do nothing. pydevd calls this and `after_receive` on its listeners."""
 
     def after_receive(self, message: Message) -> None:
         self.heard_at = time.monotonic()

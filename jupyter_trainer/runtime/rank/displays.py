@@ -35,7 +35,7 @@ _receivers = threading.local()
 is_for_kernel = False
 """Whether the job's cell is a Jupyter kernel's, which can draw widgets."""
 announce_widget: Callable[[str], None] | None = None
-"""Is given the id of each widget that is about to be displayed."""
+"""This is given the id of each widget that is about to be displayed."""
 
 
 def install() -> None:

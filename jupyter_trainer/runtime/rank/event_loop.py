@@ -59,7 +59,7 @@ def can_go_on(task: Any) -> bool:
 
 
 def is_idle(loop: Any) -> bool:
-    """Whether it waits for no timer and no connection, so that only other code could wake its tasks."""
+    """Tell whether the loop waits for no timer and no connection, so that only other code could wake its tasks."""
     has_connections = len(loop._selector.get_map()) > 1  # One is the loop's own.
     return not (loop._ready or has_connections or any(not timer.cancelled() for timer in loop._scheduled))
 

@@ -14,7 +14,7 @@ _LOST_PEER = re.compile(r"Connection (closed|reset)|Broken pipe|remote process e
 
 
 def describe(error: BaseException) -> dict[str, Any]:
-    """Enough to show the exception where it cannot be unpickled."""
+    """Describe the exception well enough to show it where it cannot be unpickled."""
     cls = type(error)
     return {
         "type": cls.__name__,
@@ -34,7 +34,7 @@ def _message(error: BaseException) -> str:
 
 
 def is_lost_peer(error: BaseException) -> bool:
-    """Whether it is probably the echo of another rank's failure."""
+    """Tell whether the error is probably the echo of another rank's failure."""
     return isinstance(error, RuntimeError) and bool(_LOST_PEER.search(_message(error)))
 
 
@@ -44,7 +44,7 @@ def format_traceback(error: BaseException) -> str:
 
 
 def pack(error: BaseException, namespace: dict[str, Any], ledger: Ledger, is_portable: bool) -> bytes:
-    """The exception whole, or else one of its class with its message, or else nothing."""
+    """Pack the exception, or else only its class, or else return no bytes."""
     for bare in (False, True):
         packer = Packer(namespace, ledger, is_reply=True, is_portable=is_portable)
         try:

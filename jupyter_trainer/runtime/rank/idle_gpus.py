@@ -17,7 +17,7 @@ _POLL_S = 2
 
 
 class IdleGpuWatch:
-    """Around a cell. Says so once: when that has run for a while, or else at its end. `advice` follows the fact."""
+    """Watches a cell, and tells once of idle GPUs: after a while, or else at its end. `advice` follows the fact."""
 
     def __init__(self, advice: str) -> None:
         self._advice = advice
@@ -47,7 +47,7 @@ class IdleGpuWatch:
 
 
 def _child_has_context() -> bool:
-    """Whether a child has mapped more of a GPU than a fork inherits."""
+    """Tell whether a child has mapped more of a GPU than a fork inherits."""
     inherited = _gpu_mappings(os.getpid())
     return any(_gpu_mappings(process) - inherited for process in descendants())
 
@@ -59,5 +59,5 @@ def _gpu_mappings(process: int) -> set[bytes]:
 
 
 def _has_device_tensor() -> bool:
-    """For torch's other devices."""
+    """Tell whether any tensor is on a device, which also covers those that the driver does not report."""
     return any(not (tensor.is_cpu or tensor.is_meta) for tensor in living(loaded("torch.Tensor")))

@@ -1,4 +1,4 @@
-"""How an interrupt reaches the code of a rank that lives for one job."""
+"""Brings an interrupt to the code of a rank that lives for one job."""
 
 import os
 import signal
@@ -20,7 +20,7 @@ class JobInterrupts:
     def __init__(self, world_size: int) -> None:
         self._has_peers = world_size > 1
         self._is_answered = threading.Event()
-        """Set once the cell's code has had an interrupt, or has ended."""
+        """This event is set once the cell's code has had an interrupt, or has ended."""
 
     def before_inputs(self) -> None:
         """The worker starts ranks with SIGINT blocked, so that an early one waits for this."""

@@ -30,7 +30,7 @@ def _note(process: Any, result: None) -> None:
 
 
 def report(words: set[str]) -> None:
-    """Call it when the cell is over. `words` are those of its code and its functions."""
+    """Warn of the processes that still run after the cell. `words` are those of its code and its functions."""
     if not (_started or words & _STARTING_UNSEEN) or os.getpid() != link.process:
         return
     if names := [shorten(name, 80, placeholder=" ...") for name in map(_name_of, _still_running()) if name]:

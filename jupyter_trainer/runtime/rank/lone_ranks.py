@@ -11,7 +11,7 @@ _OTHER_MEANS = ("mpi4py", "horovod", "tensorflow")
 
 
 def warnings(namespace: dict[str, Any], changed: list[str], words: set[str]) -> list[str]:
-    """One line, unless the ranks were joined, or the code knows of ranks and so may mean it."""
+    """Return one warning, unless the ranks were joined, or the code knows of ranks and so may mean it."""
     if this_job.world_size == 1 or _were_joined() or any("rank" in word.lower() for word in words):
         return []
     trained = [name for name in changed if models.weights_in([namespace.get(name)], namespace)]

@@ -1,4 +1,4 @@
-"""The magics that work in a job, besides `%time`. Each is given its line, and a way to run code."""
+"""Implements the magics that work in a job, besides `%time`."""
 
 import io
 import math
@@ -54,14 +54,14 @@ def env(line: str, on_set: Callable[[str], None]) -> Any:
 
 
 def pip(line: str) -> None:
-    """What it installs has been installed with the job's other packages."""
+    """Run pip, except for `install`, whose packages have been installed with the job's others."""
     if (words := shlex.split(line, comments=True))[:1] != ["install"]:
         sys.stdout.flush()
         subprocess.run([sys.executable, "-m", "pip", *words], check=False)
 
 
 def timeit_options(line: str) -> tuple[dict[str, int], str]:
-    """The options of `%timeit` by letter, and the code after them."""
+    """Return the options of `%timeit` by letter, and the code after them."""
     options: dict[str, int] = {}
     while found := _TIMEIT_OPTION.match(line):
         options |= {found[1]: int(found[2])} if found[1] else dict.fromkeys(found[3], 1)

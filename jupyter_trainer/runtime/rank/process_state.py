@@ -1,4 +1,4 @@
-"""What a cell does to its process itself: to the environment's variables and the working folder."""
+"""Finds what a cell has done to its process: to the environment's variables and the working folder."""
 
 import os
 import re
@@ -8,13 +8,13 @@ _OF_THE_JOB = re.compile(r"MASTER_.*|.*RANK|.*WORLD_SIZE|.*_VISIBLE_DEVICES|TF_C
 
 
 class ProcessState:
-    """Made before the cell runs."""
+    """The variables and the working folder as they were before the cell."""
 
     def __init__(self, secrets: list[str]) -> None:
         self._variables, self._folder, self._secrets = dict(os.environ), os.getcwd(), secrets
 
     def variables(self, literals: set[str]) -> dict[str, str | None]:
-        """Those that the code names and has changed; None if removed. Libraries set others, for the job alone."""
+        """Return the changed variables that the code names, with None if removed. Libraries set others for the job."""
         return {
             name: os.environ.get(name)
             for name in literals & (os.environ.keys() | self._variables.keys())

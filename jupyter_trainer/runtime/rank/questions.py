@@ -25,7 +25,7 @@ _LONGEST = 10_000
 
 
 class Questions:
-    """Those of one job in one rank. They are asked one at a time."""
+    """Asks the questions of one job in one rank, one at a time."""
 
     def __init__(self, plan: Plan) -> None:
         self._plan = plan
@@ -44,7 +44,7 @@ class Questions:
         self._answers.put(order)
 
     def ask(self, text: str, *, is_password: bool) -> str:
-        """Raises what the plain cell would where nobody can answer."""
+        """Return the answer, or raise what the plain cell would where nobody can answer."""
         if self._plan.trial:
             raise EOFError("a sweep's trial cannot ask for input. Ask in an earlier cell")
         if os.getpid() != link.process:
@@ -56,7 +56,7 @@ class Questions:
         return answer
 
     def ask_for_pdb(self, text: str, is_given_up: Callable[[], bool]) -> str | None:
-        """Returns None if the question was given up before an answer came."""
+        """Return the answer, or None if the question was given up before one came."""
         return self._wait(text, False, None, is_given_up)
 
     def _wait(self, text: str, is_password: bool, number: int | None, is_given_up: Callable[[], bool]) -> str | None:
@@ -102,7 +102,7 @@ _getpass.__module__, _getpass.__name__, _getpass.__qualname__ = "getpass", "getp
 
 
 def _without_front_end(is_password: bool) -> Exception:
-    """The error that ipykernel raises."""
+    """Return the error that ipykernel raises where its front end takes no input."""
     text = f"{'getpass' if is_password else 'raw_input'} was called, but this frontend does not support input requests."
     try:
         from IPython.core.error import StdinNotImplementedError

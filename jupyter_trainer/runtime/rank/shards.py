@@ -27,7 +27,7 @@ def send(parts: Iterable[bytes | memoryview]) -> None:
 
 
 def wait_for(rank: int, patience_s: float) -> Path | None:
-    """That rank's file, once it is whole. None if nothing has arrived from any rank for `patience_s`."""
+    """Return that rank's file once it is whole, or None if nothing has arrived from any rank for `patience_s`."""
     folder = Layout(Path(os.environ[link.FOLDER])).shards
     whole, progress, since = folder / _name_of(rank), None, time.monotonic()
     while not whole.exists():

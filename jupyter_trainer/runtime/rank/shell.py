@@ -1,4 +1,4 @@
-"""What `get_ipython()` gives in a job: enough of a shell for `!` lines and a few magics."""
+"""Stands in for `get_ipython()` in a job, with enough of a shell for `!` lines and a few magics."""
 
 import ast
 import codecs
@@ -91,7 +91,7 @@ class Shell:
         return self._timed.get(text, text).strip()
 
     def _run(self, text: str, frame: FrameType, label: str) -> Any:
-        """Returns the value of its last expression."""
+        """Run the code, and return the value of its last expression."""
         tree = ast.parse(self._python(text))
         last: Any = tree.body.pop() if tree.body and isinstance(tree.body[-1], ast.Expr) else None
         scopes = (frame.f_globals, frame.f_locals)

@@ -14,7 +14,7 @@ _PICKLING_HOOKS = ("__getstate__", "__reduce__", "__reduce_ex__", "__getnewargs_
 
 
 class Stalls:
-    """Have it `check` every `CHECK_S`. What it finds twice in a row, it reports."""
+    """Reports a wait that two checks in a row have found. Call `check` every `CHECK_S`."""
 
     def __init__(self, world_size: int) -> None:
         self._world_size = world_size
@@ -50,7 +50,7 @@ class Stalls:
 
 
 def _describe(hook: FrameType, stack: list[FrameType]) -> str:
-    """The object that `hook` is pickling, by its variable or else by the one that is being packed."""
+    """Name the object that `hook` is pickling, by its variable or else by the one that is being packed."""
     obj: Any = hook.f_locals.get(hook.f_code.co_varnames[0]) if hook.f_code.co_argcount else None
     namespace = dict(vars(sys.modules["__main__"]))
     own_names = [name for name, value in namespace.items() if value is obj]

@@ -120,7 +120,7 @@ def awaited(*, is_lasting: bool) -> Iterator[None]:
 
 
 def _wait(seconds: float, is_lasting: bool) -> bool:
-    """Returns whether the work has ended."""
+    """Wait that long at most, and return whether the work has ended."""
     began, has_said = time.monotonic(), False
     while (running := _running()) and os.getpid() == link.process:  # A forked child has no such work.
         loops = {work.get_loop() for work, kind in running if kind is _TASK}

@@ -8,7 +8,7 @@ from typing import Any
 
 CONTAINERS = {list, dict, set, tuple, frozenset}
 RUN = 500
-"""So many of them are looked at in one go, as they then stay in the processor's cache."""
+"""The number of containers to look at in one go, so few that they stay in the processor's cache."""
 
 
 @contextmanager

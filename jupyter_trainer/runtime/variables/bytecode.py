@@ -29,7 +29,7 @@ def remember_source(filename: str, source: str) -> None:
 
 
 def reduce_code(code: CodeType, out: Outbound) -> Reduction:
-    """Keeps the file's name, which cloudpickle drops and `inspect.getsource` needs."""
+    """Reduce code with its file's name, which cloudpickle drops and `inspect.getsource` needs."""
     filename = code.co_filename
     entry: Any = linecache.cache.get(filename, ())
     is_cell = len(entry) == 4 and entry[1] is None

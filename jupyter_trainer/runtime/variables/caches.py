@@ -27,7 +27,7 @@ if TYPE_CHECKING:
 Entry = list[Any]
 """A call's positional arguments, its keyword arguments and its result."""
 _HITS, _MISSES = -1, 2
-"""Where the counters lie in the object, in words from its function."""
+"""The offsets of the counters in the cache object, in words from its function."""
 
 
 def reduce_cache(cache: Any, out: Outbound) -> Reduction | None:
@@ -57,7 +57,7 @@ def restore_cache(cache: Any, state: tuple[Unpacker, list[Entry], int, int]) -> 
 
 
 def _entries(cache: Any) -> list[Entry]:
-    """The one that was used longest ago comes first."""
+    """List the cache's entries, beginning with the one that was used longest ago."""
     _, _, limit, count = cache.cache_info()
     if not count:
         return []

@@ -141,7 +141,7 @@ def fill_and_register(cls: type, content: tuple[Any, ...]) -> None:
 
 
 def _is_generated(member: Any, by: str) -> bool:
-    """Whether a class has this member from the standard library's module `by`, not from its own source."""
+    """Tell whether a class has this member from the standard library's module `by`, not from its own source."""
     function = getattr(member, "__func__", member)
     filename = function.__code__.co_filename if isinstance(function, FunctionType) else ""
     return filename in ("<string>", sys.modules[by].__file__) or (
@@ -161,7 +161,7 @@ def rebuild_named_tuple(name: str, fields: tuple[str, ...], defaults: Any) -> ty
 
 
 def _has_wrapped_methods(cls: type) -> bool:
-    """Whether someone has wrapped a method that `@dataclass` made, which making it anew would undo."""
+    """Tell whether someone has wrapped a method that `@dataclass` made, which making it anew would undo."""
     return any(
         isinstance(member, FunctionType)
         and _is_generated(member, "dataclasses")

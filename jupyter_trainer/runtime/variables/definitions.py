@@ -39,7 +39,7 @@ def is_importable(definition: Any) -> bool:
 
 
 def is_import(value: Any) -> bool:
-    """Whether it is a module, or code that one has."""
+    """Tell whether the value is a module, or a function or class that can be imported."""
     is_code = is_definition(value) or type(value) is BuiltinFunctionType
     return issubclass(type(value), ModuleType) or (is_code and is_importable(value))
 

@@ -22,7 +22,7 @@ Result = TypeVar("Result")
 
 _MOST_KNOWN = 200_000
 _known: dict[bytes, Path] = {}
-"""By fingerprint, where each chunk that has been on a device was last stored."""
+"""The path at which each chunk that has been on a device was last stored, by its fingerprint."""
 
 
 @dataclass(eq=False)
@@ -45,7 +45,7 @@ class DeviceMemory(ABC):
 
     @property
     def intact(self) -> bool:
-        """False once the owner has moved or freed it."""
+        """Whether the memory is still there, and has not been moved or freed by its owner."""
         return True
 
     def fingerprints(self) -> list[bytes] | None:

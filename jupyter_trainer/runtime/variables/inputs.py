@@ -21,7 +21,7 @@ class Needs:
     certain: list[str] = field(default_factory=list)
     """Read, and to be refused if they cannot travel."""
     possible: list[str] = field(default_factory=list)
-    """Perhaps read, and left behind if they cannot travel."""
+    """The names that may be read, and that are left behind if they cannot travel."""
     assigned: set[str] = field(default_factory=set)
     deleted: set[str] = field(default_factory=set)
     of_helpers: set[str] = field(default_factory=set)

@@ -16,14 +16,14 @@ from .bulk import CONTAINERS
 from .memory import Block
 
 NAMESPACE, UNPACKER, STDOUT, STDERR, ENVIRON = -1, -2, -3, -4, -5
-"""Numbers for what each side has its own of."""
+"""These numbers stand for the objects of which each side has its own."""
 
 SCALARS = {int, float, bool, type(None)}
 TEXTS = {str, bytes}
 LONG_TEXT = 1024
 _EMPTY = ()
 _MOST_BATCHES = 4
-"""Each is searched for every container that is pickled."""
+"""The most batches to keep, as each is searched for every container that is pickled."""
 
 
 class Batch:
@@ -44,7 +44,7 @@ class Batch:
 
     @property
     def has_temporaries(self) -> bool:
-        """Whether it alone holds any of them."""
+        """Whether the batch alone holds any of its containers."""
         return min(map(sys.getrefcount, self.objects)) <= min(map(sys.getrefcount, [object()]))
 
 

@@ -23,7 +23,7 @@ _ABSENT = object()
 
 
 class _Trial(Outbound):
-    """For a pickle that is made only to see whether it can be."""
+    """The sender of a pickle that is made only to see whether it can be."""
 
     def claim(self, span: Span) -> int:
         return 0

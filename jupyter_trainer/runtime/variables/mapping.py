@@ -11,7 +11,7 @@ from pathlib import Path
 
 _MAP_FIXED = 0x10
 _PRESENT, _SWAPPED, _OF_FILE = 0x80, 0x40, 0x20
-"""In the last byte of a page's entry in /proc/self/pagemap."""
+"""These flags are in the last byte of a page's entry in /proc/self/pagemap."""
 _IS_COPY = bytes(bool(flags & _SWAPPED or (flags & _PRESENT and not flags & _OF_FILE)) for flags in range(256))
 
 
@@ -42,7 +42,7 @@ def address_of(memory: bytearray | memoryview | mmap.mmap) -> int:
 
 
 def is_untouched(mapped: memoryview) -> bool:
-    """Whether it is certain that nothing has been written to this part of `map_files`."""
+    """Tell whether it is certain that nothing has been written to this part of `map_files`."""
     pages = -(-len(mapped) // mmap.PAGESIZE)
     try:
         with open("/proc/self/pagemap", "rb", buffering=0) as table:

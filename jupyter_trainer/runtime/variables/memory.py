@@ -39,7 +39,7 @@ class Span(ABC):
     device: str = ""
     """The device that the holder belongs on, as this process calls it. Empty for the host."""
     strides: tuple[int, ...] = ()
-    """For the copy of a thin slice that is not in C order, the holder's strides as its library counts them."""
+    """The holder's strides as its library counts them, if it is the copy of a thin slice and not in C order."""
     is_storage: ClassVar[bool] = False
 
     @property
@@ -57,7 +57,7 @@ class Span(ABC):
 
     @abstractmethod
     def owner(self) -> Any:
-        """What keeps the memory alive."""
+        """Return what keeps the memory alive."""
 
     def layout(self) -> Strided:
         """Say where the holder's elements lie. This default serves holders that are made like NumPy's arrays."""
@@ -80,7 +80,7 @@ class Place(NamedTuple):
     dense: bool = False
     alone: bool = False
     strides: tuple[int, ...] = ()
-    """Those of a `dense` copy, unless it is in C order."""
+    """The strides of a `dense` copy, unless it is in C order."""
 
 
 @dataclass(eq=False)
@@ -111,7 +111,7 @@ class Block:
         return store.put(view(self.address, self.size))
 
     def digest(self) -> str:
-        """Text that is the same, within this process, for the same bytes."""
+        """Return a text that is the same, within this process, for the same bytes."""
         return digest(view(self.address, self.size))
 
     def fill(self, owner: Any, address: int) -> None:
@@ -140,7 +140,7 @@ class Block:
 
     @property
     def intact(self) -> bool:
-        """False once the owner has moved its memory, as a resize does. `address` then dangles."""
+        """Whether the memory is still at `address`, which dangles once the owner has moved it, as a resize does."""
         if self.is_storage and self.owner is not None:
             return bool(self.owner.data_ptr() == self.address and self.owner.nbytes() >= self.size)
         if hasattr(self.owner, "ctypes"):
@@ -189,7 +189,7 @@ def for_each(work: Callable[[int], Result], blocks: dict[int, Block]) -> dict[in
 
 
 def view(address: int, size: int) -> memoryview:
-    """Raw memory. The caller keeps its owner alive."""
+    """Return a view of raw memory. The caller keeps its owner alive."""
     return memoryview((ctypes.c_char * size).from_address(address)).cast("B")
 
 

@@ -10,7 +10,7 @@ from ..imports import loaded
 from .references import Walker
 
 NOT_ALL_HERE = "The cell ran, but its results are not all here."
-"""Begins the reason of a job that has failed only by losing a model or a change."""
+"""This text begins the reason of a job that has failed only by losing a model or a change."""
 _WEIGHTS = (
     *("torch.nn.Parameter", "flax.nnx.Param", "flax.training.train_state.TrainState"),
     *("xgboost.Booster", "lightgbm.Booster"),
@@ -18,7 +18,7 @@ _WEIGHTS = (
 
 
 def has_weights(obj: Any) -> bool:
-    """True of parameters, and of whole models in the manner of scikit-learn or Keras."""
+    """Tell whether the object is a parameter, or a whole model in the manner of scikit-learn or Keras."""
     cls: type = type(obj)
     return _is_model_class(cls)
 

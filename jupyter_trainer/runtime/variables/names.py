@@ -56,7 +56,7 @@ def literals(code: CodeType) -> Iterator[str]:
 
 
 def looks_up_text(code: CodeType) -> bool:
-    """Whether the code may find variables by text: `eval`, `globals()`, a frame's `query`, a `!` line."""
+    """Tell whether the code may find variables by text: `eval`, `globals()`, a frame's `query`, a `!` line."""
     return not _LOOKS_UP_TEXT.isdisjoint(words(code))
 
 

@@ -23,13 +23,13 @@ from ..imports import after_each_import, when_imported
 from .definitions import is_definition
 
 STATE = "__modules__"
-"""Begins the name of each variable that carries a module's global: "__modules__settings:Config.rate"."""
+"""The prefix of each variable that carries a module's global, as in "__modules__settings:Config.rate"."""
 
 _INSTALLED = {"site-packages", "dist-packages", "debugpy"}
 """The last is wherever a job has been sent it."""
 _NOT_OWN = {*sys.stdlib_module_names, "__main__", "__mp_main__", "jupyter_trainer", "cloudpickle", "sitecustomize"}
 _MOST_MODULES = 300
-"""More than that are a library that is installed from its source."""
+"""The most modules to watch. More than that are a library that is installed from its source."""
 _MOST_BYTES = 1 << 20
 """A larger global counts as changed only if it is replaced, or its length changes."""
 
@@ -67,7 +67,7 @@ def _is_own(name: str, file: Any) -> bool:
 
 
 def is_users(module: str) -> bool:
-    """Whether that is the name of the notebook, or of one of the user's own modules."""
+    """Tell whether that is the name of the notebook, or of one of the user's own modules."""
     return module == "__main__" or module in _imports
 
 
@@ -171,7 +171,7 @@ def imported() -> dict[str, Path]:
 
 
 def edited(modules: Iterable[str]) -> list[str]:
-    """Those whose files are no longer what was imported."""
+    """Return those of the modules whose files are no longer what was imported."""
     return [name for name in modules if name in _imports and source_of(_imports[name].module) != _imports[name].source]
 
 
@@ -227,7 +227,7 @@ def sendable(state: dict[str, Any], objection: Callable[[Any], Any]) -> tuple[di
 
 
 def label(variable: str) -> str:
-    """As the user would write it."""
+    """Spell the variable's global as the user would write it."""
     return variable.removeprefix(STATE).replace("::", ":").replace(":", ".")
 
 

@@ -33,7 +33,7 @@ class UnsendableError(Exception):
         self.culprit = culprit
 
     def explain(self, name: str, value: Any, namespace: dict[str, Any]) -> str:
-        """For example "cfg.db.lock is a threading.Lock"."""
+        """Say where the culprit is in the value, as in "cfg.db.lock is a threading.Lock"."""
         if self.culprit is None:
             return f"{name} {self}"
         walker = Walker(namespace, into_classes=True)
@@ -114,7 +114,7 @@ class Packer(Outbound):
 
     @without_collecting()
     def add(self, name: str, value: Any) -> None:
-        """Raises `UnsendableError` and leaves no trace if the value cannot be pickled."""
+        """Add the value as a part. If it cannot be pickled, raise `UnsendableError` and leave no trace."""
         part, memo = self._dump(name, value, Bundler(self.ledger))
         self._parts.append(part)
         new = self.ledger.enter(memo)
@@ -128,7 +128,7 @@ class Packer(Outbound):
         return {part.name for part in self._parts}
 
     def objection(self, value: Any) -> UnsendableError | None:
-        """What `add` would raise."""
+        """Return what `add` would raise, or None."""
         try:
             self.measure(value)
         except UnsendableError as error:

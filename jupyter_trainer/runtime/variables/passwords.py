@@ -1,7 +1,7 @@
 """Keeps what the user has typed at a job's `getpass()`. Both sides know it, so results refer to it by a number."""
 
 _FIRST = -100
-"""Apart from the numbers of a ledger."""
+"""The first number for a password, well apart from those of a ledger."""
 
 typed: dict[int, str] = {}
 

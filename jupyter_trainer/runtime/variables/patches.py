@@ -47,7 +47,7 @@ class Patch:
         return 2 if self.state is not None else 1 if self.recipe or self.items or self.pairs else 0
 
     def apply(self) -> None:
-        """If this fails, the target has its earlier class and attributes."""
+        """Make the change. If that fails, the target has its earlier class and attributes."""
         target = self.target
         has_attributes = not isinstance(target, type) and type(target) not in (list, set, dict)
         cls, before = type(target), attributes(target) if has_attributes else None
@@ -123,7 +123,7 @@ def rebuild_patches(targets: list[Any], lengths: list[int], contents: list[Any],
 
 
 def in_order(patches: list[Patch]) -> list[Patch]:
-    """The steps that make those changes. An object was numbered before what it holds, so inner ones come first."""
+    """Order the steps of those changes. An object was numbered before what it holds, so inner ones come first."""
     return sorted((step for patch in reversed(patches) for step in patch.steps()), key=lambda step: step.phase)
 
 
@@ -136,7 +136,7 @@ def is_written_in_python(cls: type) -> bool:
 
 
 def can_refill(obj: Any) -> bool:
-    """Whether `obj` can take over the contents of a newly made twin."""
+    """Tell whether `obj` can take over the contents of a newly made copy."""
     if isinstance(obj, loaded("torch.Tensor")):
         return tensors.is_ordinary(obj)
     if type(obj) is loaded("numpy.ndarray"):

@@ -19,7 +19,7 @@ from .references import living
 
 LONGEST = 1024
 _MOST_BYTES_OF_VOLUMES = 100_000_000
-"""For the files of mounted volumes that come back with values. Larger ones are mounted so as not to be copied."""
+"""The most bytes of mounted files to bring back with values. Larger files are mounted so as not to be copied."""
 _NOT_THE_PROJECTS = ("/.", "/site-packages/", "/ipykernel_")
 
 
@@ -31,7 +31,7 @@ class _Job:
     work: str
     root: str
     value_files: dict[str, str] = field(default_factory=dict)
-    """Where each of the notebook's is here."""
+    """The path here of each file that an input stands on, by its path in the notebook."""
     origins: dict[str, str] = field(default_factory=dict)
     """The same, the other way round."""
     data: set[str] = field(default_factory=set)
@@ -46,7 +46,7 @@ _job: _Job | None = None
 
 
 def begin_job(layout: Layout, plan: Plan) -> None:
-    """Call it in the working folder, before the inputs are loaded."""
+    """Begin to translate paths for that job. Call it in the working folder, before the inputs are loaded."""
     global _job
     project, work, earlier = Project(**plan.project or {}), Path.cwd(), _job.value_files if _job else {}
     data = {*plan.data_texts, *(_job.data if _job else ())}
@@ -132,7 +132,7 @@ def hand_over(about: dict[str, Any], namespace: dict[str, Any]) -> None:
 
 
 def _comes_back(path: str, job: _Job) -> bool:
-    """Whether the notebook has that file after the job anyway."""
+    """Tell whether the notebook has that file after the job anyway."""
     if not job.project.root:
         return not Path(path).is_relative_to(job.layout.path)
     is_excluded = archives.is_excluded(os.path.relpath(path, job.work), job.remote.exclude)
@@ -140,7 +140,7 @@ def _comes_back(path: str, job: _Job) -> bool:
 
 
 def _is_temporary(path: str) -> bool:
-    """Whether it is removed when this process ends."""
+    """Tell whether the file is removed when this process ends."""
     if not path.startswith(tempfile.gettempdir()):
         return False
     owners = living((tempfile.TemporaryDirectory, tempfile._TemporaryFileWrapper))

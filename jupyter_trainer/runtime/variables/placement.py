@@ -12,7 +12,7 @@ class _Job:
     sent: list[str]
     """The notebook's devices from which data has come."""
     local_rank: int | None
-    """None in a job of one process."""
+    """The rank's number on its node, or None in a job of one process."""
     origins: dict[str, str] = field(default_factory=dict)
     """For each device here, the first of the notebook's that it was chosen for."""
     stand_ins: dict[str, str] = field(default_factory=dict)

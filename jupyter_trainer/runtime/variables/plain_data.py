@@ -52,14 +52,14 @@ class Bundler:
         self.met: set[int] = set()
         """The ids of the containers that the part's own pickle has, and that a bundle must not have again."""
         self.pieces: dict[int, bytes] = {}
-        """Those of each bundle that has any, by the number of its first object."""
+        """The pieces of each bundle that has any, by the number of its first object."""
 
     def take_back(self) -> None:
         """Remove the bundles' objects from the ledger, as their part is not sent after all."""
         self._ledger.forget(range(self._first, self._next))
 
     def bundle(self, root: Any, own: set[int], special_texts: PickTexts) -> Bundle | None:
-        """None if `root` holds anything but built-in data and objects that both sides have.
+        """Bundle `root`, or return None if it holds anything but built-in data and objects that both sides have.
 
         Those objects are left to the part's own pickler, as are those whose id is in `own`, and the `special_texts`.
         """
@@ -102,9 +102,9 @@ class _Survey:
         self._ledger, self._own, self._met, self._special_texts = ledger, own, met, special_texts
         self._seen, self._is_tree = {id(root)}, True
         self.inside = [root]
-        """Its containers, in order."""
+        """The containers that go into the bundle, in order."""
         self.ends = [1]
-        """Where in `inside` the root ends, and then the containers of each run."""
+        """The indexes in `inside` at which the root ends, and then the containers of each run."""
         self.outside: dict[int, Any] = {}
         self.shared_texts: dict[int, Any] = {}
         """The short ones that have several holders, for as long as it `is_divisible`."""
@@ -155,7 +155,7 @@ class _Survey:
 
 
 def _with_other_holders(objects: list[Any]) -> list[Any]:
-    """Those that anything holds besides their container, a run and this list."""
+    """Return the objects that anything holds besides their container, a run and this list."""
     if max(map(sys.getrefcount, objects), default=0) <= _HELD_ONCE:
         return []
     return list(compress(objects, [*map(_HELD_ONCE.__lt__, map(sys.getrefcount, objects))]))
@@ -196,7 +196,7 @@ def _ordinary_keys(dicts: list[Any], special_texts: PickTexts) -> list[Any] | No
 
 
 def _sort_out(members: list[Any]) -> tuple[list[Any], list[Any]]:
-    """What is neither a number nor a text; and the texts. Both lists are new."""
+    """Return two new lists: the members that are neither numbers nor texts, and the texts."""
     classes = set(map(type, members))
     objects = [each for each in members if type(each) not in _LEAVES] if classes - _LEAVES else []
     if classes <= TEXTS:

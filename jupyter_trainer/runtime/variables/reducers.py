@@ -39,7 +39,7 @@ _SAFE_DEPTH = 10_000
 
 
 def has_plain_state(cls: type) -> bool:
-    """Whether pickle would take the attributes of such objects as they are."""
+    """Tell whether pickle would take the attributes of such objects as they are."""
     return all(getattr(cls, hook, None) is getattr(object, hook, None) for hook in PICKLING_HOOKS)
 
 
@@ -127,7 +127,7 @@ def _reduce_path(path: PurePath, out: Outbound) -> Reduction | None:
 
 
 def _reduce_generator(generator: Any, out: Outbound) -> Reduction | None:
-    """Its attributes would be left out, unless its class has a state of its own making."""
+    """Reduce a `random.Random` with its attributes, unless its class has a state of its own making."""
     if reduction := singletons.reduce_global(generator, out):
         return reduction
     hooks = (*PICKLING_HOOKS, "getstate", "setstate")
@@ -258,7 +258,7 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         return self.bundler.bundle(obj, set(self.own), self._special_texts) if is_large else None
 
     def _special_texts(self, texts: list[str]) -> list[str]:
-        """Those that `persistent_id` may have a say on: paths and passwords."""
+        """Return the texts that `persistent_id` may have a say on: paths and passwords."""
         if self.out.files or passwords.typed or "\0/" in "\0".join(["", *texts]):
             return [text for text in texts if text[:1] == "/" or text in self.out.files or id(text) in self.own]
         return []
@@ -278,7 +278,7 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         return NotImplemented
 
     def reduction(self, obj: Any) -> Reduction | None:
-        """All six fields of how `obj` would be pickled, or None if it would be looked up by name."""
+        """Return all six fields of how `obj` would be pickled, or None if it would be looked up by name."""
         found = self.reducer_override(obj)
         if found is NotImplemented:
             reducer = self.dispatch_table.get(type(obj))

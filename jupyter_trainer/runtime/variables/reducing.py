@@ -33,11 +33,11 @@ class Outbound(ABC):
         self.functions: list[Any] = []
         self.classes: list[type] = []
         self.definitions: list[Any] = []
-        """Those functions and classes, once their globals have been seen to."""
+        """The functions and classes that have been met, once their globals have been added."""
         self.sources: dict[str, str] = {}
         self.notes: list[str] = []
         self.files: dict[str, bool] = {}
-        """Those that the objects stand on, each with whether it may be written to."""
+        """The files that the objects stand on, each with whether it may be written to."""
         self.loose_globals: dict[int, dict[str, Any]] = {}
 
     @abstractmethod
@@ -46,4 +46,4 @@ class Outbound(ABC):
 
 
 Reducer = Callable[[Any, Outbound], "Reduction | None"]
-"""Takes one kind of object apart. None leaves that object to the next reducer, and in the end to pickle."""
+"""A reducer takes one kind of object apart. None leaves that object to the next reducer, and in the end to pickle."""

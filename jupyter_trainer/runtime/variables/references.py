@@ -14,7 +14,7 @@ _UNKNOWN = object()
 
 
 def attributes(obj: Any) -> dict[str, Any]:
-    """What is in an object's `__dict__` and slots, read without running any of its code."""
+    """Read what is in an object's `__dict__` and slots, without running any of its code."""
     try:
         found = dict(object.__getattribute__(obj, "__dict__"))
     except AttributeError:

@@ -42,19 +42,19 @@ class Releaser:
     namespace: dict[str, Any]
     ledger: Ledger
     pins: Pins | None
-    """Without them, nothing leaves the ledger."""
+    """The inputs that must stay. Without this, nothing leaves the ledger."""
     tracker: Tracker | None = None
     bound: dict[str, Any] = field(default_factory=dict)
     """What each variable was before the cell."""
     store: Store | None = None
-    """For the changes to memory, on a rank that sends them back."""
+    """The store for the changes to memory, on a rank that sends them back."""
     weakly_held: list[Any] = field(default_factory=list)
     """What has arrived as the target of a weak reference."""
     forgotten: list[int] = field(default_factory=list)
     forgotten_blocks: list[int] = field(default_factory=list)
     _watched: list[Any] | None = None
     _own: Counter[int] = field(default_factory=Counter)
-    """By id, how many references to each object are ours."""
+    """The number of references to each object that are ours, by its id."""
 
     @without_collecting()
     def release(self, *, with_cycles: bool = False) -> bool:

@@ -27,11 +27,11 @@ VALUE, PATCHES = "#value", "#patches"
 
 _PYTHONS_OWN = {"__annotations__", "__annotate__", "__conditional_annotations__", "__doc__", "__warningregistry__"}
 _GENERATED = re.compile(r"__.*[^_]_?|.*_\d{6,}_c\d+")
-"""Names such as a compiler keeps its work under, in the globals of the code that it has compiled."""
+"""This matches the names under which a compiler keeps its work, in the globals of the code that it has compiled."""
 
 
 class Reply:
-    """Made before the cell runs, to see afterwards what it has done. `only` limits it to those names."""
+    """Finds what a cell has done, if it is made before the cell runs. `only` limits it to those names."""
 
     def __init__(
         self,
@@ -52,11 +52,11 @@ class Reply:
         """The values that did not travel, by the warning that says so."""
         self._unsent_names: list[str] = []
         self.lost_changes: list[str] = []
-        """Says which of the notebook's objects have changed in a way that does not reach them."""
+        """Messages that name the notebook's objects whose changes do not reach them."""
         self.stale: dict[str, bool] = {}
         """The modules' globals that have changed and cannot travel, as `stale_settings.note` takes them."""
         self._unread = ""
-        """Which inputs' changes are lost with a device that has failed."""
+        """A message that names the inputs whose changes are lost with a failed device."""
 
     def releaser(self, pins: Pins | None, store: Store) -> Releaser:
         """Make what frees the inputs that the cell drops, without losing sight of any change."""
@@ -142,7 +142,7 @@ class Reply:
         return {number: pieces for number, pieces in writes.items() if pieces}
 
     def _new_weights(self, packer: Packer) -> list[int]:
-        """The numbers of the weights that the cell has made, by which the notebook can tell that it lacks a model."""
+        """List the numbers of the weights that the cell has made, by which the notebook can tell that one is lost."""
         new = packer.ledger.since(self._ledger)
         return sorted(number for number in new if models.has_weights(packer.ledger.objects[number]))
 
@@ -204,7 +204,7 @@ class Reply:
                 self._unsent_names.append(name)
 
     def _add_module_state(self, packer: Packer) -> list[str]:
-        """Returns those of its variables that the cell has changed in place. Patches see to what the notebook sent."""
+        """Add the modules' changed globals, and name those changed in place. Patches see to what the notebook sent."""
         state = own_modules.changes(own_modules.imported())
         refilled = [name for name, value in state.items() if own_modules.is_changed_in_place(name, value)]
         for name in refilled:

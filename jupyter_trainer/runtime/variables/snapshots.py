@@ -32,7 +32,7 @@ _CONSTANT = (CodeType, ModuleType, BuiltinFunctionType, weakref.ref)
 _CACHES = {"__slotnames__", "_abc_impl", "__annotations__", "__annotations_cache__", "_inverted_"}
 _ABSENT = object()
 GONE = object()
-"""Takes the place of an object that the cell has dropped, and that has been freed."""
+"""This takes the place of an object that the cell has dropped, and that has been freed."""
 _UNPICKLABLE = "unpicklable"
 
 
@@ -90,7 +90,7 @@ class Snapshot(ABC):
 
     @abstractmethod
     def patch(self, prints: Fingerprints, replaced: set[int]) -> Patch | None:
-        """None if nothing has changed. Holding an object whose id is in `replaced` counts as a change."""
+        """Return the change, or None. Holding an object whose id is in `replaced` counts as a change."""
 
     def let_go(self, dead: set[int]) -> None:  # noqa: B027
         """Stop holding the former members that have those ids."""
@@ -198,7 +198,7 @@ class Pickled(Snapshot):
         return self._examine(prints)[1:]
 
     def unseen(self, prints: Fingerprints) -> str | None:
-        """If it pickles as it did, why it may have changed all the same."""
+        """Say why the object may have changed although it pickles as it did, or return None."""
         if self.before[0] == _UNPICKLABLE:
             return "it cannot be pickled there"
         now = _plain_data_of(self.target, prints.ledger)
@@ -245,7 +245,7 @@ class Pickled(Snapshot):
 
 
 def _plain_data_of(obj: Any, ledger: Ledger) -> dict[str, Any]:
-    """The public numbers and texts of an object of the user's own class, and the lengths of untracked containers."""
+    """Read the public numbers and texts of an object of the user's class, and its untracked containers' lengths."""
     if not is_users_class(type(obj)) or not pickles_itself(type(obj)):
         return {}
     public = {name: value for name, value in attributes(obj).items() if not name.startswith("_")}

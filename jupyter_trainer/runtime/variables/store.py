@@ -117,7 +117,7 @@ class Store:
                 raise OSError(f"{file.name} is cut short")
 
     def map(self, blob: Blob, size: int) -> mmap.mmap | None:
-        """Large data as memory of the caller's own, if that can be had without reading it."""
+        """Map large data as memory of the caller's own, or return None if it would have to be read."""
         if not self._maps or isinstance(blob, bytes) or size < _MAPPED_BYTES:
             return None
         return mapping.map_files([self.path_of(name) for name in blob], size)
@@ -139,7 +139,7 @@ class Store:
             return self._name_of(chunk) == name
 
     def check(self, blob: Blob) -> None:
-        """Raises `OSError` if a chunk is missing."""
+        """Raise `OSError` if a chunk is missing."""
         for name in () if isinstance(blob, bytes) else blob:
             self.path_of(name).stat()
 

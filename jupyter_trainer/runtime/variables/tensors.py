@@ -69,7 +69,7 @@ def _span(tensor: Any, device: str) -> Span:
 
 
 def is_ordinary(tensor: Any) -> bool:
-    """False for the tensors that pickle themselves: sparse, quantized, meta, and subclasses with a way of their own."""
+    """Tell it from the tensors that pickle themselves: sparse, quantized, meta, and subclasses with their own way."""
     import torch
 
     cls: type = type(tensor)
@@ -119,7 +119,7 @@ def rebuild_without_data(shape: tuple[int, ...], dtype: Any) -> Any:
 
 
 def rebuild_subclass(cls: type, data: Any) -> Any:
-    """Its constructor may take other arguments, or change the data."""
+    """Make a tensor of a subclass without its constructor, which may take other arguments or change the data."""
     import torch
 
     return torch.Tensor._make_subclass(cls, data, False)

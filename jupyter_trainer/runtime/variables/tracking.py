@@ -50,7 +50,7 @@ class _Many:
 
 
 class RunOfBatch(_Many):
-    """Those of a batch, which are let go of all together or not at all."""
+    """A run of one batch's containers, which are let go of all together or not at all."""
 
     batch: Batch
 

@@ -44,7 +44,7 @@ class Unpacker:
         """Whether a class from another process may be taken for one here with the same name and code."""
         self.store = store
         self.moved_files: dict[str, str] = {}
-        """Where the files that values stand on are, if not where the pickle says."""
+        """The new paths of the files that values stand on, where those are not what the pickle says."""
         self.notes: list[str] = []
         self.notes_by_part: dict[str, list[str]] = {}
         self.built: list[Any] = []

@@ -31,7 +31,7 @@ _connections: dict[int, int] = {}
 """The inode of each socket that was opened for a process group, by its descriptor."""
 _breaking = threading.Lock()
 _rescued: list[list[tuple[Any, Any]] | None] = []
-"""If queued work has been let run: each tensor with its earlier values, or None if those could not be read."""
+"""Once queued work has been let run, this has each tensor with its earlier values, or None if unreadable."""
 
 
 def watch_groups() -> None:

@@ -1,4 +1,4 @@
-"""What `torch.compile` returns. It travels as the original and the options, and is compiled again when it is called."""
+"""Pickles what `torch.compile` returns as the original and the options. It is compiled again when it is called."""
 
 import inspect
 import sys
@@ -37,7 +37,7 @@ def _reduce(original: Any, context: Any) -> Reduction | None:
 
 
 def _options_of(context: Any) -> dict[str, Any] | None:
-    """The arguments of `torch.compile`. None if the context was not made by that."""
+    """Return the arguments of `torch.compile`, or None if the context was not made by that."""
     import torch
 
     backend = context.callback

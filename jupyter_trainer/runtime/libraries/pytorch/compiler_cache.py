@@ -11,7 +11,7 @@ from ...imports import when_imported
 
 
 def save() -> bytes | None:
-    """What this process has compiled, or taken from the cache."""
+    """Return what this process has compiled, or taken from the cache."""
     compiler = sys.modules.get("torch.compiler")
     if "torch._inductor.compile_fx" not in sys.modules or not hasattr(compiler, "save_cache_artifacts"):
         return None
@@ -20,7 +20,7 @@ def save() -> bytes | None:
 
 
 def load_when_needed(read: Callable[[], list[bytes]]) -> None:
-    """Not before the first compilation, as the cell may first choose the cache's folder or configure the compiler."""
+    """Load the artifacts at the first compilation, as the cell may first configure the compiler or its cache."""
     is_loaded = False
 
     def load(*details: Any) -> None:

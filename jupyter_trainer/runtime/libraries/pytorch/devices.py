@@ -45,13 +45,13 @@ def finish_copies() -> None:
 
 
 def selected(device: str) -> AbstractContextManager[Any]:
-    """Makes it this thread's current device. A new thread's is the first, which may be another rank's."""
+    """Return a context that selects the device for this thread. A new thread has the first, maybe another rank's."""
     module = module_of(device)
     return module.device(device) if hasattr(module, "current_stream") else nullcontext()
 
 
 def free_bytes(device: str) -> float:
-    """What can be allocated on it, after giving back what torch has cached. Infinite if it does not tell."""
+    """Return the device's free bytes after giving back what torch has cached, or infinity if it does not tell."""
     module = module_of(device)
     if not hasattr(module, "mem_get_info"):
         return math.inf
@@ -63,5 +63,5 @@ def free_bytes(device: str) -> float:
 
 
 def can_pin() -> bool:
-    """Whether there is a device for which host memory can be pinned."""
+    """Tell whether there is a device for which host memory can be pinned."""
     return bool(count("cuda") or count("xpu"))

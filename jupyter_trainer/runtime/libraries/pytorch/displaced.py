@@ -20,7 +20,7 @@ def mark(tensor: Any, device: str) -> None:
 
 
 def home_of(tensor: Any) -> str | None:
-    """The device of a displaced tensor; None for any other."""
+    """Return the device of a displaced tensor, or None for any other tensor."""
     import torch
 
     cls: type = type(tensor)

@@ -12,7 +12,7 @@ _MARKS = ("_is_fsdp_managed_module", "_fsdp_use_orig_params", "__composable_api_
 _FLATTENED = "_fsdp_flattened"
 
 _once_flat: dict[int, Any] = {}
-"""By id, the parameters whose optimizers have only this rank's part of their state."""
+"""The parameters whose optimizers have only this rank's part of their state, by id."""
 
 
 def undo_fully_shard(modules: list[Any]) -> None:
@@ -38,7 +38,7 @@ def _remove_traces(module: Any) -> None:
 
 
 def _is_fsdps(hook: Any) -> bool:
-    """Whether it is a function of FSDP's, however it is wrapped."""
+    """Tell whether the hook is a function of FSDP's, however it is wrapped."""
     function = getattr(hook, "hook", None) if type(hook).__name__ == "_WrappedHook" else hook
     while callable(function) and not hasattr(function, "_modules"):
         function = getattr(function, "__func__", function)
@@ -49,7 +49,7 @@ def _is_fsdps(hook: Any) -> bool:
 
 
 def shard_of(handle: Any) -> tuple[Any, tuple[int], Any, tuple[int]]:
-    """For a flat parameter: its first module, its shape, and this rank's shard with its offset."""
+    """Return a flat parameter's first module, its shape, and this rank's shard with its offset."""
     flat = handle.flat_param
     local = flat._local_shard.detach()
     rank, ranks = (handle.rank, handle.world_size) if handle.uses_sharded_strategy else (0, 1)
@@ -86,18 +86,18 @@ def _put(module: Any, name: str, parameter: Any) -> None:
 
 
 def refuse_flattened(tensor: Any, out: Outbound) -> None:
-    """It would arrive as a model with the wrong shapes."""
+    """Refuse one rank's shard of a flat parameter, which would arrive as a model with the wrong shapes."""
     if vars(tensor).get(_FLATTENED) or vars(tensor).get("_is_flat_param"):
         raise pickle.PicklingError("it is one rank's shard of a FullyShardedDataParallel model")
 
 
 def refuse_optimizer(optimizer: Any) -> None:
-    """Raises if its state is only this rank's part."""
+    """Refuse an optimizer whose state is only this rank's part."""
     groups = vars(optimizer).get("param_groups", ()) if _once_flat else ()
     if any(id(parameter) in _once_flat for group in groups for parameter in group["params"]):
         raise pickle.PicklingError("FullyShardedDataParallel has sharded its state. With fully_shard it comes back")
 
 
 def forget_flat() -> None:
-    """For when the parameters are flat again."""
+    """Forget the unflattened parameters, once they are flat again."""
     _once_flat.clear()

@@ -12,14 +12,14 @@ def is_functional(tensor: Any) -> bool:
 
 
 def _recipe_of(tensor: Any) -> list[Any]:
-    """The steps that make a functional tensor from its base."""
+    """Return the steps that make a functional tensor from its base."""
     import torch
 
     return list(torch._C._functionalization.get_view_meta_sequence(tensor))
 
 
 def _base_of(tensor: Any) -> Any:
-    """A tensor with all of this functional one's storage. None if there is none, or torch does not tell."""
+    """Find a tensor with all of this one's storage. Return None if there is none, or torch does not tell."""
     import torch
 
     def is_base(other: Any) -> bool:
@@ -39,7 +39,7 @@ def _base_of(tensor: Any) -> Any:
 
 
 def locate(tensor: Any) -> tuple[Any, Any] | None:
-    """Its base, and a tensor on `meta` with the strides that it would have there. None if either cannot be had."""
+    """Return the tensor's base, and a tensor on `meta` with its strides there, or None if either cannot be had."""
     import torch
 
     if (base := _base_of(tensor)) is None:
@@ -53,14 +53,14 @@ def locate(tensor: Any) -> tuple[Any, Any] | None:
 
 
 def _as_view(step: Any) -> Any:
-    """The step with its `reapply_views` on, without which it copies. That field precedes the inverse's mode."""
+    """Return the step with `reapply_views` on, without which it copies. That field precedes the inverse's mode."""
     fields = list(step.as_tuple())
     fields[[type(field).__name__ for field in fields].index("InverseReturnMode") - 1] = True
     return type(step)(tuple(fields))
 
 
 def view_of(base: Any, dtype: Any, layout: tuple[Any, ...]) -> Any:
-    """The view with that layout, which is what `Tensor.set_` takes."""
+    """Return the view of `base` with that layout, which is what `Tensor.set_` takes."""
     import torch
 
     wanted = torch.empty(0, dtype=dtype, device="meta")
@@ -74,7 +74,7 @@ def view_of(base: Any, dtype: Any, layout: tuple[Any, ...]) -> Any:
 
 
 def _sliced(flat: Any, wanted: Any) -> Any:
-    """The layout of `wanted` by slicing and reshaping, an axis at a time from the outermost. None if that fails."""
+    """Slice and reshape `flat` into the layout of `wanted`, from the outermost axis. Return None if that fails."""
     shape, strides, offset = wanted.shape, wanted.stride(), wanted.storage_offset()
     axes = sorted((axis for axis in range(wanted.ndim) if shape[axis] > 1 and strides[axis]), key=lambda a: -strides[a])
     reach = 1 + sum((shape[axis] - 1) * strides[axis] for axis in axes)

@@ -20,7 +20,7 @@ GpuState = tuple[int, dict[str, bytes]]
 """A seed for all GPUs of a kind, and the states of those that have gone on from it, by the notebook's names."""
 
 _absent: dict[str, tuple[GpuState, bytes]] = {}
-"""By kind, the latest state if it had GPUs that this process lacks, and what it left this process's first GPU in."""
+"""Each kind's latest state, if that had GPUs which this process lacks, and the state in which it left our first GPU."""
 
 
 def read(torch: Any) -> tuple[int, bytes, dict[str, GpuState]]:
@@ -72,7 +72,7 @@ def _read_gpus(torch: Any, kind: str) -> GpuState | None:
 
 
 def _states_of_absent_gpus(torch: Any, kind: str) -> dict[str, bytes]:
-    """Those that the last job has left, unless all have been seeded since."""
+    """Return the states that the last job has left for GPUs that are absent here, unless all were seeded since."""
     if kind not in _absent:
         return {}
     (seed, states), first_then = _absent[kind]

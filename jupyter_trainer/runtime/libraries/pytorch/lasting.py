@@ -15,14 +15,14 @@ def has_shards(value: Any, namespace: dict[str, Any]) -> bool:
 
 
 def local_bytes(obj: Any) -> int:
-    """Those that this rank has of a tensor. 0 for any other object."""
+    """Return the bytes that this rank has of a tensor, or 0 for any other object."""
     is_dense = type(obj) in (loaded("torch.Tensor"), loaded("torch.nn.Parameter")) and not obj.is_sparse
     return int(obj.nbytes) if is_dense else 0
 
 
 @contextmanager
 def whole_for_a_moment(variables: dict[str, Any]) -> Iterator[None]:
-    """In every rank. Within the block, rank 0 has those variables unsharded; afterwards all is as it was."""
+    """Give rank 0 those variables unsharded within the block, and undo that afterwards. Every rank must enter it."""
     for module in living(loaded(fsdp.MODULE)) if loaded(fsdp.MODULE) else ():
         module.reshard()
     is_sharding = loaded(fsdp.MODULE) or loaded(fsdp.HANDLE)

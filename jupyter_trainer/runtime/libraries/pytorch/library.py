@@ -1,4 +1,4 @@
-"""All that we know of PyTorch, put together."""
+"""Puts together all that we know of PyTorch."""
 
 from ...variables import cut_graphs, tensors
 from .. import Library

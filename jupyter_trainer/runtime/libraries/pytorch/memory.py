@@ -1,4 +1,4 @@
-"""The bytes of tensors that are on a device.
+"""Reads, writes and fingerprints the bytes of tensors that are on a device.
 
 CUDA and XPU have addresses, and are copied in chunks through pinned buffers. Other devices are copied a whole tensor at
 a time.
@@ -22,13 +22,13 @@ from . import devices, functional
 _ADDRESSED = ("cuda", "xpu")
 _ROW_BYTES = 16 << 10
 _BATCH_BYTES = 8 * CHUNK_BYTES
-"""Hashed in one step, which takes twice as much of the device's memory for a moment."""
+"""The bytes to hash in one step, which takes twice as much of the device's memory for a moment."""
 
 
 @dataclass(eq=False)
 class _TorchMemory(DeviceMemory):
     tensor: Any
-    """Contiguous, and over exactly these bytes."""
+    """A contiguous tensor over exactly these bytes."""
 
     def _bytes(self) -> Any:
         import torch
@@ -57,7 +57,7 @@ def _keys() -> Any:
 
 
 def _hash_rows(data: Any) -> Any:
-    """For each row of 32-bit words, the sum of each word times the random key of its position, modulo 2**64.
+    """Hash each row of 32-bit words to the sum of each word times the random key of its position, modulo 2**64.
 
     Two rows that differ get the same sum with a chance of at most 2**-33, and of about 2**-64 unless they differ only
     in their words' highest bits. Words of 64 bits would not do, as two changes of sign would always cancel.
@@ -132,7 +132,7 @@ def _view(tensor: Any) -> memoryview:
 
 
 def extent(tensor: Any) -> tuple[Hashable, int, int]:
-    """The address space, address and size of all the memory that a tensor is a view of."""
+    """Return the address space, address and size of all the memory that a tensor is a view of."""
     storage, device = tensor.untyped_storage(), None if tensor.is_cpu else str(tensor.device)
     if tensor.is_cpu or tensor.device.type in _ADDRESSED:
         return device, storage.data_ptr(), storage.nbytes()
@@ -144,7 +144,7 @@ def extent(tensor: Any) -> tuple[Hashable, int, int]:
 
 
 def layout_of(tensor: Any) -> Any:
-    """A tensor whose offset and strides say where this one lies in its `extent`."""
+    """Return a tensor whose offset and strides say where this one lies in its `extent`."""
     import torch
 
     if tensor.is_cpu or not functional.is_functional(tensor):
@@ -154,7 +154,7 @@ def layout_of(tensor: Any) -> Any:
 
 
 def behind(tensor: Any, address: int, size: int) -> DeviceMemory:
-    """That range of the device's memory, which includes the tensor's `extent`."""
+    """Return that range of the device's memory, which includes the tensor's `extent`."""
     import torch
 
     device, space = str(tensor.device), extent(tensor)[0]
@@ -170,7 +170,7 @@ def behind(tensor: Any, address: int, size: int) -> DeviceMemory:
 
 
 def allocate(device: str, size: int, dtype: Any, layout: tuple[Any, ...]) -> DeviceMemory:
-    """New memory. `dtype` and `layout` are those of its first tensor, which a functional device makes its base."""
+    """Allocate memory. `dtype` and `layout` are those of its first tensor, which a functional device makes its base."""
     import torch
 
     if not functional.is_functional(torch.empty(0, device=device)):
@@ -183,7 +183,7 @@ def allocate(device: str, size: int, dtype: Any, layout: tuple[Any, ...]) -> Dev
 
 
 def tensor_in(memory: DeviceMemory, start: int, dtype: Any, layout: tuple[Any, ...]) -> Any:
-    """A tensor whose storage begins at that byte of the memory. `layout` is what `Tensor.set_` takes."""
+    """Return a tensor whose storage begins at that byte of the memory. `layout` is what `Tensor.set_` takes."""
     import torch
 
     if isinstance(memory, _TorchMemory) and functional.is_functional(memory.tensor):
@@ -195,7 +195,7 @@ def tensor_in(memory: DeviceMemory, start: int, dtype: Any, layout: tuple[Any, .
 
 
 def _borrow(device: str, address: int, size: int, owner: Any) -> Any:
-    """A storage over memory that `owner` keeps alive, as after `from_dlpack`."""
+    """Return a storage over memory that `owner` keeps alive, as after `from_dlpack`."""
     import torch
 
     storage = torch._C._construct_storage_from_data_pointer(address, torch.device(device), size)

@@ -26,7 +26,7 @@ _ARGUMENTS = "_jupyter_trainer_arguments"
 
 
 def watch() -> None:
-    """From now on. May be repeated."""
+    """Note the arguments from now on, and mark the objects that have already switched off. May be repeated."""
     if _ASKS in sys.modules and not hasattr(sys.modules[_ASKS].amp_definitely_not_available, "__wrapped__"):
         for obj in living((loaded(SCALER), loaded(_AUTOCAST))):
             is_off = not obj._enabled and "cuda" in (vars(obj).get("device"), vars(obj).get("_device"))

@@ -33,7 +33,7 @@ def rebuild_module(archive: bytes) -> Any:
 
 
 def restore_module(module: Any, state: dict[str, dict[str, Any]]) -> None:
-    """Gives it the very tensors that its optimizer has."""
+    """Give the module the very tensors that its optimizer has."""
     for prefix, inner in module.named_modules():
         for name, value in state[prefix].items():
             inner._c.setattr(name, value)

@@ -32,7 +32,7 @@ _queued_gpu: str | None = None
 
 
 def _switch(read: Callable[[Any], Any], write: Callable[[Any, Any], object], only_after: str = "") -> Setting:
-    """A setting that is written only if it differs, as writing may have other effects."""
+    """Make a setting that is written only if it differs, as writing may have other effects."""
 
     def write_if_different(torch: Any, value: Any) -> None:
         if read(torch) != value:
@@ -42,7 +42,7 @@ def _switch(read: Callable[[Any], Any], write: Callable[[Any, Any], object], onl
 
 
 def _flag(read: Callable[[Any], Any], write: Callable[[Any, Any], object]) -> Setting:
-    """A switch that not every release has. It is None there, and also where torch refuses to tell it."""
+    """Make a setting that not every release has. It is None there, and also where torch refuses to tell it."""
 
     def read_if_possible(torch: Any) -> Any:
         # Some releases warn of the older switches for TF32, and all refuse them while the newer ones disagree.
@@ -76,7 +76,7 @@ def _attention_kernel(name: str) -> Setting:
 
 
 def _together(parts: list[Setting]) -> Setting:
-    """Settings that act on each other, and so travel all or none."""
+    """Make one setting of several that act on each other, and so travel all or none."""
 
     def write(torch: Any, values: list[Any]) -> None:
         for part, value in zip(parts, values, strict=True):
@@ -86,7 +86,7 @@ def _together(parts: list[Setting]) -> Setting:
 
 
 def _default_context(torch: Any) -> Any:
-    """What the latest `set_default_device` has left."""
+    """Return what the latest `set_default_device` has left."""
     return getattr(torch._GLOBAL_DEVICE_CONTEXT, "device_context", None)
 
 
@@ -118,7 +118,7 @@ def _read_current_gpu(torch: Any) -> str:
 
 
 def _write_current_gpu(torch: Any, label: str) -> None:
-    """This is what gives each of several ranks its own GPU for a plain "cuda"."""
+    """Select the GPU once CUDA starts. That gives each of several ranks its own GPU for a plain "cuda"."""
     global _queued_gpu
 
     def select() -> None:

@@ -22,13 +22,13 @@ from . import displaced, fsdp
 
 DTENSOR = "torch.distributed.tensor.DTensor"
 _PATIENCE_S = 10
-"""For the other ranks, after an error. They may have been killed."""
+"""The longest wait for the other ranks after an error, as they may have been killed."""
 
 Region = tuple[tuple[int, ...], tuple[int, ...]]
 """An offset and a shape."""
 
 _wholes: dict[int, tuple[Any, Any]] = {}
-"""By id, each `DTensor` with the ordinary tensor that stands for it."""
+"""Each `DTensor` with the ordinary tensor that stands for it, by its id."""
 
 
 @dataclass(eq=False)
@@ -72,7 +72,7 @@ class _Shard:
 
 
 def gather(namespace: dict[str, Any], has_succeeded: bool) -> None:
-    """In every rank, at the end of the cell. Rank 0's sharded models are ordinary ones afterwards."""
+    """Turn rank 0's sharded models into ordinary ones. Every rank must call this at the end of the cell."""
     kinds = (loaded(DTENSOR), loaded(fsdp.HANDLE), loaded(fsdp.MODULE))
     if not any(kinds) or not living(kinds):
         return
@@ -110,7 +110,7 @@ class _OrderedWalker(Walker):
 
 
 def _find(namespace: dict[str, Any], handles: list[Any]) -> dict[str, list[_Shard]]:
-    """The shards that each variable reaches."""
+    """Find the shards that each variable reaches."""
     known: dict[int, _Shard | None] = {}
     for handle in handles:
         module, shape, local, offset = fsdp.shard_of(handle)
@@ -126,7 +126,7 @@ def _find(namespace: dict[str, Any], handles: list[Any]) -> dict[str, list[_Shar
 
 
 def _shard_of(tensor: Any) -> _Shard | None:
-    """None for a partial sum, which is no part of the whole."""
+    """Return this rank's shard of a `DTensor`, or None for a partial sum, which is no part of the whole."""
     from torch.distributed.tensor._utils import compute_local_shape_and_global_offset
 
     if any(each.is_partial() for each in tensor.placements):
@@ -136,7 +136,7 @@ def _shard_of(tensor: Any) -> _Shard | None:
 
 
 def _serialized(found: dict[str, list[_Shard]], own: list[_Shard]) -> Iterator[bytes | memoryview]:
-    """A table, and then the bytes of each shard."""
+    """Yield a table, and then the bytes of each shard."""
     numbers = {shard: number for number, shard in enumerate(own)}
     variables = {name: [numbers[shard] for shard in reached] for name, reached in found.items()}
     yield pickle.dumps((variables, [(shard.outline, shard.region) for shard in own]))

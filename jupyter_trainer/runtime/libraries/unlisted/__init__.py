@@ -1,4 +1,4 @@
-"""Settings that no library's file lists.
+"""Carries the settings that no library's file lists.
 
 The text of the cells says where to look (`uses`, `effects`), and what is found there travels by its present value
 (`places`). It goes as a variable does, since it may hold the notebook's own functions.

@@ -56,12 +56,12 @@ def _is_users(use: Use) -> bool:
 
 @lru_cache(maxsize=1)
 def _own_packages(modules_imported: int) -> set[str]:
-    """It is asked for each call in each cell, and changes only with an import."""
+    """Name the user's packages. The answer is cached, as each call in each cell asks and only an import changes it."""
     return {name.partition(".")[0] for name in own_modules.imported()}
 
 
 def effects_of(use: Use, depth: int = _DEPTH) -> Effects:
-    """A path that leads nowhere has none, as its statement cannot have run."""
+    """Find what a use sets. A path that leads nowhere sets nothing, as its statement cannot have run."""
     if not _looks_like_a_setting(use) or use.library not in sys.modules or _is_users(use):
         return Effects()
     if _is_known(use.path):

@@ -1,4 +1,4 @@
-"""The settings that need no finding: those that a library's file carries, and those that are not to travel."""
+"""Lists the settings that need no finding: those that a library's file carries, and those that are not to travel."""
 
 import re
 

@@ -1,4 +1,4 @@
-"""Where a library keeps a setting, and how to read and write it there.
+"""Reads and writes the places where libraries keep their settings.
 
 A place has a name that another process can find it by: "PIL.Image::MAX_IMAGE_PIXELS" is an attribute,
 "nltk.data::path[:]" the contents of a list, and "csv::field_size_limit()" what a setter sets.
@@ -127,7 +127,7 @@ def _write_by_setter(getter: Callable[[], Any], setter: Callable[..., object], v
 
 
 def place_named(name: str) -> Place:
-    """Raises `LookupError` for a setter without a getter, and whatever the library does for a name that it lacks."""
+    """Find a place. Raise `LookupError` for a setter without a getter, or the library's error for a name it lacks."""
     module, _, rest = name.partition(MARK)
     home, node = sys.modules[module], ast.parse(rest, mode="eval").body
     if isinstance(node, ast.Subscript):
