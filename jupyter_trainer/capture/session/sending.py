@@ -136,7 +136,11 @@ class SessionPayload(Payload):
             for name, value in bound.items()
             if value is STALE or id(value) in changes.replaced or id(value) in changes.parted
         }
-        values = {name: own_modules.current(name, value) for name, value in bound.items() if own_modules.is_state(name)}
+        values = {
+            name: own_modules.current(name, value, may_be_deleted=True)
+            for name, value in bound.items()
+            if own_modules.is_state(name)
+        }
         values = {name: value for name, value in values.items() if not packer.objection(value)} | self.values
         # A module that is run again forgets what the session had been sent of its state.
         runs = self._reloads["runs"].items() - self._replica.agreed.runs.items()

@@ -204,13 +204,15 @@ def is_state(variable: str) -> bool:
     return variable.startswith(STATE)
 
 
-def current(variable: str, default: Any) -> Any:
-    """Return the value that such a variable's global has now."""
+def current(variable: str, default: Any, *, may_be_deleted: bool = False) -> Any:
+    """Return the value that such a variable's global has now. One that is gone is `Deleted`, if it may be."""
     module, _, path = variable.removeprefix(STATE).partition(":")
-    found: Any = sys.modules.get(module, default)
-    for name in path.split(".") if module in _imports else ():
-        found = vars(found).get(name, default) if found is not default else default
-    return found if module in _imports else default
+    if module not in _imports or module not in sys.modules:
+        return default
+    found: Any = sys.modules[module]
+    for name in path.split("."):
+        found = getattr(found, "__dict__", {}).get(name, Deleted)
+    return default if found is Deleted and not may_be_deleted else found
 
 
 def sendable(state: dict[str, Any], objection: Callable[[Any], Any]) -> tuple[dict[str, Any], dict[str, Any]]:
