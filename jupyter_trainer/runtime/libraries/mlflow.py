@@ -17,7 +17,7 @@ from . import Library, Setting
 
 
 def _path_of(uri: str) -> str | None:
-    """That of a store on disk."""
+    """Return the path of a store on disk, or None for any other store."""
     parts = urlparse(uri)
     if parts.scheme == "sqlite":
         return unquote(uri.removeprefix("sqlite:///"))
@@ -112,8 +112,8 @@ def _autologged() -> set[str]:
 LIBRARY = Library(
     patched=_autologged,
     settings={
-        "MLflow": Setting("mlflow", _read, _write, comes_back=True),
-        "MLflow's autolog": Setting("mlflow", _read_autologging, _write_autologging, comes_back=True),
+        "MLflow": Setting("mlflow", _read, _write),
+        "MLflow's autolog": Setting("mlflow", _read_autologging, _write_autologging),
     },
     environment=_environment,
     files=_store_on_disk,

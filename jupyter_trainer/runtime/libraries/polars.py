@@ -16,7 +16,7 @@ from . import Library, Setting
 
 _KEY = re.compile(rb"function-[0-9a-f]{32}")
 _functions: dict[str, Any] = {}
-"""By the key that stands for each in a plan. They are kept for good, as polars loads some only when it calls them."""
+"""The plans' functions by key. They are kept for good, as polars loads some only when it calls them."""
 _keys: dict[int, str] = {}
 
 
@@ -64,11 +64,7 @@ def rebuild_plan(make: Any, arguments: tuple[Any, ...], state: bytes, functions:
 LIBRARY = Library(
     settings={
         "polars.Config": Setting(
-            "polars",
-            lambda m: m.Config.save(),
-            lambda m, text: m.Config.load(text),
-            comes_back=True,
-            only_after="Config",
+            "polars", lambda m: m.Config.save(), lambda m, text: m.Config.load(text), only_after="Config"
         )
     },
     reducers={"polars.LazyFrame": _reduce_plan, "polars.Expr": _reduce_plan},

@@ -40,7 +40,7 @@ def _write_filters(module: Any, filters: list[tuple[Any, ...]]) -> None:
 
 
 def _read_arguments(module: Any) -> list[str] | None:
-    """None for a kernel's own, which are about its connection."""
+    """Read `sys.argv`, or return None if it is a kernel's own, which is about its connection."""
     return None if any("ipykernel" in word for word in sys.argv[:1]) and "-f" in sys.argv else list(sys.argv)
 
 
@@ -59,7 +59,7 @@ def _write_environment(module: Any, variables: dict[str, str]) -> None:
 
 
 def _read_precision(decimal: Any) -> Any:
-    """Its flags are left out, as nearly every operation changes them."""
+    """Copy the context without its flags, as nearly every operation changes those."""
     context = decimal.getcontext().copy()
     context.clear_flags()
     return context
@@ -95,21 +95,25 @@ def restore_argparse(obj: Any, attributes: dict[str, Any]) -> None:
 LIBRARY = Library(
     reducers={"argparse.Action": _reduce_argparse, "argparse._ActionsContainer": _reduce_argparse},
     settings={
-        "the libraries' environment": Setting("os", _read_environment, _write_environment, is_early=True),
+        "the libraries' environment": Setting(
+            "os", _read_environment, _write_environment, comes_back=False, is_early=True
+        ),
         "the settings to watch": Setting(
-            "sys", lambda _: list(map(tuple, unlisted.to_watch)), lambda _, uses: unlisted.watch(uses), is_early=True
+            "sys",
+            lambda _: list(map(tuple, unlisted.to_watch)),
+            lambda _, uses: unlisted.watch(uses),
+            comes_back=False,
+            is_early=True,
         ),
-        "sys.argv": Setting("sys", _read_arguments, _write_arguments, comes_back=True, only_after="argv"),
+        "sys.argv": Setting("sys", _read_arguments, _write_arguments, only_after="argv"),
         "the recursion limit": Setting(
-            "sys", lambda m: m.getrecursionlimit(), lambda m, limit: m.setrecursionlimit(limit), comes_back=True
+            "sys", lambda m: m.getrecursionlimit(), lambda m, limit: m.setrecursionlimit(limit)
         ),
-        "random": Setting("random", lambda m: m.getstate(), lambda m, state: m.setstate(state), comes_back=True),
-        "decimal's context": Setting(
-            "decimal", _read_precision, _write_precision, comes_back=True, only_after="context"
-        ),
-        "csv's dialects": Setting("csv", _read_dialects, _write_dialects, comes_back=True, only_after="_dialect"),
+        "random": Setting("random", lambda m: m.getstate(), lambda m, state: m.setstate(state)),
+        "decimal's context": Setting("decimal", _read_precision, _write_precision, only_after="context"),
+        "csv's dialects": Setting("csv", _read_dialects, _write_dialects, only_after="_dialect"),
         "logging": logs.SETTING,
-        "warnings": Setting("warnings", _read_filters, _write_filters),
+        "warnings": Setting("warnings", _read_filters, _write_filters, comes_back=False),
     },
     repeat=logs.append_line,
 )

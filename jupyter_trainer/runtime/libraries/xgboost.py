@@ -10,7 +10,7 @@ from . import Library, Setting
 
 
 def _reduce_matrix(matrix: Any, out: Outbound) -> Reduction | None:
-    """Only the plain kind can be saved."""
+    """Reduce a plain `DMatrix`, the only kind that can be saved."""
     if type(matrix) is not import_module("xgboost").DMatrix:
         return None
     with tempfile.TemporaryDirectory() as folder:
@@ -34,7 +34,7 @@ def _read(xgboost: Any) -> dict[str, Any]:
 
 
 LIBRARY = Library(
-    settings={"xgboost": Setting("xgboost", _read, lambda m, options: m.set_config(**options), comes_back=True)},
+    settings={"xgboost": Setting("xgboost", _read, lambda m, options: m.set_config(**options))},
     reducers={"xgboost.DMatrix": _reduce_matrix},
     refills={"xgboost.DMatrix": _refill_matrix},
 )

@@ -3,7 +3,6 @@
 Only what the user's own code starts counts. A library's threads, and a pool's idle workers, may run for ever.
 """
 
-import functools
 import os
 import sys
 import threading
@@ -83,17 +82,10 @@ def install() -> None:
 
 
 def _watch(kind: _Kind, module: Any) -> None:
-    cls = getattr(module, kind.cls)
-    start = getattr(cls, kind.method)
+    def note(obj: Any, result: Any) -> None:
+        _started[result if kind.is_returned else obj] = kind
 
-    @functools.wraps(start)
-    def start_and_note(self: Any, /, *arguments: Any, **options: Any) -> Any:
-        result = start(self, *arguments, **options)
-        if callers.is_users_call(may_be_indirect=kind.may_be_indirect):
-            _started[result if kind.is_returned else self] = kind
-        return result
-
-    setattr(cls, kind.method, start_and_note)
+    callers.watch(getattr(module, kind.cls), kind.method, note, may_be_indirect=kind.may_be_indirect)
 
 
 def _running() -> list[tuple[Any, _Kind]]:
@@ -128,7 +120,7 @@ def awaited(*, is_lasting: bool) -> Iterator[None]:
 
 
 def _wait(seconds: float, is_lasting: bool) -> bool:
-    """Returns whether the work has ended."""
+    """Wait that long at most, and return whether the work has ended."""
     began, has_said = time.monotonic(), False
     while (running := _running()) and os.getpid() == link.process:  # A forked child has no such work.
         loops = {work.get_loop() for work, kind in running if kind is _TASK}

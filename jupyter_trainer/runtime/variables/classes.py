@@ -43,7 +43,7 @@ def reduce_class(cls: type, by_cloudpickle: Any, out: Outbound) -> Reduction:
         arguments[3].update({name: member.value for name, member in cls.__members__.items()})
         state, fill = _as_enum(cls, state, fill), fill_enum
     elif "_is_protocol" in vars(cls) and out.is_portable:
-        state, fill = _as_protocol(cls, state, fill), fill_protocol
+        state, fill = _as_protocol(state, fill), fill_protocol
     if calls := [call for each in out.libraries if each.registrations for call in each.registrations(cls)]:
         state, fill = (fill, state, calls), fill_and_register
     out.classes.append(cls)
@@ -141,7 +141,7 @@ def fill_and_register(cls: type, content: tuple[Any, ...]) -> None:
 
 
 def _is_generated(member: Any, by: str) -> bool:
-    """Whether a class has this member from the standard library's module `by`, not from its own source."""
+    """Tell whether a class has this member from the standard library's module `by`, not from its own source."""
     function = getattr(member, "__func__", member)
     filename = function.__code__.co_filename if isinstance(function, FunctionType) else ""
     return filename in ("<string>", sys.modules[by].__file__) or (
@@ -161,7 +161,7 @@ def rebuild_named_tuple(name: str, fields: tuple[str, ...], defaults: Any) -> ty
 
 
 def _has_wrapped_methods(cls: type) -> bool:
-    """Whether someone has wrapped a method that `@dataclass` made, which making it anew would undo."""
+    """Tell whether someone has wrapped a method that `@dataclass` made, which making it anew would undo."""
     return any(
         isinstance(member, FunctionType)
         and _is_generated(member, "dataclasses")
@@ -224,7 +224,7 @@ def fill_enum(cls: Any, content: tuple[Any, ...]) -> None:
         vars(cls[name]).update(attributes)
 
 
-def _as_protocol(cls: type, state: Any, fill: Any) -> tuple[Any, ...]:
+def _as_protocol(state: Any, fill: Any) -> tuple[Any, ...]:
     """Leave out what `typing` adds to a protocol and its subclasses, as that differs between Pythons."""
     members = {
         n: m

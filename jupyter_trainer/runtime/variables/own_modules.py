@@ -23,18 +23,22 @@ from ..imports import after_each_import, when_imported
 from .definitions import is_definition
 
 STATE = "__modules__"
-"""Begins the name of each variable that carries a module's global: "__modules__settings:Config.rate"."""
+"""The prefix of each variable that carries a module's global, as in "__modules__settings:Config.rate"."""
 
 _INSTALLED = {"site-packages", "dist-packages", "debugpy"}
 """The last is wherever a job has been sent it."""
 _NOT_OWN = {*sys.stdlib_module_names, "__main__", "__mp_main__", "jupyter_trainer", "cloudpickle", "sitecustomize"}
 _MOST_MODULES = 300
-"""More than that are a library that is installed from its source."""
+"""The most modules to watch. More than that are a library that is installed from its source."""
 _MOST_BYTES = 1 << 20
 """A larger global counts as changed only if it is replaced, or its length changes."""
 
 Look = tuple[Any, Any]
 """A value, and what tells whether its contents have changed."""
+
+
+class Deleted:
+    """This class travels as the value of a global that has been deleted."""
 
 
 @dataclass
@@ -63,7 +67,7 @@ def _is_own(name: str, file: Any) -> bool:
 
 
 def is_users(module: str) -> bool:
-    """Whether that is the name of the notebook, or of one of the user's own modules."""
+    """Tell whether that is the name of the notebook, or of one of the user's own modules."""
     return module == "__main__" or module in _imports
 
 
@@ -89,9 +93,9 @@ def _current() -> list[_Import]:
 
 
 def _globals_of(module: ModuleType) -> Iterator[tuple[str, Any]]:
-    """Yield a module's globals and its classes' attributes, but not Python's own, nor a package's submodules."""
+    """Yield a module's globals and its classes' attributes, but not Python's own."""
     for name, value in list(vars(module).items()):
-        if name.startswith("__") or issubclass(type(value), ModuleType):
+        if name.startswith("__"):
             continue
         yield name, value
         if issubclass(type(value), type) and value.__module__ == module.__name__:
@@ -167,7 +171,7 @@ def imported() -> dict[str, Path]:
 
 
 def edited(modules: Iterable[str]) -> list[str]:
-    """Those whose files are no longer what was imported."""
+    """Return those of the modules whose files are no longer what was imported."""
     return [name for name in modules if name in _imports and source_of(_imports[name].module) != _imports[name].source]
 
 
@@ -175,11 +179,21 @@ def changes(modules: Iterable[str]) -> dict[str, Any]:
     """Return the globals of those modules that differ from what the import left, as variables."""
     found = {}
     for name in modules:
-        looks = _imports[name].looks
-        for path, value in _globals_of(_imports[name].module):
-            if path not in looks or looks[path][0] is not value or looks[path][1] != _contents_of(value):
+        looks, now = _imports[name].looks, dict(_globals_of(_imports[name].module))
+        for path in looks:
+            cls = path.rpartition(".")[0]
+            if path not in now and (not cls or now.get(cls) is looks[cls][0]):
+                found[variable_for(name, path)] = Deleted
+        for path, value in now.items():
+            if _has_changed(looks.get(path), value):
                 found[variable_for(name, path)] = value
     return found
+
+
+def _has_changed(look: Look | None, value: Any) -> bool:
+    if look is None:  # A package gains each submodule that is imported, and the other side imports its own.
+        return not issubclass(type(value), ModuleType)
+    return look[0] is not value or look[1] != _contents_of(value)
 
 
 def variable_for(module: str, path: str) -> str:
@@ -190,13 +204,15 @@ def is_state(variable: str) -> bool:
     return variable.startswith(STATE)
 
 
-def current(variable: str, default: Any) -> Any:
-    """Return the value that such a variable's global has now."""
+def current(variable: str, default: Any, *, may_be_deleted: bool = False) -> Any:
+    """Return the value that such a variable's global has now. One that is gone is `Deleted`, if it may be."""
     module, _, path = variable.removeprefix(STATE).partition(":")
-    found: Any = sys.modules.get(module, default)
-    for name in path.split(".") if module in _imports else ():
-        found = vars(found).get(name, default) if found is not default else default
-    return found if module in _imports else default
+    if module not in _imports or module not in sys.modules:
+        return default
+    found: Any = sys.modules[module]
+    for name in path.split("."):
+        found = getattr(found, "__dict__", {}).get(name, Deleted)
+    return default if found is Deleted and not may_be_deleted else found
 
 
 def sendable(state: dict[str, Any], objection: Callable[[Any], Any]) -> tuple[dict[str, Any], dict[str, Any]]:
@@ -213,7 +229,7 @@ def sendable(state: dict[str, Any], objection: Callable[[Any], Any]) -> tuple[di
 
 
 def label(variable: str) -> str:
-    """As the user would write it."""
+    """Spell the variable's global as the user would write it."""
     return variable.removeprefix(STATE).replace("::", ":").replace(":", ".")
 
 
@@ -247,7 +263,10 @@ def _put(path: str, value: Any, in_place: bool, module: ModuleType) -> None:
     for inner in owners:
         owner = getattr(owner, inner, None)
     old: Any = getattr(owner, name, None) if in_place else None
-    if isinstance(owner, dict):
+    if value is Deleted:
+        with suppress(AttributeError):  # This side has never had it.
+            delattr(owner, name)
+    elif isinstance(owner, dict):
         owner[name] = value
     elif in_place and old is not value and type(old) is type(value) and type(old) in (list, dict, set):
         old.clear()

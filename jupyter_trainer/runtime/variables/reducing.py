@@ -10,6 +10,7 @@ from .memory import Span
 Reduction = tuple[Any, ...]
 """What `__reduce__` returns: (maker, arguments, state, items, pairs, state setter)."""
 
+PICKLING_HOOKS = ("__reduce_ex__", "__reduce__", "__getstate__", "__setstate__")
 THE_UNPACKER = object()
 """An argument that arrives as the `Unpacker` that is loading it."""
 
@@ -32,11 +33,11 @@ class Outbound(ABC):
         self.functions: list[Any] = []
         self.classes: list[type] = []
         self.definitions: list[Any] = []
-        """Those functions and classes, once their globals have been seen to."""
+        """The functions and classes that have been met, once their globals have been added."""
         self.sources: dict[str, str] = {}
         self.notes: list[str] = []
         self.files: dict[str, bool] = {}
-        """Those that the objects stand on, each with whether it may be written to."""
+        """The files that the objects stand on, each with whether it may be written to."""
         self.loose_globals: dict[int, dict[str, Any]] = {}
 
     @abstractmethod
@@ -45,4 +46,4 @@ class Outbound(ABC):
 
 
 Reducer = Callable[[Any, Outbound], "Reduction | None"]
-"""Takes one kind of object apart. None leaves that object to the next reducer, and in the end to pickle."""
+"""A reducer takes one kind of object apart. None leaves that object to the next reducer, and in the end to pickle."""

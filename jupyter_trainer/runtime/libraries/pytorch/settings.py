@@ -4,7 +4,6 @@ import sys
 import warnings
 from collections.abc import Callable
 from contextlib import suppress
-from dataclasses import replace
 from functools import reduce
 from typing import Any
 
@@ -32,18 +31,18 @@ _queued_gpu: str | None = None
 """The current GPU, while CUDA has not started."""
 
 
-def _switch(read: Callable[[Any], Any], write: Callable[[Any, Any], object]) -> Setting:
-    """A setting that is written only if it differs, as writing may have other effects."""
+def _switch(read: Callable[[Any], Any], write: Callable[[Any, Any], object], only_after: str = "") -> Setting:
+    """Make a setting that is written only if it differs, as writing may have other effects."""
 
     def write_if_different(torch: Any, value: Any) -> None:
         if read(torch) != value:
             write(torch, value)
 
-    return Setting("torch", read, write_if_different, comes_back=True)
+    return Setting("torch", read, write_if_different, only_after=only_after)
 
 
 def _flag(read: Callable[[Any], Any], write: Callable[[Any, Any], object]) -> Setting:
-    """A switch that not every release has. It is None there, and also where torch refuses to tell it."""
+    """Make a setting that not every release has. It is None there, and also where torch refuses to tell it."""
 
     def read_if_possible(torch: Any) -> Any:
         # Some releases warn of the older switches for TF32, and all refuse them while the newer ones disagree.
@@ -77,17 +76,17 @@ def _attention_kernel(name: str) -> Setting:
 
 
 def _together(parts: list[Setting]) -> Setting:
-    """Settings that act on each other, and so travel all or none."""
+    """Make one setting of several that act on each other, and so travel all or none."""
 
     def write(torch: Any, values: list[Any]) -> None:
         for part, value in zip(parts, values, strict=True):
             part.write(torch, value)
 
-    return Setting("torch", lambda torch: [part.read(torch) for part in parts], write, comes_back=True)
+    return Setting("torch", lambda torch: [part.read(torch) for part in parts], write)
 
 
 def _default_context(torch: Any) -> Any:
-    """What the latest `set_default_device` has left."""
+    """Return what the latest `set_default_device` has left."""
     return getattr(torch._GLOBAL_DEVICE_CONTEXT, "device_context", None)
 
 
@@ -119,7 +118,7 @@ def _read_current_gpu(torch: Any) -> str:
 
 
 def _write_current_gpu(torch: Any, label: str) -> None:
-    """This is what gives each of several ranks its own GPU for a plain "cuda"."""
+    """Select the GPU once CUDA starts. That gives each of several ranks its own GPU for a plain "cuda"."""
     global _queued_gpu
 
     def select() -> None:
@@ -141,19 +140,18 @@ _MATMUL_PRECISION = _flag(
     lambda t: t.get_float32_matmul_precision(), lambda t, precision: t.set_float32_matmul_precision(precision)
 )
 SETTINGS = {
-    "torch's current GPU": Setting("torch", _read_current_gpu, _write_current_gpu, comes_back=True),
-    "torch's generators": Setting("torch", generators.read, generators.write, comes_back=True),
-    "torch's hooks": Setting(
-        "torch.utils.hooks", lambda hooks: hooks.RemovableHandle.next_id, _write_next_hook, comes_back=True
-    ),
+    "torch's current GPU": Setting("torch", _read_current_gpu, _write_current_gpu),
+    "torch's generators": Setting("torch", generators.read, generators.write),
+    "torch's hooks": Setting("torch.utils.hooks", lambda hooks: hooks.RemovableHandle.next_id, _write_next_hook),
     "torch's default device": _switch(_read_default_device, _write_default_device),
     "torch's default dtype": _switch(lambda t: t.get_default_dtype(), lambda t, dtype: t.set_default_dtype(dtype)),
     "torch's grad mode": _switch(lambda t: t.is_grad_enabled(), lambda t, mode: t.set_grad_enabled(mode)),
-    "torch's threads": replace(
-        _switch(lambda t: t.get_num_threads(), lambda t, count: t.set_num_threads(count)), only_after="set_num_threads"
+    "torch's threads": _switch(
+        lambda t: t.get_num_threads(), lambda t, count: t.set_num_threads(count), only_after="set_num_threads"
     ),
-    "torch's denormals": replace(
-        _switch(lambda _: sys.float_info.min / 2 == 0, lambda t, flushes: t.set_flush_denormal(flushes)),
+    "torch's denormals": _switch(
+        lambda _: sys.float_info.min / 2 == 0,
+        lambda t, flushes: t.set_flush_denormal(flushes),
         only_after="set_flush_denormal",
     ),
     "torch's anomaly mode": _switch(
