@@ -1,5 +1,7 @@
 """How time and memory grow when a workload has ten times the size."""
 
+from contextlib import suppress
+
 import psutil
 from bench import cell_s, peak_mb
 from on_this_machine import LOAD, everyone
@@ -12,7 +14,15 @@ ARRAY = "x = y = None; import numpy as np; x = np.random.default_rng().random({}
 def _with_warm_instances(kernel):
     """The kernel's processes, and those of the containers and pods that it has on this machine."""
     hosts = [each for each in psutil.process_iter(["cmdline"]) if IN_CONTAINER.boot in str(each.info["cmdline"])]
-    return lambda: {*everyone(kernel)(), *hosts, *(each for host in hosts for each in host.children(recursive=True))}
+
+    def processes():
+        found = set(everyone(kernel)())
+        for host in hosts:
+            with suppress(psutil.NoSuchProcess):  # It was an earlier job's, and has ended.
+                found |= {host, *host.children(recursive=True)}
+        return found
+
+    return processes
 
 
 def tenfold(bench, kernel, work, make, size, cell, check, *, load=LOAD, imports=None, rounds=None):

@@ -17,7 +17,8 @@ from itertools import count
 from .wire import Channel, Message, OversizedError, Stream, checked
 
 PING_S = 3
-_WINDOW_BYTES = 8 << 20
+_WINDOW_BYTES = 32 << 20
+"""How much a channel may have on its way. With 8 MiB, a fast link of 50 ms is idle a third of the time."""
 _FRAME_BYTES = 256
 """What a message counts for in the window, besides its body."""
 _PIECE_BYTES = 1 << 19
