@@ -15,22 +15,14 @@ def _read_printing(numpy: Any) -> dict[str, Any]:
 
 
 def _write_printing(numpy: Any, options: dict[str, Any]) -> None:
-    """Set the options, and keep the formatter, which each call would otherwise reset."""
-    numpy.set_printoptions(**options, formatter=_read_formatter(numpy))
-
-
-def _read_formatter(numpy: Any) -> Any:
-    """The formatter is a setting of its own, as it may not pickle, and the other options must travel all the same."""
-    return numpy.get_printoptions()["formatter"]
+    """Set the options, and keep the formatter. That may be the notebook's function, so `unlisted` carries it."""
+    numpy.set_printoptions(**options, formatter=numpy.get_printoptions()["formatter"])
 
 
 LIBRARY = Library(
     settings={
         "numpy random": Setting("numpy.random", _read_generator, lambda random, state: random.set_state(tuple(state))),
         "numpy printing": Setting("numpy", _read_printing, _write_printing),
-        "numpy's formatter": Setting(
-            "numpy", _read_formatter, lambda m, formats: m.set_printoptions(formatter=formats)
-        ),
         "numpy errors": Setting("numpy", lambda m: m.geterr(), lambda m, modes: m.seterr(**modes)),
     },
     reducers={"numpy.random.RandomState": singletons.reduce_global, "numpy.ndarray": arrays.reduce_array},

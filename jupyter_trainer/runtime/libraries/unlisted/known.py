@@ -10,7 +10,7 @@ def _any_of(*patterns: str) -> re.Pattern[str]:
 _CARRIED = _any_of(
     r"random\.(seed|setstate)|sys\.(argv|path|setrecursionlimit).*|os\.(environ|putenv).*|(logging|warnings)\..*",
     r"decimal\.setcontext|csv\.register_dialect",
-    r"numpy\.(random\.(seed|set_state)|set_printoptions|seterr)",
+    r"numpy\.(random\.(seed|set_state)|seterr)",
     r"pandas\.(set_option|options\..*)",
     r"(matplotlib(\.pyplot)?|pylab)\.(rcParams.*|style\.use|set_cmap)|seaborn\.set.*",
     r"sklearn\.set_config",

@@ -40,6 +40,10 @@ _IRREGULAR: dict[str, tuple[Callable[..., Any], Callable[..., object]]] = {
         lambda m: m.fp16_bf16_reduction_math_sdp_allowed(),
         lambda m, is_on: m.allow_fp16_bf16_reduction_math_sdp(is_on),
     ),
+    "numpy.set_printoptions": (
+        lambda m: m.get_printoptions()["formatter"],
+        lambda m, formatter: m.set_printoptions(formatter=formatter),
+    ),
     "torch.set_default_tensor_type": (lambda m: m.Tensor().type(), lambda m, name: m.set_default_tensor_type(name)),
     "jax.config.update": (lambda m, key: m.values[key], lambda m, key, value: m.update(key, value)),
 }
