@@ -49,7 +49,7 @@ def test_upload_that_nobody_reads_stands_still_and_holds_up_no_other_channel(con
         while sent < 100:
             upload.send({}, bytes(1 << 20))
             sent += 1
-    assert sent == 8
+    assert sent == 32
     with connection.open() as other:
         other.send({"kind": "stop"})
         assert other.receive()[0] == {"kind": "stop"}
