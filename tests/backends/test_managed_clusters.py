@@ -107,8 +107,10 @@ def test_runtime_class_without_a_handler_is_dropped(new_kernel, tmp_path_factory
 
 
 def admit(home, job, is_admitted=True):
-    """As Kueue does, and undoes."""
+    """As Kueue does, and undoes. It admits a job again only once the Job's controller has taken its pods away."""
     (made,) = eventually(lambda: (home / "jobs" / job / "job.json").exists() and objects("jobs", selector(home, job)))
+    if is_admitted:
+        eventually(lambda: not objects("jobs", selector(home, job))[0]["status"].get("active"))
     patch = json.dumps({"spec": {"suspend": not is_admitted}})
     kubectl(
         "patch", "job", made["metadata"]["name"], "--patch", patch, "-n", made["metadata"]["namespace"], config=ADMIN
