@@ -146,5 +146,9 @@ class ForwardStream:
         return bytes(data)
 
     def close(self) -> None:
-        self._is_closed.set()
-        self._socket.close()
+        """Closing waits for any send, and sends too, so the watch goes on until it is over."""
+        self._sending_since = self._sending_since or time.monotonic()
+        try:
+            self._socket.close()
+        finally:
+            self._is_closed.set()
