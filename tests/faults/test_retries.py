@@ -5,7 +5,7 @@ import signal
 import socket
 import subprocess
 import threading
-from contextlib import ExitStack
+from contextlib import ExitStack, closing
 
 import psutil
 import pytest
@@ -13,9 +13,14 @@ from docker.errors import APIError
 from filelock import FileLock
 
 from jupyter_trainer.client.registry import stored_jobs
+from jupyter_trainer.runtime.folder.layout import Layout, save
+from jupyter_trainer.runtime.folder.plan import Plan
+from jupyter_trainer.runtime.folder.state import State
 from jupyter_trainer.runtime.processes import pid_in
 from jupyter_trainer.runtime.protocol import checkpoints
 from jupyter_trainer.runtime.protocol.wire import Channel
+from jupyter_trainer.runtime.status import Status
+from jupyter_trainer.runtime.worker.lead import Lead
 from jupyter_trainer.workers.pools import pools
 from tests.support.backends import engine, folders_place, kubectl, leftovers, objects, selector
 from tests.support.cluster import on_test_bed
@@ -242,3 +247,13 @@ def test_mirror_has_links_and_any_name(tmp_path):
     (source / "latest").symlink_to("step 2")
     assert "last.pt" not in mirror(source, copy)
     assert (copy / "latest/weights").read_text() == "source/step 2/weights"
+
+
+@pytest.mark.parametrize(
+    "left", [State(Status.RUNNING, started=1.0), State(attempt=1, is_restarting=True)], ids=["killed", "evicted"]
+)
+def test_lead_that_goes_on_from_a_lost_ones_folder_never_asks_to_be_let_go(tmp_path, left):
+    save((layout := Layout(tmp_path)).status, left)
+    with closing(Lead(layout, Plan("long", retries=1))) as lead:
+        assert lead.take_over(may_retry=True)
+        assert (lead.published[1]["attempt"], lead.published[1]["is_restarting"]) == (1, False)

@@ -142,6 +142,8 @@ class Lead:
         if not self.state.started:
             self.state.nodes = {}
         self.state.is_restarting = False
+        if self.published[1].get("is_restarting"):  # A supervisor that saw this would let the new attempt go.
+            self._publish()
         return not self.state.status.is_final
 
     def run(self) -> None:
@@ -219,6 +221,9 @@ class Lead:
 
     def _save(self) -> None:
         disk.save_state(self._layout.status, self.state)
+        self._publish()
+
+    def _publish(self) -> None:
         self.published = (self.published[0] + 1, asdict(self.state))
         self._announce()
 
