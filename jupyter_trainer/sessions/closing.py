@@ -8,7 +8,7 @@ from .. import console
 from ..errors import TrainerError
 from ..jobs import sessions
 from ..jobs.sessions import SessionFolder
-from ..workers import releases, session_workers
+from ..workers import connections, releases, session_workers
 from . import saved, upkeep
 
 _SOON_S = 120
@@ -24,6 +24,9 @@ def make_ready(session: SessionFolder) -> None:
         if not session.about.ending:
             raise releases.refusal_to_call(session)
     about = session.about
+    if about.jobs and about.idle_s < _SOON_S and connections.is_live(session):
+        with suppress(OSError, TrainerError):  # The job will say so.
+            session_workers.renew(session)  # The jobs ahead may end while this cell's inputs are being packed.
     if about.ending or about.jobs or not about.has_run:
         return
     if about.failed_device:

@@ -233,6 +233,20 @@ def test_idle_session_saves_and_ends(kernel, backend, home):
     assert not labels(home)
 
 
+def test_session_waits_for_a_cell_that_is_being_packed_when_the_job_ahead_ends(kernel):
+    kernel.run("""
+import time
+class SlowToPack:
+    def __reduce__(self):
+        time.sleep(1)
+        return int, (7,)
+slow = SlowToPack()
+""")
+    kernel.run("%%train --session s --keep-warm 0 --background\nimport time; time.sleep(0.5)")
+    kernel.run("%%train --session s --background --as job\nprint(slow)")
+    assert kernel.value("[job.wait(), job.logs()]") == ["Complete", ["7"]]
+
+
 @pytest.mark.backends("folders", "kubernetes", on_hosts=False)
 @pytest.mark.slow
 def test_without_a_place_to_save_it_says_so_and_waits_out_its_hold(kernel):

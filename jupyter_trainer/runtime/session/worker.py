@@ -23,6 +23,7 @@ from ..status import EXIT_CODES, TERMINATED, Status
 from ..worker.arguments import WorkerArgs
 from ..worker.first import Entry, FirstWorker
 from ..worker.holder_link import QUIET_S
+from ..worker.instance import Task
 from ..worker.job import HEARTBEAT_S, Job
 from .time_limit import TimeLimit
 
@@ -197,8 +198,14 @@ class SessionWorker(FirstWorker):
     def _objection(self, entry: Entry) -> str:
         return self._why_closed()
 
+    def _admit(self, request: messages.Enter, archive: bytes, task: Task) -> Job:
+        self._renewed_until = 0  # Not at the end of its turn, by when the next cell may have been announced.
+        return super()._admit(request, archive, task)
+
     def _note_turn(self, plan: Plan) -> None:
-        self._idle_s, self._renewed_until, self._cell_ended_at = plan.in_session.idle_s, 0, time.monotonic()
+        self._idle_s, self._cell_ended_at = plan.in_session.idle_s, time.monotonic()
+        if self._renewed_until:  # The announced cell may have waited for this job's results.
+            self._renewed_until = self._cell_ended_at + _RENEWAL_S
 
     def _let_go(self, job: Job, code: int) -> None:
         if job.is_released or not self._is_revisit:
