@@ -135,8 +135,8 @@ def is_locked(path: Path, *, wait: bool = False) -> bool:
 
 def pid_in(lock: Path) -> int | None:
     """Read the id of the process that holds the lock."""
-    text = lock.read_text() if is_locked(lock) else ""
-    return int(text) if text.endswith("\n") else None
+    first, is_whole, _ = lock.read_text().partition("\n") if is_locked(lock) else ("", "", "")
+    return int(first) if is_whole else None
 
 
 def detach(

@@ -278,5 +278,6 @@ def _pool_of(folder: JobFolder) -> Pool | None:
         pool = Pool(home.home() / "pools" / folder.pool.read_text())
         lease = pool.lease
         # A copy of a job's folder has its id too, but no say over its processes.
-        return pool if lease.tenant == folder.record.id and lease.local_job in ("", folder.name) else None
+        is_tenant = lease.tenant == folder.record.id and lease.local_job in ("", folder.name)
+        return pool if is_tenant and pool.exists else None  # Without its record, it has no instances.
     return None

@@ -136,14 +136,19 @@ class Supervisor:
             self._perform(self._decide())
             self._watches.end_trouble()
             self._last_trouble = None
-        except (_DoneError, JobNotFoundError):
+        except _DoneError:
             raise
         except _CalledAwayError:
             self._disconnect()
         except Exception as error:
+            self._raise_if_deleted()
             self._disconnect()
             self._watches.note_trouble()
             self._perform(self._decide(self._sort(error)))
+
+    def _raise_if_deleted(self) -> None:
+        """Only the folder can tell. A `JobNotFoundError` may be about the job's pool or session instead."""
+        _ = self._folder.path
 
     def _look(self) -> None:
         """Ask the backend, unless that could not change what is done next."""
@@ -277,7 +282,7 @@ class Supervisor:
         self._show(aside.reason, is_stuck=aside.is_stuck)
         self._lock.release()
         self._pause(_ASIDE_S)
-        _ = self._folder.path  # Locking would make the folder of a deleted job again.
+        self._raise_if_deleted()  # Locking would make the folder of a deleted job again.
         try:
             self._lock.acquire()
         except Timeout:
@@ -409,9 +414,8 @@ class Supervisor:
             connections.close(self._folder)
             with diagnostics.catching_faults(self._folder):
                 remove(self._folder)
-        except JobNotFoundError:
-            raise
         except (OSError, TrainerError) as error:
+            self._raise_if_deleted()
             text = f"{NOT_REMOVED} {error}"
             _log.warning("%s", text)
             with suppress(OSError), Journal(self._folder.journal) as journal:  # The disk is full.

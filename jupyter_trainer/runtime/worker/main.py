@@ -24,6 +24,7 @@ from .first import AGAIN, FirstWorker
 def main() -> NoReturn:
     args = from_json(sys.argv[1], WorkerArgs)
     args.settle()
+    args.sign_lock()
     if args.is_restarted and _last_exit_code(args).exists():
         sys.exit(int(_last_exit_code(args).read_text()))
     code = _run(args)
