@@ -22,19 +22,19 @@ from .. import console
 from ..backends import environment
 from ..backends.base import Backend, Observation
 from ..errors import JobNotFoundError, TrainerError
-from ..jobs import diagnostics, home
+from ..jobs import diagnostics
 from ..jobs.folder import JobFolder
 from ..runtime.folder import disk
 from ..runtime.folder.journal import Journal
 from ..runtime.folder.layout import load, save
 from ..runtime.folder.state import State
-from ..runtime.protocol.wire import RefusedError
 from ..runtime.retries import RetryPolicy
 from ..runtime.status import Status
 from . import choice, connections, releases
-from .decide import Action, Cause, End, Facts, NewLead, OtherRelease, StandAside, Step, Trouble, Wait, decide
+from .decide import Action, End, NewLead, StandAside, Step, Trouble, Wait, decide
+from .facts import stored_facts, trouble_of
 from .mirror import Mirror
-from .phase import EndRequest, Phase, awaits_its_turn, phase_of
+from .phase import Phase, phase_of
 from .stopwatches import Stopwatches
 
 NOT_REMOVED = "The job's instances may still be there, and `clean` tries again to remove them."
@@ -171,7 +171,7 @@ class Supervisor:
         return self._seen
 
     def _decide(self, trouble: Trouble | None = None) -> Action:
-        folder, spec, mirror = self._folder, self._folder.spec, self._mirror
+        folder, mirror = self._folder, self._mirror
         if self._is_visit != folder.visiting.exists():
             raise _DoneError  # It has been claimed, and its next supervisor begins anew.
         # After the look, so that a lead that has ended in between is not taken for lost.
@@ -181,59 +181,23 @@ class Supervisor:
         new_lead = None
         if mirror and mirror.has_new_lead:
             new_lead = NewLead.HAS_BEGUN if mirror.has_payload else NewLead.AWAITS_INPUTS
-        phase, has_just_started = phase_of(folder, state), time.time() - self._unstarted_at < _JUST_STARTED_S
-        facts = Facts(
-            phase=phase,
-            policy=self._policy,
-            start_timeout_s=spec.start_timeout,
-            hold_s=self._backend.hold_s,
-            shares_files=self._shares_files,
-            is_adopted=folder.record.is_adopted,
+        is_new = time.time() - self._unstarted_at < _JUST_STARTED_S
+        facts = replace(
+            stored_facts(folder, self._backend, state, has_launched=self._has_launched, has_just_started=is_new),
             is_visit=self._is_visit,
-            has_storage=self._backend.has_storage,
-            # An adopted job's time is another machine's.
-            is_past_hold=not folder.record.is_adopted and time.time() - folder.record.created > self._backend.hold_s,
-            has_sweep=phase is Phase.QUEUED and awaits_its_turn(folder),
-            lacks_inputs=not self._has_launched and folder.storing.exists(),
-            end_request=EndRequest.read(folder),
-            restarts=folder.restarts.stat().st_size if folder.restarts.exists() else 0,
-            has_been_reached=folder.source.exists(),
-            is_unwatched=folder.record.is_adopted or (folder.delivered.exists() and not has_just_started),
             is_connected=mirror is not None,
             new_lead=new_lead,
             can_revive=self._can_revive,
             has_revived=self._has_revived,
             cause_of_death=self._cause_of_death,
-            other_release=self._other_release(),
         )
         return decide(facts, self._seen, self._lead, self._watches.read(), trouble)
 
-    def _other_release(self) -> OtherRelease | None:
-        if releases.is_ours(folder := self._folder):
-            return None
-        return OtherRelease(
-            explanation=releases.explain_job(folder, self._backend),
-            explanation_of_loss=releases.explain_lost_instance(folder),
-            results_will_come=releases.results_will_come(folder, self._backend),
-            is_newer=releases.is_newer(folder),
-            is_revived=releases.can_call(folder),
-        )
-
     def _sort(self, error: Exception) -> Trouble:
         """Tell what kind of trouble an error is, and log it unless it is the same as the last."""
-        is_ours = isinstance(error, RefusedError) or not isinstance(error, (TrainerError, OSError))
-        if is_ours:
-            trouble = Trouble(Cause.PERMANENT, diagnostics.describe_fault(error), is_fault=True)
-        elif disk.is_full(error):
-            trouble = Trouble(Cause.DISK_FULL, f"The disk of {home.home()} is full")
-        elif isinstance(error, environment.NotHereError):
-            trouble = Trouble(Cause.NOT_HERE, str(error))
-        else:
-            trouble = Trouble(Cause.PERMANENT if getattr(error, "is_permanent", False) else Cause.PASSING, str(error))
-        if trouble != self._last_trouble:
-            _log.log(
-                logging.ERROR if is_ours else logging.INFO, "%s", trouble.text, exc_info=error if is_ours else None
-            )
+        if (trouble := trouble_of(error)) != self._last_trouble:
+            level, details = (logging.ERROR, error) if trouble.is_fault else (logging.INFO, None)
+            _log.log(level, "%s", trouble.text, exc_info=details)
         self._last_trouble = trouble
         return trouble
 

@@ -7,20 +7,21 @@ import threading
 import time
 from collections.abc import Callable
 from contextlib import suppress
-from dataclasses import asdict, dataclass
+from dataclasses import asdict
 from functools import partial
-from typing import Any
 
 from ..folder import disk, shards
 from ..folder.journal import Journal
 from ..folder.layout import Layout, load, write_atomically
 from ..folder.plan import Plan
 from ..folder.state import State
-from ..processes import describe_exit, free_port
+from ..processes import free_port
 from ..protocol import event_files, messages
 from ..protocol.wire import Message
 from ..status import Status
+from . import endings
 from .debug_coordinator import DebugCoordinator
+from .endings import Ending
 
 STOP_GRACE_S = 10
 """How long the cell gets to end, after `stop` or a timeout has interrupted it."""
@@ -34,30 +35,9 @@ _PICKLING_GRACE_S = 5
 """How long the pickling code of one object may take, once a timeout's grace is over."""
 _SAVING_GRACE_S = 600
 """How long all results may take to save after a timeout."""
-_CRASH_HINTS = {
-    -9: " It probably ran out of memory: try a smaller batch or more memory.",
-    -7: " Shared memory may be full: try fewer loader workers or a larger --shm.",
-    -11: " The fault is in compiled code; --env PYTHONFAULTHANDLER=1 shows where.",
-}
-
 
 Send = Callable[[messages.Typed], None]
 """Gives a node an order. Raises `OSError` if it cannot be reached."""
-
-
-@dataclass
-class _Ending:
-    """One reason for the job not to be Complete."""
-
-    status: Status
-    reason: str
-    error: dict[str, Any] | None = None
-    pickled: bytes = b""
-    lost_node: int | None = None
-
-    @property
-    def is_echo(self) -> bool:
-        return bool(self.error and self.error["lost_peer"])
 
 
 class Lead:
@@ -74,8 +54,8 @@ class Lead:
         self._leading = {node for node in range(plan.nodes) if plan.role_of(node) == plan.role_of(0)}
         self._unended = set(self._leading)
         self._timers: list[tuple[float, Callable[[], None]]] = []
-        self._endings: list[_Ending] = []
-        self._clean_exit: _Ending | None = None
+        self._endings: list[Ending] = []
+        self._clean_exit: Ending | None = None
         self._is_interrupted = self._is_terminating = self._is_told_to_end = False
         self._preparing = "Installing packages" if plan.requirements else "Starting"
         self._debugging = DebugCoordinator(plan, self._direct, self._note)
@@ -134,8 +114,7 @@ class Lead:
             return True
         is_between_attempts = not self.state.started and self._policy.allows(self.state.attempt, has_started=False)
         if not (self.state.status.is_final or (is_between_attempts and may_retry)):
-            reason = "The job's first instance ended before the job did."
-            self._endings.append(_Ending(Status.FAILED, reason, lost_node=0))
+            self._endings.append(endings.of_lost_lead())
             self._is_retrying = may_retry and self._may_retry()
             self.conclude()
             self._endings, self._is_retrying = [], False
@@ -168,9 +147,8 @@ class Lead:
         shards.remove(self._layout)
         if self._is_retrying:
             return self._give_up_attempt()
-        # A rank that has lost a peer reports an error too, sometimes before that peer does.
-        causes = [ending for ending in self._endings if not ending.is_echo] or self._endings
-        ending = causes[0] if causes else self._clean_exit or _Ending(Status.COMPLETE, "")
+        cause = endings.first_cause(self._endings)
+        ending = cause or self._clean_exit or Ending(Status.COMPLETE, "")
         if ending.pickled:
             with suppress(OSError):  # The state describes it too.
                 write_atomically(self._layout.error, ending.pickled)
@@ -178,7 +156,7 @@ class Lead:
         self.state.error, self.state.ended = ending.error, time.time()
         for node in self.state.nodes.values():
             if not Status(node["status"]).is_final:
-                node["status"] = Status.STOPPED if causes else Status.COMPLETE
+                node["status"] = Status.STOPPED if cause else Status.COMPLETE
         self.state.is_restarting = self.state.is_disk_full = False
         if not self._journal.flush():
             ending.reason = f"{ending.reason} The job's disk was full, so part of its log is missing.".lstrip()
@@ -202,7 +180,7 @@ class Lead:
         is_loss_alone = all(each.is_echo or each.lost_node is not None for each in self._endings)
         return self._policy.allows(self.state.attempt) and is_loss_alone and not self._is_told_to_end
 
-    def _terminate(self, ending: _Ending) -> None:
+    def _terminate(self, ending: Ending) -> None:
         """Give the ranks SIGTERM and time to save a checkpoint, as a node is lost or about to be."""
         if not self._is_terminating:
             self._is_retrying = self._may_retry()
@@ -255,15 +233,9 @@ class Lead:
 
     def _give_up_starting(self) -> None:
         if not self.state.started:
-            cause = (
-                f"node {self._missing()} never joined"
-                if self._missing()
-                else "its packages or inputs had not all arrived"
-            )
-            reason = f"The job did not start within {self._plan.start_timeout_s:g} s: {cause}. Raise --start-timeout."
-            self._endings.append(_Ending(Status.FAILED, reason))
+            self._endings.append(endings.of_late_start(self._plan, self._missing()))
 
-    def _end(self, ending: _Ending, grace_s: float, wait_s: float = 0) -> None:
+    def _end(self, ending: Ending, grace_s: float, wait_s: float = 0) -> None:
         """Interrupt the ranks, so that rank 0 can still save its variables, and kill those that go on."""
         self._endings.append(ending)
         self._after(wait_s, self._interrupt)
@@ -274,7 +246,7 @@ class Lead:
             self._is_interrupted = True
             self._order(messages.Interrupt())
 
-    def _fail(self, node: int, ending: _Ending) -> None:
+    def _fail(self, node: int, ending: Ending) -> None:
         if node not in self._leading and not self._unended:
             return None  # Its work was done, and it has only lost those that it served.
         if self._is_terminating:
@@ -283,9 +255,6 @@ class Lead:
             self.state.nodes[str(node)]["status"] = Status.FAILED
         grace_s = _SESSION_GRACE_S if self._plan.session and not self.state.has_lost_rank else _FAILURE_GRACE_S
         return self._end(ending, grace_s, _CAUSE_WAIT_S if ending.is_echo else 0)
-
-    def _who(self, rank: int) -> str:
-        return f"Rank {rank}" if self._plan.world_size > 1 else "The job's process"
 
     def _handle(self, event: messages.Typed, body: bytes) -> None:
         match event:
@@ -356,20 +325,16 @@ class Lead:
             self._after(self._plan.timeout_s, self._time_out)
 
     def _time_out(self) -> None:
-        reason = f"The job was stopped at its --timeout of {self._plan.timeout_s:g} s. Raise it to run longer."
-        ending = _Ending(Status.FAILED, reason)
+        ending = endings.of_timeout(self._plan)
         self._end(ending, STOP_GRACE_S)
         deadline = time.monotonic() + _SAVING_GRACE_S
         self._after(STOP_GRACE_S, lambda: self._watch_saving(ending, deadline, ""))
 
-    def _watch_saving(self, ending: _Ending, deadline: float, pickling_before: str) -> None:
+    def _watch_saving(self, ending: Ending, deadline: float, pickling_before: str) -> None:
         """Large results may take their time after a timeout, but code that blocks in pickling one may not."""
         pickling = self._pickling
         if pickling and pickling == pickling_before:
-            ending.reason = (
-                f"The job was stopped at its --timeout of {self._plan.timeout_s:g} s, as pickling {pickling} did not "
-                "end. Delete that at the end of the cell, or leave it out with --out."
-            )
+            ending.reason = endings.of_timeout(self._plan, stuck_in=pickling).reason
         elif time.monotonic() < deadline:
             return self._after(_PICKLING_GRACE_S, lambda: self._watch_saving(ending, deadline, pickling))
         return self._order(messages.Kill(even_if_saving=True))
@@ -384,23 +349,21 @@ class Lead:
 
     def _on_unfit(self, event: messages.Unfit) -> None:
         self._pending.discard(event.node)
-        self._fail(event.node, _Ending(Status.FAILED, event.problem))
+        self._fail(event.node, Ending(Status.FAILED, event.problem))
 
     def _on_lost(self, event: messages.Lost) -> None:
         if event.node in self._pending:
-            problem = f"Node {event.node} was lost: its worker has ended. Run the job again."
             self._pending.discard(event.node)
             self.state.has_lost_rank |= bool(self._plan.session and self.state.started)
-            ending = _Ending(Status.FAILED, problem, lost_node=event.node)
+            ending = endings.of_lost_node(event.node)
             if self._may_retry() and self._unended:
                 self._terminate(ending)
             else:
                 self._fail(event.node, ending)
 
     def _on_terminated(self, event: messages.Terminated) -> None:
-        reason = "The job's worker was told to end (SIGTERM). Run the job again."
         if self._unended:  # Otherwise the work is done, and only its results are still being saved.
-            self._terminate(_Ending(Status.FAILED, reason, lost_node=event.node))
+            self._terminate(endings.of_sigterm(event.node))
 
     def _on_disk(self, event: messages.Disk) -> None:
         if event.is_full != self.state.is_disk_full:
@@ -417,22 +380,15 @@ class Lead:
         self._save()
 
     def _on_ended(self, event: messages.Ended, body: bytes) -> None:
-        rank, error = event.rank, event.error
         self._unended.discard(event.node)
         self._announce()
         self.state.failed_device = self.state.failed_device or event.failed_device
-        where = f"Rank {rank}: " if self._plan.world_size > 1 else ""
-        if event.problem:
-            ending = _Ending(Status.FAILED, where + event.problem)
-        elif error:
-            summary = ": ".join(filter(None, [error["type"], error["message"].partition("\n")[0][:300]]))
-            ending = _Ending(Status.FAILED, where + summary, {**error, "rank": rank}, body)
-        else:
+        if not (ending := endings.of_code(event, body, self._plan)):
             return
         if event.is_clean_exit:
-            if rank == 0:
-                self._clean_exit = _Ending(Status.COMPLETE, "", ending.error, body)
-        elif self._is_interrupted and error and (ending.is_echo or error["type"] == "KeyboardInterrupt"):
+            if event.rank == 0:
+                self._clean_exit = Ending(Status.COMPLETE, "", ending.error, body)
+        elif self._is_interrupted and event.error and (ending.is_echo or event.error["type"] == "KeyboardInterrupt"):
             # The other ranks keep their time to handle the interrupt.
             ending.status, ending.reason = Status.STOPPED, "Interrupted"
             self._endings.append(ending)
@@ -444,11 +400,7 @@ class Lead:
         if event.is_crash:
             if not self.state.started:  # It was loading ahead, and fails as it would have after a quicker upload.
                 self._begin()
-            hint = _CRASH_HINTS.get(event.code, " Its log may say why.")
-            if event.code == -9 and event.out_of_memory:
-                hint = f" {event.out_of_memory}"
-            reason = f"{self._who(event.rank)} {describe_exit(event.code)} before it had finished.{hint}"
-            self._fail(event.node, _Ending(Status.FAILED, reason))
+            self._fail(event.node, endings.of_crash(event, self._plan))
 
     def _on_finished(self, event: messages.Finished) -> None:
         self._pending.discard(event.node)
@@ -466,7 +418,7 @@ class Lead:
         self._is_told_to_end = True
         if not self.state.started or self._plan.command or self._is_retrying:
             self._call_off_retry()
-            self._end(_Ending(Status.STOPPED, "Interrupted"), STOP_GRACE_S)
+            self._end(Ending(Status.STOPPED, "Interrupted"), STOP_GRACE_S)
         else:
             self._is_interrupted = True
             self._order(messages.Interrupt())
@@ -474,16 +426,16 @@ class Lead:
     def _on_stop(self, event: messages.Stop) -> None:
         if event.failure:
             if self._unended:  # Otherwise the work is done, and only its results are still being saved.
-                self._end(_Ending(Status.FAILED, event.failure), _SESSION_GRACE_S)
+                self._end(Ending(Status.FAILED, event.failure), _SESSION_GRACE_S)
             return
         self._call_off_retry()
-        self._end(_Ending(Status.STOPPED, "Stopped on request"), STOP_GRACE_S)
+        self._end(Ending(Status.STOPPED, "Stopped on request"), STOP_GRACE_S)
         if self.state.is_disk_full:
             self._order(messages.Kill(even_if_saving=True))
 
     def _on_kill(self) -> None:
         self._call_off_retry()
-        self._endings.append(_Ending(Status.STOPPED, "Killed on request"))
+        self._endings.append(Ending(Status.STOPPED, "Killed on request"))
         self._order(messages.Kill(even_if_saving=True))
 
     def _call_off_retry(self) -> None:
