@@ -18,7 +18,7 @@ from .jobs.folder import JobFolder
 from .runtime.folder import disk
 from .runtime.processes import is_locked
 from .sessions import upkeep
-from .workers import lenders
+from .workers import input_servers
 from .workers.choice import backend_of
 
 
@@ -34,7 +34,7 @@ def clean(older_than_s: float, backend: str | None = None) -> tuple[list[str], i
         except (TrainerError, OSError) as error:
             console.warn(f"Job {job.name} stays. {error}")
     upkeep.clean(older_than_s, backend)
-    lenders.remove_abandoned(backend)
+    input_servers.remove_abandoned(backend)
     orphans.remove_all(backend, older_than_s)
     if home.home().exists():
         for path in (*_abandoned_folders(), *_unused_caches(older_than_s), *_earlier_warm_folders()):

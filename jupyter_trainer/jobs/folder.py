@@ -83,8 +83,8 @@ class JobFolder(Layout):
     """What the supervisor has to say about a job whose lead writes the status here itself."""
     source = Entry("source.json")
     """Exists once a remote lead has been reached. It names the one whose journal is being copied."""
-    lender = Entry("lender")
-    """Names the job from which a trial's lead can have its inputs."""
+    input_server = Entry("lender")
+    """Names the worker from which a trial's lead can copy its inputs."""
     pool = Entry("pool")
     """Names the pool whose warm instances the job runs in."""
     entered = Entry("entered")
@@ -93,7 +93,7 @@ class JobFolder(Layout):
     """Exists once that worker has said that it has the job no more."""
     reopened = Entry("reopened")
     """Names the release that has started a worker for what an earlier one has left."""
-    relayed = Entry("relayed")
+    orders_done = Entry("relayed")
     """Says how far into the journal the job's orders to its notebook have been carried out."""
     input_summary = Entry("sketch.json")
     """Has the job's small inputs and its helpers, for `compare` and `diff`."""

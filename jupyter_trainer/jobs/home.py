@@ -56,7 +56,7 @@ def pool_folders() -> list[JobFolder]:
     return [JobFolder(path.parent) for path in sorted((home() / "pools").glob("*/job.json"))]
 
 
-def lender_folders() -> list[JobFolder]:
+def input_server_folders() -> list[JobFolder]:
     return [JobFolder(path.parent) for path in (home() / "lenders").glob("*/job.json")]
 
 

@@ -24,7 +24,7 @@ from ..options.spec import JobSpec
 from ..runtime import limits
 from ..runtime.status import Status
 from ..workers import supervision
-from ..workers.lenders import Lender
+from ..workers.input_servers import InputServer
 from ..workers.phase import EndRequest
 from .sweep import Sweep
 
@@ -100,35 +100,35 @@ class _Scheduler:
     def __init__(self, submission: Submission, folders: list[JobFolder], lock: BaseFileLock, most: int) -> None:
         self._submission, self._waiting, self._lock, self._most = submission, list(folders), lock, most
         self._running: list[Job] = []
-        self._lender: Lender | None = None
+        self._input_server: InputServer | None = None
 
     def run(self) -> None:
         try:
             with console.collected():
-                while self._waiting or (self._lender and self._still_running()):
+                while self._waiting or (self._input_server and self._still_running()):
                     if self._waiting and self._still_running() < self._most:
                         self._start_or_fail()
                     else:
                         time.sleep(_TURN_S)
         finally:
             _remove(self._lock)
-            self._drop_lender()
+            self._drop_input_server()
 
     def start_next(self) -> None:
         folder = self._waiting[0]
-        if len(self._waiting) > 1 and not self._running and not self._lender:
-            self._lender = self._start_lender(folder)
+        if len(self._waiting) > 1 and not self._running and not self._input_server:
+            self._input_server = self._start_input_server(folder)
         try:
             self._launch(folder)
         except BaseException:
             if not self._running:
-                self._drop_lender()
+                self._drop_input_server()
             raise
 
     def _launch(self, folder: JobFolder) -> None:
         with suppress(Timeout), (lock := folder.lock()):  # Someone is stopping it, and the next turn sees that.
-            if self._lender:
-                folder.lender.write_text(self._lender.folder.name)
+            if self._input_server:
+                folder.input_server.write_text(self._input_server.folder.name)
             self._submission.launch(folder, lock)
             self._running.append(Job(folder))
             self._waiting.remove(folder)
@@ -150,14 +150,14 @@ class _Scheduler:
             self._running = [job for job in self._running if job.folder.exists and not job.status.is_final]
         return len(self._running)
 
-    def _start_lender(self, first: JobFolder) -> Lender | None:
-        """Start a worker that lends the inputs, if they are large and each trial would have to be sent them."""
+    def _start_input_server(self, first: JobFolder) -> InputServer | None:
+        """Start a worker that serves the inputs, if they are large and each trial would have to be sent them."""
         backend = self._submission.backend
         if not backend.is_remote or backend.layout.is_on_users_disk or first.record.bytes_sent < _LENT_BYTES:
             return None
-        return Lender(first, backend, self._submission.name)
+        return InputServer(first, backend, self._submission.name)
 
-    def _drop_lender(self) -> None:
-        lender, self._lender = self._lender, None
-        if lender:
-            lender.end()
+    def _drop_input_server(self) -> None:
+        server, self._input_server = self._input_server, None
+        if server:
+            server.end()

@@ -32,17 +32,17 @@ def keep_warm_s(backend: Backend) -> float:
 
 def backend_for(spec: JobSpec, notebook_folder: Path | None = None) -> Backend:
     """Make the backend that runs a job with those options, as the job's supervisor sees it."""
-    return _hosted(backends.backend_for(spec, notebook_folder))
+    return _with_reuse(backends.backend_for(spec, notebook_folder))
 
 
 def backend_of(folder: JobFolder) -> Backend:
     """Make the backend of a stored job, as its supervisor sees it."""
     backend = backends.backend_of(folder)
     # Another release's local job is in no pool of ours.
-    return _hosted(backend) if backend.is_remote or folder.spec.session or releases.is_ours(folder) else backend
+    return _with_reuse(backend) if backend.is_remote or folder.spec.session or releases.is_ours(folder) else backend
 
 
-def _hosted(backend: Backend) -> Backend:
+def _with_reuse(backend: Backend) -> Backend:
     if backend.spec.session:
         return SessionBackend(backend)
     return PooledBackend(backend, seconds) if (seconds := keep_warm_s(backend)) else backend
@@ -57,6 +57,6 @@ def call(folder: JobFolder, backend: Backend) -> Channel:
     """Open a channel for requests about a job that its worker has. Raises `OSError` or `TrainerError`."""
     if not isinstance(backend, ReusingBackend):
         return connections.call(folder)
-    channel = backend.begin_entering(folder, brings_job=False)
-    backend.finish_entering(folder, channel)
+    channel = backend.open_job(folder, brings_job=False)
+    backend.await_admission(folder, channel)
     return channel

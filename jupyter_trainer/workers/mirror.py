@@ -18,7 +18,7 @@ from ..runtime.folder.state import State
 from ..runtime.protocol import ahead, checkpoints, event_files, messages, transfer
 from ..runtime.protocol.wire import Message
 from ..runtime.status import Status
-from . import connections, lenders
+from . import connections, input_servers
 from .reuse import ReusingBackend
 
 _EVENTS_EVERY_S, _CHECKPOINTS_EVERY_S = 1, 2
@@ -48,11 +48,9 @@ class Mirror:
         self._events_at = self._checkpoints_at = time.monotonic()
         self._small_results: tuple[Message, bytes] | None = None
         self._reusing = backend if isinstance(backend, ReusingBackend) else None
-        self._is_entering = bool(self._reusing)
+        self._awaits_admission = bool(self._reusing)
         """Whether the worker's answer to `Enter` is still to be read."""
-        self._channel = (
-            self._reusing.begin_entering(folder, brings_job=True) if self._reusing else connections.call(folder)
-        )
+        self._channel = self._reusing.open_job(folder, brings_job=True) if self._reusing else connections.call(folder)
 
     def close(self) -> None:
         self._channel.close()
@@ -70,11 +68,11 @@ class Mirror:
         """Wait a moment for news, and copy the journal. Returns the lead's state once the copy is that far."""
         journal, source = self._folder.journal, self._source
         offset = (journal.stat().st_size if journal.exists() else 0) - source.base
-        lingers = self._is_entering and not self._folder.entered.exists()
+        lingers = self._awaits_admission and not self._folder.entered.exists()
         self._ask(messages.Sync(source.lead, offset, self._news.version, collects, lingers))
-        if self._reusing and self._is_entering:
-            self._is_entering = False
-            self._reusing.finish_entering(self._folder, self._channel)
+        if self._reusing and self._awaits_admission:
+            self._awaits_admission = False
+            self._reusing.await_admission(self._folder, self._channel)
         news, records = transfer.receive_past_chunks(
             self._channel, self._folder.path, home.cache(), self._reporting("")
         )
@@ -117,7 +115,7 @@ class Mirror:
     def deliver(self) -> bool:
         """Send the payload, and to a new lead the checkpoints. Returns False while it is too early."""
         folder, channel = self._folder, self._channel
-        if folder.lender.exists() and not self._borrow():
+        if folder.input_server.exists() and not self._have_inputs_fetched():
             return False
         self._ask(messages.Put(attempt=self._source.attempt))
         if self._source.attempt:
@@ -125,35 +123,35 @@ class Mirror:
         is_cached = bool(folder.spec.keep_warm or folder.spec.session) or self._backend.has_storage
         size = ahead.send_while(folder.storing, channel, self._reporting(""))
         size += transfer.send(channel, folder.path, self._reporting("Sending"), is_cached=is_cached)
-        if is_cached or folder.lender.exists():
+        if is_cached or folder.input_server.exists():
             folder.write_record(replace(folder.record, bytes_sent=size))
         return True
 
-    def _borrow(self) -> bool:
-        """Have the lead fetch a sweep's inputs from its lender. Returns False while it is too early."""
-        lender = lenders.of(self._folder)
+    def _have_inputs_fetched(self) -> bool:
+        """Have the lead fetch a sweep's inputs from its input server. Returns False while it is too early."""
+        server = input_servers.of(self._folder)
         try:
-            if lenders.is_being_filled(lender):
+            if input_servers.is_being_filled(server):
                 return False
-            if not lender.delivered.exists():
+            if not server.delivered.exists():
                 return True
-            request = self._way_to(lender)
+            request = self._way_to(server)
         except (OSError, TrainerError) as error:
-            _log.info("The inputs are sent from here, as the sweep's lender is out of reach: %s", error)
+            _log.info("The inputs are sent from here, as the sweep's input server is out of reach: %s", error)
             return True
         self._ask(request)
         while progress := self._channel.receive()[0]:
             self._progress("Copying the sweep's inputs", progress["done"], progress["total"])
         return True
 
-    def _way_to(self, lender: JobFolder) -> messages.Borrow:
-        backend, secret = backend_of(lender), lender.secret.read_text()
-        if isinstance(self._backend, Introduces) and (host := self._backend.introduce(self._folder, lender)):
-            return messages.Borrow(host, backend.layout.port, secret)
-        with connections.call(lender) as asking:
+    def _way_to(self, server: JobFolder) -> messages.FetchInputs:
+        backend, secret = backend_of(server), server.secret.read_text()
+        if isinstance(self._backend, Introduces) and (host := self._backend.introduce(self._folder, server)):
+            return messages.FetchInputs(host, backend.layout.port, secret)
+        with connections.call(server) as asking:
             asking.send(messages.GetAddress().encode())
             address = asking.receive()[0]
-        return messages.Borrow(address["host"], address["port"], secret)
+        return messages.FetchInputs(address["host"], address["port"], secret)
 
     def keep_up(self, state: State, *, with_checkpoints: bool) -> None:
         """Copy what grows beside the journal: now and then, and at the end of an attempt."""

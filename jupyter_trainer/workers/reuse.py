@@ -53,8 +53,8 @@ class ReusingBackend(Backend):
             channel.send(messages.Enter(folder.record.id, str(folder.path), environments or []).encode())
             channel.receive()
 
-    def begin_entering(self, folder: JobFolder, *, brings_job: bool) -> Channel:
-        """Open a channel to the job. Requests may follow at once, but `finish_entering` comes before their answers."""
+    def open_job(self, folder: JobFolder, *, brings_job: bool) -> Channel:
+        """Open a channel to the job. Requests may follow at once, but `await_admission` comes before their answers."""
         channel, archive = connections.call(self.worker_of(folder)), b""
         try:
             if brings_job and not folder.entered.exists():
@@ -67,7 +67,7 @@ class ReusingBackend(Backend):
             raise
         return channel
 
-    def finish_entering(self, folder: JobFolder, channel: Channel) -> None:
+    def await_admission(self, folder: JobFolder, channel: Channel) -> None:
         try:
             channel.receive()
         except BaseException as error:

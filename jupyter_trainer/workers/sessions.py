@@ -115,7 +115,7 @@ class SessionBackend(ReusingBackend):
             return
         self._leave(folder)
         if self.layout.shares_files or folder.entered.exists():
-            with suppress(OSError, TrainerError), self.begin_entering(folder, brings_job=False) as job:  # It is gone.
+            with suppress(OSError, TrainerError), self.open_job(folder, brings_job=False) as job:  # It is gone.
                 job.send(messages.Drop().encode())
                 job.receive()
                 job.receive()

@@ -40,7 +40,7 @@ def test_every_combination_runs_in_turn_and_only_the_best_is_pulled(kernel):
     assert kernel.value("[weights, rate, score, shape is falling]") == [[0.01], 0.01, 100, True]
 
 
-def label_of_lender(home):
+def label_of_input_server(home):
     (record,) = home.glob("lenders/*/job.json")
     return f"jupyter-trainer/id={json.loads(record.read_text())['id']}"
 
@@ -53,34 +53,34 @@ def test_shared_data_crosses_the_link_once(kernel, backend, home, nodes):
     kernel.run("import os; data = os.urandom(20_000_000)")
     line = f"%%train --name big --as sweep --background --sweep at=range(2) --max-parallel 1 --nodes {nodes}"
     kernel.run(f"{line}\nbyte = data[at]")
-    lender = label_of_lender(home)
+    server = label_of_input_server(home)
     assert not [job for job in kernel.command("list") if job["name"].startswith("big-data")]
     assert kernel.value("sweep.wait() or [row['byte'] for row in sweep.table()] == list(data[:2])")
     assert [kernel.command(f"get big-t{number}")["bytes_sent"] for number in (1, 2)] == [0, 0]
-    eventually(lambda: not leftovers(backend, lender) and not any(home.glob("lenders/*")))
+    eventually(lambda: not leftovers(backend, server) and not any(home.glob("lenders/*")))
     eventually(lambda: not leftovers(backend, selector(home, "big-t1")))
 
 
 @pytest.mark.backends("folders", "docker", on_hosts=False)
 @pytest.mark.slow
 @pytest.mark.ci_on("folders")
-def test_clean_removes_a_lender_only_once_its_kernel_has_ended(new_kernel, backend, home, cli):
+def test_clean_removes_an_input_server_only_once_its_kernel_has_ended(new_kernel, backend, home, cli):
     kernel = new_kernel()
     kernel.run("import os; data = os.urandom(2_000_000)")
     kernel.run(f"%%train --name big --background --sweep at=range(2) --max-parallel 1\ndata[at]\n{SLEEP}")
     eventually(lambda: cli("logs", "big-t1") == "up\n")
-    lender = label_of_lender(home)
+    server = label_of_input_server(home)
     cli("clean")
-    assert leftovers(backend, lender)
+    assert leftovers(backend, server)
     kernel.kill()
     cli("clean")
-    eventually(lambda: not leftovers(backend, lender))
+    eventually(lambda: not leftovers(backend, server))
     assert not any(home.glob("lenders/*"))
 
 
 @pytest.mark.backends("kubernetes")
 @pytest.mark.thorough
-def test_trials_are_sent_their_inputs_if_the_lender_cannot_start(kernel, tenant):
+def test_trials_are_sent_their_inputs_if_the_input_server_cannot_start(kernel, tenant):
     limit = {"spec": {"limits": [{"type": "Container", "max": {"cpu": "200m"}}]}, "metadata": {"name": "small"}}
     tenant.admin("create", "--filename", "-", manifest={"apiVersion": "v1", "kind": "LimitRange", **limit})
     kernel.run("import os; data = os.urandom(2_000_000)")

@@ -17,7 +17,7 @@ class Orders:
 
     def __init__(self, folder: JobFolder) -> None:
         self._folder = folder
-        self._bookmark = folder.relayed
+        self._bookmark = folder.orders_done
         self._is_stuck = False
         self._has_failed = False
 

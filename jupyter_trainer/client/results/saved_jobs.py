@@ -131,7 +131,7 @@ def _unpack(archive: zipfile.ZipFile, folder: JobFolder, record: Record) -> None
         if member.filename.partition("/")[0] in _SAVED[1:]:
             archives.extract(archive, member, folder.path / member.filename)
     if folder.journal.exists():  # What it logged was for its own notebook's files and trackers.
-        folder.relayed.write_text(str(folder.journal.stat().st_size))
+        folder.orders_done.write_text(str(folder.journal.stat().st_size))
     home_size.count(folder.returned_files)
     name, created = folder.name, float(record.created)
     ours = {"id": secrets.token_hex(8), "is_adopted": True, "is_loaded": True, "may_be_trimmed": False}

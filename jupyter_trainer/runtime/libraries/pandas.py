@@ -27,8 +27,8 @@ def _reduce_frame(frame: Any, out: Outbound) -> Reduction:
     make, arguments, state, *_ = frame.__reduce_ex__(PROTOCOL)
     blocks = frame._mgr.blocks
     # A manager of its own is gone after the pickling, so a change to it shows as a change to the frame.
-    twins = [block.make_block_same_class(_values_of(block)) for block in blocks]
-    manager = type(frame._mgr).from_blocks(twins, [axis.view() for axis in frame._mgr.axes])
+    copies = [block.make_block_same_class(_values_of(block)) for block in blocks]
+    manager = type(frame._mgr).from_blocks(copies, [axis.view() for axis in frame._mgr.axes])
     # pandas loads attributes such as `df.name = "train"`, but does not save them.
     own = {name: value for name, value in vars(frame).items() if name[:1] != "_" and not hasattr(type(frame), name)}
     state = own | state | {"_mgr": manager} if type(state) is dict and "_mgr" in state else state

@@ -1,4 +1,4 @@
-"""Weights & Biases. A job logs to an offline twin of the notebook's run, and the notebook repeats that on the run.
+"""Weights & Biases. A job logs to an offline copy of the notebook's run, and the notebook repeats that on the run.
 
 So the job needs neither the network nor a key, and the run has one writer.
 """
@@ -26,7 +26,7 @@ _SERVICE = "WANDB_SERVICE"
 _SETTINGS = ("WANDB_MODE", "WANDB_PROJECT", "WANDB_ENTITY", "WANDB_ERROR_REPORTING")
 """The variables to pass on for a run that the cell begins."""
 
-_twin: Any = None
+_offline_run: Any = None
 _noted: Any = None
 
 
@@ -52,26 +52,26 @@ def _read(wandb: Any) -> dict[str, Any] | None:
 
 
 def _write(wandb: Any, state: dict[str, Any] | None) -> None:
-    global _twin
-    if state is None or (_twin is not None and _twin.id == state["identity"]["id"]):
+    global _offline_run
+    if state is None or (_offline_run is not None and _offline_run.id == state["identity"]["id"]):
         return
     # As in a notebook, an `init` in the cell then ends this run and begins another.
     wandb.setup(wandb.Settings(reinit="finish_previous"))
     cls = wandb.sdk.wandb_run.Run
-    for name in (*_REPEATED, *_NOT_REPEATED) if _twin is None else ():
+    for name in (*_REPEATED, *_NOT_REPEATED) if _offline_run is None else ():
         setattr(cls, name, _before(getattr(cls, name), _relay if name in _REPEATED else _say_that_it_is_lost, name))
-    _twin = None  # A session may have the twin of an earlier run, whose end the notebook is not to repeat.
+    _offline_run = None  # A session may have the copy of an earlier run, whose end the notebook is not to repeat.
     quiet = wandb.Settings(silent=True, console="off", x_disable_stats=True, x_disable_meta=True)
     run = wandb.init(mode="offline", dir=link.scratch(), settings=quiet, config=state["config"], **state["identity"])
     run.summary.update(state["summary"])
     run._log({}, step=state["step"], commit=False)
-    _twin = run
+    _offline_run = run
 
 
 def _before(method: Any, action: Callable[..., None], name: str) -> Any:
     @wraps(method)
     def wrapper(run: Any, *arguments: Any, **options: Any) -> Any:
-        if run is _twin and link.rank == 0:
+        if run is _offline_run and link.rank == 0:
             action(run, name, arguments, options)
         return method(run, *arguments, **options)
 
@@ -127,7 +127,7 @@ def _repeat(call: tuple[str, bytes]) -> None:
 
 def _reduce_part(obj: Any, out: Outbound) -> Reduction | None:
     """The active run, its config and its summary each arrive as those of the other side."""
-    run = _twin if link.in_job() else sys.modules["wandb"].run
+    run = _offline_run if link.in_job() else sys.modules["wandb"].run
     parts = {"run": run, "config": run.config, "summary": run.summary} if run and not run._is_finished else {}
     return next(((rebuild_part, (name,)) for name, part in parts.items() if part is obj), None)
 
@@ -140,7 +140,7 @@ def _note_own_run() -> list[str]:
     """Tell of a run that the cell began. Nothing of it is lost, as it has logged by itself."""
     global _noted
     run = sys.modules["wandb"].run
-    if run is not None and run is not _twin and run is not _noted:
+    if run is not None and run is not _offline_run and run is not _noted:
         _noted = run
         text = "The W&B run that the cell began is not active in the notebook. To share one, begin it in a plain cell."
         link.tell({"kind": "note", "text": text})

@@ -24,9 +24,9 @@ def rebuild_matrix(data: bytes) -> Any:
         return import_module("xgboost").DMatrix(path)
 
 
-def _refill_matrix(matrix: Any, twin: Any) -> None:
+def _refill_matrix(matrix: Any, changed: Any) -> None:
     """Each frees the memory behind its handle, so they trade."""
-    matrix.handle, twin.handle = twin.handle, matrix.handle
+    matrix.handle, changed.handle = changed.handle, matrix.handle
 
 
 def _read(xgboost: Any) -> dict[str, Any]:

@@ -163,12 +163,12 @@ class GetCell(Typed, kind="cell"):
 
 @dataclass
 class GetAddress(Typed, kind="address"):
-    """Answered with the `host` and `port` at which a sweep's trials find their lender."""
+    """Answered with the `host` and `port` at which a sweep's trials find their input server."""
 
 
 @dataclass
-class Borrow(Typed, kind="borrow"):
-    """Fetch the inputs from a sweep's lender. Answered with `done` and `total` as that goes, then emptily."""
+class FetchInputs(Typed, kind="inputs"):
+    """Copy them from a sweep's input server. Answered with `done` and `total` as that goes, then emptily."""
 
     host: str
     port: int

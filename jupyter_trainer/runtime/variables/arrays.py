@@ -121,9 +121,9 @@ def same_view(view: Any, old: Any, new: Any) -> Any:
         return None
     layout = thin_slices.Strided(view.ctypes.data - before.address, view.shape, view.strides)
     start, shape, strides = thin_slices.moved(layout, before.layout(), after.layout())
-    twin = np.ndarray(shape, view.dtype, thin_slices.memory_of(after), start, strides)
-    twin.flags.writeable = view.flags.writeable
-    return twin
+    moved = np.ndarray(shape, view.dtype, thin_slices.memory_of(after), start, strides)
+    moved.flags.writeable = view.flags.writeable
+    return moved
 
 
 def whole_of(array: Any) -> Any:

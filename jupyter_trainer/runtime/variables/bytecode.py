@@ -40,8 +40,8 @@ def reduce_code(code: CodeType, out: Outbound) -> Reduction:
         out.without_source.append(code.co_name)
     elif code.co_name == "<lambda>" and out.is_portable:
         # One line may have several.
-        twins = _defined_at(out.sources[filename], filename, flags, code.co_name, code.co_firstlineno)
-        ordinal = next((i for i, twin in enumerate(twins) if _likeness(twin) == _likeness(code)), 0)
+        candidates = _defined_at(out.sources[filename], filename, flags, code.co_name, code.co_firstlineno)
+        ordinal = next((i for i, candidate in enumerate(candidates) if _likeness(candidate) == _likeness(code)), 0)
     where = (filename, flags, code.co_name, code.co_firstlineno)
     return rebuild_code, (THE_UNPACKER, _marshalled(code), where, ordinal, code.co_freevars)
 
@@ -78,10 +78,10 @@ def rebuild_code(
 ) -> CodeType:
     if unpacker.release == RELEASE:
         return _unmarshalled(bytecode)
-    twins = _defined_at(unpacker.sources.get(where[0], ""), *where)[ordinal:]
-    if not twins or twins[0].co_freevars != free:
+    candidates = _defined_at(unpacker.sources.get(where[0], ""), *where)[ordinal:]
+    if not candidates or candidates[0].co_freevars != free:
         raise cannot_cross([where[2]], unpacker.release)
-    return twins[0]
+    return candidates[0]
 
 
 def cannot_cross(functions: list[str], packed_with: str) -> TrainerError:

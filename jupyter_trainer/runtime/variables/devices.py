@@ -115,10 +115,10 @@ class DeviceBlock(Block):
         return [(chunk * CHUNK_BYTES, [name]) for chunk, name in names.items() if name != self.blob[chunk]]
 
     def after(self, pieces: list[Piece]) -> Block:
-        twin = super().after(pieces)
-        if isinstance(twin, DeviceBlock) and self.memory and isinstance(self.blob, list):
-            twin.loaded = self.memory.fingerprints()
-        return twin
+        changed = super().after(pieces)
+        if isinstance(changed, DeviceBlock) and self.memory and isinstance(self.blob, list):
+            changed.loaded = self.memory.fingerprints()
+        return changed
 
     def _write(self, store: Store, pieces: list[Piece]) -> None:
         if not self.memory:

@@ -67,11 +67,11 @@ class Ledger:
         self.next_block = 0
 
     def copy(self) -> "Ledger":
-        twin = Ledger(keeps_batches=self.keeps_batches)
-        twin.batches = self.batches.copy()
-        twin.objects, twin.numbers, twin.blocks = self.objects.copy(), self.numbers.copy(), self.blocks.copy()
-        twin.next_part, twin.next_block = self.next_part, self.next_block
-        return twin
+        copy = Ledger(keeps_batches=self.keeps_batches)
+        copy.batches = self.batches.copy()
+        copy.objects, copy.numbers, copy.blocks = self.objects.copy(), self.numbers.copy(), self.blocks.copy()
+        copy.next_part, copy.next_block = self.next_part, self.next_block
+        return copy
 
     def number_of(self, obj: Any) -> int | None:
         number = self.numbers.get(id(obj))

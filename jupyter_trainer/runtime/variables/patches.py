@@ -153,21 +153,21 @@ def can_set_state(obj: Any) -> bool:
     return not is_bound_from_cpp and not isinstance(obj, loaded("numpy.ndarray"))
 
 
-def _refill(target: Any, twin: Any) -> None:
+def _refill(target: Any, changed: Any) -> None:
     for library in libraries.imported():
         for cls, refill in library.refills.items():
             if isinstance(target, loaded(cls)):
-                refill(target, twin)
+                refill(target, changed)
                 return
     if isinstance(target, loaded("torch.Tensor")):
-        tensors.refill_tensor(target, twin)
+        tensors.refill_tensor(target, changed)
     elif type(target) is loaded("numpy.ndarray"):
-        target[...] = twin
+        target[...] = changed
     elif isinstance(target, dict):
-        _set_pairs(target, list(_dict_methods(twin).items(twin)))
+        _set_pairs(target, list(_dict_methods(changed).items(changed)))
     elif isinstance(target, _CONTAINERS):
-        _set_items(target, list(twin))
-    for name, value in attributes(twin).items():
+        _set_items(target, list(changed))
+    for name, value in attributes(changed).items():
         set_attribute(target, name, value)
 
 

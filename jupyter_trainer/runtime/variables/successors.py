@@ -61,7 +61,7 @@ def _of_views(objects: list[Any], pairs: list[tuple[Any, Any]]) -> dict[int, Any
     for cls, library in ((loaded("numpy.ndarray"), arrays), (loaded("torch.Tensor"), tensors)):
         moved = [(old, new) for old, new in pairs if type(old) is type(new) is cls and old.shape == new.shape]
         for view in (obj for obj in objects if moved and type(obj) is cls):
-            twins = (library.same_view(view, old, new) for old, new in moved)
-            if (twin := next((each for each in twins if each is not None), None)) is not None:
-                found[id(view)] = twin
+            successors = (library.same_view(view, old, new) for old, new in moved)
+            if (successor := next((each for each in successors if each is not None), None)) is not None:
+                found[id(view)] = successor
     return found

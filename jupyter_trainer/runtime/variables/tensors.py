@@ -254,14 +254,14 @@ def restore_tensor(tensor: Any, state: tuple[bool, Any, dict[str, Any], dict[str
             setattr(tensor, name, functions)
 
 
-def refill_tensor(tensor: Any, twin: Any) -> None:
+def refill_tensor(tensor: Any, changed: Any) -> None:
     """Give a live tensor the data of another, as `model.to(...)` does."""
     import torch
 
-    if torch._has_compatible_shallow_copy_type(tensor, twin):
-        tensor.data = twin.data
+    if torch._has_compatible_shallow_copy_type(tensor, changed):
+        tensor.data = changed.data
     else:
-        torch.utils.swap_tensors(tensor, twin)
+        torch.utils.swap_tensors(tensor, changed)
 
 
 def reduce_storage(storage: Any, out: Outbound) -> Reduction | None:

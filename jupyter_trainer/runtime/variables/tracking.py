@@ -105,16 +105,18 @@ class Tracker:
 
     def on(self, ledger: Ledger) -> Tracker:
         """Return a tracker with the same snapshots, for a copy of the ledger that `changes` may take objects out of."""
-        twin = copy(self)
-        twin._ledger = ledger
-        return twin
+        tracker = copy(self)
+        tracker._ledger = ledger
+        return tracker
 
     def outdated(self) -> Tracker:
         """Return a tracker with only the snapshots of the objects that have changed."""
         patches, _, replaced = self.on(self._ledger.copy()).changes()
-        twin, changed = self.on(Ledger()), replaced | {id(patch.target) for patch in patches}
-        twin._snapshots = [each for each in self._each(may_skip_unchanged=not replaced) if id(each.target) in changed]
-        return twin
+        tracker, changed = self.on(Ledger()), replaced | {id(patch.target) for patch in patches}
+        tracker._snapshots = [
+            each for each in self._each(may_skip_unchanged=not replaced) if id(each.target) in changed
+        ]
+        return tracker
 
     @property
     def targets(self) -> list[Any]:

@@ -179,8 +179,8 @@ class Job:
                 self.release()
             case messages.Put():
                 self._receive_payload(request, channel)
-            case messages.Borrow():
-                self._borrow(request, channel)
+            case messages.FetchInputs():
+                self._fetch_inputs(request, channel)
             case messages.Get():
                 if request.payload:
                     self._await_payload(is_whole=True)
@@ -238,13 +238,13 @@ class Job:
         self._layout.delivered.touch()
         self._note_change()
 
-    def _borrow(self, request: messages.Borrow, caller: Channel) -> None:
+    def _fetch_inputs(self, request: messages.FetchInputs, caller: Channel) -> None:
         def report(done: int, total: int) -> None:
             caller.send({"done": done, "total": total})
 
         # What this fails to bring, the caller's `Put` does.
-        with suppress(OSError), network.dial(request.host, request.port, request.secret.encode()) as lender:
-            payload_tree.fetch_from(lender.open(), self._layout, self._cache, report)
+        with suppress(OSError), network.dial(request.host, request.port, request.secret.encode()) as server:
+            payload_tree.fetch_from(server.open(), self._layout, self._cache, report)
         caller.send({})
 
     def _sync(self, request: messages.Sync, channel: Channel) -> None:

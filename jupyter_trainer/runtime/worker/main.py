@@ -63,10 +63,10 @@ def _run(args: WorkerArgs) -> int:
         from .other import OtherWorker
 
         return OtherWorker(args, layout, plan).run()
-    if plan.is_pool and Remote(**plan.remote or {}).lends:
-        from .lender import lend
+    if plan.is_pool and Remote(**plan.remote or {}).serves_inputs:
+        from .input_server import serve_inputs
 
-        return lend(args, layout, plan)
+        return serve_inputs(args, layout, plan)
     if plan.is_holder:
         from .holder import Holder
 

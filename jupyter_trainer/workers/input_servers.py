@@ -1,4 +1,4 @@
-"""A sweep's lender: a small worker beside its trials, so that their inputs cross the notebook's link only once.
+"""A sweep's input server: a small worker beside its trials, so that their inputs cross the notebook's link once.
 
 To its backend it is one long job, whose folder is under `lenders/` in the home. If anything goes wrong with it, it is
 removed, and the trials are sent their inputs directly.
@@ -32,7 +32,7 @@ _LOOK_S = 0.1
 _log = logging.getLogger(__name__)
 
 
-class Lender:
+class InputServer:
     """Making one stores it, with the inputs of `trial`. A thread then starts it, fills it, and removes it."""
 
     def __init__(self, trial: JobFolder, backend: Backend, sweep: str) -> None:
@@ -42,7 +42,10 @@ class Lender:
         (lock := folder.lock()).acquire(timeout=-1)
         folder.secret.write_text(secrets.token_hex(32))
         folder.link_payload_of(trial)
-        save(folder.plan, Plan(folder.name, is_pool=True, remote=asdict(Remote(hold_s=backend.hold_s, lends=True))))
+        save(
+            folder.plan,
+            Plan(folder.name, is_pool=True, remote=asdict(Remote(hold_s=backend.hold_s, serves_inputs=True))),
+        )
         record = Record(
             name=folder.name,
             family=folder.name,
@@ -70,7 +73,7 @@ class Lender:
             self.folder.delivered.touch()
             self._is_over.wait()
         except (OSError, TrainerError) as error:
-            _log.info("The sweep's lender is given up: %s", error)
+            _log.info("The sweep's input server is given up: %s", error)
         finally:
             with suppress(OSError, TrainerError):  # It ends after its hold, and `clean` tries again.
                 _remove(self.folder)
@@ -111,27 +114,27 @@ def _options_beside(spec: JobSpec) -> dict[str, object]:
 
 
 def of(trial: JobFolder) -> JobFolder:
-    """Find a trial's lender, which may since have been removed."""
-    return JobFolder(home.home() / "lenders" / trial.lender.read_text())
+    """Find a trial's input server, which may since have been removed."""
+    return JobFolder(home.home() / "lenders" / trial.input_server.read_text())
 
 
-def is_being_filled(lender: JobFolder) -> bool:
-    return lender.exists and not lender.delivered.exists() and lender.is_locked()
+def is_being_filled(server: JobFolder) -> bool:
+    return server.exists and not server.delivered.exists() and server.is_locked()
 
 
-def _remove(lender: JobFolder) -> None:
-    if lender.exists:
-        connections.close(lender)
-        with catching_faults(lender):
-            backend_of(lender).remove(lender)
-    disk.remove_tree(lender.path)
+def _remove(server: JobFolder) -> None:
+    if server.exists:
+        connections.close(server)
+        with catching_faults(server):
+            backend_of(server).remove(server)
+    disk.remove_tree(server.path)
 
 
 def remove_abandoned(backend: str | None) -> None:
     """Remove those of that backend, or of all, whose kernel has ended."""
-    for lender in map(JobFolder, (home.home() / "lenders").glob("*")):
+    for server in map(JobFolder, (home.home() / "lenders").glob("*")):
         try:
-            if not lender.is_locked() and (not lender.exists or covers(backend, lender.spec.backend)):
-                _remove(lender)
+            if not server.is_locked() and (not server.exists or covers(backend, server.spec.backend)):
+                _remove(server)
         except (OSError, TrainerError) as error:
-            console.warn(f"The instance {lender.name}, which had a sweep's inputs, stays. {error}")
+            console.warn(f"The instance {server.name}, which had a sweep's inputs, stays. {error}")

@@ -14,7 +14,7 @@ from ..status import TERMINATED
 from .arguments import WorkerArgs
 
 
-def lend(args: WorkerArgs, layout: Layout, plan: Plan) -> int:
+def serve_inputs(args: WorkerArgs, layout: Layout, plan: Plan) -> int:
     """Serve until the notebook removes this instance, or the plan's hold is over. Returns the exit code."""
 
     def answer(channel: Channel) -> None:
@@ -27,7 +27,7 @@ def lend(args: WorkerArgs, layout: Layout, plan: Plan) -> int:
                 host = socket.gethostbyname(socket.gethostname()) if args.has_other_machines else network.LOOPBACK
                 channel.send({"host": host, "port": listener.getsockname()[1]})
             case _:
-                channel.refuse("A lender does not know that request.")
+                channel.refuse("An input server does not know that request.")
 
     signal.signal(signal.SIGTERM, lambda *details: os._exit(TERMINATED))
     listener = args.listen(is_shared=True)
