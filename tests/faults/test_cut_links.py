@@ -31,6 +31,8 @@ def cutting_receive(wire):
 Channel.send, Channel.receive = cutting_send, cutting_receive
 """
 SIZE = 60_000_000
+MOST = 1.6 * SIZE
+"""A cut may cost a channel's window of 32 MiB. To begin again would cost more."""
 # The session says twice that it is busy.
 SLOW_TO_SAVE = """
 class Slow:
@@ -53,7 +55,7 @@ def test_upload_and_download_go_on(kernel):
     kernel.run(f"cuts += [lambda said, way=way: passed[way] > {SIZE * 2 // 3} for way in ('up', 'down')]")
     kernel.run("%%train\nback = data[::-1]")
     assert kernel.value("[back[::-1] == data, cuts]") == [True, []]
-    assert all(SIZE < size < 1.4 * SIZE for size in kernel.value("passed").values())
+    assert all(SIZE < size < MOST for size in kernel.value("passed").values())
 
 
 @pytest.mark.backends("folders", "ssh", "slurm")
@@ -66,7 +68,7 @@ def test_end_goes_on_while_the_session_saves_and_while_its_values_download(kerne
     kernel.run(f"%%train --session s\n{SLOW_TO_SAVE}")
     assert "has saved" in kernel.run("%train end s").said()
     assert kernel.value("cuts") == []
-    assert SIZE < kernel.value("passed['down']") < 1.4 * SIZE
+    assert SIZE < kernel.value("passed['down']") < MOST
     assert kernel.value(f"big == __import__('random').Random(1).randbytes({SIZE})")
 
 
