@@ -45,12 +45,14 @@ def observe(facts: dict[str, Any], spec: JobSpec) -> Observation:
         return Observation(is_up=True)
     row = facts["row"] if facts["is_row_current"] else None
     state, ended = row["state"] if row else "", facts["ended"].strip()
+    # Also once it is over, as a session may have reached its time limit before any look has told of that.
+    closes_in_s = facts.get("closes_in_s")
     if ended.isdigit() or (facts["is_row_current"] and (not row or state in ENDED)):
         outcome = remote.outcome(int(ended)) if ended.isdigit() else None
         failure = _cause(facts, state, spec) or ("" if outcome else _without_a_word(facts, state))
-        return Observation(is_over=True, outcome=outcome, failure=failure, is_permanent=True)
+        return Observation(is_over=True, outcome=outcome, failure=failure, is_permanent=True, closes_in_s=closes_in_s)
     if facts["lead-port"] and not ended and state not in ("PENDING", "REQUEUED", "REQUEUE_HOLD"):
-        seen = Observation(is_up=True, gpus=spec.total_gpus, is_permanent=True, closes_in_s=facts.get("closes_in_s"))
+        seen = Observation(is_up=True, gpus=spec.total_gpus, is_permanent=True, closes_in_s=closes_in_s)
         seen.failure = "" if spec.retries and not facts["is_last_try"] else _cause(facts, state, spec)
         return seen
     is_queued = "start_timeout" not in spec.chosen() and (state == "PENDING" or not facts["host"] or bool(ended))
