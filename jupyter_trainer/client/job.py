@@ -13,12 +13,13 @@ from typing import Any
 from .. import console
 from ..backends import Backend, orphans
 from ..backends.base import Observation
+from ..capture.files import deletions
 from ..capture.inputs.payload import RESULT
 from ..capture.results import variables
 from ..errors import OptionError, TrainerError
 from ..jobs import home, logs
 from ..jobs.folder import DamagedJobError, JobFolder
-from ..runtime.folder import disk
+from ..runtime.folder import archives, disk
 from ..runtime.folder.journal import JournalReader
 from ..runtime.folder.state import State
 from ..runtime.protocol.wire import Message
@@ -361,6 +362,8 @@ class Job:
             elif not self.folder.record.is_loaded:
                 self._remove_instances()
         bindings.forget(self.folder.path)
+        if kept := deletions.kept_by(self.folder):
+            console.note(f"With job {self.name} go the last copies of what it had deleted: {archives.listing(kept)}.")
         # Out of a supervisor's way first.
         doomed = self.folder.path.rename(self.folder.path.with_name(f".deleted-{os.urandom(4).hex()}"))
         chunks = [path.name for path in JobFolder(doomed).data.glob("*")]

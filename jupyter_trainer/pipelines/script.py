@@ -27,7 +27,7 @@ from ..errors import OptionError, TrainerError
 from ..jobs.folder import JobFolder
 from ..options.requirements import requirements_text
 from ..options.spec import JobSpec
-from ..runtime.folder import archives
+from ..runtime.folder import archives, listings
 from ..runtime.folder.layout import load_if_there
 from ..runtime.folder.plan import OUTSIDE_MODULES, Plan
 from .inputs import Inputs
@@ -94,6 +94,11 @@ class Script:
     def _find_files(self, plan: Plan) -> tuple[bytes, set[str]]:
         """Return the job's files as a zip, and the modules that it imports. A local job's are only looked for now."""
         folder, spec = self._folder, self._spec
+        if fetched := [name for name, stamp in listings.changes_in(folder.returned_files).fetched.items() if stamp]:
+            raise TrainerError(
+                f"The job asked the notebook for {archives.listing(sorted(fetched))} while it ran, which an export "
+                "cannot do. Run it with --include for that, and export that job."
+            )
         source = Source(self._cell, ast.parse(self._cell), {})
         payload = Payload(source, self._inputs.values) if self._inputs else None
         home = folder.record.folder if Path(folder.record.folder).is_dir() else "."

@@ -1,5 +1,6 @@
 """From a cell to a job in its session, which is started if there is none."""
 
+import os
 import secrets
 import time
 from collections.abc import Callable, Sequence
@@ -27,6 +28,7 @@ from ..jobs.sessions import About, SessionFolder, this_kernel
 from ..options import config
 from ..options.spec import JobSpec
 from ..options.values import as_job_name
+from ..runtime.folder import archives
 from ..runtime.folder.plan import InSession
 from ..version import __version__
 from ..workers import choice, session_workers
@@ -101,16 +103,16 @@ class SessionSubmission(Submission):
             replies.catch_up(replica)
         self._fetched = fetch
         self._take(source)
-        removed = session_listing.deleted_here(self.session) if self.sends_files and not fetch else []
-        if (
-            replica.pending and self.sends_files and (self.sent_files.files or removed)
-        ):  # The job ahead may yet change them.
-            replies.catch_up(replica)
+        removed = self._follow_files() if self.sends_files and not fetch else []
+        if replica.pending and self.sends_files and (self.sent_files.files or removed):
+            replies.catch_up(replica)  # The job ahead may yet change them.
             del self._project, self.sent_files
             with console.collected():
                 self._take(source)
-            removed = session_listing.deleted_here(self.session)
+            removed = self._follow_files()
         self.plan.removed_files = removed
+        if self._listing:
+            self._listing.is_early = bool(replica.pending)
         if self.sends_files and not self.spec.dry_run:
             self._payload.leave_out_held(self.sent_files, removed)
         self.plan.device_bytes = {}
@@ -128,6 +130,14 @@ class SessionSubmission(Submission):
                 room=free_memory.free_bytes() if fetch else 0,
             )
         )
+
+    def _follow_files(self) -> list[str]:
+        """Send the session's files again that have changed here. Returns the names of those that have been deleted."""
+        changed, removed = session_listing.changes_here(self.session)
+        for name in changed:
+            if not archives.is_excluded(name, self.spec.unsent) and not name.startswith(archives.APART):
+                self.sent_files.files[name] = os.path.abspath(name)
+        return removed
 
     def _take(self, source: Source) -> None:
         spec, earlier = self.spec, (self._ended or self.session).about

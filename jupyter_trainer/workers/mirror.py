@@ -1,6 +1,7 @@
 """Copies a remote job between its folder here and its worker, over one channel."""
 
 import logging
+import threading
 import time
 from collections.abc import Callable
 from dataclasses import dataclass, replace
@@ -16,9 +17,10 @@ from ..runtime.folder.journal import Journal
 from ..runtime.folder.layout import from_fields, load_if_there, save
 from ..runtime.folder.state import State
 from ..runtime.protocol import ahead, checkpoints, event_files, messages, transfer
-from ..runtime.protocol.wire import Message
+from ..runtime.protocol.wire import Channel, Message
 from ..runtime.status import Status
-from . import connections, input_servers
+from . import connections, file_requests, input_servers
+from .choice import call
 from .reuse import ReusingBackend
 
 _EVENTS_EVERY_S, _CHECKPOINTS_EVERY_S = 1, 2
@@ -47,6 +49,8 @@ class Mirror:
         self._skew_s: float | None = None
         self._events_at = self._checkpoints_at = time.monotonic()
         self._small_results: tuple[Message, bytes] | None = None
+        self._file_channel: Channel | None = None
+        self._file_server: threading.Thread | None = None
         self._reusing = backend if isinstance(backend, ReusingBackend) else None
         self._awaits_admission = bool(self._reusing)
         """Whether the worker's answer to `Enter` is still to be read."""
@@ -54,6 +58,8 @@ class Mirror:
 
     def close(self) -> None:
         self._channel.close()
+        if self._file_channel:
+            self._file_channel.close()
 
     @property
     def has_payload(self) -> bool:
@@ -69,7 +75,9 @@ class Mirror:
         journal, source = self._folder.journal, self._source
         offset = (journal.stat().st_size if journal.exists() else 0) - source.base
         lingers = self._awaits_admission and not self._folder.entered.exists()
-        self._ask(messages.Sync(source.lead, offset, self._news.version, collects, lingers))
+        is_serving = bool(self._file_server and self._file_server.is_alive())
+        may_offer_files = not (is_serving or self._folder.record.is_adopted)
+        self._ask(messages.Sync(source.lead, offset, self._news.version, collects, lingers, may_offer_files))
         if self._reusing and self._awaits_admission:
             self._awaits_admission = False
             self._reusing.await_admission(self._folder, self._channel)
@@ -84,6 +92,9 @@ class Mirror:
             self.adopt(before.attempt)
         with self._folder.journal.open("ab") as file:
             file.write(records)
+        if self._news.wants_files and may_offer_files:
+            self._file_channel = call(self._folder, self._backend)
+            self._file_server = file_requests.serve(self._folder, self._file_channel)
         return None if self._news.is_behind else self._state()
 
     def _state(self) -> State:

@@ -82,12 +82,19 @@ def test_files_go_in_and_come_back(kernel, folder, backend, home):
     kernel.run("import pathlib, types; cfg = types.SimpleNamespace(data=pathlib.Path('data').absolute())")
     cell = kernel.run(
         "%%train --name files --nodes 2 --include extra --exclude '*.tmp'\nimport glob, os, steps\n"
-        "seen = sorted(str(p) for p in pathlib.Path().rglob('*') if p.is_file() and p.suffix != '.pyc')\n"
-        "assert cfg.data.is_dir() and glob.glob('parts/p*.txt') and not os.path.exists('.env')\n"
+        "seen = sorted(name[2:] for name in os.popen('find . -type f ! -name *.pyc').read().split())\n"
+        "assert cfg.data.is_dir() and glob.glob('parts/p*.txt') and os.path.exists('.env')\n"
         "for name in ('out/$(id) 学.pt', 'data/a.csv', 'scratch.tmp'): "
         "pathlib.Path(name).write_text(os.environ['RANK'])"
     )
-    assert kernel.value("seen") == ["data/a.csv", "extra/b.bin", "lib/deep.py", "parts/p1.txt", "steps.py"]
+    assert kernel.value("seen") == [
+        "data/.hidden",
+        "data/a.csv",
+        "extra/b.bin",
+        "lib/deep.py",
+        "parts/p1.txt",
+        "steps.py",
+    ]
     assert [(folder / name).read_text() for name in ("out/$(id) 学.pt", "data/a.csv")] == ["0", "0"]
     assert not (folder / "scratch.tmp").exists()
     assert not cell.warnings

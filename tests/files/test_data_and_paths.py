@@ -99,7 +99,8 @@ def test_name_among_other_texts_still_sends_its_files(kernel, value):
 def test_job_with_a_vocabulary_returns_its_checkpoint_and_nothing_else(kernel, folder, home):
     kernel.run(f"import os; vocabulary = {dict.fromkeys(TOKENS, 0)}; slashes = '//'")
     cell = kernel.run(
-        "%%train --name words\nprint(len(vocabulary), len(slashes), os.listdir()); last, top = '//', '/usr'\n"
+        "%%train --name words\nprint(len(vocabulary), len(slashes), os.popen('ls').read().split()); "
+        "last, top = '//', '/usr'\n"
         "open('checkpoint.txt', 'w').write('weights');"
     )
     assert (cell.stdout, cell.said("warning", "note")) == (f"{len(TOKENS)} 2 []\n", "")

@@ -51,7 +51,7 @@ def test_usual_layout_of_a_project(new_kernel, root):
         "os.path.exists('../data/OTHER.csv'.lower()))\n"
         "MODELS.mkdir(); (saved := MODELS / 'best.pt').write_text('w'); os.symlink('best.pt', '../models/last.pt')"
     )
-    assert (cell.stdout, cell.warnings) == ("1,2 lr: 1 False\n", "")
+    assert (cell.stdout, cell.warnings) == ("1,2 lr: 1 True\n", "")
     assert (os.readlink(root / "models/last.pt"), (root / "models/last.pt").read_text()) == ("best.pt", "w")
     assert kernel.value("str(saved)") == str(root / "models/best.pt")
 
@@ -129,15 +129,14 @@ def test_links_inside_the_root_stay_links_and_others_are_named(kernel, folder, r
 
 @slow
 @on_folders
-def test_files_of_other_nodes_and_deletions_are_named(kernel, folder):
+def test_files_of_other_nodes_are_named(kernel, folder):
     write(folder, {"old.txt": ""})
     cell = kernel.run(
         "%%train --nodes 2\nimport os\nos.remove('old.txt'); open('all.txt', 'w').close()\n"
         "open(f'part{os.environ[\"RANK\"]}.txt', 'w').close()"
     )
     assert "Only node 1 wrote part1.txt, so that is lost" in cell.warnings
-    assert "What the job has deleted is still here: old.txt" in cell.said()
-    assert sorted(os.listdir(folder)) == ["all.txt", "old.txt", "part0.txt"]
+    assert sorted(os.listdir(folder)) == ["all.txt", "part0.txt"]
 
 
 @slow
@@ -260,7 +259,7 @@ def test_images_that_a_dataset_has_by_path_go_with_it(new_kernel, tmp_path, sess
 @pytest.mark.backends("folders", "docker")
 def test_warm_instance_has_only_this_jobs_files_in_the_root(kernel, root):
     write(root, {"pyproject.toml": "", "data/a.csv": "1", "data/b.csv": "b"})
-    look = "print(sorted(os.listdir(os.pardir + os.sep + 'DATA'.lower())), open('../data/a.csv').read())"
+    look = "print(os.popen('LS ../DATA'.lower()).read().split(), open('../data/a.csv').read())"
     first = kernel.run(f"%%train --keep-warm 1m\nimport os\n{look}\nopen('../data/b.csv', 'a').write('x')")
     write(root, {"data/a.csv": "2"})
     second = kernel.run(f"%%train --keep-warm 1m\nimport os\n{look}\nopen('../w.pt', 'w').write('w')")
@@ -276,7 +275,7 @@ def test_patterns_are_found_among_texts_that_only_look_like_ones(kernel, folder)
         (folder / name).touch()
     patterns = ["[x.tx?", "[]]1.txt", "part-[0-9].csv", "sh*d[!a].bin", "take[2].wav", "?es.dat"]
     kernel.run(f"texts = [f'[CLS] is {{n}} other? [SEP]' for n in range(1000)] + {patterns}")
-    assert kernel.run("%%train\nimport os; len(texts); print(sorted(os.listdir()))").stdout == f"{sent}\n"
+    assert sorted(kernel.run("%%train\nimport os; len(texts); os.system('ls');").stdout.split()) == sent
 
 
 @pytest.mark.backends("folders")
@@ -285,5 +284,5 @@ def test_files_that_only_the_keys_of_a_dict_name_are_sent(kernel, folder):
         (folder / name).parent.mkdir(exist_ok=True)
         (folder / name).write_text(name)
     kernel.run("import os; labels = {'cat.txt': 0, 'images/dog': 1, 'label': 2}")
-    kernel.run("%%train\nfound = [name for name in labels if os.path.exists(name)]")
+    kernel.run("%%train\nfound = [name for name in labels if not os.system(f'test -e {name}')]")
     assert kernel.value("found") == ["cat.txt", "images/dog"]

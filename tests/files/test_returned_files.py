@@ -82,7 +82,7 @@ def test_excluded_files_that_the_job_writes_are_named(kernel, folder, session):
 def test_files_that_cannot_be_packed_or_written_cost_no_other(kernel, folder):
     (folder / "taken").write_text("")
     cell = kernel.run(
-        "%%train\nimport os\nos.mkdir('TAKEN'.lower()); top = os.getcwd()\n"
+        "%%train --no-send taken\nimport os\nos.mkdir('TAKEN'.lower()); top = os.getcwd()\n"
         "for name in ('a', b'\\xff', 'TAKEN/b'.lower(), 'z'): open(name, 'w').write('w')\n"
         "for _ in range(25): os.mkdir('d' * 200); os.chdir('d' * 200)\n"
         "open('deep', 'w').close(); os.chdir(top); del top"

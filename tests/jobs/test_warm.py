@@ -185,8 +185,8 @@ def instances(backend, pool):
 def test_remote_instances_are_used_again_with_an_empty_folder_and_the_data_that_they_have(kernel, backend, folder):
     cell = (
         "%%train --keep-warm 5m --nodes 2\nimport os, socket, mine\n"
-        "facts = [socket.gethostname(), sorted(os.listdir()), mine.number, len(data), os.getpid()]\n"
-        "print(os.path.exists('LEFT'.lower())); open('LEFT'.lower(), 'w').close()"
+        "facts = [socket.gethostname(), os.popen('ls').read(), mine.number, len(data), os.getpid()]\n"
+        "print(not os.system('TEST -E LEFT'.lower())); open('LEFT'.lower(), 'w').close()"
     )
     kernel.run("import os; data = os.urandom(3_000_000)")
     runs = []

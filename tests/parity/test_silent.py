@@ -43,7 +43,10 @@ def runs():
 
 @pytest.mark.parametrize(("name", "options"), list(runs()))
 def test_notebook_agrees_with_its_plain_run(name, options, new_kernel, tmp_path):
-    case = CASES[name]
+    compare(CASES[name], options, new_kernel, tmp_path)
+
+
+def compare(case, options, new_kernel, tmp_path):
     cells = cells_of(case, options)
     if "-b docker" in str(cells) and (reason := why_absent("docker")):
         (pytest.fail if IS_REQUIRED else pytest.skip)(reason)

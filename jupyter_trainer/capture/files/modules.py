@@ -10,6 +10,7 @@ from dataclasses import dataclass, field
 from functools import lru_cache
 from pathlib import Path
 
+from ...runtime.folder.listings import is_secret
 from ...runtime.folder.plan import OUTSIDE_MODULES
 from . import data_texts
 from .path_expressions import NamedPaths, named_in
@@ -18,6 +19,8 @@ MOST_FILES = 300
 """The most files of the user's own to read where only a job's settings or its preloads depend on them."""
 _NEVER_SENT = {*sys.stdlib_module_names, "__main__", "jupyter_trainer"}
 _INSTALLED = {"site-packages", "dist-packages"}
+NEVER_LISTED = {".git", "__pycache__", "node_modules", *_INSTALLED}
+"""A job sees none of these folders, nor any environment."""
 _DATA_FILE_BYTES = 1_000_000
 """A package takes along its data files of up to this size, unless they are many."""
 
@@ -128,8 +131,16 @@ def is_visible(name: str) -> bool:
     return not name.startswith(".") and name != "__pycache__" and name not in _INSTALLED
 
 
+def is_environment(folder: str) -> bool:
+    return any(os.path.exists(os.path.join(folder, mark)) for mark in ("pyvenv.cfg", "conda-meta"))
+
+
+def _goes_with_its_folder(name: str) -> bool:
+    return name not in NEVER_LISTED and name != ".ipynb_checkpoints" and not is_secret(name)
+
+
 def files_in(path: Path) -> list[Path]:
-    """List a file itself, or the files of a folder, but for hidden ones and virtual environments."""
+    """List a file itself, or the files of a folder, but for the usual secrets, environments and the like."""
     return sorted(map(Path, filter(os.path.isfile, entries_in(path))))
 
 
@@ -142,8 +153,8 @@ def entries_in(path: Path) -> Iterator[str]:
         # A link may lead back to a folder that is being walked.
         with suppress(OSError):  # It is no folder, or cannot be read.
             is_loop = os.path.islink(folder) and any(map(Path(folder).samefile, Path(folder).parents))
-            if is_loop or os.path.isfile(os.path.join(folder, "pyvenv.cfg")):
+            if is_loop or is_environment(folder):
                 continue
-            entries = [entry for entry in os.scandir(folder) if is_visible(entry.name)]
+            entries = [entry for entry in os.scandir(folder) if _goes_with_its_folder(entry.name)]
             pending += [e.path for e in entries if (os.path.isdir(e) if e.is_symlink() else e.is_dir())]
             yield from (entry.path for entry in entries if entry.is_symlink() or entry.is_file())

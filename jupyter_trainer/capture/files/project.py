@@ -52,3 +52,12 @@ def leads_up(path: str) -> bool:
 def is_above(path: str, here: Path) -> bool:
     """Tell whether it names a folder that the notebook's lies in."""
     return Path(os.path.normpath(here / path)) in here.parents
+
+
+def target_in_root(link: Path, root: Path) -> Path | None:
+    """Return the target of a link, if the link would lead to the same file in a copy of the root."""
+    if root not in link.parents or not link.is_symlink():
+        return None
+    target, real = Path(os.path.normpath(link.parent / link.readlink())), os.path.realpath(link)
+    is_inside = all(Path(each).is_relative_to(root) for each in (target, real, os.path.realpath(link.parent)))
+    return target if is_inside and os.path.realpath(target) == real else None

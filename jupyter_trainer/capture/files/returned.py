@@ -13,11 +13,11 @@ from typing import Any
 
 from ...jobs.folder import JobFolder
 from ...jobs.sessions import session_of
-from ...runtime.folder import archives, databases
+from ...runtime.folder import archives, databases, listings
 from ...runtime.folder.disk import is_inside
 from ...runtime.folder.layout import Layout, from_fields, load_if_there
 from ...runtime.folder.plan import Plan, Project
-from . import in_place, left_behind, project, session_listing, value_files
+from . import deletions, in_place, left_behind, project, session_listing, value_files
 
 _MOST_WARNINGS = 6
 """About single files. The others are summed up."""
@@ -26,6 +26,7 @@ _MOST_WARNINGS = 6
 @dataclass
 class Returned:
     written: list[str] = field(default_factory=list)
+    deleted: list[str] = field(default_factory=list)
     warnings: list[str] = field(default_factory=list)
     is_partial: bool = False
     """Whether the archive has files that could not be written."""
@@ -37,9 +38,14 @@ def bring_files(folder: JobFolder) -> Returned:
         return Returned(warnings=list(left_behind.warnings(folder, ())))
     with zipfile.ZipFile(folder.returned_files) as archive:
         writer = _Writer(folder, archive)
+        # First, as a file may take the place of a folder, or differ from a deleted one only in case.
+        gone = writer.delete()
         for member in archive.infolist():
-            writer.bring(member)
+            if member.filename != listings.CHANGES:
+                writer.bring(member)
         outcome = writer.outcome()
+        outcome.deleted = gone.done
+        outcome.warnings += gone.warnings
         outcome.warnings += left_behind.warnings(folder, set(archive.namelist()))
     return outcome
 
@@ -80,14 +86,28 @@ class _Writer:
                 self._sent = {member.filename: member for member in sent.infolist()}
         self._rewritten = _notes_in(folder.rewritten)
         """The time at which each file was changed in place, or None if that was begun and not finished."""
+        self._changes = listings.changes_in(folder.returned_files)
+        self._overwritten = set(self._changes.overwritten)
+        self._may_delete = is_own and not record.is_loaded
         self._outcome, self._strays = Returned(), list[str]()
         self._warnings: list[tuple[str, str]] = []
 
     @cached_property
-    def _in_session(self) -> set[str]:
-        """The files that earlier cells of the job's session have exchanged."""
-        folder = self._folder
-        return set(session_listing.names_of(session_of(folder), folder.record.folder)) if folder.spec.session else set()
+    def _known_to_job(self) -> set[str]:
+        """The files that the job has had, in this cell or an earlier one of its session."""
+        folder, changes = self._folder, self._changes
+        earlier = session_listing.names_of(session_of(folder), folder.record.folder) if folder.spec.session else ()
+        return {*self._sent, *earlier, *changes.fetched}
+
+    def delete(self) -> deletions.Deletions:
+        names = self._changes.deleted if self._may_delete else []
+        return deletions.apply(self._folder, names, self._work, self._root, self._has_changed)
+
+    def _has_changed(self, target: Path, name: str) -> bool:
+        """Tell whether a file or a link has changed here since the job was sent."""
+        if target.is_symlink():
+            return target.lstat().st_ctime > self._folder.record.created
+        return _changed_at(target) > self._folder.record.created and not self._is_as_before(target, name)
 
     def outcome(self) -> Returned:
         warnings = [text for _, text in self._warnings[:_MOST_WARNINGS]]
@@ -171,10 +191,10 @@ class _Writer:
             if os.path.lexists(target):
                 return target if self._has(target, member, link) else None
         as_sent = self._name_as_sent(target, name)
-        is_unsent = target.is_file() and link is None and as_sent not in self._sent and as_sent not in self._in_session
+        is_unsent = target.is_file() and link is None and as_sent not in self._known_to_job
         backup = self._back_up(target) if is_unsent else None
         self._write(member, target, link)
-        if backup and not archives.is_excluded(name, self._folder.spec.no_send):
+        if backup and name not in self._overwritten and not archives.is_excluded(name, self._folder.spec.no_send):
             text = f"The job has replaced {name}, which it was not sent. The earlier one is {backup}"
             self._warnings.append((name, f"{text}; use --include if the job should start from it."))
         if not member.is_dir():
@@ -195,7 +215,7 @@ class _Writer:
     def _must_stay(self, target: Path, member: zipfile.ZipInfo, name: str) -> bool:
         """Tell whether the target has changed since the job was sent, or is of a kind that the job's cannot replace."""
         if target.is_symlink() and (archives.is_link(member) or archives.is_replacement(member)):
-            return target.lstat().st_ctime > self._folder.record.created
+            return self._has_changed(target, name)
         if not target.is_file() or (member.is_dir() and not archives.is_replacement(member)):
             return target.exists()
         if self._rewritten.get(str(target), 0) is None:
@@ -211,6 +231,8 @@ class _Writer:
             return False
         if sent := self._sent.get(self._name_as_sent(target, name)):
             return archives.is_same(target, sent)
+        if fetched := self._changes.fetched.get(name):
+            return fetched == [target.stat().st_size, target.stat().st_mtime_ns]
         return (backup := self._backup_of(target)).is_file() and filecmp.cmp(target, backup, shallow=False)
 
     def _name_as_sent(self, target: Path, name: str) -> str:

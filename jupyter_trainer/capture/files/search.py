@@ -8,7 +8,7 @@ from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
-from functools import cache, cached_property
+from functools import cache, cached_property, partial
 from glob import glob, has_magic
 from pathlib import Path, PurePosixPath
 from stat import S_ISREG
@@ -16,7 +16,7 @@ from stat import S_ISREG
 import psutil
 from humanize import naturalsize
 
-from ...errors import OptionError
+from ...errors import OptionError, TrainerError
 from ...options.spec import JobSpec
 from ...runtime import limits
 from ...runtime.folder import archives
@@ -122,6 +122,11 @@ class SentFiles:
                 f"is that folder or a volume with its files; or send it with --include {named}."
             )
 
+    def paths(self) -> list[str]:
+        """List the paths here of all that is sent. Those of the folders end in a separator."""
+        folders = (os.path.join(each, "") for each in self.folders)
+        return [*self.files.values(), *map(str, self.modules), *map(str, self.value_files), *folders]
+
     def write(self, archive: Path) -> int:
         """Write the archive and return its size, or 0 if there is nothing to put in one."""
         members = {self.name_of(path): path for path in sorted(self.folders)}
@@ -137,7 +142,7 @@ class SentFiles:
 
     def _with_links(self, members: dict[str, Path]) -> tuple[dict[str, Path], dict[str, str]]:
         """Put the links that stay inside the root, and what they lead to, in place of the files behind them."""
-        files, links, target_of = {}, {}, cache(self._target_in_root)
+        files, links, target_of = {}, {}, cache(partial(project.target_in_root, root=self.root))
         for name, path in members.items():
             if name != self.name_of(path):
                 files[name] = path
@@ -151,14 +156,6 @@ class SentFiles:
             if end.exists():
                 files[self.name_of(end)] = end
         return files, links
-
-    def _target_in_root(self, link: Path) -> Path | None:
-        """Return the target of a link, if the link would lead to the same file in a copy of the root."""
-        if self.root not in link.parents or not link.is_symlink():
-            return None
-        target, real = Path(os.path.normpath(link.parent / link.readlink())), os.path.realpath(link)
-        is_inside = all(Path(each).is_relative_to(self.root) for each in (target, real, os.path.realpath(link.parent)))
-        return target if is_inside and os.path.realpath(target) == real else None
 
 
 def _entry_of(name: str) -> str:
@@ -263,7 +260,14 @@ class FileSearch:
         files: dict[Path, ValueFile] = {}
         for variable, paths in self._payload.packer.files_by_part.items() if self._payload else ():
             for text, is_writable in paths.items():
-                if (path := Path(text)) not in mounted and path.is_file():
+                if (path := Path(text)) in mounted:
+                    continue
+                if path.is_dir() and not path.is_relative_to(found.root):
+                    raise TrainerError(
+                        f'"{variable}" stands on the folder {path}, which is outside the project\'s, {found.root}. '
+                        f"Move it into the project, or mount it with --data SOURCE:{path}."
+                    )
+                if path.is_file():
                     name = found.name_of(path) if path.is_relative_to(found.root) else archives.name_apart(text)
                     files.setdefault(path, ValueFile(variable, name, is_writable)).is_writable |= is_writable
         return files

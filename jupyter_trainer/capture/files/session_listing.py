@@ -1,54 +1,88 @@
-"""Keeps the names of the files that a remote session and the notebook both have, so that a deletion travels."""
+"""Keeps the names of the files that a remote session and the notebook both have, so that a change here travels."""
 
 import json
 import os
+import stat
 import zipfile
+import zlib
 from contextlib import suppress
 from pathlib import Path, PurePosixPath
 
 from ...jobs.folder import JobFolder
 from ...jobs.sessions import SessionFolder
+from ...runtime.folder import archives, listings
 from ...runtime.folder.layout import load, write_atomically
 from ...runtime.folder.plan import Plan
 
+Stamps = dict[str, list[int]]
+"""What `_stamp_of` gave for each name, when the session's file was the same as the one here."""
+
 
 def _record(session: SessionFolder) -> Path:
-    """Return the file that lists, for each folder of the notebook, the names that both sides have."""
+    """Return the file that has the `Stamps` for each folder of the notebook."""
     return session.path / "files.json"
 
 
-def _known(session: SessionFolder) -> dict[str, list[str]]:
+def _known(session: SessionFolder) -> dict[str, Stamps]:
     with suppress(FileNotFoundError):  # No file has travelled.
         return dict(json.loads(_record(session).read_bytes()))
     return {}
 
 
 def names_of(session: SessionFolder, folder: str) -> list[str]:
-    return _known(session).get(folder, [])
+    return list(_known(session).get(folder, ()))
 
 
-def deleted_here(session: SessionFolder) -> list[str]:
-    return [name for name in names_of(session, os.getcwd()) if not os.path.lexists(name)]
+def changes_here(session: SessionFolder) -> tuple[list[str], list[str]]:
+    """Name the files that have changed here since the session got or sent them, and what it is to delete."""
+    changed, removed = [], []
+    for name, before in _known(session).get(os.getcwd(), {}).items():
+        if (stamp := _stamp_of(name)) != before:
+            (changed if stamp and len(stamp) == len(before) == 2 else removed).append(name)
+    return changed, removed
+
+
+def _stamp_of(path: str) -> list[int] | None:
+    """A file has its size and date, and a folder nothing. A link has a number for its text, and its target's stamp."""
+    try:
+        facts = os.lstat(path)
+    except OSError:
+        return None
+    if stat.S_ISLNK(facts.st_mode):
+        target = _stamp_of(os.path.realpath(path)) if os.path.isfile(path) else None
+        return [zlib.crc32(os.fsencode(os.readlink(path))), *(target or ())]
+    return [] if stat.S_ISDIR(facts.st_mode) else [facts.st_size, facts.st_mtime_ns]
 
 
 def note_exchanged(session: SessionFolder, job: JobFolder) -> None:
-    """Record the files that a session's job was sent and has returned, once those have been brought here."""
+    """Record the files that a session's job was sent, has fetched and has returned, once those are here."""
     if not job.source.exists():  # It has worked in the notebook's own folder.
         return
-    names = _names_in(job.sent_files, "") | _names_in(job.returned_files, "work/")
-    known, folder = _known(session), job.record.folder
-    before = set(known.get(folder, ()))
-    now = before.difference(load(job.plan, Plan).removed_files)
-    now |= {name for name in names - now if os.path.lexists(os.path.join(folder, name))}
-    if now != before:
+    known, folder, changes = _known(session), job.record.folder, listings.changes_in(job.returned_files)
+    returned, deleted = _members(job.returned_files, "work/"), {name.removesuffix("/") for name in changes.deleted}
+    got = {
+        name: stamp for name, stamp in (_members(job.sent_files, "") | changes.fetched).items() if name not in deleted
+    }
+    gone = {*load(job.plan, Plan).removed_files, *deleted}
+    now = {name: stamp for name, stamp in known.get(folder, {}).items() if name not in gone}
+    parents = (each for name in (*got, *returned) for each in PurePosixPath(name).parents)
+    for name in {*got, *returned, *(str(each) for each in parents if each.name not in ("", os.pardir))}:
+        here = _stamp_of(os.path.join(folder, name))
+        # A file that the session has got may have been edited or deleted here while the job ran.
+        is_as_got = name not in returned and (len(here) == 2 if here is not None else name in changes.fetched)
+        if (stamp := got.get(name, here) if is_as_got else here) is not None:
+            now[name] = stamp
+    if now != known.get(folder, {}):
         with suppress(FileNotFoundError):  # The session has been removed.
-            write_atomically(_record(session), json.dumps(known | {folder: sorted(now)}).encode())
+            write_atomically(_record(session), json.dumps(known | {folder: now}).encode())
 
 
-def _names_in(archive: Path, prefix: str) -> set[str]:
-    """Return the archive's names under that prefix, and the folders that hold them."""
+def _members(archive: Path, prefix: str) -> Stamps:
     if not archive.exists():
-        return set()
+        return {}
     with zipfile.ZipFile(archive) as files:
-        paths = [PurePosixPath(name.removeprefix(prefix)) for name in files.namelist() if name.startswith(prefix)]
-    return {str(each) for path in paths for each in (path, *path.parents) if each.name not in ("", os.pardir)}
+        return {
+            each.filename.removeprefix(prefix).removesuffix("/"): [each.file_size, archives.date_of(each) or 0]
+            for each in files.infolist()
+            if each.filename.startswith(prefix)
+        }

@@ -16,7 +16,7 @@ from ...errors import OptionError, TrainerError, did_you_mean
 from ...jobs import home_size
 from ...jobs.folder import JobFolder
 from ...jobs.sessions import session_of
-from ...runtime.folder import disk
+from ...runtime.folder import archives, disk
 from ...runtime.folder.state import State
 from ...runtime.imports import loaded
 from ...runtime.libraries import state as library_state
@@ -52,6 +52,9 @@ def bring_files(folder: JobFolder) -> list[str]:
         folder.has_last_copies.touch()
     for warning in outcome.warnings:
         console.warn(warning)
+    if outcome.deleted:
+        names = archives.listing(outcome.deleted)
+        console.note(f"The job has deleted {names}. {folder.deleted_files} keeps that until the job is deleted.")
     by_entry: dict[str, list[str]] = defaultdict(list)
     for name in outcome.written:
         by_entry[re.split(r"(?<=[^.])/", name, maxsplit=1)[0]].append(name)

@@ -11,13 +11,17 @@ from humanize import naturalsize
 from ... import console
 from ...backends import remote
 from ...capture.files import project
+from ...capture.files.listing import ProjectFiles
 from ...capture.files.search import FileSearch
 from ...capture.inputs.payload import Payload
 from ...options.spec import JobSpec
 from ...runtime.folder import archives
+from ...runtime.folder.listings import Listing
 from ...runtime.folder.plan import Plan, Project
 from ...workers.choice import backend_for
 
+PATIENCE_S = 600
+"""How long a job waits for a notebook to send a file."""
 _MOST_NAMED = 200
 _NOTED_BYTES = 10**9
 _WORD = re.compile(r"\w[-\w.]{2,80}(?=/|$)")
@@ -47,6 +51,9 @@ class JobProject:
         self._on_mounts = {text: place for text in stood_on if (place := self._place_on_mount(text))}
         covered = [posixpath.relpath(path, work) for path in beside]
         self.sent = self._search.within(root, covered, map(Path, self._on_mounts))
+
+    def listing(self) -> Listing:
+        return ProjectFiles(self.sent.root, self._here, self.spec.unsent).listing(self.sent.paths())
 
     def _folder_mounts(self) -> list[remote.Mount]:
         return [mount for mount in self._mounts if remote.is_host_path(mount.source)]
@@ -90,6 +97,7 @@ class JobProject:
             expected=sorted(filter(self._is_expected, used))[:_MOST_NAMED],
             named=sorted(outside, key=lambda text: (text not in said.paths.whole, text))[:_MOST_NAMED],
             words=sorted({word[0] for text in said.literals if (word := _WORD.match(text))})[:_MOST_NAMED],
+            patience_s=PATIENCE_S,
         )
 
     def _would_be_moved(self, text: str) -> bool:

@@ -29,6 +29,7 @@ from ...options.spec import JobSpec
 from ...runtime.folder import disk
 from ...runtime.folder.archives import is_excluded
 from ...runtime.folder.layout import save
+from ...runtime.folder.listings import Listing
 from ...runtime.folder.plan import Plan, Remote
 from ...runtime.folder.state import State
 from ...runtime.variables.store import Store
@@ -70,6 +71,7 @@ class Submission:
         self.name = spec.name or home.fresh_name(stem)
         self.backend = backend_for(spec)
         self.payload: Payload | None = None
+        self._listing: Listing | None = None
         self._work, self._index_urls = "command", index_urls
         self._variables, layout = instance_environment.capture(self.backend), self.backend.layout
         if spec.tensorboard and console.shell() and not spec.dry_run:
@@ -171,6 +173,7 @@ class Submission:
         self.plan.working_dir, self.plan.remote = self._project.working_dir, asdict(self._remote())
         self._project.describe_in(self.plan)
         self.sent_files.check_size()
+        self._listing = self._project.listing() if self.payload else None
         for warning in self._project.warnings():
             console.warn(warning)
 
@@ -301,7 +304,7 @@ class Submission:
 
     def _fill(self, folder: JobFolder, family: str, sibling: JobFolder | None) -> None:
         is_remote, created = self.backend.is_remote, time.time()
-        self.plan.name = folder.name
+        self.plan.name, self.plan.folder_in_notebook = folder.name, str(folder.path) if is_remote else ""
         if self.sends_files:
             self.plan.sys_path = portable_path(self.sent_files.root, self.sent_files.import_folders)
         else:
@@ -361,6 +364,8 @@ class Submission:
     def _write_files(self, folder: JobFolder) -> int:
         if not self.sends_files:
             return 0
+        if self._listing and any(self._listing.folders.values()):
+            save(folder.listing, self._listing)
         size = self.sent_files.write(folder.sent_files)
         home_size.count(folder.sent_files)
         return size

@@ -44,10 +44,12 @@ def write(
     members: Iterable[tuple[str, Path]],
     links: Mapping[str, str] | None = None,
     replaced: Container[str] = (),
+    texts: Mapping[str, str] | None = None,
 ) -> list[str]:
     """Returns the names that had to be left out: those that cannot be read, or are not text.
 
-    `links` has the target of each link. `replaced` names what has taken the place of another file.
+    `links` has the target of each link. `replaced` names what has taken the place of another file. `texts` are
+    further members, which no file has.
     """
     partial, left_out = archive.with_name(archive.name + ".partial"), []
     try:
@@ -62,6 +64,8 @@ def write(
                 member = zipfile.ZipInfo(name)
                 member.external_attr = (stat.S_IFLNK | 0o777) << 16
                 output.writestr(member, os.fsencode(target))
+            for name, text in (texts or {}).items():
+                output.writestr(name, text)
         partial.replace(archive)
     finally:
         partial.unlink(missing_ok=True)
@@ -112,9 +116,14 @@ def is_replacement(member: zipfile.ZipInfo) -> bool:
     return member.comment.endswith(_REPLACED)
 
 
+def date_of(member: zipfile.ZipInfo) -> int | None:
+    """Read a member's date, in nanoseconds."""
+    return int(text) if (text := member.comment.removesuffix(_REPLACED)).isdigit() else None
+
+
 def set_times(path: Path, member: zipfile.ZipInfo) -> None:
-    if (written_ns := member.comment.removesuffix(_REPLACED)).isdigit():
-        os.utime(path, ns=(int(written_ns),) * 2)
+    if (date := date_of(member)) is not None:
+        os.utime(path, ns=(date, date))
 
 
 def extract(archive: zipfile.ZipFile, member: zipfile.ZipInfo, target: Path) -> None:
@@ -122,7 +131,7 @@ def extract(archive: zipfile.ZipFile, member: zipfile.ZipInfo, target: Path) -> 
     if member.is_dir():
         target.mkdir(parents=True, exist_ok=True)
         return
-    partial = _partial_for(target)
+    partial = partial_for(target)
     mode = member.external_attr >> 16 & 0o777 | 0o600
     try:
         with archive.open(member) as source, open(partial, "wb", opener=lambda p, f: os.open(p, f, mode)) as output:
@@ -143,7 +152,7 @@ def refill(archive: zipfile.ZipFile, member: zipfile.ZipInfo, target: Path) -> N
 
 def make_link(link: Path, target: str) -> None:
     """Make a link, in the place of any file or link that is there."""
-    partial = _partial_for(link)
+    partial = partial_for(link)
     try:
         partial.symlink_to(target)
         partial.replace(link)
@@ -151,7 +160,8 @@ def make_link(link: Path, target: str) -> None:
         partial.unlink(missing_ok=True)
 
 
-def _partial_for(target: Path) -> Path:
+def partial_for(target: Path) -> Path:
+    """Name a file that is to take the target's place once it is whole, and make its folder."""
     target.parent.mkdir(parents=True, exist_ok=True)
     return target.with_name(f".{os.urandom(8).hex()}.partial")
 
@@ -222,11 +232,15 @@ def _entries(folder: Path, is_lenient: bool) -> list[os.DirEntry[str]]:
 
 def _facts(entry: os.DirEntry[str], is_lenient: bool) -> tuple[int, ...]:
     try:
-        facts = entry.stat(follow_symlinks=False)
+        return scanned(entry.stat(follow_symlinks=False))
     except OSError:
         if not is_lenient:
             raise
         return 0, 0, 0, 0
+
+
+def scanned(facts: os.stat_result) -> tuple[int, ...]:
+    """Pick what `scan` tells of a file."""
     return facts.st_size, facts.st_mtime_ns, facts.st_ino, facts.st_ctime_ns
 
 

@@ -5,6 +5,8 @@ from pathlib import Path
 
 HEADER = b"SQLite format 3\0"
 LOG = "-wal"
+BESIDE = (LOG, "-shm", "-journal")
+"""The endings of the files that SQLite makes and removes beside a database."""
 """The ending of the log that a database may have beside it while it is open."""
 
 

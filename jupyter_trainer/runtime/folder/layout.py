@@ -30,6 +30,9 @@ class Layout:
     error = Entry("error")
     data = Entry("data")
     sent_files = Entry("sent.zip")
+    listing = Entry("listing.json")
+    fetched_files = Entry("fetched")
+    """Where the files that a running job has asked for arrive."""
     returned_files = Entry("returned.zip")
     value_files = Entry("value-files")
     kept_files = Entry("kept")

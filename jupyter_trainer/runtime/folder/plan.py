@@ -59,6 +59,8 @@ class Project:
     """The paths outside the root that the job names, and may write to."""
     words: list[str] = field(default_factory=list)
     """The texts in its code that may begin the name of a file."""
+    patience_s: float = 0
+    """How long the job waits for a notebook, when it needs a file that it was not sent."""
 
     def root_around(self, working_dir: Path) -> Path:
         return working_dir.parents[self.depth - 1] if self.depth else working_dir
@@ -108,6 +110,8 @@ class Plan:
     """The fields of `Remote`, unless the workers work in the notebook's own folders."""
     project: dict[str, Any] | None = None
     """The fields of `Project`, if the job is sent files."""
+    folder_in_notebook: str = ""
+    """A remote job's folder on the notebook's machine, where its checkpoints and logs come to."""
     data_texts: list[str] = field(default_factory=list)
     """The texts in a remote job's inputs that only look like paths in the project, and so stay as they are."""
     is_alone: bool = False

@@ -48,6 +48,7 @@ FILES = {
     "gymnasium": "gymnasium",
     "xgboost": "xgboost",
     "lightgbm": "lightgbm",
+    "zarr": "zarr",
 }
 """The file for each top-level module. A library comes after those that it builds on."""
 

@@ -113,6 +113,8 @@ class Sync(Typed, kind="sync"):
     """Whether the caller will take the results, so that the worker stays for it and sends them unasked."""
     lingers: bool = False
     """Whether the lead is to give a job that has only just begun a moment to end, before it answers."""
+    may_offer_files: bool = False
+    """Whether the caller has the project's files, and has no channel open for them."""
 
 
 @dataclass
@@ -128,6 +130,8 @@ class News(Typed, kind="news"):
     has_event_files: bool = False
     brings_results: bool = False
     """Whether a message from `transfer.send_results` follows."""
+    wants_files: bool = False
+    """Whether the job waits for an `OfferFiles`."""
     now: float = 0
     """The time by the lead's clock, which the times in its state go by."""
 
@@ -181,6 +185,25 @@ class Source(Typed, kind="source"):
 
     host: str = ""
     port: int = 0
+
+
+@dataclass
+class OfferFiles(Typed, kind="files"):
+    """From now on, the lead asks on this channel, with `GetEntries` and `GetFiles`. Other nodes ask the lead so."""
+
+
+@dataclass
+class GetEntries(Typed, kind="entries"):
+    """Answered with that folder's part of a listing as the body, or with a `problem`."""
+
+    folder: str
+
+
+@dataclass
+class GetFiles(Typed, kind="fetch"):
+    """Answered with a sync of those files of the project, or with a `problem`."""
+
+    names: list[str]
 
 
 @dataclass
@@ -354,7 +377,7 @@ class Finished(NodeEvent, kind="finished"):
     """All of the node's ranks are gone, and its files are packed."""
 
 
-# From a rank to its worker, which passes all but the first three on to the lead.
+# From a rank to its worker, which passes all but the first four on to the lead.
 
 
 @dataclass(kw_only=True)
@@ -367,6 +390,16 @@ class RankEvent(Typed):
 
 class Lifeline(RankEvent, kind="lifeline"):
     """From now on, the channel carries the rank's orders. It ends only when the worker does."""
+
+
+@dataclass
+class AboutFile(RankEvent, kind="file"):
+    """The rank is about to use a path in the project. `worker/files/unsent.py` has the actions, and answers."""
+
+    action: str
+    path: str
+    follows: bool
+    """Whether a link at the path's end is followed."""
 
 
 @dataclass

@@ -15,7 +15,7 @@ from .wire import Channel, Message
 
 _RESULTS, _SMALL_BYTES = ("error", "returned.zip", "results"), 256 << 10
 _DIGEST = "[0-9a-f]{64}"
-_NAME = re.compile(rf"plan\.json|cell\.py|inputs|results|error|sent\.zip|returned\.zip|data/{_DIGEST}")
+_NAME = re.compile(rf"(plan|listing)\.json|cell\.py|inputs|results|error|sent\.zip|returned\.zip|data/{_DIGEST}")
 
 
 def is_chunk(name: str) -> bool:

@@ -7,6 +7,7 @@ import sys
 import types
 from contextlib import AbstractContextManager, nullcontext
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 from ...errors import TrainerError
@@ -15,7 +16,7 @@ from ..context import this_job
 from ..folder import disk
 from ..folder.cache import Cache
 from ..folder.layout import Layout
-from ..folder.plan import CHOICES, Plan
+from ..folder.plan import CHOICES, Plan, Project
 from ..imports import search_path
 from ..libraries import state, unlisted
 from ..libraries.pytorch import compiler_cache
@@ -29,7 +30,7 @@ from ..variables.releasing import Releaser
 from ..variables.reply import VALUE, Reply
 from ..variables.store import Blob, Store
 from ..variables.unpacking import Unpacker
-from . import children, displays, event_loop, freeing, left_running, link, live, lone_ranks, unfinished
+from . import children, displays, event_loop, freeing, left_running, link, live, lone_ranks, project_files, unfinished
 from .arrival import store_of_inputs
 from .idle_gpus import IdleGpuWatch
 from .process_state import ProcessState
@@ -101,7 +102,9 @@ class Cell:
 
     def _enter_job(self) -> None:
         sys.path[:] = search_path(self._plan.sys_path)
-        paths.begin_job(self._layout, self._plan)
+        paths.begin_job(self._layout, self._plan, os.environ[link.CHECKPOINTS])
+        if self._layout.listing.exists():
+            project_files.watch(str(Project(**self._plan.project or {}).root_around(Path.cwd())))
         shell = self._shell = Shell(self.namespace, self._plan.timed)
         self.namespace["get_ipython"] = lambda: shell
         live.begin()

@@ -36,6 +36,8 @@ class _Job:
     """The same, the other way round."""
     data: set[str] = field(default_factory=set)
     """The texts that only look like paths."""
+    own_folders: dict[str, str] = field(default_factory=dict)
+    """Where the notebook will have the files of `this_job`'s folders, by their paths here."""
 
     @property
     def is_moved(self) -> bool:
@@ -45,13 +47,16 @@ class _Job:
 _job: _Job | None = None
 
 
-def begin_job(layout: Layout, plan: Plan) -> None:
+def begin_job(layout: Layout, plan: Plan, checkpoints: str) -> None:
     """Begin to translate paths for that job. Call it in the working folder, before the inputs are loaded."""
     global _job
     project, work, earlier = Project(**plan.project or {}), Path.cwd(), _job.value_files if _job else {}
     data = {*plan.data_texts, *(_job.data if _job else ())}
     _job = _Job(layout, project, Remote(**plan.remote or {}), str(work), str(project.root_around(work)), earlier)
     _job.data = data
+    if plan.folder_in_notebook:
+        theirs = Layout(Path(plan.folder_in_notebook))
+        _job.own_folders = {checkpoints: str(theirs.checkpoints), str(layout.logdir): str(theirs.logdir)}
     lasting = Layout(Path(plan.session["folder"])) if plan.session else layout
     for path, name in project.value_files.items():
         _job.value_files[path] = str(archives.place_of(name, work, lasting))
@@ -92,7 +97,8 @@ def in_notebook(text: str) -> str:
     if not _job or text in _job.data:
         return text
     moved = archives.rebased(text, _job.root, _job.project.root) if _job.is_moved else None
-    return _job.origins.get(text) or moved or text
+    own = (archives.rebased(text, ours, theirs) for ours, theirs in _job.own_folders.items())
+    return _job.origins.get(text) or next(filter(None, own), moved) or text
 
 
 def hand_over(about: dict[str, Any], namespace: dict[str, Any]) -> None:

@@ -8,12 +8,14 @@ from contextlib import suppress
 
 from ..folder import disk
 from ..folder.cache import Cache
+from ..folder.plan import Project
 from ..protocol import ahead, checkpoints, event_files, messages, network, transfer
 from ..protocol.connection import SharedChannel
 from ..protocol.tunnels import Switchboard
 from ..protocol.wire import Channel, GoneError, Message
 from ..status import Status
 from .files import payload_tree
+from .files.sources import FromNotebook
 from .instance import Instance, Task
 from .lead import Lead
 from .node import Node
@@ -41,6 +43,8 @@ class Job:
         self._nodes: set[Channel] = set()
         self._tunnels: set[Channel] = set()
         self._tree, self._switchboard = payload_tree.Tree(task.layout.path), Switchboard(self._lead.order_one)
+        patience_s, lead = Project(**task.plan.project or {}).patience_s, self._lead
+        self._files = FromNotebook(task.layout.fetched_files, patience_s, lead.post, lead.announce, task.plan.nodes)
         self._new_chunks: ahead.NewChunks | None = None
 
     @property
@@ -57,7 +61,7 @@ class Job:
 
     def run(self, instance: Instance) -> Node:
         """Run the job to its end. Returns its node, which is closed."""
-        node = Node(instance, self.task, self._lead.post, self._await_payload, self.task.args.lead_host)
+        node = Node(instance, self.task, self._lead.post, self._await_payload, self._files, self.task.args.lead_host)
         self._lead.admit(0, node.obey)
         node.prepare()
         self._conclude(node.close)
@@ -74,6 +78,7 @@ class Job:
             try:
                 self._lead.run()
             finally:
+                self._files.close()
                 end_processes()
             self._lead.conclude()
         finally:
@@ -188,6 +193,10 @@ class Job:
             case messages.Source():
                 self._await_payload(is_whole=True)
                 channel.send(self._tree.parent_of(request).encode())
+            case messages.OfferFiles():
+                self._files.attend(channel)
+            case messages.GetEntries() | messages.GetFiles():
+                self._files.pass_on(request, channel)
             case messages.GetCheckpoints():
                 checkpoints.send(channel, layout.checkpoints)
             case messages.GetEventFiles():
@@ -261,7 +270,8 @@ class Job:
             version, state = lead.published
             is_newer = version != request.version or layout.journal.stat().st_size > offset
             has_news = _has_ended(state) if lingers else is_newer and bool(state)
-            return not has_news and time.monotonic() < deadline
+            is_needed = request.may_offer_files and self._files.is_waiting
+            return not (has_news or is_needed) and time.monotonic() < deadline
 
         while is_quiet():
             if request.collects and lead.has_code_ended and self._send_new_chunks(channel, is_quiet):
@@ -282,6 +292,7 @@ class Job:
             has_payload=layout.delivered.exists(),
             has_checkpoints=layout.checkpoints.exists(),
             has_event_files=layout.logdir.exists(),
+            wants_files=self._files.is_waiting,
             now=time.time(),
         )
         news.brings_results = request.collects and _has_ended(state) and not news.is_behind

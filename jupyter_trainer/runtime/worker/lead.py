@@ -203,13 +203,14 @@ class Lead:
 
     def _publish(self) -> None:
         self.published = (self.published[0] + 1, asdict(self.state))
-        self._announce()
+        self.announce()
 
     def _record(self, record: Message) -> None:
         self._journal.append(record)
-        self._announce()
+        self.announce()
 
-    def _announce(self) -> None:
+    def announce(self) -> None:
+        """Wake those who wait for `news`."""
         with self.news:
             self.news.notify_all()
 
@@ -381,7 +382,7 @@ class Lead:
 
     def _on_ended(self, event: messages.Ended, body: bytes) -> None:
         self._unended.discard(event.node)
-        self._announce()
+        self.announce()
         self.state.failed_device = self.state.failed_device or event.failed_device
         if not (ending := endings.of_code(event, body, self._plan)):
             return

@@ -25,6 +25,7 @@ from ..protocol import messages
 from ..protocol.wire import Message
 from ..rank import link
 from . import frameworks, packages
+from .files.sources import Source
 from .files.workdir import Workdir
 from .instance import Instance, Task
 from .ranks import GONE, Process, Rank, Ranks
@@ -53,12 +54,15 @@ class Node:
         task: Task,
         emit: Callable[[Message, bytes], None],
         fetch: Callable[[], None],
+        files: Source,
         address: str,
     ) -> None:
-        """`fetch` waits for a remote job's payload, and `address` is where the other nodes find this one."""
+        """`fetch` waits for a remote job's payload, `files` has the rest of its project, and `address` is where the
+        other nodes find this one.
+        """
         instance.begin(task)
         self._instance, self._args, self._layout, self._plan = instance, task.args, task.layout, task.plan
-        self._send, self._address = emit, address
+        self._send, self._files, self._address = emit, files, address
         self._workdir = Workdir(task.layout, task.plan, task.args, fetch) if task.plan.remote else None
         self._ranks = instance.kept or Ranks(Path(task.args.folder), task.args.node, task.plan.world_size)
         self._progress: dict[int, _Progress] = {}
@@ -106,7 +110,8 @@ class Node:
             if templates:
                 templates.begin(plan, self._python)
             if self._workdir:
-                self._say(self._workdir.receive())
+                self._say(self._workdir.receive(self._files, self._emit))
+                self._ranks.answer_about_file = self._workdir.answer
             if templates:
                 self._forked, reason = templates.take(plan, self._python)
                 self._note_cold_start(plan.cold_reason or (reason if plan.preload else ""))

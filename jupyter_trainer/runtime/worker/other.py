@@ -18,6 +18,7 @@ from ..protocol.wire import Channel, Message
 from ..status import TERMINATED
 from .arguments import WorkerArgs
 from .files import payload_tree
+from .files.sources import FromLead
 from .first import AGAIN
 from .instance import Instance, Task
 from .lead import TERM_GRACE_S
@@ -123,7 +124,8 @@ class OtherWorker:
         except OSError:  # The job has ended already.
             return True
         with ExitStack() as until_end:
-            node = Node(self._instance, task, emit, partial(self._fetch, job, task, until_end), self._address)
+            files = FromLead(task.layout.fetched_files, partial(self._call, job))
+            node = Node(self._instance, task, emit, partial(self._fetch, job, task, until_end), files, self._address)
             self._turn = (node, until_end.enter_context(lead))
             try:
                 _send_if_heard(lead, messages.Joined(self._args.node).encode())

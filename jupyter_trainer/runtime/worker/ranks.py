@@ -53,6 +53,8 @@ class Ranks:
         """How the first of them has ended."""
         self.saved = messages.Saved()
         """What the first rank has said at the end of its latest job."""
+        self.answer_about_file: Callable[[messages.AboutFile], Message] = lambda question: {}
+        """The latest job's. It goes on answering between a session's jobs."""
         self._passing, self._has_room = threading.Lock(), threading.Event()
         self._listener: Listener | None = None
         self._backlog: list[tuple[Message, bytes]] = []
@@ -151,6 +153,9 @@ class Ranks:
                     while order := self.by_number[number].orders.get():
                         channel.send(order)
                     return
+                if isinstance(event, messages.AboutFile):
+                    channel.send(self.answer_about_file(event))
+                    continue
                 if isinstance(event, messages.Saved) and number == 0:
                     self.saved = event
                 if in_order := record.pop("in_order"):

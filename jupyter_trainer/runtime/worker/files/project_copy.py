@@ -4,18 +4,23 @@ import json
 import os
 import shutil
 import zipfile
+from collections.abc import Callable
 from contextlib import suppress
+from dataclasses import asdict
 from functools import partial
 from pathlib import Path
 
 from ....errors import TrainerError
 from ...folder import archives, databases, disk
-from ...folder.layout import Layout, write_atomically
+from ...folder.layout import Layout, load_if_there, save, write_atomically
+from ...folder.listings import CHANGES, Changes, Listing
 from ...folder.plan import Plan, Project, Remote
 from ...protocol import event_files
 from ...protocol.wire import Message
 from ..arguments import WorkerArgs
+from .sources import Source
 from .stray_files import StrayFiles, written_under
+from .unsent import UnsentFiles
 
 Facts = dict[str, tuple[int, ...]]
 """What `archives.scan` tells, by names that go by the working folder."""
@@ -47,6 +52,10 @@ class ProjectCopy:
         self._strays = StrayFiles(self._project, work, is_alone=plan.is_alone)
         self._first_scan = Path(args.folder, "as-sent.json")
         self._may_retry, self._is_lasting = bool(plan.retries), bool(plan.session)
+        self.unsent: UnsentFiles | None = None
+        self._of_jobs_ahead = Path(plan.in_session.folder, "changes.json") if plan.session else None
+        self._deleted_ahead: list[str] = []
+        """What the session's jobs have deleted, and the notebook had not yet when it listed its files."""
 
     def unpack(self) -> list[Message]:
         """Unpack the files that were sent. Returns records for the journal."""
@@ -64,6 +73,26 @@ class ProjectCopy:
         write_atomically(self._first_scan, json.dumps(self._before if self._may_retry else {}).encode())
         self._hold_largest()
         return [*_note("The working folder is mounted, so the job uses its own copies of {}.", kept), *self._missing()]
+
+    def list_unsent(self, source: Source, post: Callable[[Message], None]) -> None:
+        """After `unpack`, get ready for questions about the other files. A mounted working folder has its own."""
+        listing = load_if_there(self._layout.listing, Listing)
+        if not listing or archives.is_mounted(self._work, self._mounts_above):
+            return
+        if listing.is_early and self._of_jobs_ahead:
+            self._deleted_ahead = (load_if_there(self._of_jobs_ahead, Changes) or Changes()).deleted
+        here = "/".join(self._work.relative_to(self._root).parts)
+        present = {os.path.normpath(os.path.join(here, name)) for name in (*self._before, *self._deleted_ahead)}
+        self.unsent = UnsentFiles(
+            listing,
+            source,
+            self._root,
+            self._work,
+            present=present,
+            mounts=self._mounts,
+            notebooks_root=self._project.root,
+            post=post,
+        )
 
     def _remove_deleted(self) -> None:
         """Delete what the notebook has, innermost first. What is on a mount is the user's own, and stays."""
@@ -131,6 +160,8 @@ class ProjectCopy:
 
     def pack(self) -> list[Message]:
         """Pack the files that node 0 has written. Returns records for the journal, also about other nodes' files."""
+        made, dropped = self.unsent.account() if self.unsent else ({}, set())
+        self._before |= made
         now = self._scan_with_logs_folded()
         written = [name for name in now if self._before.get(name) != now[name]]
         links = {name: os.readlink(self._work / name) for name in written if os.path.islink(self._work / name)}
@@ -146,12 +177,13 @@ class ProjectCopy:
         replaced = {
             f"work/{name}" for name in written if name in self._before and self._before[name][2:3] != now[name][2:3]
         }
-        left_out = self._write(members, links, replaced) if members or links else []
+        changes = self._changes(now, made, dropped)
+        texts = {CHANGES: json.dumps(asdict(changes))} if changes != Changes() else {}
+        left_out = self._write(members, links, replaced, texts) if members or links or texts else []
         since_ns = self._first_scan.stat().st_ctime_ns
         excluded = [
             os.path.relpath(path, self._work) for each in self._excluded for path in written_under(each, since_ns)
         ]
-        deleted = [name for name, facts in self._before.items() if facts and name not in now]
         return [
             *_unreturned("unreadable", [name.removeprefix("work/") for name in left_out]),
             *_unreturned("outside", list(map(str, too_large))),
@@ -161,17 +193,30 @@ class ProjectCopy:
                 list(map(str, uncertain)),
             ),
             *_note("The job wrote {}, which --exclude leaves behind. --no-send would bring it back.", sorted(excluded)),
-            *_note(
-                "What the job has deleted is still here: {}.", [n for n in deleted if not n.endswith(databases.LOG)]
-            ),
         ]
 
-    def _write(self, members: dict[str, Path], links: dict[str, str], replaced: set[str]) -> list[str]:
+    def _changes(self, now: Facts, made: Facts, dropped: set[str]) -> Changes:
+        deleted = []
+        for name in sorted(self._before.keys() | dropped):
+            was_folder = self._before.get(name) == ()
+            # A scan also lacks what is in a folder that cannot be read.
+            is_deleted = was_folder != (now[name] == ()) if name in now else _is_gone(self._work / name)
+            # A database's log goes when it is closed, but the notebook may have that database open.
+            if is_deleted and not name.endswith(databases.BESIDE):
+                deleted.append(f"{name}/" if was_folder else name)
+        if self._of_jobs_ahead and (deleted or self._of_jobs_ahead.exists()):
+            save(self._of_jobs_ahead, Changes([*self._deleted_ahead, *deleted]))
+        fetched = {name: list(facts[:2]) for name, facts in made.items()}
+        return Changes(deleted, fetched, overwritten=sorted(dropped & now.keys()))
+
+    def _write(
+        self, members: dict[str, Path], links: dict[str, str], replaced: set[str], texts: dict[str, str]
+    ) -> list[str]:
         """Write the archive, without the largest files if the disk is too small. Returns the unreadable names."""
         archive = self._layout.returned_files
         while True:
             try:
-                return archives.write(archive, members.items(), links, replaced)
+                return archives.write(archive, members.items(), links, replaced, texts)
             except OSError as error:
                 if not disk.is_full(error) or not members:
                     raise
@@ -255,6 +300,14 @@ class ProjectCopy:
             else:
                 too_large.append(path)
         return kept, too_large, uncertain
+
+
+def _is_gone(path: Path) -> bool:
+    try:
+        path.lstat()
+    except OSError as error:
+        return isinstance(error, (FileNotFoundError, NotADirectoryError))
+    return False
 
 
 def _size(path: Path) -> int:

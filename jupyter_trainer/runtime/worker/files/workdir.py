@@ -14,9 +14,11 @@ from ... import driver
 from ...folder import archives
 from ...folder.layout import Layout
 from ...folder.plan import Plan, Project, Remote
+from ...protocol import messages
 from ...protocol.wire import Message
 from ..arguments import WorkerArgs
 from .project_copy import ProjectCopy
+from .sources import Source
 
 BOOT_JOB, BOOT_SECRET, BOOT_ENV = "job.zip", "secret", "secret-env.json"
 """The files that come with an instance, besides the runtime."""
@@ -90,13 +92,17 @@ class Workdir:
             raise TrainerError(f"--working-dir {self._folder} cannot be made there. Name a folder that exists.")
         return self._folder
 
-    def receive(self) -> list[Message]:
+    def receive(self, source: Source, post: Callable[[Message], None]) -> list[Message]:
         """Unpack the files that were sent. Returns records for the journal, as `gather` does."""
         self._fetch()
         copy = ProjectCopy(self._layout, self._plan, self._args, Path(os.path.realpath(self._folder)))
         records = copy.unpack()
+        copy.list_unsent(source, post)
         self._copy = copy
         return records
+
+    def answer(self, question: messages.AboutFile) -> Message:
+        return self._copy.unsent.answer(question) if self._copy and self._copy.unsent else {}
 
     def gather(self) -> Iterator[Message]:
         """Pack the files that the job has written. If some have no room, raise `OSError` once the others are packed."""
