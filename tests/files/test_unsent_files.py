@@ -110,6 +110,14 @@ def test_named_folder_takes_its_dotfiles_along_but_for_secrets(kernel, folder):
     assert kernel.run("%%train --no-send .env\nimport os; print(os.path.exists('.env'))").stdout == "False\n"
 
 
+def test_listing_is_short_but_whole_for_what_is_sent(folder):
+    sent = [f"classes/{number}/a.png" for number in range(600)]
+    write(folder, dict.fromkeys([*sent, *(f"images/{number}.png" for number in range(600)), "runs/1/log"], ""))
+    listed = ProjectFiles(folder, folder, []).listing(str(folder / name) for name in sent).folders
+    assert (len(listed["classes"]), listed["classes/599"], "images" in listed) == (600, {}, False)
+    assert list(listed["runs/1"]) == ["log"]
+
+
 def test_notebook_itself_refuses_what_a_job_must_not_have(tmp_path, monkeypatch):
     root = tmp_path / "project"
     monkeypatch.setenv("JUPYTER_TRAINER_HOME", str(root / "home"))

@@ -32,11 +32,13 @@ class ProjectFiles:
         pending = sorted(levels | self._on_the_way(map(Path, parents)))
         seen, listing, room = set(pending), Listing(), _MOST_IN_ALL
         certain = len(pending)
+        sent.update(str(self.root / folder) for folder in pending)
         for index, folder in enumerate(pending):
             if index >= certain and room <= 0:
                 break
             entries = self._read(folder, sent, math.inf if folder in levels else _MOST_IN_A_FOLDER)
-            room -= 1 + (_MOST_IN_A_FOLDER if entries is None else len(entries))
+            if index >= certain:
+                room -= 1 + (_MOST_IN_A_FOLDER if entries is None else len(entries))
             if entries is not None:
                 listing.folders[folder] = entries
                 inner = (posixpath.join(folder, name) for name in sorted(entries) if entries[name] == FOLDER)
@@ -53,12 +55,12 @@ class ProjectFiles:
 
     def _read(self, folder: str, sent: Container[str], most: float) -> Entries | None:
         """Returns None if the folder has more than that many entries that are not sent."""
-        found: list[os.DirEntry[str]] = []
+        found, count = list[os.DirEntry[str]](), 0
         with suppress(OSError), os.scandir(self.root / folder) as all_entries:  # The plain cell could not look either.
             for each in all_entries:
                 if each.path not in sent or not each.is_file():
                     found.append(each)
-                if len(found) > most:
+                if (count := count + (each.path not in sent)) > most:
                     return None
         entries: Entries = {}
         for each in found:

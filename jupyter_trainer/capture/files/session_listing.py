@@ -35,7 +35,7 @@ def names_of(session: SessionFolder, folder: str) -> list[str]:
 
 def changes_here(session: SessionFolder) -> tuple[list[str], list[str]]:
     """Name the files that have changed here since the session got or sent them, and what it is to delete."""
-    changed, removed = [], []
+    changed, removed = list[str](), list[str]()
     for name, before in _known(session).get(os.getcwd(), {}).items():
         if (stamp := _stamp_of(name)) != before:
             (changed if stamp and len(stamp) == len(before) == 2 else removed).append(name)

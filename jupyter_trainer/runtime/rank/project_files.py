@@ -150,13 +150,21 @@ def _open(call: _Call) -> Any:
 
 def _open_descriptor(call: _Call) -> Any:
     flags = call.argument(1, "flags", default=0)
-    return _open_as(call, may_create=bool(flags & os.O_CREAT), truncates=bool(flags & os.O_TRUNC))
+    return _open_as(call, may_create=bool(flags & os.O_CREAT), truncates=flags & (os.O_TRUNC | os.O_EXCL) == os.O_TRUNC)
 
 
 def _open_as(call: _Call, *, may_create: bool, truncates: bool) -> Any:
     if not may_create:
         return _after_a_miss(call)
-    return _before(call, action="drop" if truncates else "read")
+    if not truncates:
+        return _before(call, action="read")
+    was_there = call.ask("drop").get("was_there")  # First, or it might arrive in the place of the new one.
+    try:
+        return call.run()
+    except BaseException:
+        if was_there:
+            call.ask("restore")
+        raise
 
 
 def _remove(call: _Call) -> None:

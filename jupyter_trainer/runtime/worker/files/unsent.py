@@ -21,6 +21,7 @@ from .sources import Source
 
 _MOST_LINKS = 40
 _MOST_NEIGHBOURS, _NEIGHBOUR_BYTES, _ALL_NEIGHBOURS_BYTES = 1000, 4 << 20, 32 << 20
+_MARKS_OF_A_MODEL = (".safetensors", "tokenizer.json")
 _OF_A_MODEL = (".safetensors", ".json", ".model", ".txt", ".jinja")
 """Hugging Face's libraries read some of these in compiled code, after a `config.json` beside them."""
 
@@ -67,7 +68,7 @@ class UnsentFiles:
     def answer(self, question: messages.AboutFile) -> Message:
         name = question.path
         try:
-            may_wait = question.action not in ("reach", "drop")
+            may_wait = question.action not in ("reach", "drop", "restore")
             if (found := self._reach(question.path, follows=question.follows, may_wait=may_wait)) is None:
                 return {}
             return self._act(question.action, name := found)
@@ -99,7 +100,11 @@ class UnsentFiles:
             case "move":
                 self._fetch(list(self._files_under(name)))
             case "drop":
-                self._drop(name)
+                return {"was_there": self._drop(name)}
+            case "restore":
+                with self._changing:
+                    self._dropped.discard(name)
+                    self._settled.discard(name)
         return {}
 
     def _path(self, name: str) -> str:
@@ -166,12 +171,13 @@ class UnsentFiles:
             self._made[name] = _facts_of(path) if entry else ()
             self._settled.add(name)
 
-    def _drop(self, name: str) -> None:
-        """Forget the notebook's file, as the job deletes it or writes it anew."""
+    def _drop(self, name: str) -> bool:
+        """Forget the notebook's file, as the job deletes it or writes it anew. Returns whether there may be one."""
         with self._changing:
-            if name not in self._settled and self._may_be_listed(name) and not self._is_mounted(name):
+            if was_there := name not in self._settled and self._may_be_listed(name) and not self._is_mounted(name):
                 self._dropped.add(name)
             self._settled.add(name)
+        return was_there
 
     def _may_be_listed(self, name: str) -> bool:
         folder, last = posixpath.split(name)
@@ -195,10 +201,13 @@ class UnsentFiles:
         (folder, last), suffix = posixpath.split(name), posixpath.splitext(name)[1]
         self._reads[suffix] += 1
         is_data = not self._work.is_relative_to(self._path(folder))
-        is_model = is_data and last.endswith("config.json")
+        entries = self._entries(folder)
+        is_model = (
+            is_data and last.endswith("config.json") and any(each.endswith(_MARKS_OF_A_MODEL) for each in entries)
+        )
         is_series = is_data and self._reads[suffix] > 1 and suffix not in ("", ".py")
         room, count = _ALL_NEIGHBOURS_BYTES, _MOST_NEIGHBOURS
-        for other, entry in self._entries(folder).items():
+        for other, entry in entries.items():
             if not entry or isinstance(entry, str) or (path := posixpath.join(folder, other)) in self._settled:
                 continue
             if other == f"{last}-wal" or (is_model and other.endswith(_OF_A_MODEL)):
