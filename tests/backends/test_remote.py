@@ -348,7 +348,7 @@ def test_module_from_another_folder_travels_too(new_kernel, tmp_path):
 
 @on_one
 def test_files_keep_their_order_and_none_is_lost_in_silence(kernel, folder, home, tmp_path):
-    for name in ("../cats/c", "images/dogs/d", "shard_1", "log_a", "old/b", "old/a"):
+    for name in ("../cats/c", "images/dogs/d", "shard_1", "log_a", "log_b", "old/b", "old/a"):
         (folder / name).parent.mkdir(parents=True, exist_ok=True)
         (folder / name).write_text("before")
     os.utime(folder / "old/b", (1000, 1000.5))
@@ -359,11 +359,13 @@ def test_files_keep_their_order_and_none_is_lost_in_silence(kernel, folder, home
         "print(sorted(glob.glob('images/*/?')), os.path.isdir('images'), glob.glob('shard_*'), "
         "os.path.getmtime('old/b'))\n"
         "for name in ('_'.join(['log', run]), b'caf\\xe9', 'key'): open(name, 'a').write('job')\n"
-        "os.chmod('key', 0o600); os.utime('key', (5, 5)); os.remove('old/a')"
+        "os.chmod('key', 0o600); os.utime('key', (5, 5)); os.remove('old/a')\n"
+        "os.system('ECHO -N JOB >> LOG_B'.lower());"
     )
     assert cell.stdout == "['images/cats/c', 'images/dogs/d'] True ['shard_1'] 1000.5\n"
     key = (folder / "key").stat()
     assert (key.st_mtime, key.st_mode & 0o777) == (5, 0o600)
-    assert [path.read_text() for path in (folder / "log_a", home / "jobs/odd/replaced/log_a")] == ["job", "before"]
-    for text in ("has replaced log_a", "stay behind: caf?", "still here: old/a", "neither way: ../models"):
+    logs = (folder / "log_a", folder / "log_b", home / "jobs/odd/replaced/log_b")
+    assert [path.read_text() for path in logs] == ["beforejob", "job", "before"]
+    for text in ("has replaced log_b", "stay behind: caf?", "has deleted old/a", "neither way: ../models"):
         assert text in cell.said()

@@ -13,6 +13,7 @@ import on_hosts
 import on_this_machine as here
 import pytest
 import real_work
+import with_files
 from bench import Bench
 
 from jupyter_trainer.client import warm
@@ -33,12 +34,13 @@ WORKLOADS = {
         *(on_a_gpu.gpu, on_a_gpu.gpu_session),
         *(real_work.small_objects, real_work.texts, real_work.model, real_work.eight_nodes),
         *(real_work.container_packages, real_work.cluster_packages),
+        *(with_files.image_folder, with_files.large_project),
     )
 }
 BACKENDS = {
     **dict.fromkeys(("docker", "texts", "eight_nodes", "container_packages"), "docker"),
     **dict.fromkeys(("kubernetes", "transfer", "far_cluster", "narrow_link", "tenfold_transfer"), "kubernetes"),
-    **dict.fromkeys(("cluster_session", "cluster_packages"), "kubernetes"),
+    **dict.fromkeys(("cluster_session", "cluster_packages", "image_folder", "large_project"), "kubernetes"),
     **dict.fromkeys(("ssh_host", "ssh_session"), "ssh"),
     "slurm": "slurm",
 }
