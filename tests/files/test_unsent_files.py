@@ -94,9 +94,7 @@ def test_only_touched_files_and_their_neighbours_in_a_data_folder_leave(kernel, 
     )
     fetched = changes_in(home / "jobs/few/returned.zip").fetched
     assert sorted(fetched) == ["a.txt", "b.txt", "set", "set/1.png", "set/2.png", "set/3.png"]
-    assert "asked the notebook for a.txt, b.txt, set/1.png and 2 more" in kernel.refusal(
-        "%train export few --to script -o few.py"
-    )
+    assert "asked the notebook for a.txt, b.txt, set/1.png and 2 more" in kernel.refusal("%train export few -o few.py")
 
 
 @slow
