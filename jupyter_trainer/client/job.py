@@ -3,7 +3,7 @@
 import math
 import os
 import time
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from datetime import UTC, datetime
@@ -34,7 +34,7 @@ from .lead_calls import LeadCalls
 from .ports import tensorboards
 from .ports.tensorboards import TensorBoard
 from .ports.tunnels import Tunnel, check_port
-from .results import bindings, delivery
+from .results import bindings, delivery, written_files
 
 POLL_S = 0.01
 _UNSTICK_S = 3
@@ -252,9 +252,21 @@ class Job:
             delivery.note_arrival(self.folder, brought)
         return brought.values if work == "cell" else brought.values.get(RESULT)
 
-    def pull(self, *names: str) -> None:
-        """Bind the variables of a cell that has ended in the notebook: all of them, or only `names`."""
+    def files(self) -> list[dict[str, Any]]:
+        """The project's files that a remote job has written so far, each with `path`, `bytes` and `is_here`."""
+        return written_files.listing(self._lead, self.wait)
+
+    def pull(self, *names: str, files: Sequence[str] = ()) -> None:
+        """Bind the variables of a cell that has ended in the notebook: all of them, or only `names`.
+
+        With `files`, bring those files or folders and no others, also while the job runs.
+        """
         supervision.claim(self.folder)
+        if files:
+            written = written_files.pull(self._lead, self.wait, [files] if isinstance(files, str) else files)
+            console.note(f"Pulled from job {self.name}: {delivery.listing(written) or 'no new files'}.")
+            if not names:
+                return
         shell, shown = console.shell(), console.LiveText("status")
         began = time.monotonic()
         while (state := self.awaited_state(began)).is_fetching:

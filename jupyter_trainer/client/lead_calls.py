@@ -40,21 +40,22 @@ class LeadCalls:
 
     def carry(self, node: int, port: int, connection: socket.socket) -> None:
         """Relay the connection to that port of the node, until it ends."""
-        with self._dial(node) as channel:
+        with self.dial(node) as channel:
             channel.send(messages.Forward(node, port).encode())
             tunnels.relay(channel, connection)
 
     def order(self, rank: int, order: Message) -> None:
-        with self._dial(0) as channel:
+        with self.dial() as channel:
             channel.send(messages.ToRank({**order, "rank": rank}).encode())
             channel.receive()
 
     def cell(self) -> str:
-        with self._dial(0) as channel:
+        with self.dial() as channel:
             channel.send(messages.GetCell().encode())
             return channel.receive()[1].decode()
 
-    def _dial(self, node: int) -> Channel:
+    def dial(self, node: int = 0) -> Channel:
+        """Open a channel to the lead, once that node has joined."""
         if not releases.can_call(self.folder):
             raise ConnectionError(str(releases.refusal_to_call(self.folder)).rstrip("."))
         deadline = time.monotonic() + _DIAL_WAIT_S

@@ -21,6 +21,11 @@ def table(headers: Sequence[str], rows: Iterable[Sequence[Any]]) -> str:
     return tabulate(list(rows), headers, tablefmt="plain", disable_numparse=True, missingval="-")
 
 
+def files_text(rows: Iterable[dict[str, Any]]) -> str:
+    cells = ((row["path"], humanize.naturalsize(row["bytes"]), "yes" if row["is_here"] else "no") for row in rows)
+    return table(("PATH", "SIZE", "HERE"), cells)
+
+
 def span(seconds: float) -> str:
     """Spell a duration as options take it."""
     if seconds < 60:

@@ -65,6 +65,8 @@ class JobFolder(Layout):
     """Exists if some of its files could not be written to the notebook's folder."""
     rewritten = Entry("rewritten.jsonl")
     """Lists the notebook's files that have been changed in place for it."""
+    pulled_early = Entry("pulled-early.json")
+    """Has the size and date of each file that was pulled while the job ran, so that a later one may replace it."""
     deleted_files = Entry("deleted")
     """Has the notebook's files that the job has deleted, under their paths from the root."""
     trimmed = Entry("trimmed")

@@ -1,5 +1,6 @@
 """Each file that a remote job writes comes back or is named, whatever becomes of the others."""
 
+import json
 import os
 import time
 import zipfile
@@ -113,3 +114,44 @@ def test_file_too_large_for_the_jobs_disk_costs_no_other(stack, kernel, folder, 
     )
     assert "no room for a copy of huge, so only the others come back" in cell.error[1]
     assert sorted(os.listdir(folder)) == ["a", "z"]
+
+
+@pytest.mark.slow
+@pytest.mark.backends("folders", "kubernetes")
+@pytest.mark.ci_on("folders", "ssh")
+@pytest.mark.parametrize("session", ["", pytest.param("--session s", marks=pytest.mark.thorough)])
+def test_files_are_listed_and_pulled_while_the_job_runs_and_its_last_version_wins(kernel, folder, cli, session):
+    def listed():
+        return {row["path"]: (row["bytes"], row["is_here"]) for row in json.loads(cli("files", "long", "--json"))}
+
+    (folder / "out").mkdir()
+    (folder / "out/last.pt").write_text("0")
+    kernel.start(
+        f"%%train --name long {session}\nfrom pathlib import Path\nfor step in '123':\n"
+        "    Path('out/last.pt').write_text(step); Path('other.txt').write_text('xx')\n"
+        "    with open('out/log', 'a', 1) as log: print(step, file=log); input(step)\ndel log"
+    )
+    assert kernel.asked()["prompt"] == "1"
+    assert listed() == {"other.txt": (2, False), "out/last.pt": (1, False), "out/log": (2, False)}
+    assert 'has written no "out/lost.pt". Did you mean' in cli("pull", "long", "--file", "out/lost.pt", code=2)
+    cli("pull", "long", "--file", "out/last.pt")
+    assert [(folder / "out/last.pt").read_text(), os.listdir(folder / "out")] == ["1", ["last.pt"]]
+    kernel.answer("")
+    assert kernel.asked()["prompt"] == "2"
+    cli("pull", "long", "--file", "out")
+    assert listed() == {"other.txt": (2, False), "out/last.pt": (1, True), "out/log": (4, True)}
+    kernel.answer("")
+    kernel.asked()
+    kernel.answer("")
+    assert (kernel.finish().error, kernel.cell.warnings) == (None, "")
+    assert {path.name: path.read_text() for path in folder.glob("out/*")} == {"last.pt": "3", "log": "1\n2\n3\n"}
+    (folder / "other.txt").unlink()
+    (folder / "out/log").unlink()
+    kernel.run("%train pull long --file other.txt")
+    assert listed() == {"other.txt": (2, True), "out/last.pt": (1, True), "out/log": (6, False)}
+    assert "out/log" in kernel.run("%train files long").said()
+
+
+def test_local_job_has_no_files_to_bring(kernel):
+    kernel.run("%%train\nopen('w.pt', 'w').close()")
+    assert (kernel.command("files"), "all that it writes is here" in kernel.run("%train files").said()) == ([], True)

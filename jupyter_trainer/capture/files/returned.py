@@ -5,6 +5,7 @@ import json
 import os
 import shutil
 import zipfile
+from collections.abc import Iterable
 from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -15,7 +16,7 @@ from ...jobs.folder import JobFolder
 from ...jobs.sessions import session_of
 from ...runtime.folder import archives, databases, listings
 from ...runtime.folder.disk import is_inside
-from ...runtime.folder.layout import Layout, from_fields, load_if_there
+from ...runtime.folder.layout import Layout, from_fields, load_if_there, write_atomically
 from ...runtime.folder.plan import Plan, Project
 from . import deletions, in_place, left_behind, project, session_listing, value_files
 
@@ -50,6 +51,27 @@ def bring_files(folder: JobFolder) -> Returned:
     return outcome
 
 
+def bring_some(folder: JobFolder, path: Path, names: Iterable[str]) -> Returned:
+    """Write only the project's files of those names, from the archive at `path`, and delete nothing."""
+    with zipfile.ZipFile(path) as archive:
+        writer = _Writer(folder, archive)
+        wanted = {f"work/{name}" for name in names}
+        for member in archive.infolist():
+            if member.filename in wanted and (target := writer.bring(member)) and target.is_file():
+                writer.pulled_early[str(target)] = _stamp_of(target)
+        write_atomically(folder.pulled_early, json.dumps(writer.pulled_early).encode())
+        return writer.outcome()
+
+
+def folder_of(job: JobFolder) -> Path:
+    """Find the folder that the job's relative paths go by: its notebook's, or else the present one."""
+    return Path(job.record.folder).resolve() if _is_own(job) else Path.cwd()
+
+
+def _is_own(job: JobFolder) -> bool:
+    return not job.record.is_adopted and Path(job.record.folder).is_dir()
+
+
 def bring_value_files(layout: Layout, files: dict[str, Any], warnings: list[str]) -> dict[str, str]:
     """Bring the `files` that a job's values stand on, unless that has been done. Returns where each of them is."""
     folder = JobFolder(layout.path)
@@ -74,8 +96,7 @@ class _Writer:
 
     def __init__(self, folder: JobFolder, archive: zipfile.ZipFile) -> None:
         self._folder, self._archive, record = folder, archive, folder.record
-        is_own = not record.is_adopted and Path(record.folder).is_dir()
-        self._work = Path(record.folder).resolve() if is_own else Path.cwd()
+        is_own, self._work = _is_own(folder), folder_of(folder)
         depth = max(0, len(Path(record.folder).parts) - len(Path(folder.spec.root or record.folder).parts))
         self._root = project.possible_roots(self._work)[: depth + 1][-1]
         plan = load_if_there(folder.plan, Plan) if is_own else None
@@ -86,7 +107,10 @@ class _Writer:
                 self._sent = {member.filename: member for member in sent.infolist()}
         self._rewritten = _notes_in(folder.rewritten)
         """The time at which each file was changed in place, or None if that was begun and not finished."""
-        self._changes = listings.changes_in(folder.returned_files)
+        self._changes = listings.changes_in(Path(str(archive.filename)))
+        self.pulled_early: dict[str, list[int]] = (
+            json.loads(folder.pulled_early.read_bytes()) if folder.pulled_early.exists() else {}
+        )
         self._overwritten = set(self._changes.overwritten)
         self._may_delete = is_own and not record.is_loaded
         self._outcome, self._strays = Returned(), list[str]()
@@ -184,14 +208,14 @@ class _Writer:
             return None
         if self._has(target, member, link):
             return target
-        if os.path.lexists(target) and self._must_stay(target, member, name):
+        if self._is_taken(target) and self._must_stay(target, member, name):
             target = target.with_name(f"{target.stem}.{self._folder.name}{target.suffix}")
             text = f"{shown} has changed here since the job was sent, so the job's is {target.name}."
             self._warnings.append((shown, text))
-            if os.path.lexists(target):
+            if self._is_taken(target):
                 return target if self._has(target, member, link) else None
         as_sent = self._name_as_sent(target, name)
-        is_unsent = target.is_file() and link is None and as_sent not in self._known_to_job
+        is_unsent = target.is_file() and self._is_taken(target) and link is None and as_sent not in self._known_to_job
         backup = self._back_up(target) if is_unsent else None
         self._write(member, target, link)
         if backup and name not in self._overwritten and not archives.is_excluded(name, self._folder.spec.no_send):
@@ -200,6 +224,12 @@ class _Writer:
         if not member.is_dir():
             self._outcome.written.append(shown.removesuffix(Path(shown).name) + target.name)
         return target
+
+    def _is_taken(self, target: Path) -> bool:
+        """Tell whether something is there, other than the job's own file as `pull --file` has brought it."""
+        return os.path.lexists(target) and not (
+            target.is_file() and self.pulled_early.get(str(target)) == _stamp_of(target)
+        )
 
     def _has(self, target: Path, member: zipfile.ZipInfo, link: str | None) -> bool:
         """Tell whether the target already is what the job has made."""
@@ -210,7 +240,7 @@ class _Writer:
         if member.is_dir():
             return target.is_dir()
         is_rewritten = target.is_file() and self._rewritten.get(str(target)) == _changed_at(target)
-        return is_rewritten or archives.is_same(target, member)
+        return (is_rewritten and self._is_taken(target)) or archives.is_same(target, member)
 
     def _must_stay(self, target: Path, member: zipfile.ZipInfo, name: str) -> bool:
         """Tell whether the target has changed since the job was sent, or is of a kind that the job's cannot replace."""
@@ -232,7 +262,7 @@ class _Writer:
         if sent := self._sent.get(self._name_as_sent(target, name)):
             return archives.is_same(target, sent)
         if fetched := self._changes.fetched.get(name):
-            return fetched == [target.stat().st_size, target.stat().st_mtime_ns]
+            return fetched == _stamp_of(target)
         return (backup := self._backup_of(target)).is_file() and filecmp.cmp(target, backup, shallow=False)
 
     def _name_as_sent(self, target: Path, name: str) -> str:
@@ -286,6 +316,10 @@ def _writable_files(plan: Plan | None) -> dict[str, Path]:
     """Find the files that the job may have changed through its inputs, by their names in the archive."""
     facts = from_fields(plan.project or {}, Project) if plan else Project()
     return {facts.value_files[path]: Path(path) for path in facts.writable}
+
+
+def _stamp_of(path: Path) -> list[int]:
+    return [path.stat().st_size, path.stat().st_mtime_ns]
 
 
 def _changed_at(path: Path) -> float:

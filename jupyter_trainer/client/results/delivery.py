@@ -2,9 +2,10 @@
 
 import re
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
+from pathlib import Path
 from typing import Any
 
 from ... import console
@@ -50,6 +51,15 @@ def bring_files(folder: JobFolder) -> list[str]:
         outcome = returned.bring_files(folder)
     if outcome.is_partial:
         folder.has_last_copies.touch()
+    return _tell_of(folder, outcome)
+
+
+def bring_some_files(folder: JobFolder, archive: Path, names: Iterable[str]) -> list[str]:
+    with reading(folder):
+        return _tell_of(folder, returned.bring_some(folder, archive, names))
+
+
+def _tell_of(folder: JobFolder, outcome: returned.Returned) -> list[str]:
     for warning in outcome.warnings:
         console.warn(warning)
     if outcome.deleted:

@@ -22,6 +22,7 @@ _ARGUMENTS: dict[str, tuple[tuple[str, ...], dict[str, Any]]] = {
     "tail": (("-t", "--tail"), {"metavar": "N", "help": "only the last N lines"}),
     "instance": (("-i", "--instance"), {"default": "0", "help": "a rank, an instance, or all (default: rank 0)"}),
     "names": (("names",), {"nargs": "*", "metavar": "VAR", "help": "only these variables"}),
+    "paths": (("--file",), {"action": "append", "default": [], "metavar": "PATH", "help": "only this file or folder"}),
     "age": (("--older-than",), {"default": "7d", "metavar": "DURATION", "help": "since it ended (default 7d)"}),
     "all": (("--all",), {"action": "store_true", "help": "every job that has ended"}),
     "command": (("command",), {"nargs": "+", "metavar": "COMMAND", "help": "a shell command, in quotes"}),

@@ -14,6 +14,7 @@ from ...backends import orphans
 from ...backends.configs import arena_options
 from ...client import warm
 from ...client.registry import all_jobs
+from ...client.results.written_files import works_in_place
 from ...client.submitting.submission import Submission
 from ...errors import OptionError
 from ...jobs import logs
@@ -62,10 +63,20 @@ def _attach(call: Call) -> Any:
     return follow(call.job())
 
 
-@command("pull", "job", "names")
+@command("files", "job", "json")
+def _files(call: Call) -> None:
+    """Show the files that a remote job has written so far."""
+    rows = (job := call.job()).files()
+    if works_in_place(job.folder):
+        call.answer(rows, lambda: f"Job {job.name} works in the notebook's own folder, so all that it writes is here.")
+    else:
+        call.answer(rows, lambda: tables.files_text(rows) if rows else f"Job {job.name} has written no files.")
+
+
+@command("pull", "job", "names", "paths")
 def _pull(call: Call) -> None:
-    """Bring the results of a job that has ended."""
-    call.job().pull(*call.names(call.arguments.names))
+    """Bring the results of a job that has ended, or some files of one that runs."""
+    call.job().pull(*call.names(call.arguments.names), files=list(map(call.expand, call.arguments.file)))
 
 
 @command("stop", "job")

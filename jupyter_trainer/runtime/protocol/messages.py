@@ -161,6 +161,17 @@ class GetEventFiles(Typed, kind="events"):
 
 
 @dataclass
+class GetWritten(Typed, kind="written"):
+    """Answered with the size and date of each file that the job has written so far, or with `is_over`.
+
+    With an `archive`, it is answered with a sync of that, which has the files of those `names`.
+    """
+
+    names: list[str] = field(default_factory=list)
+    archive: str = ""
+
+
+@dataclass
 class GetCell(Typed, kind="cell"):
     """Answered with the cell's source as the body."""
 

@@ -14,7 +14,7 @@ from ..protocol.connection import SharedChannel
 from ..protocol.tunnels import Switchboard
 from ..protocol.wire import Channel, GoneError, Message
 from ..status import Status
-from .files import payload_tree
+from .files import payload_tree, so_far
 from .files.sources import FromNotebook
 from .instance import Instance, Task
 from .lead import Lead
@@ -45,6 +45,7 @@ class Job:
         self._tree, self._switchboard = payload_tree.Tree(task.layout.path), Switchboard(self._lead.order_one)
         patience_s, lead = Project(**task.plan.project or {}).patience_s, self._lead
         self._files = FromNotebook(task.layout.fetched_files, patience_s, lead.post, lead.announce, task.plan.nodes)
+        self._node: Node | None = None
         self._new_chunks: ahead.NewChunks | None = None
 
     @property
@@ -62,6 +63,7 @@ class Job:
     def run(self, instance: Instance) -> Node:
         """Run the job to its end. Returns its node, which is closed."""
         node = Node(instance, self.task, self._lead.post, self._await_payload, self._files, self.task.args.lead_host)
+        self._node = node
         self._lead.admit(0, node.obey)
         node.prepare()
         self._conclude(node.close)
@@ -201,6 +203,8 @@ class Job:
                 checkpoints.send(channel, layout.checkpoints)
             case messages.GetEventFiles():
                 event_files.send(channel, layout.logdir)
+            case messages.GetWritten():
+                so_far.answer(request, self._node.project if self._node else None, layout.path, channel)
             case messages.GetCell():
                 channel.send({}, layout.cell.read_bytes())
             case messages.ToRank():

@@ -25,6 +25,7 @@ from ..protocol import messages
 from ..protocol.wire import Message
 from ..rank import link
 from . import frameworks, packages
+from .files.project_copy import ProjectCopy
 from .files.sources import Source
 from .files.workdir import Workdir
 from .instance import Instance, Task
@@ -186,6 +187,11 @@ class Node:
                 # Not its group: a loader whose workers have died raises in the middle of the cell's handler.
                 with suppress(ProcessLookupError):
                     os.kill(rank.process.pid, signal.SIGTERM)
+
+    @property
+    def project(self) -> ProjectCopy | None:
+        """A remote job's files, from when they have been unpacked until the node is closed."""
+        return self._workdir.copy if self._workdir and not self._is_closed else None
 
     @property
     def is_running(self) -> bool:

@@ -15,6 +15,7 @@ from ...folder import archives, databases, disk
 from ...folder.layout import Layout, load_if_there, save, write_atomically
 from ...folder.listings import CHANGES, Changes, Listing
 from ...folder.plan import Plan, Project, Remote
+from ...processes import files_being_written
 from ...protocol import event_files
 from ...protocol.wire import Message
 from ..arguments import WorkerArgs
@@ -149,19 +150,39 @@ class ProjectCopy:
     def _scan(self) -> Facts:
         if self._remote.has_project:
             return {}
-        exclude, work, self._excluded = self._remote.exclude, self._work, []
-        scan = partial(archives.scan, seen_from=work, with_links=True, excluded=self._excluded, is_lenient=True)
+        exclude, work, excluded = self._remote.exclude, self._work, list[Path]()
+        scan = partial(archives.scan, seen_from=work, with_links=True, excluded=excluded, is_lenient=True)
         found = dict(scan(work, exclude, self._mounts))
         if self._project.depth:
             # An image may have the project too, with its history and its packages.
             skipped = [*self._mounts_above, str(work), str(self._root / ".git"), str(self._root / ".venv")]
             found |= scan(self._root, exclude, skipped)
+        self._excluded = excluded
         return found
+
+    def _account(self) -> tuple[Facts, set[str]]:
+        return self.unsent.account() if self.unsent else ({}, set())
+
+    def written_so_far(self) -> dict[str, list[int]]:
+        """Give the size and date of each file that the running job has written."""
+        now = self._scan()
+        before = self._before | self._account()[0]
+        return {name: list(facts[:2]) for name, facts in now.items() if facts and facts != before.get(name)}
+
+    def pack_some(self, names: list[str], archive: Path) -> list[str]:
+        """Pack those of the files that the running job has written. Returns the names of those that it has open."""
+        (made, dropped), busy = self._account(), files_being_written()
+        paths = {name: self._work / name for name in sorted(self.written_so_far().keys() & names)}
+        links = {f"work/{name}": self._in_notebook(os.readlink(at)) for name, at in paths.items() if at.is_symlink()}
+        members = [(f"work/{name}", path) for name, path in paths.items() if f"work/{name}" not in links]
+        changes = Changes([], {name: list(facts[:2]) for name, facts in made.items()}, sorted(dropped))
+        archives.write(archive, members, links, texts={CHANGES: json.dumps(asdict(changes))})
+        return [name for name, path in paths.items() if os.path.realpath(path) in busy]
 
     def pack(self) -> list[Message]:
         """Pack the files that node 0 has written. Returns records for the journal, also about other nodes' files."""
-        made, dropped = self.unsent.account() if self.unsent else ({}, set())
-        self._before |= made
+        made, dropped = self._account()
+        self._before = self._before | made
         now = self._scan_with_logs_folded()
         written = [name for name in now if self._before.get(name) != now[name]]
         links = {name: os.readlink(self._work / name) for name in written if os.path.islink(self._work / name)}

@@ -60,7 +60,7 @@ class Workdir:
         self.remote, self._project = Remote(**plan.remote or {}), Project(**plan.project or {})
         self._needs_gpu = self.remote.needs_gpu and plan.role_of(args.node) == "worker"
         self._folder = layout.path / plan.working_dir
-        self._copy: ProjectCopy | None = None
+        self.copy: ProjectCopy | None = None
         self._kills = _oom_kills()
 
     def enter(self) -> Path:
@@ -98,17 +98,17 @@ class Workdir:
         copy = ProjectCopy(self._layout, self._plan, self._args, Path(os.path.realpath(self._folder)))
         records = copy.unpack()
         copy.list_unsent(source, post)
-        self._copy = copy
+        self.copy = copy
         return records
 
     def answer(self, question: messages.AboutFile) -> Message:
-        return self._copy.unsent.answer(question) if self._copy and self._copy.unsent else {}
+        return self.copy.unsent.answer(question) if self.copy and self.copy.unsent else {}
 
     def gather(self) -> Iterator[Message]:
         """Pack the files that the job has written. If some have no room, raise `OSError` once the others are packed."""
-        if self._copy:
-            yield from self._copy.pack()
-            if names := self._copy.without_room:
+        if self.copy:
+            yield from self.copy.pack()
+            if names := self.copy.without_room:
                 raise OSError(
                     f"its disk has no room for a copy of {archives.listing(names)}, so only the others come back"
                 )
@@ -120,8 +120,8 @@ class Workdir:
             sys.stdout.buffer.flush()
 
     def close(self) -> None:
-        if self._copy:
-            self._copy.close()
+        if self.copy:
+            self.copy.close()
 
     def out_of_memory(self) -> str | None:
         """Say so if Linux has killed a process for want of memory since the last call."""
