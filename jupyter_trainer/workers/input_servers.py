@@ -42,10 +42,7 @@ class InputServer:
         (lock := folder.lock()).acquire(timeout=-1)
         folder.secret.write_text(secrets.token_hex(32))
         folder.link_payload_of(trial)
-        save(
-            folder.plan,
-            Plan(folder.name, is_pool=True, remote=asdict(Remote(hold_s=backend.hold_s, serves_inputs=True))),
-        )
+        save(folder.plan, Plan(folder.name, is_pool=True, remote=asdict(Remote(hold_s=backend.hold_s, lends=True))))
         record = Record(
             name=folder.name,
             family=folder.name,

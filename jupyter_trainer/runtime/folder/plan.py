@@ -33,8 +33,8 @@ class Remote:
     """The mount points whose files end with the instance. A warm instance tidies its working folder only on those."""
     has_project: bool = False
     """Whether the working folder is the notebook's own, on a shared disk, so that no file of it travels."""
-    serves_inputs: bool = False
-    """Whether the trials of a sweep come to this worker for their inputs."""
+    lends: bool = False
+    """Whether this worker is a sweep's input server. Stored plans have the field under this name."""
 
 
 @dataclass

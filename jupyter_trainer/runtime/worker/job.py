@@ -8,6 +8,7 @@ from contextlib import suppress
 
 from ..folder import disk
 from ..folder.cache import Cache
+from ..folder.layout import from_fields
 from ..folder.plan import Project
 from ..protocol import ahead, checkpoints, event_files, messages, network, transfer
 from ..protocol.connection import SharedChannel
@@ -43,7 +44,7 @@ class Job:
         self._nodes: set[Channel] = set()
         self._tunnels: set[Channel] = set()
         self._tree, self._switchboard = payload_tree.Tree(task.layout.path), Switchboard(self._lead.order_one)
-        patience_s, lead = Project(**task.plan.project or {}).patience_s, self._lead
+        patience_s, lead = from_fields(task.plan.project or {}, Project).patience_s, self._lead
         self._files = FromNotebook(task.layout.fetched_files, patience_s, lead.post, lead.announce, task.plan.nodes)
         self._node: Node | None = None
         self._new_chunks: ahead.NewChunks | None = None

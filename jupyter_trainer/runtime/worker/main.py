@@ -63,7 +63,7 @@ def _run(args: WorkerArgs) -> int:
         from .other import OtherWorker
 
         return OtherWorker(args, layout, plan).run()
-    if plan.is_pool and Remote(**plan.remote or {}).serves_inputs:
+    if plan.is_pool and Remote(**plan.remote or {}).lends:
         from .input_server import serve_inputs
 
         return serve_inputs(args, layout, plan)
