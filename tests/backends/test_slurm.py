@@ -42,7 +42,8 @@ def rows_of(home, job, fields):
 @pytest.mark.usefixtures("libraries")
 def test_two_nodes_train_one_model(kernel, home):
     train_with_ddp(kernel, "--nodes 2 --name two" + " --host login-strict" * (LOGIN == "login"), 2)
-    assert not leftovers("slurm", selector(home, "two"))
+    # Slurm lists a job for a moment after its script has ended.
+    eventually(lambda: not leftovers("slurm", selector(home, "two")))
     eventually(lambda: rows_of(home, "two", "%T") == [["COMPLETED"]])
 
 

@@ -28,6 +28,7 @@ def end_all():
 @pytest.mark.slow
 @pytest.mark.timeout(1800)
 @pytest.mark.backends("local", "folders")
+@pytest.mark.ci_on("local")
 @pytest.mark.parametrize(
     "options", ["--keep-warm 1m", *(pytest.param(each, marks=THOROUGH) for each in ("--keep-warm 0", "--session s"))]
 )

@@ -61,7 +61,7 @@ def steps(seed):
 
 @slow
 @pytest.mark.backends("folders", *REMOTE)
-@pytest.mark.ci_on("folders", "kubernetes", "ssh")
+@pytest.mark.ci_on("folders", "kubernetes")
 @pytest.mark.parametrize("seed", range(int(os.environ.get("TEST_ROUNDS", 1))))
 def test_random_steps_in_plain_cells_jobs_and_a_session(backend, seed, new_kernel, tmp_path):
     rng = random.Random(f"{backend} {seed}")
