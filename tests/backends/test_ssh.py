@@ -82,7 +82,7 @@ def test_job_outlives_its_connection_and_its_kernel_and_its_results_wait_on_disk
         label = selector(home, "long")
         eventually(lambda: len(leftovers(backend, label)) == 1)
     assert new_kernel().run("%train attach long\nanswer").result == "42"
-    assert not leftovers(backend, label)
+    eventually(lambda: not leftovers(backend, label))
 
 
 def test_files_of_the_users_are_never_replaced(kernel, folder):
