@@ -11,13 +11,14 @@ from contextvars import ContextVar, copy_context
 from html import escape
 from typing import Any
 
-from humanize import naturalsize
+from humanize import naturaldelta, naturalsize
 
 MARK = "jupyter_trainer"
 """The key in a display's metadata that tells it from the job's own."""
 BAR = "▕"
 """The character that begins a progress bar."""
 _SHUTDOWN_FOLLOWS_S = 0.3
+_MEASURED_S, _LONG_S, _REDRAW_S = 2, 10, 0.2
 _collector: ContextVar[list[str] | None] = ContextVar("collector", default=None)
 
 
@@ -109,6 +110,41 @@ def command(words: str) -> str:
 def progress_bar(done: int, total: int) -> str:
     filled = 20 * done // max(total, 1)
     return f"{BAR}{'█' * filled}{'░' * (20 - filled)}▏ {naturalsize(done)} of {naturalsize(total)}"
+
+
+class Transfer:
+    """Words the progress of transfers, one after another, with the time that is left."""
+
+    _speed = 10e6
+    """In bytes a second: that of this process's last long transfer, or a guess."""
+
+    def __init__(self) -> None:
+        self._what, self._began, self._done_then = ("", 0), 0.0, 0
+
+    def text(self, verb: str, done: int, total: int) -> str:
+        if self._what != (verb, total):
+            self._what, self._began, self._done_then = (verb, total), time.monotonic(), done
+        if (took_s := time.monotonic() - self._began) > _MEASURED_S and done > self._done_then:
+            Transfer._speed = (done - self._done_then) / took_s
+        left_s, bar = (total - done) / self._speed, f"{verb} {progress_bar(done, total)}"
+        return f"{bar}, {naturaldelta(left_s)} left at {naturalsize(self._speed)}/s" if left_s > _LONG_S else bar
+
+
+@contextmanager
+def progress_of(verb: str) -> Iterator[Callable[[int, int], None]]:
+    """Yield a function for the bytes done and the total. It shows them if the work takes more than a moment."""
+    shown, due = LiveText("status"), time.monotonic() + 1
+
+    def show(done: int, total: int) -> None:
+        nonlocal due
+        if time.monotonic() > due:
+            due = time.monotonic() + _REDRAW_S
+            shown.show_status(f"{verb} {progress_bar(done, total)}")
+
+    try:
+        yield show
+    finally:
+        shown.show("")
 
 
 class LiveText:

@@ -109,6 +109,7 @@ class InstanceLayout:
             boot=self.boot,
             storage=storage,
             cache=f"{self.storage}/jupyter-trainer-data" if storage else f"{self.run}/store",
+            left=f"{self.storage}/jupyter-trainer-left" if storage else None,
             revisit=revisit,
             is_restarted=is_restarted,
             lasting_environments=lasting if volume and image else None,

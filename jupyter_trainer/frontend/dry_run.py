@@ -5,7 +5,7 @@ from pathlib import Path
 
 import humanize
 
-from ..capture.files.search import SentFiles
+from ..capture.files.sent_files import SentFiles
 from ..client.submitting.submission import Submission
 from .tables import table
 

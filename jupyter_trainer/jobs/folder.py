@@ -69,6 +69,8 @@ class JobFolder(Layout):
     """Has the size and date of each file that was pulled while the job ran, so that a later one may replace it."""
     deleted_files = Entry("deleted")
     """Has the notebook's files that the job has deleted, under their paths from the root."""
+    unwritten_files = Entry("unwritten.zip")
+    """Has the job's files that can have no place on this machine."""
     trimmed = Entry("trimmed")
     """Exists once `--home-size`, which it names, has taken its data."""
     launching = Entry("launching")
@@ -161,7 +163,7 @@ class JobFolder(Layout):
 
     def link_payload_of(self, other: "JobFolder") -> None:
         """Give this folder the other's payload, which is never written again, but not its plan."""
-        for name in transfer.listing(other.path).keys() - {other.plan.name}:
+        for name in set(transfer.names_in(other.path)) - {other.plan.name}:
             (self.path / name).parent.mkdir(exist_ok=True)
             try:
                 os.link(other.path / name, self.path / name)

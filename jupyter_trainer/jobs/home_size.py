@@ -26,12 +26,12 @@ def note_arrival(folder: JobFolder) -> None:
     with suppress(OSError):  # It is then merely kept.
         if not folder.pulled.exists():
             folder.pulled.touch()
-            count(folder.returned_files)
+            count(*folder.returned_archives.values())
 
 
-def count(archive: Path) -> None:
-    """Count an archive of files towards the cap. Chunks are counted as they enter the data store."""
-    if archive.exists():
+def count(*archives: Path) -> None:
+    """Count archives of files towards the cap. Chunks are counted as they enter the data store."""
+    for archive in filter(Path.exists, archives):
         Growth(home.cache_folder()).add(archive.stat().st_size)
 
 
@@ -84,7 +84,7 @@ def _tell(trimmed: int, used: int, most_bytes: int) -> None:
 
 
 def _large_parts(folder: JobFolder) -> list[Path]:
-    return [folder.data, folder.sent_files, folder.returned_files]
+    return [folder.data, folder.packs, folder.sent_files, *folder.returned_archives.values()]
 
 
 def _files_of(folder: JobFolder) -> Files:
@@ -107,10 +107,9 @@ def _trim(folder: JobFolder, most_bytes: int) -> bool:
     """Remove a job's data. The mark comes first, so that a job never lacks both its data and the reason."""
     try:
         folder.trimmed.write_text(naturalsize(most_bytes))
-        chunks = [path.name for path in folder.data.glob("*")]
-        disk.remove_tree(folder.data)
-        for archive in (folder.sent_files, folder.returned_files):
-            archive.unlink(missing_ok=True)
+        chunks = [path.name for each in (folder.data, folder.packs) for path in each.glob("*")]
+        for part in _large_parts(folder):
+            disk.remove_tree(part) if part.is_dir() else part.unlink(missing_ok=True)
     except OSError:  # It has just been deleted.
         return False
     home.cache().drop_unused(chunks)

@@ -153,6 +153,9 @@ class JobSpec:
     no_send: tuple[str, ...] = files(
         "--no-send GLOB", read.text, "do not send these files, but bring back new ones", ()
     )
+    leave: tuple[str, ...] = files(
+        "--leave GLOB", read.text, "keep such new files on the host or claim, for later jobs", ()
+    )
     working_dir: str | None = files("--working-dir PATH", read.text, "the folder that the job runs in")
     sync_mode: str | None = files("--sync-mode git|rsync", read.one_of("git", "rsync"), "how to fetch code")
     sync_source: str | None = files("--sync-source URL", read.text, "where to fetch code from")

@@ -19,7 +19,8 @@ from typing import Any
 from humanize import naturalsize
 
 from ..capture.environment import packages
-from ..capture.files import search
+from ..capture.files import search, written
+from ..capture.files.sent_files import MOST_BYTES
 from ..capture.inputs.payload import Payload
 from ..capture.inputs.scope import needs_of
 from ..capture.inputs.source import FIRST_LINE, Source
@@ -27,8 +28,9 @@ from ..errors import OptionError, TrainerError
 from ..jobs.folder import JobFolder
 from ..options.requirements import requirements_text
 from ..options.spec import JobSpec
-from ..runtime.folder import archives, listings
-from ..runtime.folder.layout import load_if_there
+from ..runtime.folder import archives, packing
+from ..runtime.folder.layout import Layout, load_if_there
+from ..runtime.folder.members import Archive, Member
 from ..runtime.folder.plan import OUTSIDE_MODULES, Plan
 from .inputs import Inputs
 
@@ -94,7 +96,7 @@ class Script:
     def _find_files(self, plan: Plan) -> tuple[bytes, set[str]]:
         """Return the job's files as a zip, and the modules that it imports. A local job's are only looked for now."""
         folder, spec = self._folder, self._spec
-        if fetched := [name for name, stamp in listings.changes_in(folder.returned_files).fetched.items() if stamp]:
+        if fetched := [name for name, stamp in written.by(folder).changes.fetched.items() if stamp]:
             raise TrainerError(
                 f"The job asked the notebook for {archives.listing(sorted(fetched))} while it ran, which an export "
                 "cannot do. Run it with --include for that, and export that job."
@@ -106,23 +108,23 @@ class Script:
             finder = search.FileSearch(payload, plan.command, spec)
             sent = finder.within(finder.root())
             sent.value_files.clear()  # An export has those values themselves.
-            archive = folder.sent_files if plan.remote else Path(scratch, "files.zip")
+            layout = folder if plan.remote else Layout(Path(scratch))
             if not plan.remote:
                 sent.check_size()
-                entry, size = sent.largest()
-                if size > search.MOST_BYTES:  # No export has room for that, so it is not packed to find out.
+                if largest := sent.largest_unasked(MOST_BYTES):  # No export has room for that.
+                    entry = largest[0]
                     raise TrainerError(
                         f"The job names {entry}, which is too large for an export. Run it with --exclude {entry}, "
                         "export that job, and give the step those files on a volume."
                     )
-                sent.write(archive)
+                sent.write(layout.sent_files, layout.packs)
             self._within = sent.here.relative_to(sent.root).as_posix() if sent.looks_up else "."
             self._import_folders = [each for each in dict.fromkeys(sent.import_folders) if each != OUTSIDE_MODULES]
             # Where only its modules are above the notebook's folder, the script needs no folders above its own.
             moved = [] if sent.looks_up else [each for each in self._import_folders if each.startswith("..")]
             self._import_folders = [each for each in self._import_folders if each not in moved]
             lines = self._inputs.imports.values() if self._inputs else ()
-            return _compressed(archive, moved), sent.imports | {line.split()[1].partition(".")[0] for line in lines}
+            return _compressed(layout, moved), sent.imports | {line.split()[1].partition(".")[0] for line in lines}
 
     def check_size(self, limit: int, what: str, size: int | None = None) -> None:
         if (size := size or len(self.text.encode())) > limit:
@@ -192,16 +194,16 @@ def _indented(code: str) -> str:
     )
 
 
-def _compressed(archive: Path, moved: list[str]) -> bytes:
+def _compressed(layout: Layout, moved: list[str]) -> bytes:
     """Repack the files that were sent. Those in the `moved` folders join the modules from outside the project."""
-    if not archive.exists():
+    if not layout.sent_files.exists():
         return b""
-    data = io.BytesIO()
-    with zipfile.ZipFile(archive) as source, zipfile.ZipFile(data, "w") as target:
-        for member in source.infolist():
-            content, name = source.read(member), member.filename
-            names = (archives.rebased(name, each, OUTSIDE_MODULES) for each in sorted(moved, key=len, reverse=True))
-            member.filename = next(filter(None, names), name)
-            if not name.startswith(archives.APART):
-                target.writestr(member, content, zipfile.ZIP_DEFLATED)
+
+    def renamed(member: Member) -> Member:
+        names = (archives.rebased(member.name, each, OUTSIDE_MODULES) for each in sorted(moved, key=len, reverse=True))
+        return member._replace(name=next(filter(None, names), member.name))
+
+    data, members = io.BytesIO(), Archive(layout.sent_files, layout.packs).members.values()
+    with zipfile.ZipFile(data, "w", zipfile.ZIP_DEFLATED) as target:
+        packing.copy((renamed(each) for each in members if not each.name.startswith(archives.APART)), target)
     return data.getvalue()

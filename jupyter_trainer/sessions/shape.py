@@ -11,7 +11,7 @@ from ..options import config
 from ..options.spec import JobSpec, all_options, names_in
 
 IDLE_S = 1800
-LASTING = frozenset({"keep_above", "keep_warm", "include", "exclude", "no_send", "root"})
+LASTING = frozenset({"keep_above", "keep_warm", "include", "exclude", "no_send", "leave", "root"})
 """These hold for a session's later cells, until one gives another value."""
 _REFUSED = {
     "retries": "a new attempt would lack what the session keeps",

@@ -79,6 +79,7 @@ class SessionSubmission(Submission):
         if self._whole.storage:
             choice.backend_for(self._whole).review()
         # The claim is for what the session saves. Each job's results are fetched as they are without one.
+        self.claim = self._whole.storage
         super().__init__(replace(self._whole, storage=None), stem)
         self._replica = replicas.existing(self.session.path) or Replica(namespace, self.session)
         if not self._is_new:

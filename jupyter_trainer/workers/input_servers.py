@@ -8,7 +8,8 @@ import logging
 import secrets
 import threading
 import time
-from contextlib import suppress
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from dataclasses import asdict
 
 from filelock import BaseFileLock
@@ -36,24 +37,10 @@ class InputServer:
     """Making one stores it, with the inputs of `trial`. A thread then starts it, fills it, and removes it."""
 
     def __init__(self, trial: JobFolder, backend: Backend, sweep: str) -> None:
-        folder = self.folder = JobFolder(home.private_folder("lenders") / home.fresh_name(f"{sweep[:35]}-data"))
         self._is_over = threading.Event()
-        folder.path.mkdir(mode=0o700)
-        (lock := folder.lock()).acquire(timeout=-1)
-        folder.secret.write_text(secrets.token_hex(32))
+        folder, lock = _store(sweep, trial, _options_beside(backend.spec), backend.hold_s)
+        self.folder = folder
         folder.link_payload_of(trial)
-        save(folder.plan, Plan(folder.name, is_pool=True, remote=asdict(Remote(hold_s=backend.hold_s, lends=True))))
-        record = Record(
-            name=folder.name,
-            family=folder.name,
-            work="pool",
-            created=time.time(),
-            folder=trial.record.folder,
-            options=_options_beside(backend.spec),
-            id=secrets.token_hex(8),
-            release=__version__,
-        )
-        folder.write_record(record)
         variables = environment.capture(backend_of(folder))
         threading.Thread(target=self._run, args=(lock, variables), name=folder.name, daemon=True).start()
 
@@ -65,30 +52,18 @@ class InputServer:
         try:
             with console.collected(), catching_faults(self.folder):
                 backend_of(self.folder).start(self.folder, variables)
-                self._await_worker()
+                _await_worker(self.folder, self._pause)
                 resuming(self._send, self._check)
             self.folder.delivered.touch()
             self._is_over.wait()
         except (OSError, TrainerError) as error:
             _log.info("The sweep's input server is given up: %s", error)
         finally:
-            with suppress(OSError, TrainerError):  # It ends after its hold, and `clean` tries again.
-                _remove(self.folder)
-            lock.release()
+            _remove_own(self.folder, lock)
 
-    def _await_worker(self) -> None:
-        began, backend = time.monotonic(), backend_of(self.folder)
-        while True:
-            with suppress(OSError):  # It is not listening yet, or the link is cut.
-                seen = backend.inspect(self.folder)
-                if seen.is_over or seen.failure:
-                    raise TrainerError(seen.failure or "it has ended")
-                if seen.is_up:
-                    return connections.call(self.folder).close()
-            if (waited_s := time.monotonic() - began) > self.folder.spec.start_timeout:
-                raise TrainerError("it has not started in time")
-            self._is_over.wait(min(_LOOK_S + waited_s / 10, 2))
-            self._check(0, 0)
+    def _pause(self, seconds: float) -> None:
+        self._is_over.wait(seconds)
+        self._check(0, 0)
 
     def _send(self, progress: sync.Progress) -> None:
         progress(0, 0)
@@ -99,6 +74,60 @@ class InputServer:
     def _check(self, done: int, total: int) -> None:
         if self._is_over.is_set():
             raise TrainerError("its sweep has ended")
+
+
+@contextmanager
+def for_a_while(job: JobFolder, hold_s: float, **options: object) -> Iterator[JobFolder]:
+    """Have such a worker, without inputs, run where that job did."""
+    folder, lock = _store(job.name, job, _options_beside(job.spec) | options, hold_s)
+    try:
+        with catching_faults(folder):
+            backend_of(folder).start(folder, environment.capture(backend_of(folder)))
+            _await_worker(folder, time.sleep)
+        yield folder
+    finally:
+        _remove_own(folder, lock)
+
+
+def _store(stem: str, job: JobFolder, options: dict[str, object], hold_s: float) -> tuple[JobFolder, BaseFileLock]:
+    """Make a worker's folder, and return it with its lock, which is held."""
+    folder = JobFolder(home.private_folder("lenders") / home.fresh_name(f"{stem[:35]}-data"))
+    folder.path.mkdir(mode=0o700)
+    (lock := folder.lock()).acquire(timeout=-1)
+    folder.secret.write_text(secrets.token_hex(32))
+    save(folder.plan, Plan(folder.name, is_pool=True, remote=asdict(Remote(hold_s=hold_s, lends=True))))
+    record = Record(
+        name=folder.name,
+        family=folder.name,
+        work="pool",
+        created=time.time(),
+        folder=job.record.folder,
+        options=options,
+        id=secrets.token_hex(8),
+        release=__version__,
+    )
+    folder.write_record(record)
+    return folder, lock
+
+
+def _await_worker(folder: JobFolder, pause: Callable[[float], None]) -> None:
+    began, backend = time.monotonic(), backend_of(folder)
+    while True:
+        with suppress(OSError):  # It is not listening yet, or the link is cut.
+            seen = backend.inspect(folder)
+            if seen.is_over or seen.failure:
+                raise TrainerError(seen.failure or "it has ended")
+            if seen.is_up:
+                return connections.call(folder).close()
+        if (waited_s := time.monotonic() - began) > folder.spec.start_timeout:
+            raise TrainerError("it has not started in time")
+        pause(min(_LOOK_S + waited_s / 10, 2))
+
+
+def _remove_own(folder: JobFolder, lock: BaseFileLock) -> None:
+    with suppress(OSError, TrainerError):  # It ends after its hold, and `clean` tries again.
+        _remove(folder)
+    lock.release()
 
 
 def _options_beside(spec: JobSpec) -> dict[str, object]:

@@ -116,7 +116,7 @@ class Mirror:
         with Journal(folder.journal) as journal:
             if note:
                 journal.append({"kind": "note", "text": note})
-        for path in (folder.results, folder.error, folder.returned_files):
+        for path in (folder.results, folder.error, *map(folder.returned_by, range(folder.spec.size))):
             for outdated in (path, path.with_name(f"{path.name}.arriving")):
                 outdated.unlink(missing_ok=True)
         attempt = max(attempt, self._source.attempt)
@@ -131,10 +131,9 @@ class Mirror:
         self._ask(messages.Put(attempt=self._source.attempt))
         if self._source.attempt:
             checkpoints.send(channel, folder.checkpoints, self._reporting("Sending checkpoints"))
-        is_cached = bool(folder.spec.keep_warm or folder.spec.session) or self._backend.has_storage
         size = ahead.send_while(folder.storing, channel, self._reporting(""))
-        size += transfer.send(channel, folder.path, self._reporting("Sending"), is_cached=is_cached)
-        if is_cached or folder.input_server.exists():
+        size += transfer.send(channel, folder.path, self._reporting("Sending"))
+        if folder.spec.keep_warm or folder.spec.session or self._backend.has_storage or folder.input_server.exists():
             folder.write_record(replace(folder.record, bytes_sent=size))
         return True
 
@@ -195,7 +194,7 @@ class Mirror:
         if not is_here:
             self._ask(messages.Get())
             transfer.receive(self._channel, self._folder.path, home.cache(), self._reporting("Fetching"))
-        if self._folder.data.exists():
+        if self._folder.has_chunks:
             home.cache().trim(self._folder.spec.store_size)
 
     def release(self) -> bool:

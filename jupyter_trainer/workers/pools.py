@@ -31,7 +31,7 @@ from . import connections, inheritance
 from .reuse import ReusingBackend
 
 _PER_JOB = names_in("Variables", "Watching", "Running") - {"hold"} | {
-    *("name", "profile", "nproc", "packages", "requirements", "include", "exclude", "no_send"),
+    *("name", "profile", "nproc", "packages", "requirements", "include", "exclude", "no_send", "leave"),
     *("sync_mode", "sync_source", "sync_ref"),
 }
 _OF_LOCAL_WORKERS = ("backend", "nodes", "ps", "chief")

@@ -69,7 +69,7 @@ class Supervisor:
         self._watches = Stopwatches()
         self._can_revive, self._has_revived, self._cause_of_death = True, False, ""
         self._last_trouble: Trouble | None = None
-        self._has_launched, self._shown_at = False, 0.0
+        self._has_launched, self._shown_at, self._transfer = False, 0.0, console.Transfer()
         self._unstarted_at = 0.0
         """When the job was last seen not to run yet. It is a date, as a steady clock stops while a laptop sleeps."""
         self.has_looked = threading.Event()
@@ -398,7 +398,7 @@ class Supervisor:
             raise _CalledAwayError
         if verb and total > 1 << 20 and (time.monotonic() - self._shown_at > _PROGRESS_S or done == total):
             self._shown_at = time.monotonic()
-            self._show(f"{verb} {console.progress_bar(done, total)}", progress=done / total)
+            self._show(self._transfer.text(verb, done, total), progress=done / total)
 
     def _show(
         self, reason: str, *, progress: float | None = None, is_disk_full: bool = False, is_stuck: bool = False

@@ -34,7 +34,7 @@ WORKLOADS = {
         *(on_a_gpu.gpu, on_a_gpu.gpu_session),
         *(real_work.small_objects, real_work.texts, real_work.model, real_work.eight_nodes),
         *(real_work.container_packages, real_work.cluster_packages),
-        *(with_files.image_folder, with_files.large_project),
+        *(with_files.image_folder, with_files.large_project, with_files.many_files, with_files.ten_times_the_files),
     )
 }
 BACKENDS = {

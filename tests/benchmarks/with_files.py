@@ -1,12 +1,18 @@
 """The workloads of a project's files."""
 
 import os
+import shlex
+import subprocess
+from functools import partial
 
 import pytest
 import slow_link
-from bench import cell_s
+from bench import cell_s, peak_mb, seconds
 from elsewhere import ROUND_TRIP_S
-from on_this_machine import ANSWERED, LOAD
+from on_this_machine import ANSWERED, LOAD, everyone
+
+from tests.support.backends import SSH_CONFIG, configure, host_of, ssh, where
+from tests.support.hosts import folder_on
 
 CLASSES, IMAGES, IMAGE_BYTES, STEP_S = 50, 200, 4000, 0.001
 EPOCH = f"""
@@ -41,6 +47,70 @@ def image_folder(bench):
                 lambda: cell_s(kernel, f"%%train -b kubernetes{EPOCH}", check),
                 lambda: cell_s(kernel, f"%%train -b kubernetes --include images{EPOCH}", check),
             )
+
+
+READ_ALL = (
+    "import os; total = sum(len(open(e.path, 'rb').read()) for e in os.scandir('data')); open('out', 'w').close()"
+)
+
+
+def _write_files(folder, count):
+    (folder / "data").mkdir(parents=True, exist_ok=True)
+    for number in range(count):
+        (folder / f"data/{number}.bin").write_bytes(os.urandom(IMAGE_BYTES))
+
+
+def _with_rsync(folder, there):
+    host, login = host_of("ssh"), ["ssh", "-oControlPath=none", *(["-F", SSH_CONFIG] if SSH_CONFIG else [])]
+    subprocess.check_call(["rsync", "-a", "-e", shlex.join(login), f"{folder}/", f"{host}:{there}"])
+    subprocess.check_call([*login, host, f"cd {there} && python3 -c {shlex.quote(READ_ALL)}"])
+    subprocess.check_call(["rsync", "-a", "-e", shlex.join(login), f"{host}:{there}/", folder])
+
+
+def many_files(bench):
+    def new_files():
+        kernel.run("%train clean --all")
+        ssh(host_of("ssh"), f"rm -rf {there}/*")
+        _write_files(bench.folder, 20_000)
+        os.sync()
+
+    def one_change():
+        (bench.folder / "data/7.bin").write_bytes(os.urandom(IMAGE_BYTES))
+
+    def ours(change):
+        change()
+        return cell_s(kernel, f"%%train\n{READ_ALL}", f"total == {20_000 * IMAGE_BYTES}")
+
+    def theirs(change):
+        change()
+        return seconds(_with_rsync, bench.folder, there)
+
+    configure(backend="ssh", **where("ssh"))
+    with bench.kernel(LOAD) as kernel, folder_on(host_of("ssh")) as there:
+        for work, target, change in (
+            ("20,000 new files of 4 kB, read on an SSH host", 1.5, new_files),
+            ("The same, with one changed", 0.5, one_change),
+        ):
+            row = bench.row(work, "`rsync -a`, `ssh`, `rsync -a`", target)
+            bench.in_turn(row, partial(ours, change), partial(theirs, change))
+        kernel.run("%train clean --all")
+
+
+def ten_times_the_files(bench):
+    time, memory = (
+        bench.row("Ten times the new files", "20,000", 10),
+        bench.row("The kernel's peak memory for that", "20,000", 10, "MB"),
+    )
+    configure(backend="ssh", **where("ssh"))
+    for count, side in ((20_000, "theirs"), (200_000, "ours")) * bench.rounds:
+        _write_files(bench.folder / side, count)
+        os.sync()
+        with bench.kernel(LOAD, f"%cd {side}", "%%train --exclude data\npass") as kernel:
+            run = partial(cell_s, kernel, f"%%train\n{READ_ALL}", f"total == {count * IMAGE_BYTES}")
+            getattr(memory, side).append(
+                peak_mb(lambda run=run, side=side: getattr(time, side).append(run()), everyone(kernel))
+            )
+            kernel.run("%train clean --all")
 
 
 def large_project(bench):

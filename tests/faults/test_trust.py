@@ -29,8 +29,8 @@ def test_no_transfer_takes_a_path_outside_its_folder(tmp_path, name):
     name, root = name.format(tmp_path), tmp_path / "job"
     root.mkdir()
     attempts = [
-        ({"files": {name: [0]}, "digests": {}}, lambda channel: transfer.receive(channel, root, Cache())),
-        ({"files": {"sent.zip": [0]}, "digests": {"sent.zip": name}}, lambda c: transfer.receive(c, root, Cache(root))),
+        ({"files": {name: [0]}}, lambda channel: transfer.receive(channel, root, Cache())),
+        ({"files": {f"packs/{name}": [0]}}, lambda channel: transfer.receive(channel, root, Cache(root))),
         ({"files": {name: [0, 0]}, "links": {}, "busy": []}, lambda channel: checkpoints.receive(channel, root)),
     ]
     for offer, receive in attempts:

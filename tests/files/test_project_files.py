@@ -8,10 +8,11 @@ from importlib.util import find_spec
 import pytest
 
 from jupyter_trainer.capture.files import in_place
+from jupyter_trainer.runtime.folder.members import Archive
 
 slow, on_folders = pytest.mark.slow, pytest.mark.backends("folders")
 needs_datasets = pytest.mark.skipif(not find_spec("datasets"), reason="datasets is not installed")
-LOWER_LIMIT = "import jupyter_trainer.capture.files.search as search; search.MOST_BYTES = 1000\n"
+LOWER_LIMIT = "import jupyter_trainer.capture.files.sent_files as sent; sent.MOST_BYTES = 1000\n"
 MEMMAP = "import numpy as np\nrows = np.memmap({!r}, 'int64', 'w+', shape=500); rows[:] = 1; rows.flush()"
 
 
@@ -129,18 +130,6 @@ def test_links_inside_the_root_stay_links_and_others_are_named(kernel, folder, r
 
 @slow
 @on_folders
-def test_files_of_other_nodes_are_named(kernel, folder):
-    write(folder, {"old.txt": ""})
-    cell = kernel.run(
-        "%%train --nodes 2\nimport os\nos.remove('old.txt'); open('all.txt', 'w').close()\n"
-        "open(f'part{os.environ[\"RANK\"]}.txt', 'w').close()"
-    )
-    assert "Only node 1 wrote part1.txt, so that is lost" in cell.warnings
-    assert sorted(os.listdir(folder)) == ["all.txt", "part0.txt"]
-
-
-@slow
-@on_folders
 @pytest.mark.parametrize("mode", ["delete", "wal"])
 def test_open_database_sees_what_the_job_wrote(kernel, mode):
     kernel.run(
@@ -173,8 +162,9 @@ def test_interrupt_waits_until_a_file_is_whole(tmp_path):
         if not is_whole:
             signal.raise_signal(signal.SIGINT)
 
-    with zipfile.ZipFile(archive.filename) as archive, pytest.raises(KeyboardInterrupt):
-        in_place.rewrite(archive, archive.getinfo("weights"), target, tmp_path, interrupt_at_the_start)
+    member = Archive(tmp_path / "returned.zip", tmp_path).members["weights"]
+    with pytest.raises(KeyboardInterrupt):
+        in_place.rewrite(member, target, tmp_path, interrupt_at_the_start)
     assert target.read_bytes() == b"new" * 1_000_000
 
 

@@ -6,8 +6,9 @@ from pathlib import Path
 
 import pytest
 
+from jupyter_trainer.capture.files import written
 from jupyter_trainer.capture.files.listing import ProjectFiles
-from jupyter_trainer.runtime.folder.listings import changes_in
+from jupyter_trainer.jobs.folder import JobFolder
 from tests.faults.test_cut_links import CUTTING, MOST, SIZE
 from tests.files.test_project_files import write
 from tests.parity.test_silent import compare
@@ -92,7 +93,7 @@ def test_only_touched_files_and_their_neighbours_in_a_data_folder_leave(kernel, 
     kernel.run(
         f"%%train --name few\n{AT}for name in ('A.TXT', 'B.TXT', 'SET/1.PNG', 'SET/2.PNG'): at(name).read_text()"
     )
-    fetched = changes_in(home / "jobs/few/returned.zip").fetched
+    fetched = written.by(JobFolder(home / "jobs/few")).changes.fetched
     assert sorted(fetched) == ["a.txt", "b.txt", "set", "set/1.png", "set/2.png", "set/3.png"]
     assert "asked the notebook for a.txt, b.txt, set/1.png and 2 more" in kernel.refusal("%train export few -o few.py")
 
@@ -124,8 +125,8 @@ def test_notebook_itself_refuses_what_a_job_must_not_have(tmp_path, monkeypatch)
     (root / "innocent").symlink_to(".env")
     files = ProjectFiles(root, root, ["private"])
     asked = [*refused, "innocent", str(tmp_path / "beside.txt"), "a.txt", ".env.example"]
-    assert list(filter(files.may_send, asked)) == ["a.txt", ".env.example"]
-    assert [files.entries(name) for name in ("..", str(tmp_path), ".git", "home", "private")] == [{}] * 5
+    assert [each.name for each in files.to_send(asked)] == ["a.txt", ".env.example"]
+    assert [files.around(name)[name] for name in ("..", str(tmp_path), ".git", "home", "private")] == [{}] * 5
 
 
 @slow

@@ -1,5 +1,7 @@
 """Past a limit, the refusal names the variable or the file."""
 
+import os
+
 import pytest
 
 HUGE = "import mmap, numpy as np; huge = np.frombuffer(mmap.mmap(-1, 201 * 10**9, mmap.MAP_PRIVATE, mmap.PROT_READ))"
@@ -23,7 +25,11 @@ def test_too_many_files(new_kernel, folder):
         (folder / f"images/{number}.png").touch()
     kernel = new_kernel()
     kernel.run("from jupyter_trainer.runtime import limits; limits.FILES = 1000")
-    assert "at most 1,000 files, and images has 1,001" in kernel.refusal("%%train -b docker --include images\n1")
+    assert "at most 1,000 files, and this one names more, most of it in images" in kernel.refusal(
+        "%%train -b docker --include images\n1"
+    )
+    os.truncate(folder / "images/0.png", 201 * 10**9)
+    assert "at most 200.0 GB of files" in kernel.refusal("%%train -b docker\nopen('images/0.png')")
 
 
 @pytest.mark.slow

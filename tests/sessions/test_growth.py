@@ -2,13 +2,13 @@
 
 import json
 import time
-import zipfile
 
 import pytest
 
 from jupyter_trainer.client import comparison
 from jupyter_trainer.client.job import Job
 from jupyter_trainer.jobs import home as jobs
+from jupyter_trainer.runtime.folder.members import Archive
 from jupyter_trainer.runtime.variables import inputs
 from jupyter_trainer.runtime.variables.packing import Packer
 
@@ -86,8 +86,8 @@ def test_remote_session_is_sent_only_the_files_that_have_changed(new_kernel, fol
         time.sleep(0.1)  # A file that has only just been written is sent once more.
         code = "print(*(open(f'data/{name}').read() for name in sorted(__import__('os').listdir('data'))))"
         assert kernel.run(IN_SESSION + code).stdout.split() == list(expected)
-        with zipfile.ZipFile(jobs.find(None).sent_files) as archive:
-            return [name for name in archive.namelist() if not name.endswith("/")]
+        sent = Archive((job := jobs.find(None)).sent_files, job.packs)
+        return sorted(name for name, member in sent.members.items() if not member.is_folder)
 
     (folder / "data").mkdir()
     for name in "abc":

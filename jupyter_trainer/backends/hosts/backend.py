@@ -8,6 +8,7 @@ import json
 import os
 import shlex
 import sys
+import time
 from abc import abstractmethod
 from dataclasses import asdict, replace
 from pathlib import Path
@@ -18,7 +19,7 @@ from humanize import naturalsize
 from ... import console
 from ...errors import OptionError, TrainerError
 from ...jobs.folder import JobFolder
-from ...runtime.hosts.folders import NAME
+from ...runtime.hosts.folders import LEFT, NAME
 from ...runtime.processes import python_command
 from ...runtime.protocol import ahead, sync, transfer
 from ...runtime.protocol.network import LOOPBACK
@@ -37,13 +38,13 @@ HONOURS = frozenset(
     | {"sync_mode", "sync_source", "sync_ref", "data"}
 )
 SETUP_FAILED = "The job's --setup has failed"
-_SHOWN_BYTES = 1 << 20
+_SHOWN_BYTES, _REDRAW_S = 1 << 20, 0.2
 
 
 def _send_payload(link: Link, channel: Channel, folder: JobFolder, progress: sync.Progress) -> None:
     try:
         size = ahead.send_while(folder.storing, channel, progress)
-        size += transfer.send(channel, folder.path, progress, is_cached=True)
+        size += transfer.send(channel, folder.path, progress)
     except (ConnectionError, KeyError):
         link.reply(channel)  # It says why it has stopped taking them, if it still can.
         raise
@@ -104,7 +105,7 @@ class HostBackend(Backend):
         args = WorkerArgs(
             f"{root}/run", node, LOOPBACK, 0, f"{base}/environments", f"{root}/boot", cache=f"{base}/data"
         )
-        return replace(args, home=base, **others)
+        return replace(args, home=base, left=f"{base}/{LEFT}", **others)
 
     def program(self, base: str, python: str, name: str = "worker") -> list[str]:
         """Build the command that runs one of the runtime's programs. The caller appends its argument."""
@@ -117,15 +118,15 @@ class HostBackend(Backend):
         del boot["runtime.zip"]
         payload = payload_to and {"folder": payload_to, "most_bytes": self.spec.store_size}
         job = {"job_id": folder.record.id, "mark": orphans.home_mark(), "key": bundle.key(), "nodes": nodes}
-        shown = console.LiveText("status")
+        shown, meter, due = console.LiveText("status"), console.Transfer(), 0.0
 
         def show_progress(done: int, total: int) -> None:
+            nonlocal due
             if folder.end_request.exists():
                 raise TrainerError("The upload was interrupted.")
-            if total > _SHOWN_BYTES and (
-                done == total or not done // _SHOWN_BYTES % max(1, total // _SHOWN_BYTES // 20)
-            ):
-                shown.show_status(f"Sending {console.progress_bar(done, total)}")
+            if total > _SHOWN_BYTES and (done == total or time.monotonic() > due):
+                due = time.monotonic() + _REDRAW_S
+                shown.show_status(meter.text("Sending", done, total))
 
         def send(progress: sync.Progress) -> None:
             link = self.link(host)

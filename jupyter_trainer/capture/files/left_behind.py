@@ -12,13 +12,13 @@ from ...runtime.protocol.wire import Message
 
 
 def warnings(folder: JobFolder, returned: Container[str]) -> Iterator[str]:
-    """`returned` are the names in node 0's archive. What every node writes, such as a download, is not missed."""
+    """`returned` are the names that have arrived. What every node writes, such as a download, is not missed."""
     for record in _records(folder.journal) if folder.source.exists() else ():
         names = record["names"]
         if record["reason"] == "node":
             names = [name for name in names if name not in returned and not (folder.path / name).exists()]
             names = [name.removeprefix("work/") for name in names]
-            text = f"Only node {record['node']} wrote {{}}, so that is lost. Write it on rank 0, or to a --data mount."
+            text = f"Node {record['node']} wrote {{}}, which did not reach node 0. Write it to a --data mount."
         elif record["reason"] == "outside":
             names = [name for name in names if not _is_written_here(name, folder)]
             text = "The job wrote {} outside the project, and that is too large to keep. Write it to a relative path."

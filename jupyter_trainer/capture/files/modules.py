@@ -4,7 +4,7 @@ import ast
 import math
 import os
 import sys
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import lru_cache
@@ -21,6 +21,7 @@ _NEVER_SENT = {*sys.stdlib_module_names, "__main__", "jupyter_trainer"}
 _INSTALLED = {"site-packages", "dist-packages"}
 NEVER_LISTED = {".git", "__pycache__", "node_modules", *_INSTALLED}
 """A job sees none of these folders, nor any environment."""
+_NOT_WITH_THEIR_FOLDER = {*NEVER_LISTED, ".ipynb_checkpoints"}
 _DATA_FILE_BYTES = 1_000_000
 """A package takes along its data files of up to this size, unless they are many."""
 
@@ -135,17 +136,13 @@ def is_environment(folder: str) -> bool:
     return any(os.path.exists(os.path.join(folder, mark)) for mark in ("pyvenv.cfg", "conda-meta"))
 
 
-def _goes_with_its_folder(name: str) -> bool:
-    return name not in NEVER_LISTED and name != ".ipynb_checkpoints" and not is_secret(name)
-
-
 def files_in(path: Path) -> list[Path]:
     """List a file itself, or the files of a folder, but for the usual secrets, environments and the like."""
     return sorted(map(Path, filter(os.path.isfile, entries_in(path))))
 
 
-def entries_in(path: Path) -> Iterator[str]:
-    """List the same, with the links that lead to a folder or to nothing. There may be 100,000, so they are texts."""
+def entries_in(path: Path, enters: Callable[[str], bool] = lambda folder: True) -> Iterator[str]:
+    """List the same, with the links that lead to a folder or to nothing. There may be a million, so they are texts."""
     if path.is_file() or path.is_symlink():
         yield str(path)
     pending = [str(path)]
@@ -153,8 +150,13 @@ def entries_in(path: Path) -> Iterator[str]:
         # A link may lead back to a folder that is being walked.
         with suppress(OSError):  # It is no folder, or cannot be read.
             is_loop = os.path.islink(folder) and any(map(Path(folder).samefile, Path(folder).parents))
-            if is_loop or is_environment(folder):
+            if is_loop or is_environment(folder) or not enters(folder):
                 continue
-            entries = [entry for entry in os.scandir(folder) if _goes_with_its_folder(entry.name)]
-            pending += [e.path for e in entries if (os.path.isdir(e) if e.is_symlink() else e.is_dir())]
-            yield from (entry.path for entry in entries if entry.is_symlink() or entry.is_file())
+            with os.scandir(folder) as entries:
+                for entry in entries:
+                    if entry.name in _NOT_WITH_THEIR_FOLDER or is_secret(entry.name):
+                        continue
+                    if (is_link := entry.is_symlink()) or entry.is_file():
+                        yield entry.path
+                    if os.path.isdir(entry) if is_link else entry.is_dir():
+                        pending.append(entry.path)

@@ -14,11 +14,13 @@ from typing import Any
 
 from ...jobs.folder import JobFolder
 from ...jobs.sessions import session_of
-from ...runtime.folder import archives, databases, listings
+from ...runtime.folder import archives, databases, members, packing
 from ...runtime.folder.disk import is_inside
 from ...runtime.folder.layout import Layout, from_fields, load_if_there, write_atomically
+from ...runtime.folder.members import Archive, Member
 from ...runtime.folder.plan import Plan, Project
-from . import deletions, in_place, left_behind, project, session_listing, value_files
+from . import deletions, in_place, left_behind, project, session_listing, value_files, written
+from .written import Written
 
 _MOST_WARNINGS = 6
 """About single files. The others are summed up."""
@@ -28,6 +30,8 @@ _MOST_WARNINGS = 6
 class Returned:
     written: list[str] = field(default_factory=list)
     deleted: list[str] = field(default_factory=list)
+    left: dict[str, list[int]] = field(default_factory=dict)
+    """The size and date of each file that stays where the job ran."""
     warnings: list[str] = field(default_factory=list)
     is_partial: bool = False
     """Whether the archive has files that could not be written."""
@@ -35,32 +39,33 @@ class Returned:
 
 def bring_files(folder: JobFolder) -> Returned:
     """Write the job's files here, each beside any that has changed since the job was sent. May be repeated."""
-    if not folder.returned_files.exists():
+    made = written.by(folder)
+    if made == Written():
         return Returned(warnings=list(left_behind.warnings(folder, ())))
-    with zipfile.ZipFile(folder.returned_files) as archive:
-        writer = _Writer(folder, archive)
-        # First, as a file may take the place of a folder, or differ from a deleted one only in case.
-        gone = writer.delete()
-        for member in archive.infolist():
-            if member.filename != listings.CHANGES:
-                writer.bring(member)
-        outcome = writer.outcome()
-        outcome.deleted = gone.done
-        outcome.warnings += gone.warnings
-        outcome.warnings += left_behind.warnings(folder, set(archive.namelist()))
+    writer = _Writer(folder, made)
+    # First, as a file may take the place of a folder, or differ from a deleted one only in case.
+    gone = writer.delete()
+    for member in made.members.values():
+        writer.bring(member)
+    outcome = writer.outcome()
+    outcome.deleted, outcome.left = gone.done, made.changes.left
+    outcome.warnings += [*gone.warnings, *left_behind.warnings(folder, made.members)]
+    outcome.warnings += (
+        f"Node {node} wrote {archives.listing(names)} with other contents than an earlier node, whose version is here. "
+        f"Node {node}'s is in {folder.path / written.CLASHES / str(node)}. Give each rank a name of its own."
+        for node, names in made.clashes.items()
+    )
     return outcome
 
 
-def bring_some(folder: JobFolder, path: Path, names: Iterable[str]) -> Returned:
-    """Write only the project's files of those names, from the archive at `path`, and delete nothing."""
-    with zipfile.ZipFile(path) as archive:
-        writer = _Writer(folder, archive)
-        wanted = {f"work/{name}" for name in names}
-        for member in archive.infolist():
-            if member.filename in wanted and (target := writer.bring(member)) and target.is_file():
-                writer.pulled_early[str(target)] = _stamp_of(target)
-        write_atomically(folder.pulled_early, json.dumps(writer.pulled_early).encode())
-        return writer.outcome()
+def bring_some(folder: JobFolder, made: Written, names: Iterable[str]) -> Returned:
+    """Write only the project's files of those names, and delete nothing."""
+    writer, files = _Writer(folder, made), made.in_project
+    for name in sorted(files.keys() & names):
+        if (target := writer.bring(files[name])) and target.is_file():
+            writer.pulled_early[str(target)] = _stamp_of(target)
+    write_atomically(folder.pulled_early, json.dumps(writer.pulled_early).encode())
+    return writer.outcome()
 
 
 def folder_of(job: JobFolder) -> Path:
@@ -80,34 +85,28 @@ def bring_value_files(layout: Layout, files: dict[str, Any], warnings: list[str]
         kept = {path: folder.kept_files / facts["kept"] for path, facts in files.items() if "kept" in facts}
         places |= {path: str(value_files.from_folder(kept[path], folder.record.id)) for path in kept}
     elif files:
-        with zipfile.ZipFile(folder.returned_files) as archive:
-            writer, members = _Writer(folder, archive), {member.filename: member for member in archive.infolist()}
-            for path, facts in files.items():
-                if member := members.get(f"kept/{facts['kept']}" if "kept" in facts else f"work/{facts.get('name')}"):
-                    is_here = "kept" in facts and archives.is_same(Path(path), member)
-                    places[path] = str(path if is_here else writer.bring_for_value(member, facts["is_writable"]))
-            outcome = writer.outcome()
-            warnings += outcome.warnings if outcome.written else []
+        writer = _Writer(folder, made := written.by(folder))
+        for path, facts in files.items():
+            if member := made.members.get(f"kept/{facts['kept']}" if "kept" in facts else f"work/{facts.get('name')}"):
+                is_here = "kept" in facts and member.is_at(Path(path))
+                places[path] = str(path if is_here else writer.bring_for_value(member, facts["is_writable"]))
+        outcome = writer.outcome()
+        warnings += outcome.warnings if outcome.written else []
     return places
 
 
 class _Writer:
     """Writes the members of one job's archive. None lands outside the root, but for a file that an input stands on."""
 
-    def __init__(self, folder: JobFolder, archive: zipfile.ZipFile) -> None:
-        self._folder, self._archive, record = folder, archive, folder.record
+    def __init__(self, folder: JobFolder, made: Written) -> None:
+        self._folder, self._changes, record = folder, made.changes, folder.record
         is_own, self._work = _is_own(folder), folder_of(folder)
         depth = max(0, len(Path(record.folder).parts) - len(Path(folder.spec.root or record.folder).parts))
         self._root = project.possible_roots(self._work)[: depth + 1][-1]
         plan = load_if_there(folder.plan, Plan) if is_own else None
         self._writable = _writable_files(plan)
-        self._sent: dict[str, zipfile.ZipInfo] = {}
-        if folder.sent_files.exists():
-            with zipfile.ZipFile(folder.sent_files) as sent:
-                self._sent = {member.filename: member for member in sent.infolist()}
         self._rewritten = _notes_in(folder.rewritten)
         """The time at which each file was changed in place, or None if that was begun and not finished."""
-        self._changes = listings.changes_in(Path(str(archive.filename)))
         self.pulled_early: dict[str, list[int]] = (
             json.loads(folder.pulled_early.read_bytes()) if folder.pulled_early.exists() else {}
         )
@@ -115,6 +114,11 @@ class _Writer:
         self._may_delete = is_own and not record.is_loaded
         self._outcome, self._strays = Returned(), list[str]()
         self._warnings: list[tuple[str, str]] = []
+        self._unwritten: list[Member] = []
+
+    @cached_property
+    def _sent(self) -> dict[str, Member]:
+        return Archive(self._folder.sent_files, self._folder.packs).members
 
     @cached_property
     def _known_to_job(self) -> set[str]:
@@ -134,6 +138,7 @@ class _Writer:
         return _changed_at(target) > self._folder.record.created and not self._is_as_before(target, name)
 
     def outcome(self) -> Returned:
+        self._keep_unwritten()
         warnings = [text for _, text in self._warnings[:_MOST_WARNINGS]]
         if others := [name for name, _ in self._warnings[_MOST_WARNINGS:]]:
             warnings.append(f"The same goes for {archives.listing(others)}.")
@@ -145,15 +150,18 @@ class _Writer:
         self._outcome.warnings = warnings
         return self._outcome
 
-    def bring_for_value(self, member: zipfile.ZipInfo, is_writable: bool) -> Path:
-        return self.bring(member) or value_files.from_archive(
-            self._archive, member, self._folder.record.id, is_writable=is_writable
-        )
+    def _keep_unwritten(self) -> None:
+        """Put the files that have no place here in a zip that any tool opens."""
+        if self._unwritten:
+            with zipfile.ZipFile(self._folder.unwritten_files, "w") as archive:
+                packing.copy(self._unwritten, archive)
 
-    def bring(self, member: zipfile.ZipInfo) -> Path | None:
+    def bring_for_value(self, member: Member, is_writable: bool) -> Path:
+        return self.bring(member) or value_files.from_archive(member, self._folder.record.id, is_writable=is_writable)
+
+    def bring(self, member: Member) -> Path | None:
         """Write one member, and return where it now is, or None if it could not be written."""
-        place, _, name = member.filename.partition("/")
-        name = name.removesuffix("/")
+        place, _, name = member.name.partition("/")
         try:
             if place == "work":
                 return self._to_project(member, name)
@@ -161,47 +169,49 @@ class _Writer:
                 self._to_jobs_folder(member, place, name)
         except OSError as error:
             self._leave(name, f"{name} cannot be written ({error.strerror}). Mend that and pull again.")
-        except (zipfile.BadZipFile, EOFError):
-            self._leave(name, f"{name} is damaged in {self._archive.filename}. Run the job again.")
+        except members.DAMAGED:
+            self._leave(name, f"{name} is damaged in {self._folder.path}. Run the job again.")
         except (ValueError, RuntimeError) as error:  # A name that this system cannot have, or a loop of links.
-            self._leave(name, f"{name} cannot be written ({error}). Take it from {self._archive.filename}.")
+            self._unwritten.append(member)
+            self._leave(name, f"{name} cannot be written ({error}). Take it from {self._folder.unwritten_files}.")
         return None
 
     def _leave(self, name: str, warning: str) -> None:
         self._outcome.is_partial = True
         self._warnings.append((name, warning))
 
-    def _refuse(self, name: str) -> None:
+    def _refuse(self, member: Member, name: str) -> None:
+        self._unwritten.append(member)
         folder = "the working folder" if self._root == self._work else "the project's folder"
         self._leave(
             name,
             f"{name} would land outside {folder}, so it was not written. "
-            f"Take it from {self._archive.filename} before you delete the job.",
+            f"Take it from {self._folder.unwritten_files} before you delete the job.",
         )
 
-    def _to_jobs_folder(self, member: zipfile.ZipInfo, place: str, name: str) -> None:
+    def _to_jobs_folder(self, member: Member, place: str, name: str) -> None:
         top = self._folder.path / place
-        is_known = place in ("outside", self._folder.logdir.name, self._folder.checkpoints.name)
+        is_known = place in ("outside", written.CLASHES, self._folder.logdir.name, self._folder.checkpoints.name)
         if not is_known or not is_inside(top / name, top):
-            self._refuse(name)
+            self._refuse(member, name)
             return
         if place == "outside":
-            if archives.is_same(Path("/", name), member):  # A backend's instances may see this machine's files.
+            if member.is_at(Path("/", name)):  # A backend's instances may see this machine's files.
                 return
             self._outcome.is_partial = True
             self._strays.append(f"/{name}")
-        if not archives.is_same(top / name, member):
-            archives.extract(self._archive, member, top / name)
+        if not member.is_at(top / name):
+            member.extract(top / name)
 
-    def _to_project(self, member: zipfile.ZipInfo, name: str) -> Path | None:
+    def _to_project(self, member: Member, name: str) -> Path | None:
         target = self._writable.get(name) or Path(os.path.normpath(self._work / name))
-        is_new_entry = archives.is_link(member) or archives.is_replacement(member)
+        is_new_entry = member.is_link or member.is_replacement
         if name not in self._writable and not is_inside(target.parent if is_new_entry else target, self._root):
-            if not (member.is_dir() and target.is_dir()):
-                self._refuse(name)
+            if not (member.is_folder and target.is_dir()):
+                self._refuse(member, name)
             return None
         shown = str(target) if name.startswith(archives.APART) else name
-        link = os.fsdecode(self._archive.read(member)) if archives.is_link(member) else None
+        link = os.fsdecode(member.read()) if member.is_link else None
         if link is not None and not is_inside(target.parent / link, self._root):
             text = f"{name} is a link to {link}, which is outside the project's folder, so it was not made."
             self._warnings.append((name, f"{text} Have the job copy the file, or make the link in a plain cell."))
@@ -221,7 +231,7 @@ class _Writer:
         if backup and name not in self._overwritten and not archives.is_excluded(name, self._folder.spec.no_send):
             text = f"The job has replaced {name}, which it was not sent. The earlier one is {backup}"
             self._warnings.append((name, f"{text}; use --include if the job should start from it."))
-        if not member.is_dir():
+        if not member.is_folder:
             self._outcome.written.append(shown.removesuffix(Path(shown).name) + target.name)
         return target
 
@@ -231,27 +241,27 @@ class _Writer:
             target.is_file() and self.pulled_early.get(str(target)) == _stamp_of(target)
         )
 
-    def _has(self, target: Path, member: zipfile.ZipInfo, link: str | None) -> bool:
+    def _has(self, target: Path, member: Member, link: str | None) -> bool:
         """Tell whether the target already is what the job has made."""
         if link is not None:
             return target.is_symlink() and os.readlink(target) == link
-        if target.is_symlink() and archives.is_replacement(member):
+        if target.is_symlink() and member.is_replacement:
             return False
-        if member.is_dir():
+        if member.is_folder:
             return target.is_dir()
         is_rewritten = target.is_file() and self._rewritten.get(str(target)) == _changed_at(target)
-        return (is_rewritten and self._is_taken(target)) or archives.is_same(target, member)
+        return (is_rewritten and self._is_taken(target)) or member.is_at(target)
 
-    def _must_stay(self, target: Path, member: zipfile.ZipInfo, name: str) -> bool:
+    def _must_stay(self, target: Path, member: Member, name: str) -> bool:
         """Tell whether the target has changed since the job was sent, or is of a kind that the job's cannot replace."""
-        if target.is_symlink() and (archives.is_link(member) or archives.is_replacement(member)):
+        if target.is_symlink() and (member.is_link or member.is_replacement):
             return self._has_changed(target, name)
-        if not target.is_file() or (member.is_dir() and not archives.is_replacement(member)):
+        if not target.is_file() or (member.is_folder and not member.is_replacement):
             return target.exists()
         if self._rewritten.get(str(target), 0) is None:
             return False
         # Writing to a mapped file does not always change its time.
-        is_mapped_and_changed = name in self._writable and not archives.is_same(target, self._sent.get(name, member))
+        is_mapped_and_changed = name in self._writable and not self._sent.get(name, member).is_at(target)
         is_touched = _changed_at(target) > self._folder.record.created
         return is_mapped_and_changed or (is_touched and not self._is_as_before(target, name))
 
@@ -260,7 +270,7 @@ class _Writer:
         if (log := databases.log_of(target)).exists() and log.stat().st_size:
             return False
         if sent := self._sent.get(self._name_as_sent(target, name)):
-            return archives.is_same(target, sent)
+            return sent.is_at(target)
         if fetched := self._changes.fetched.get(name):
             return fetched == _stamp_of(target)
         return (backup := self._backup_of(target)).is_file() and filecmp.cmp(target, backup, shallow=False)
@@ -280,20 +290,20 @@ class _Writer:
             shutil.copy2(target, backup)
         return backup
 
-    def _write(self, member: zipfile.ZipInfo, target: Path, link: str | None) -> None:
+    def _write(self, member: Member, target: Path, link: str | None) -> None:
         if link is not None:
             archives.make_link(target, link)
-        elif member.is_dir():
+        elif member.is_folder:
             target.unlink(missing_ok=True)
             target.mkdir(parents=True)
-        elif archives.is_replacement(member):
-            archives.extract(self._archive, member, target)
+        elif member.is_replacement:
+            member.extract(target)
         elif target.is_file() and os.access(target, os.W_OK):
             self._rewrite(member, target)
         else:
-            archives.extract(self._archive, member, Path(os.path.realpath(target)))
+            member.extract(Path(os.path.realpath(target)))
 
-    def _rewrite(self, member: zipfile.ZipInfo, target: Path) -> None:
+    def _rewrite(self, member: Member, target: Path) -> None:
         """Note the beginning too, so that `pull` can finish the file if this process is killed."""
 
         def note(is_whole: bool) -> None:
@@ -301,7 +311,7 @@ class _Writer:
                 # On a line of its own, as a full disk may have cut the last one short.
                 notes.write("\n" + json.dumps([str(target), _changed_at(target) if is_whole else None]))
 
-        in_place.rewrite(self._archive, member, target, self._folder.path, note)
+        in_place.rewrite(member, target, self._folder.path, note)
 
 
 def _notes_in(path: Path) -> dict[str, float | None]:

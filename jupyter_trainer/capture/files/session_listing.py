@@ -2,20 +2,22 @@
 
 import json
 import os
+import posixpath
 import stat
-import zipfile
 import zlib
 from contextlib import suppress
-from pathlib import Path, PurePosixPath
+from pathlib import Path
 
 from ...jobs.folder import JobFolder
 from ...jobs.sessions import SessionFolder
-from ...runtime.folder import archives, listings
 from ...runtime.folder.layout import load, write_atomically
+from ...runtime.folder.members import Archive
 from ...runtime.folder.plan import Plan
+from . import written
 
 Stamps = dict[str, list[int]]
 """What `_stamp_of` gave for each name, when the session's file was the same as the one here."""
+_OUTDATED = [-1, -1]
 
 
 def _record(session: SessionFolder) -> Path:
@@ -58,31 +60,31 @@ def note_exchanged(session: SessionFolder, job: JobFolder) -> None:
     """Record the files that a session's job was sent, has fetched and has returned, once those are here."""
     if not job.source.exists():  # It has worked in the notebook's own folder.
         return
-    known, folder, changes = _known(session), job.record.folder, listings.changes_in(job.returned_files)
-    returned, deleted = _members(job.returned_files, "work/"), {name.removesuffix("/") for name in changes.deleted}
-    got = {
-        name: stamp for name, stamp in (_members(job.sent_files, "") | changes.fetched).items() if name not in deleted
-    }
-    gone = {*load(job.plan, Plan).removed_files, *deleted}
+    known, folder, outcome = _known(session), job.record.folder, written.by(job)
+    changes, returned = outcome.changes, outcome.in_project
+    deleted = {name.removesuffix("/") for name in changes.deleted}
+    sent = {name: member.stamp for name, member in Archive(job.sent_files, job.packs).members.items()}
+    got = {name: stamp for name, stamp in (sent | changes.fetched).items() if name not in deleted}
+    # What one node has written or deleted is yet to reach the others, so it counts as changed here.
+    has_others = job.spec.size > 1
+    gone = {*load(job.plan, Plan).removed_files, *(() if has_others else deleted)}
     now = {name: stamp for name, stamp in known.get(folder, {}).items() if name not in gone}
-    parents = (each for name in (*got, *returned) for each in PurePosixPath(name).parents)
-    for name in {*got, *returned, *(str(each) for each in parents if each.name not in ("", os.pardir))}:
+    now |= dict.fromkeys(deleted if has_others else (), _OUTDATED)
+    for name in _with_parents({*got, *returned}):
         here = _stamp_of(os.path.join(folder, name))
+        is_file = here is not None and len(here) == 2
         # A file that the session has got may have been edited or deleted here while the job ran.
-        is_as_got = name not in returned and (len(here) == 2 if here is not None else name in changes.fetched)
-        if (stamp := got.get(name, here) if is_as_got else here) is not None:
+        is_as_got = name not in returned and (is_file or (here is None and name in changes.fetched))
+        if has_others and name in returned and is_file:
+            now[name] = _OUTDATED
+        elif (stamp := got.get(name, here) if is_as_got else here) is not None:
             now[name] = stamp
     if now != known.get(folder, {}):
         with suppress(FileNotFoundError):  # The session has been removed.
             write_atomically(_record(session), json.dumps(known | {folder: now}).encode())
 
 
-def _members(archive: Path, prefix: str) -> Stamps:
-    if not archive.exists():
-        return {}
-    with zipfile.ZipFile(archive) as files:
-        return {
-            each.filename.removeprefix(prefix).removesuffix("/"): [each.file_size, archives.date_of(each) or 0]
-            for each in files.infolist()
-            if each.filename.startswith(prefix)
-        }
+def _with_parents(names: set[str]) -> set[str]:
+    parents = {name.rpartition("/")[0] for name in names}
+    parents = {each for each in parents if posixpath.basename(each) not in ("", os.pardir)}
+    return names | _with_parents(parents) if parents else names

@@ -3,11 +3,10 @@
 import hashlib
 import os
 import shutil
-import zipfile
 from pathlib import Path, PurePosixPath
 
 from ...jobs import home
-from ...runtime.folder import archives
+from ...runtime.folder.members import Member
 
 
 def _own_place(job_id: str, name: str) -> Path:
@@ -19,15 +18,11 @@ def _place(key: str, name: str) -> Path:
     return home.value_files() / key[:24] / PurePosixPath(name).name
 
 
-def from_archive(archive: zipfile.ZipFile, member: zipfile.ZipInfo, job_id: str, *, is_writable: bool) -> Path:
+def from_archive(member: Member, job_id: str, *, is_writable: bool) -> Path:
     """Unpack the file unless that has been done. Jobs that make the same read-only file share one copy."""
-    if is_writable:
-        target = _own_place(job_id, member.filename)
-    else:
-        with archive.open(member) as source:
-            target = _place(hashlib.file_digest(source, "sha256").hexdigest(), member.filename)  # type: ignore[call-overload]
+    target = _own_place(job_id, member.name) if is_writable else _place(member.digest(), member.name)
     if not target.is_file():
-        archives.extract(archive, member, target)
+        member.extract(target)
     return target
 
 

@@ -24,7 +24,7 @@ from ...runtime.variables.references import Walker
 from ...runtime.variables.reply import PATCHES
 from ...runtime.variables.store import Store
 from ...runtime.variables.successors import SUCCESSORS
-from ..files.search import SentFiles
+from ..files.sent_files import SentFiles
 from ..inputs import autoreload, history
 from ..inputs.payload import Payload
 from ..inputs.source import Source

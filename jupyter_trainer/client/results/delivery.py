@@ -5,12 +5,14 @@ from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
-from pathlib import Path
 from typing import Any
+
+from humanize import naturalsize
 
 from ... import console
 from ...capture.environment.packages import missing_module_advice
 from ...capture.files import returned
+from ...capture.files.written import Written
 from ...capture.results import exceptions, stale_settings, variables
 from ...capture.results.variables import Results
 from ...errors import OptionError, TrainerError, did_you_mean
@@ -54,9 +56,9 @@ def bring_files(folder: JobFolder) -> list[str]:
     return _tell_of(folder, outcome)
 
 
-def bring_some_files(folder: JobFolder, archive: Path, names: Iterable[str]) -> list[str]:
+def bring_some_files(folder: JobFolder, made: Written, names: Iterable[str]) -> list[str]:
     with reading(folder):
-        return _tell_of(folder, returned.bring_some(folder, archive, names))
+        return _tell_of(folder, returned.bring_some(folder, made, names))
 
 
 def _tell_of(folder: JobFolder, outcome: returned.Returned) -> list[str]:
@@ -65,6 +67,12 @@ def _tell_of(folder: JobFolder, outcome: returned.Returned) -> list[str]:
     if outcome.deleted:
         names = archives.listing(outcome.deleted)
         console.note(f"The job has deleted {names}. {folder.deleted_files} keeps that until the job is deleted.")
+    if outcome.left:
+        size, pull = sum(size for size, _ in outcome.left.values()), console.command(f"pull {folder.name} --file PATH")
+        console.note(
+            f"With --leave, {archives.listing(sorted(outcome.left))} ({naturalsize(size)}) stays where the job ran, "
+            f"for the project's later jobs. {pull} brings a copy."
+        )
     by_entry: dict[str, list[str]] = defaultdict(list)
     for name in outcome.written:
         by_entry[re.split(r"(?<=[^.])/", name, maxsplit=1)[0]].append(name)

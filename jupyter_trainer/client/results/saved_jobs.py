@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import secrets
 import shutil
 import zipfile
@@ -18,17 +19,19 @@ from ...errors import TrainerError
 from ...jobs import home, home_size, summaries
 from ...jobs.folder import FORMAT, JobFolder, Record
 from ...options import values
-from ...runtime.folder import archives, disk
+from ...runtime.folder import disk
 from ...runtime.folder.layout import from_json
+from ...runtime.folder.members import Archive, in_zip
 from ...runtime.folder.state import State
 from ...workers import supervision
 from ..job import Job
 
 _RECORD = "job.json"
 _TEXTS = ("status.json", "journal.jsonl", "cell.py", "sketch.json")
-_VARIABLES = ("inputs", "results", "error", "data", "returned.zip", "kept", "trimmed")
+_VARIABLES = ("inputs", "results", "error", "data", "kept", "trimmed")
 _SAVED = (_RECORD, *_TEXTS, "logs", "checkpoints", *_VARIABLES)
-"""Nothing else: not the job's key, its environment, the project's files, or where it ran."""
+_WRITTEN = re.compile(r"returned(-\d+)?\.zip|packs")
+"""Nothing but these is saved: not the job's key, its environment, the files that it was sent, or where it ran."""
 _SHORTEST_SECRET = 6
 
 
@@ -42,7 +45,7 @@ def save(job: Job, path: Path) -> None:
     try:
         with zipfile.ZipFile(partial, "w", strict_timestamps=False) as archive:
             archive.writestr(_RECORD, json.dumps(asdict(_without_secrets(folder.record))))
-            for file in _files(folder):
+            for file in dict.fromkeys(_files(folder)):
                 name = file.relative_to(folder.path).as_posix()
                 if name in _TEXTS:
                     _write_hiding(archive, name, file, hidden)
@@ -59,6 +62,9 @@ def _files(folder: JobFolder) -> Iterator[Path]:
     """List the files to save. A session's job has only changes for inputs and results, so those are left out."""
     for top in (folder.path / name for name in _SAVED[1:] if not (folder.spec.session and name in _VARIABLES)):
         yield from (path for path in (top, *top.rglob("*")) if path.is_file() and not path.is_symlink())
+    for archive in () if folder.spec.session else folder.returned_archives.values():
+        yield archive
+        yield from (folder.packs / name for name in Archive(archive, folder.packs).chunks)
 
 
 def _without_secrets(record: Record) -> Record:
@@ -108,7 +114,7 @@ def load(path: Path) -> Job:
 def _checked(archive: zipfile.ZipFile, path: Path) -> Record:
     for member in archive.infolist():
         name = PurePosixPath(member.filename)
-        if name.is_absolute() or ".." in name.parts or "\\" in member.filename or archives.is_link(member):
+        if name.is_absolute() or ".." in name.parts or "\\" in member.filename or in_zip(archive, member).is_link:
             raise TrainerError(
                 f"{path} has the path {member.filename!r}, which leads out of the job's folder. Do not trust it."
             )
@@ -128,11 +134,11 @@ def _checked(archive: zipfile.ZipFile, path: Path) -> Record:
 
 def _unpack(archive: zipfile.ZipFile, folder: JobFolder, record: Record) -> None:
     for member in archive.infolist():
-        if member.filename.partition("/")[0] in _SAVED[1:]:
-            archives.extract(archive, member, folder.path / member.filename)
+        if (top := member.filename.partition("/")[0]) in _SAVED[1:] or _WRITTEN.fullmatch(top):
+            in_zip(archive, member).extract(folder.path / member.filename)
     if folder.journal.exists():  # What it logged was for its own notebook's files and trackers.
         folder.orders_done.write_text(str(folder.journal.stat().st_size))
-    home_size.count(folder.returned_files)
+    home_size.count(*folder.returned_archives.values(), *folder.packs.glob("*"))
     name, created = folder.name, float(record.created)
     ours = {"id": secrets.token_hex(8), "is_adopted": True, "is_loaded": True, "may_be_trimmed": False}
     folder.write_record(replace(record, name=name, family=name, created=created, **ours))  # type: ignore[arg-type]

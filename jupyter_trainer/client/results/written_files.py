@@ -1,21 +1,25 @@
 """`files` and `pull --file`: the project's files that a remote job has written, while it runs and afterwards."""
 
+import hashlib
 import json
 import os
-import zipfile
+import posixpath
 from collections.abc import Callable, Sequence
 from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import Any, TypeVar
 
 from ... import console
 from ...backends.resuming import resuming
-from ...capture.files import returned
+from ...capture.files import returned, written
 from ...errors import OptionError, TrainerError, did_you_mean
 from ...jobs.folder import JobFolder
 from ...runtime.folder import archives
 from ...runtime.folder.layout import load_if_there
+from ...runtime.folder.members import Member, on_disk
 from ...runtime.folder.plan import Plan
 from ...runtime.protocol import messages, sync
+from ...workers import left_files
 from ..lead_calls import LeadCalls
 from . import delivery
 
@@ -37,8 +41,12 @@ def listing(lead: LeadCalls, wait: Callable[[], object]) -> list[dict[str, Any]]
         return [_row(name, stamp[0], _stamp_here(folder, name) == stamp) for name, stamp in sorted(so_far.items())]
     wait()
     with delivery.reading(folder):
-        members = _returned(folder)
-    return [_row(name, member.file_size, _is_here(folder, name, member)) for name, member in sorted(members.items())]
+        made = written.by(folder)
+    rows = {
+        name: (each.size, _is_here(folder, name, each)) for name, each in made.in_project.items() if not each.is_folder
+    }
+    rows |= {name: (stamp[0], _stamp_here(folder, name) == stamp) for name, stamp in made.changes.left.items()}
+    return [_row(name, *row) for name, row in sorted(rows.items())]
 
 
 def _row(path: str, size: int, is_here: bool) -> dict[str, Any]:
@@ -50,19 +58,10 @@ def _stamp_here(folder: JobFolder, name: str) -> list[int] | None:
     return [path.stat().st_size, path.stat().st_mtime_ns] if path.is_file() else None
 
 
-def _is_here(folder: JobFolder, name: str, member: zipfile.ZipInfo) -> bool:
-    if archives.is_link(member):
+def _is_here(folder: JobFolder, name: str, member: Member) -> bool:
+    if member.is_link:
         return (returned.folder_of(folder) / name).is_symlink()
-    is_as_written = _stamp_here(folder, name) == [member.file_size, archives.date_of(member)]
-    return is_as_written or archives.is_same(returned.folder_of(folder) / name, member)
-
-
-def _returned(folder: JobFolder) -> dict[str, zipfile.ZipInfo]:
-    if not folder.returned_files.exists():
-        return {}
-    with zipfile.ZipFile(folder.returned_files) as archive:
-        members = [each for each in archive.infolist() if each.filename.startswith("work/") and not each.is_dir()]
-    return {each.filename.removeprefix("work/"): each for each in members}
+    return _stamp_here(folder, name) == member.stamp or member.is_at(returned.folder_of(folder) / name)
 
 
 def _while_running(lead: LeadCalls, ask: Callable[[], Answer | None]) -> Answer | None:
@@ -99,19 +98,49 @@ def pull(lead: LeadCalls, wait: Callable[[], object], paths: Sequence[str]) -> l
             advice = did_you_mean(path, names) or f" {console.command(f'files {folder.name}')} shows what it has."
             raise OptionError(f'Job {folder.name} has written no "{path}".{advice}')
         chosen.update(found)
-    archive = folder.path / f"part-{os.urandom(8).hex()}.zip"
-    try:
+    with TemporaryDirectory(prefix="part-", dir=folder.path, ignore_cleanup_errors=True) as scratch:
+        archive = Path(scratch, f"part-{os.urandom(8).hex()}.zip")
         if _while_running(lead, lambda: _download(lead, sorted(chosen), archive)):
-            return delivery.bring_some_files(folder, archive, chosen)
-    finally:
-        archive.unlink(missing_ok=True)
-    wait()
-    return delivery.bring_some_files(folder, folder.returned_files, chosen)
+            return delivery.bring_some_files(folder, written.by(folder, {0: archive}), chosen)
+        wait()
+        with delivery.reading(folder):
+            made = written.by(folder)
+        if left := sorted(chosen & made.changes.left.keys()):
+            made.members |= _download_left(folder, left, Path(scratch))
+        return delivery.bring_some_files(folder, made, chosen)
+
+
+def _download_left(folder: JobFolder, names: list[str], scratch: Path) -> dict[str, Member]:
+    """Copy files that `--leave` has kept, as they are there now."""
+    project = left_files.project_of(folder)
+    within = Path(folder.record.folder).relative_to(project.root).as_posix()
+    request = messages.GetLeft(posixpath.join(project.left_under, within), names)
+
+    def fetch(progress: sync.Progress) -> dict[str, Member]:
+        with dial() as channel:
+            channel.send(request.encode())
+            offered = {name: facts for name, facts in channel.receive()[0]["files"].items() if name in names}
+            # After a cut, a file goes on from where it was only if it has not changed since.
+            places = {
+                name: scratch / hashlib.sha256(ascii((name, at)).encode()).hexdigest() for name, at in offered.items()
+            }
+            arrived = sync.receive(channel, offered, places, progress)
+            return {f"work/{name}": on_disk(f"work/{name}", places[name], offered[name][1]) for name in arrived}
+
+    try:
+        with console.progress_of("Fetching") as progress, left_files.reaching(folder) as dial:
+            members = resuming(fetch, progress)
+    except OSError as error:
+        raise TrainerError(
+            f"The files that job {folder.name} has left cannot be had now: {error}. Try again."
+        ) from None
+    if gone := [name for name in names if f"work/{name}" not in members]:
+        console.warn(f"{archives.listing(gone)} is no longer there. A later job has deleted that, or brought it here.")
+    return members
 
 
 def _download(lead: LeadCalls, names: list[str], archive: Path) -> bool:
     """Have the lead pack those files as they are now. Returns False if the job has ended meanwhile."""
-    shown = console.LiveText("status")
 
     def fetch(progress: sync.Progress) -> dict[str, Any]:
         with lead.dial() as channel:
@@ -121,10 +150,8 @@ def _download(lead: LeadCalls, names: list[str], archive: Path) -> bool:
                 channel.send({})
             return offer
 
-    try:
-        offer = resuming(fetch, lambda done, total: shown.show_status(f"Fetching {console.progress_bar(done, total)}"))
-    finally:
-        shown.show("")
+    with console.progress_of("Fetching") as progress:
+        offer = resuming(fetch, progress)
     if problem := offer.get("problem"):
         raise TrainerError(f"Job {lead.folder.name} cannot pack those files: {problem}. Ask for fewer.")
     if offer.get("open"):

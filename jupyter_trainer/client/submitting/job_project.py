@@ -18,6 +18,7 @@ from ...options.spec import JobSpec
 from ...runtime.folder import archives
 from ...runtime.folder.listings import Listing
 from ...runtime.folder.plan import Plan, Project
+from ...workers import left_files
 from ...workers.choice import backend_for
 
 PATIENCE_S = 600
@@ -70,10 +71,11 @@ class JobProject:
         places += [path for path in own_paths if archives.is_mounted(PurePosixPath(path), volumes)]
         return next(filter(None, places), None)
 
-    def describe_in(self, plan: Plan) -> None:
+    def describe_in(self, plan: Plan, claim: str | None) -> None:
         """Tell the workers how the job's files relate to the notebook's."""
         said, layout = self._search.mentions, self.backend.layout
-        plan.project = asdict(self._for_workers())
+        left_under = left_files.folder_for(self.sent.root, self.backend) if claim or layout.is_on_users_disk else ""
+        plan.project = asdict(replace(self._for_workers(), left_under=left_under, claim=claim or ""))
         plan.data_texts = sorted(filter(self._would_be_moved, said.data - said.texts - said.paths.whole))
         plan.is_alone = layout.root == remote.IN_CONTAINER.root and not layout.is_on_users_disk
 
@@ -98,6 +100,7 @@ class JobProject:
             named=sorted(outside, key=lambda text: (text not in said.paths.whole, text))[:_MOST_NAMED],
             words=sorted({word[0] for text in said.literals if (word := _WORD.match(text))})[:_MOST_NAMED],
             patience_s=PATIENCE_S,
+            leave=list(self.spec.leave),
         )
 
     def _would_be_moved(self, text: str) -> bool:
@@ -116,8 +119,8 @@ class JobProject:
         return is_data and not is_sent and not project.is_above(text, self._here) and os.path.exists(text)
 
     def _note_size(self) -> None:
-        entry, size = self.sent.largest()
-        if size > _NOTED_BYTES:
+        if largest := self.sent.largest_unasked(_NOTED_BYTES):
+            entry, size = largest
             console.note(
                 f"The job names {entry}, so its {naturalsize(size)} are sent. If the job only writes there, "
                 f"--no-send {entry} saves that time."

@@ -11,12 +11,13 @@ from pathlib import Path
 from filelock import BaseFileLock
 
 from ... import console, interrupts
-from ...backends import backend_class, orphans, remote
+from ...backends import Backend, backend_class, orphans, remote
 from ...backends import environment as instance_environment
 from ...backends.capabilities import StartsSweeps
 from ...capture.environment import hash_seeds, packages
 from ...capture.environment.preloads import preloads
-from ...capture.files import project, search, sync_source
+from ...capture.files import project, sync_source
+from ...capture.files.sent_files import SentFiles
 from ...capture.inputs.chunk_names import name_of
 from ...capture.inputs.payload import RESULT, Payload, portable_path
 from ...errors import OptionError, TrainerError
@@ -45,6 +46,17 @@ _EARLY_START_BYTES = 32 << 20
 """Inputs that take long enough to store for the launch to begin first."""
 
 
+def _check_leave(backend: Backend, claim: str | None) -> None:
+    spec, layout = backend.spec, backend.layout
+    if not spec.leave or not backend.is_remote or layout.has_project:
+        return
+    if not (claim or layout.is_on_users_disk):
+        way = "Give --storage CLAIM" if "storage" in backend_class(spec.backend).honours else "Write to a --data mount"
+        raise OptionError(f"--leave needs a disk that outlasts the job, and this job has none. {way}, or drop --leave.")
+    if spec.backend == "ssh" and spec.extra["host"][1:]:
+        raise OptionError("--leave would give each of the job's hosts other files. Use one --host, or drop --leave.")
+
+
 class Submission:
     """Make one, which checks the options before anything is pickled; `take` some work; then `start`."""
 
@@ -52,6 +64,8 @@ class Submission:
     """Whether the work may run in a session. If not, a session that the config makes the default is ignored."""
     waits_for_upload = True
     """Outside a kernel, where the process may end at once."""
+    claim: str | None = None
+    """The job's `--storage`, or its session's."""
 
     def __init__(
         self,
@@ -64,6 +78,8 @@ class Submission:
         if spec.session and not self.takes_session:
             spec = replace(spec, session=None)
         notes = backend_for(spec).review(also_noted)
+        self.claim = self.claim or spec.storage
+        _check_leave(backend_for(spec), self.claim)
         self._code = sync_source.fetch(spec) if spec.sync_mode else None
         if self._code:
             spec, notes = self._code.spec, [*notes, *filter(None, [self._code.note])]
@@ -162,7 +178,7 @@ class Submission:
         return JobProject(self.payload, self.plan.command, self.spec)
 
     @cached_property
-    def sent_files(self) -> search.SentFiles:
+    def sent_files(self) -> SentFiles:
         sent, fetched = self._project.sent, self._code.files if self._code else {}
         sent.fetched = {name: path for name, path in fetched.items() if not is_excluded(name, self.spec.unsent)}
         return sent
@@ -171,7 +187,7 @@ class Submission:
         """Settle the root, which the backend's folders depend on, and refuse too many files."""
         self.spec, self.backend = self._project.spec, self._project.backend
         self.plan.working_dir, self.plan.remote = self._project.working_dir, asdict(self._remote())
-        self._project.describe_in(self.plan)
+        self._project.describe_in(self.plan, self.claim)
         self.sent_files.check_size()
         self._listing = self._project.listing() if self.payload else None
         for warning in self._project.warnings():
@@ -366,6 +382,9 @@ class Submission:
             return 0
         if self._listing and any(self._listing.folders.values()):
             save(folder.listing, self._listing)
-        size = self.sent_files.write(folder.sent_files)
+        with console.progress_of("Reading files") as progress:
+            size = self.sent_files.write(folder.sent_files, folder.packs, progress)
         home_size.count(folder.sent_files)
+        if folder.packs.exists():
+            home.cache().trim(self.spec.store_size)
         return size

@@ -19,14 +19,14 @@ class Cache:
     def __init__(self, folder: Path | str | None = None) -> None:
         self._folder = Path(folder) if folder else None
 
-    def lend(self, digest: str, size: int, target: Path) -> bool:
+    def lend(self, digest: str, size: int, target: Path | str) -> bool:
         """Put those bytes at `target`, if they are here."""
         if not self._folder:
             return False
         try:
-            source = self._folder / digest
-            if source.stat().st_size != size:  # Cut short by a power failure.
-                source.unlink()
+            source = f"{self._folder}/{digest}"
+            if os.stat(source).st_size != size:  # Cut short by a power failure.
+                os.unlink(source)
                 return False
             os.link(source, target)
             os.utime(source)

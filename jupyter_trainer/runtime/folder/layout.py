@@ -29,6 +29,8 @@ class Layout:
     results = Entry("results")
     error = Entry("error")
     data = Entry("data")
+    packs = Entry("packs")
+    """The chunks of the archives of files."""
     sent_files = Entry("sent.zip")
     listing = Entry("listing.json")
     fetched_files = Entry("fetched")
@@ -49,6 +51,20 @@ class Layout:
 
     def __init__(self, path: Path) -> None:
         self.path = path
+
+    def returned_by(self, node: int) -> Path:
+        """Give the archive of the files that a node has written."""
+        return self.path / f"returned-{node}.zip" if node else self.returned_files
+
+    @property
+    def returned_archives(self) -> dict[int, Path]:
+        """Those that exist, by node."""
+        nodes = sorted(int(path.stem.partition("-")[2] or 0) for path in self.path.glob("returned*.zip"))
+        return {node: self.returned_by(node) for node in nodes}
+
+    @property
+    def has_chunks(self) -> bool:
+        return self.data.exists() or self.packs.exists()
 
     @property
     def is_arriving(self) -> bool:

@@ -4,12 +4,7 @@ A listing names folders by their path from the root, with "/" between the parts.
 """
 
 import re
-import zipfile
-from contextlib import suppress
 from dataclasses import dataclass, field
-from pathlib import Path
-
-from .layout import from_json
 
 Entry = list[int] | str
 """A file's size, date in nanoseconds and mode; `FOLDER`; or the target of a link that stays in the root."""
@@ -52,9 +47,5 @@ class Changes:
     """The size and date of each file that it has asked for."""
     overwritten: list[str] = field(default_factory=list)
     """The files that it has written anew from their start, so that it had no need of them."""
-
-
-def changes_in(returned: Path) -> Changes:
-    with suppress(FileNotFoundError, KeyError), zipfile.ZipFile(returned) as archive:  # It has made none.
-        return from_json(archive.read(CHANGES), Changes)
-    return Changes()
+    left: dict[str, list[int]] = field(default_factory=dict)
+    """The size and date of each file that it has written, and that stays there for `--leave`."""

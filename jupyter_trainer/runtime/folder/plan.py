@@ -61,6 +61,12 @@ class Project:
     """The texts in its code that may begin the name of a file."""
     patience_s: float = 0
     """How long the job waits for a notebook, when it needs a file that it was not sent."""
+    leave: list[str] = field(default_factory=list)
+    """The patterns of the files that are to stay where the job runs."""
+    left_under: str = ""
+    """The project's folder among such files, if the job has a place for them."""
+    claim: str = ""
+    """The claim that is that place, unless it is a host."""
 
     def root_around(self, working_dir: Path) -> Path:
         return working_dir.parents[self.depth - 1] if self.depth else working_dir

@@ -1,6 +1,6 @@
 """Our folder in the user's home on a host. Nothing outside it is ever written or removed.
 
-`jobs/ID/` has `lead/` or a folder for each node, and `runtimes/`, `environments/` and `data/` are caches.
+`jobs/ID/` has `lead/` or a folder for each node, `left/` has the files of `--leave`, and the rest are caches.
 """
 
 import io
@@ -21,7 +21,8 @@ from ..processes import hold_lock
 from ..protocol import transfer
 from ..protocol.wire import Channel
 
-NAME = ".jupyter-trainer"
+NAME, LEFT = ".jupyter-trainer", "left"
+_CACHES = ("runtimes", "environments", "data", "data-trees")
 BASE = Path(os.path.expanduser("~"), NAME)
 
 
@@ -95,10 +96,10 @@ def tidy(older_than_s: float) -> bool:
         if any(BASE.glob("jobs/*")):
             return True
         limit = os.fstat(lock.fileno()).st_mtime - older_than_s if older_than_s else time.time() + 10**6
-        cached = [path for name in ("runtimes", "environments", "data") for path in BASE.glob(f"{name}/*")]
+        cached = [path for name in _CACHES for path in BASE.glob(f"{name}/*")]
         old = [path for path in cached if path.stat().st_mtime <= limit]
         for path in old:
             disk.remove_tree(path) if path.is_dir() else path.unlink()
-        if len(old) == len(cached):
+        if len(old) == len(cached) and not any(names for _, _, names in os.walk(BASE / LEFT)):
             disk.remove_tree(BASE)
         return len(old) < len(cached)

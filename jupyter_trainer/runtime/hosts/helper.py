@@ -13,8 +13,11 @@ from typing import Any
 
 from ...errors import TrainerError, last_line
 from ..folder import disk
+from ..folder.layout import from_fields
+from ..protocol import messages
 from ..protocol.connection import ChannelStream, Connection
 from ..protocol.wire import Channel
+from ..worker.files import left_files
 from . import folders, gpus, slurm, workers
 from .pipes import READY, Pipes
 
@@ -44,6 +47,9 @@ def _answer(runtime: bytes, channel: Channel) -> None:
                 return _relay(channel, _dial(request["job_id"], is_on_node=name != "connect"))
             if name == "stage":
                 return _stage(channel, runtime, **request)
+            if name == "left":
+                wanted = from_fields(channel.receive()[0], messages.GetLeft)
+                return left_files.send(wanted, folders.BASE / folders.LEFT, channel)
             answer = partial(folders.unpack, runtime) if name == "unpack" else _REQUESTS[name]
             reply = {"value": answer(**request)}
         except TrainerError as error:

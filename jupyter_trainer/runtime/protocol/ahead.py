@@ -46,7 +46,7 @@ class NewChunks:
             self._looked_at = time.monotonic()
             return False
         files = {name: [new[name].st_size] for name in oldest}
-        self.bytes_sent += sync.send(channel, self._folder, files, goes_on=goes_on, digests={}, is_ahead=True)
+        self.bytes_sent += sync.send(channel, self._folder, files, goes_on=goes_on, is_ahead=True)
         if goes_on():
             self._done.update(oldest)
         return True

@@ -172,6 +172,14 @@ class GetWritten(Typed, kind="written"):
 
 
 @dataclass
+class GetLeft(Typed, kind="left"):
+    """Answered with a sync of those files that `--leave` has kept. Their names go by that `folder` among them."""
+
+    folder: str
+    names: list[str]
+
+
+@dataclass
 class GetCell(Typed, kind="cell"):
     """Answered with the cell's source as the body."""
 
@@ -205,14 +213,14 @@ class OfferFiles(Typed, kind="files"):
 
 @dataclass
 class GetEntries(Typed, kind="entries"):
-    """Answered with that folder's part of a listing as the body, or with a `problem`."""
+    """Answered with a listing of that folder and some near it as the body, or with a `problem`."""
 
     folder: str
 
 
 @dataclass
 class GetFiles(Typed, kind="fetch"):
-    """Answered with a sync of those files of the project, or with a `problem`."""
+    """Answered with archives of those files of the project, or with a `problem`."""
 
     names: list[str]
 
@@ -329,6 +337,11 @@ class Leave(Typed, kind="leave"):
 @dataclass
 class Member(Typed, kind="member"):
     """This worker will take part in each `Enter` and `Save` that it is sent, and answer when it is free again."""
+
+
+@dataclass
+class PutWritten(Typed, kind="node's files"):
+    """A transfer follows, of the archive of the files that a node has written."""
 
 
 @dataclass

@@ -1,49 +1,46 @@
 """Asking for the project's files while a job runs: a node asks its lead, and the lead asks the notebook."""
 
-import hashlib
 import json
-import os
-from collections.abc import Callable
-from contextlib import suppress
 from pathlib import Path
 
 from ...errors import TrainerError
+from ..folder.cache import Cache
+from ..folder.layout import Layout
 from ..folder.listings import Entries
-from . import messages, sync
+from ..folder.members import Archive
+from . import messages, transfer
 from .wire import Channel, Message
 
 
-def ask_entries(channel: Channel, folder: str) -> Entries:
+def ask_entries(channel: Channel, folder: str) -> dict[str, Entries]:
+    """Returns those of that folder, and of some near it."""
     channel.send(messages.GetEntries(folder).encode())
     return dict(json.loads(_answer_on(channel)[1]))
 
 
-def send_entries(channel: Channel, entries: Entries) -> None:
-    channel.send({}, json.dumps(entries).encode())
+def send_entries(channel: Channel, folders: dict[str, Entries]) -> None:
+    channel.send({}, json.dumps(folders).encode())
 
 
-def ask_files(channel: Channel, names: list[str], store: Path) -> None:
-    """Put those files in the `store` under their names, with their dates, as far as the other side has them."""
+def ask_files(channel: Channel, names: list[str], folder: Path, cache: Cache) -> list[bytes]:
+    """Get archives with those files, as far as the other side has them. Their chunks arrive in the `folder`."""
     channel.send(messages.GetFiles(names).encode())
-    offered: sync.Files = _answer_on(channel)[0]["files"]
-    if not offered.keys() <= set(names):
-        raise ConnectionError("the other side offered a file that was not asked for")
-    # After a cut, a file goes on from where it was only if it has not changed since.
-    keys = {name: hashlib.sha256(ascii([name, facts]).encode()).hexdigest() for name, facts in offered.items()}
-    partials = {name: store / f".{key}.arriving" for name, key in keys.items()}
-    for name in sync.receive(channel, offered, partials):
-        os.utime(partials[name], ns=(offered[name][1],) * 2)
-        (store / name).parent.mkdir(parents=True, exist_ok=True)
-        partials[name].replace(store / name)
+    about, _ = _answer_on(channel)
+    archives = [channel.receive()[1] for _ in range(about["archives"])]
+    if about["has_chunks"]:
+        folder.mkdir(exist_ok=True)
+        transfer.receive(channel, folder, cache)
+    return archives
 
 
-def send_files(channel: Channel, root: Path, names: list[str], may_send: Callable[[str], bool]) -> None:
-    offered: sync.Files = {}
-    for name in filter(may_send, names):
-        with suppress(OSError):  # The other side says that it is missing.
-            facts = (root / name).stat()
-            offered[name] = [facts.st_size, facts.st_mtime_ns]
-    sync.send(channel, root, offered)
+def send_files(channel: Channel, archives: list[bytes], folder: Path) -> None:
+    """Send archives whose chunks are in the `folder`."""
+    chunks = {f"packs/{name}" for each in archives for name in Archive(each, Layout(folder).packs).chunks}
+    channel.send({"archives": len(archives), "has_chunks": bool(chunks)})
+    for each in archives:
+        channel.send({}, each)
+    if chunks:
+        transfer.send(channel, folder, only=chunks)
 
 
 def _answer_on(channel: Channel) -> tuple[Message, bytes]:

@@ -38,8 +38,9 @@ def send(
     wanted: dict[str, int] = channel.receive()[0]["from"]
     if not all(files.get(name) for name in wanted):
         raise ConnectionError("the other side asked for a file that was not offered")
-    total, sent, sender = sum(facts[0] for facts in files.values() if facts), 0, PieceSender(channel)
-    there = total - sum(files[name][0] - start for name, start in wanted.items())
+    total, sent, sender = sum(files[name][0] - start for name, start in wanted.items()), 0, PieceSender(channel)
+    if total:
+        progress(0, total)
     for name, start in wanted.items():
         for piece in _pieces(root / name, start, files[name]):
             if not goes_on():
@@ -47,7 +48,7 @@ def send(
                 return sent
             sender.send(piece)
             sent += len(piece)
-            progress(there + sent, total)
+            progress(sent, total)
     return sent
 
 

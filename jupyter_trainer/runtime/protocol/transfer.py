@@ -1,9 +1,9 @@
 """Syncs a job's payload and its results. They are written once, and their chunks are named by their contents."""
 
-import hashlib
 import io
+import os
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from contextlib import suppress
 from pathlib import Path
 
@@ -15,66 +15,67 @@ from .wire import Channel, Message
 
 _RESULTS, _SMALL_BYTES = ("error", "returned.zip", "results"), 256 << 10
 _DIGEST = "[0-9a-f]{64}"
-_NAME = re.compile(rf"(plan|listing)\.json|cell\.py|inputs|results|error|sent\.zip|returned\.zip|data/{_DIGEST}")
+_CHUNK = re.compile(f"(data|packs)/{_DIGEST}")
+_NAME = re.compile(rf"{_CHUNK.pattern}|(plan|listing)\.json|cell\.py|inputs|results|error|(sent|returned(-\d+)?)\.zip")
 
 
 def is_chunk(name: str) -> bool:
-    return name.startswith("data/") and bool(_NAME.fullmatch(name))
+    return bool(_CHUNK.fullmatch(name))
 
 
-def listing(folder: Path) -> dict[str, int]:
-    """List the size of each file that may travel. All of them are written once, whole."""
-    paths = {path.relative_to(folder).as_posix(): path for path in (*folder.glob("*"), *folder.glob("data/*"))}
-    # Results come last, so that they are never there without their chunks.
-    names = sorted(filter(_NAME.fullmatch, paths), key=lambda name: name == "results")
-    return {name: paths[name].stat().st_size for name in names}
+def _is_of_a_variable(name: str) -> bool:
+    return name.startswith("data/")
 
 
-def send(channel: Channel, folder: Path, progress: Progress = unreported, *, is_cached: bool = False) -> int:
-    """Offer the folder's files to a `receive` on the other side. Returns the bytes sent, once they are stored.
+def names_in(folder: Path) -> list[str]:
+    """Name the files that may travel. All of them are written once, whole."""
+    names: list[str] = []
+    # Chunks come first, and results last, so that nothing is ever there without its chunks.
+    for inner in ("packs/", "data/", ""):
+        with suppress(FileNotFoundError):  # It has no such chunks.
+            names += filter(_NAME.fullmatch, map(inner.__add__, os.listdir(folder / inner)))
+    return sorted(names, key="results".__eq__)
 
-    If that side `is_cached`, it may know the files of the working folder from an earlier job, as it does chunks.
-    """
-    offered = _in_order_of_loading(folder, listing(folder))
-    digests = {"sent.zip": _digest_of(folder / "sent.zip")} if is_cached and "sent.zip" in offered else {}
-    size = sync.send(channel, folder, {name: [size] for name, size in offered.items()}, progress, digests=digests)
+
+def listing(folder: Path, names: Iterable[str] | None = None) -> dict[str, int]:
+    """List the size of each of those files, or of all that may travel."""
+    return {name: os.stat(f"{folder}/{name}").st_size for name in (names_in(folder) if names is None else names)}
+
+
+def send(channel: Channel, folder: Path, progress: Progress = unreported, only: Iterable[str] | None = None) -> int:
+    """Offer the folder's files to a `receive` on the other side. Returns the bytes sent, once they are stored."""
+    offered = _in_order_of_loading(folder, listing(folder, only))
+    size = sync.send(channel, folder, {name: [size] for name, size in offered.items()}, progress)
     channel.receive()
     return size
 
 
 def _in_order_of_loading(folder: Path, sizes: dict[str, int]) -> dict[str, int]:
-    """Put the chunks after the inputs, in the order that those name them, so a rank can load each as it comes."""
+    """Put the inputs' chunks last, in the order that those name them, so a rank can load each as it comes."""
     if "results" in sizes or "inputs" not in sizes:
         return sizes
     named = (f"data/{name}" for name in re.findall(_DIGEST, (folder / "inputs").read_text("latin-1")))
-    others = (name for name in sizes if not is_chunk(name))
+    others = (name for name in sizes if not _is_of_a_variable(name))
     return {name: sizes[name] for name in (*others, *named, *sizes) if name in sizes}
 
 
 def send_results(channel: Channel, folder: Path) -> None:
     """Send the small files that a job has made without being asked, as asking takes two round trips."""
-    offered = listing(folder)
-    small = {name: offered[name] for name in _RESULTS if offered.get(name, _SMALL_BYTES) < _SMALL_BYTES}
-    channel.send({"files": list(offered), "sizes": small}, b"".join((folder / name).read_bytes() for name in small))
+    offered = names_in(folder)
+    sizes = listing(folder, (name for name in _RESULTS if name in offered))
+    small = {name: size for name, size in sizes.items() if size < _SMALL_BYTES}
+    channel.send({"files": offered, "sizes": small}, b"".join((folder / name).read_bytes() for name in small))
 
 
 def take_results(message: Message, body: bytes, folder: Path) -> bool:
     """Store what `send_results` has sent, if that is all that the folder lacks. Otherwise a transfer must follow."""
     sizes = {name: message["sizes"][name] for name in _RESULTS if name in message["sizes"]}
-    if not set(message["files"]) <= sizes.keys() | listing(folder).keys():
+    if not set(message["files"]) <= sizes.keys() | names_in(folder):
         return False
     contents = io.BytesIO(body)
     for name, size in sizes.items():
         write_atomically(folder / name, contents.read(size))
     return True
-
-
-def _digest_of(path: Path) -> str:
-    checksum = hashlib.sha256()
-    with path.open("rb") as file:
-        while piece := file.read(1 << 20):
-            checksum.update(piece)
-    return checksum.hexdigest()
 
 
 def receive(
@@ -84,7 +85,10 @@ def receive(
     progress: Progress = unreported,
     on_lacking_only_chunks: Callable[[], None] = lambda: None,
 ) -> None:
-    """Take those of the offered files that neither the folder nor the cache has."""
+    """Take those of the offered files that neither the folder nor the cache has.
+
+    `on_lacking_only_chunks` is called when all is here but chunks of variables.
+    """
     offer, _ = receive_past_chunks(channel, folder, cache, progress)
     if not _take_offer(channel, folder, offer, cache, progress, on_lacking_only_chunks):
         raise ConnectionError("the other side broke off its transfer")
@@ -111,17 +115,18 @@ def _take_offer(
 ) -> bool:
     """Returns False if the other side has ended the offer early."""
     offered: sync.Files = offer["files"]
-    digests = {name: name[5:] for name in offered if is_chunk(name)} | offer["digests"]
-    if not all(map(_NAME.fullmatch, offered)) or not all(re.fullmatch(_DIGEST, each) for each in digests.values()):
+    if not all(map(_NAME.fullmatch, offered)):
         raise ConnectionError("the other side offered a file that is no part of a job")
-    if digests:
-        (folder / "data").mkdir(exist_ok=True)
+    digests = {name: name.partition("/")[2] for name in offered if "/" in name}
+    for inner in {name.partition("/")[0] for name in digests}:
+        (folder / inner).mkdir(exist_ok=True)
+    present = set(names_in(folder))
     partials = {
         name: folder / f"{name}.arriving"
         for name, (size,) in offered.items()
-        if not (folder / name).exists() and not (name in digests and cache.lend(digests[name], size, folder / name))
+        if name not in present and not (name in digests and cache.lend(digests[name], size, f"{folder}/{name}"))
     }
-    chunks = set(filter(is_chunk, partials))
+    chunks = set(filter(_is_of_a_variable, partials))
     others = partials.keys() - chunks
     if chunks and not others:
         on_lacking_only_chunks()

@@ -48,6 +48,8 @@ class WorkerArgs:
     for another attempt the worker leaves, as the whole job is queued again."""
     lasting_environments: str | None = None
     """The start of a path on a volume that outlives the instance. If it can, that takes the place of `environments`."""
+    left: str | None = None
+    """The folder of the files that `--leave` keeps."""
 
     def settle(self) -> None:
         """Fix what depends on the environment and the working folder, before either changes."""

@@ -86,7 +86,7 @@ class HolderLink:
 
 def _files_of(layout: Layout) -> Iterator[Path]:
     """Yield all that a notebook can ask a worker for, but for checkpoints."""
-    yield from (layout.path / name for name in transfer.listing(layout.path))
+    yield from (layout.path / name for name in transfer.names_in(layout.path))
     yield from (layout.logdir / name for name in event_files.sizes(layout.logdir))
     yield from (path for path in (layout.journal, layout.status, layout.delivered) if path.exists())
 

@@ -45,7 +45,8 @@ class Job:
         self._tunnels: set[Channel] = set()
         self._tree, self._switchboard = payload_tree.Tree(task.layout.path), Switchboard(self._lead.order_one)
         patience_s, lead = from_fields(task.plan.project or {}, Project).patience_s, self._lead
-        self._files = FromNotebook(task.layout.fetched_files, patience_s, lead.post, lead.announce, task.plan.nodes)
+        self._files = FromNotebook(task.layout, self._cache, patience_s, lead.post, lead.announce)
+        self._taking_files = threading.Lock()
         self._node: Node | None = None
         self._new_chunks: ahead.NewChunks | None = None
 
@@ -91,7 +92,7 @@ class Job:
                 nodes = [] if self.is_restarting else list(self._nodes)
             for node in nodes:
                 _dismiss(node)
-        if self._layout.data.exists():
+        if self._layout.has_chunks or self._layout.fetched_files.exists():
             self._cache.trim(self.task.plan.store_bytes)
 
     def tell(self, event: messages.Typed) -> None:
@@ -200,6 +201,8 @@ class Job:
                 self._files.attend(channel)
             case messages.GetEntries() | messages.GetFiles():
                 self._files.pass_on(request, channel)
+            case messages.PutWritten():
+                self._take_written(channel)
             case messages.GetCheckpoints():
                 checkpoints.send(channel, layout.checkpoints)
             case messages.GetEventFiles():
@@ -251,6 +254,14 @@ class Job:
         self._lead.notify(messages.Delivered(node=0))  # Before a rank can go on, and have news of its own.
         self._layout.delivered.touch()
         self._note_change()
+
+    def _take_written(self, node: Channel) -> None:
+        """Take one node's files at a time, as several may have the same."""
+        try:
+            with self._taking_files:
+                transfer.receive(node, self._layout.path, self._cache)
+        except OSError as error:
+            raise ConnectionError(str(error)) from None  # That node reports it, whatever the cause.
 
     def _fetch_inputs(self, request: messages.FetchInputs, caller: Channel) -> None:
         def report(done: int, total: int) -> None:

@@ -169,7 +169,7 @@ class Lead:
 
     def _give_up_attempt(self) -> None:
         layout, node = self._layout, next(each.lost_node for each in self._endings if each.lost_node is not None)
-        for outdated in (layout.results, layout.returned_files):
+        for outdated in (layout.results, *layout.returned_archives.values()):
             outdated.unlink(missing_ok=True)
         self.state = State(attempt=self.state.attempt + 1, is_restarting=True, lead=self.state.lead)
         self._note(self._policy.announce(node or 0, self.state.attempt))

@@ -124,7 +124,7 @@ class OtherWorker:
         except OSError:  # The job has ended already.
             return True
         with ExitStack() as until_end:
-            files = FromLead(task.layout.fetched_files, partial(self._call, job))
+            files = FromLead(task.layout, Cache(task.args.cache), partial(self._call, job))
             node = Node(self._instance, task, emit, partial(self._fetch, job, task, until_end), files, self._address)
             self._turn = (node, until_end.enter_context(lead))
             try:

@@ -1,30 +1,32 @@
 """A node's copy of the project: the files that are sent there, and those that the job writes."""
 
+import heapq
 import json
 import os
 import shutil
-import zipfile
 from collections.abc import Callable
 from contextlib import suppress
-from dataclasses import asdict
-from functools import partial
 from pathlib import Path
 
 from ....errors import TrainerError
-from ...folder import archives, databases, disk
+from ...folder import archives, databases, disk, packing
+from ...folder.cache import Cache
 from ...folder.layout import Layout, load_if_there, save, write_atomically
 from ...folder.listings import CHANGES, Changes, Listing
+from ...folder.members import Archive
 from ...folder.plan import Plan, Project, Remote
 from ...processes import files_being_written
 from ...protocol import event_files
 from ...protocol.wire import Message
+from ...variables.store import Store
 from ..arguments import WorkerArgs
-from .sources import Source
+from . import unpacking
+from .left_files import LeftFiles
+from .site import Facts, Site
+from .sources import FromLead, Source
+from .spare_trees import SpareTrees
 from .stray_files import StrayFiles, written_under
 from .unsent import UnsentFiles
-
-Facts = dict[str, tuple[int, ...]]
-"""What `archives.scan` tells, by names that go by the working folder."""
 
 _MOST_HELD = 128
 _MOST_STRAY_BYTES = 10**9
@@ -33,104 +35,81 @@ _MOST_NAMES = 1000
 
 
 class ProjectCopy:
-    def __init__(self, layout: Layout, plan: Plan, args: WorkerArgs, work: Path) -> None:
-        self._layout, self._args, self._work = layout, args, work
+    """`source` has the files that were not sent."""
+
+    def __init__(self, layout: Layout, plan: Plan, args: WorkerArgs, work: Path, source: Source) -> None:
+        self._layout, self._plan, self._args, self._work, self._source = layout, plan, args, work, source
         self._remote, self._project = Remote(**plan.remote or {}), Project(**plan.project or {})
-        self._root = self._project.root_around(work)
-        # Volumes that the options do not name, such as a pod patch's, are the user's just as much.
-        points = [Path(point) for point in archives.mount_points() if Path(point).is_relative_to(self._root)]
-        self._mounts = [*self._remote.mounts, *(str(point) for point in points if not work.is_relative_to(point))]
-        around = [str(point) for point in points if point in work.parents]
-        self._mounts_above = [*self._mounts, *(each for each in around if each not in self._remote.disposable_mounts)]
+        self._site = Site(work, self._project, self._remote)
+        self._root, self._sent = self._site.root, Archive(layout.sent_files, layout.packs)
         self._before: Facts = {}
         self._held: list[int] = []
         self._given_checkpoints = dict(archives.scan(layout.checkpoints, is_lenient=True)) if args.node else {}
-        self._removed = plan.removed_files
-        self._excluded: list[Path] = []
-        """What the latest scan has passed over."""
         self.without_room: list[str] = []
         """The files that `pack` had to leave out, as the disk was full."""
         self._strays = StrayFiles(self._project, work, is_alone=plan.is_alone)
         self._first_scan = Path(args.folder, "as-sent.json")
-        self._may_retry, self._is_lasting = bool(plan.retries), bool(plan.session)
+        self._left = LeftFiles(Path(args.left), self._site) if args.left and self._project.left_under else None
+        self._trees: SpareTrees | None = None
+        self._is_packed = False
         self.unsent: UnsentFiles | None = None
         self._of_jobs_ahead = Path(plan.in_session.folder, "changes.json") if plan.session else None
         self._deleted_ahead: list[str] = []
         """What the session's jobs have deleted, and the notebook had not yet when it listed its files."""
 
-    def unpack(self) -> list[Message]:
-        """Unpack the files that were sent. Returns records for the journal."""
-        if self._may_retry and self._first_scan.exists():  # What earlier attempts have written comes back too.
+    def unpack(self, post: Callable[[Message], None]) -> list[Message]:
+        """Unpack the files that were sent, and get ready for questions about the others. Returns notes."""
+        listing, records = load_if_there(self._layout.listing, Listing), list[Message]()
+        is_retry = self._plan.retries and self._first_scan.exists()
+        if is_retry:  # What earlier attempts have written comes back too.
             self._before = {name: tuple(facts) for name, facts in json.loads(self._first_scan.read_bytes()).items()}
-            return []
-        self._remove_deleted()
-        kept = []
-        if self._layout.sent_files.exists():
-            with zipfile.ZipFile(self._layout.sent_files) as archive:
-                for member in archive.infolist():
-                    if not self._extract(archive, member) and not member.is_dir():
-                        kept.append(member.filename)
-        self._before = self._scan()
-        write_atomically(self._first_scan, json.dumps(self._before if self._may_retry else {}).encode())
-        self._hold_largest()
-        return [*_note("The working folder is mounted, so the job uses its own copies of {}.", kept), *self._missing()]
+        else:
+            text = "The working folder is mounted, so the job uses its own copies of {}."
+            records += [*_note(text, self._unpack_sent()), *self._missing()]
+        if self._left:
+            text = "The job has {} as --leave has kept it there, which is newer than the notebook's."
+            records += _note(text, self._left.give(listing or Listing(), self._before))
+        if not is_retry:
+            write_atomically(self._first_scan, json.dumps(self._before if self._plan.retries else {}).encode())
+            self._hold_largest()
+        if listing and not archives.is_mounted(self._work, self._site.mounts_above):
+            self._list_unsent(listing, post)
+        return records
 
-    def list_unsent(self, source: Source, post: Callable[[Message], None]) -> None:
-        """After `unpack`, get ready for questions about the other files. A mounted working folder has its own."""
-        listing = load_if_there(self._layout.listing, Listing)
-        if not listing or archives.is_mounted(self._work, self._mounts_above):
-            return
+    def _unpack_sent(self) -> list[str]:
+        """Returns the names of those that a mount has already."""
+        plan, site, packs = self._plan, self._site, self._sent.packs
+        unpacking.remove(site, plan.removed_files)
+        self._before = site.scan()
+        is_own = self._root.is_relative_to(os.path.realpath(self._args.folder)) and not any(self._before.values())
+        if packs and self._args.cache and is_own and not (plan.session or plan.retries or site.mounts_above):
+            folder, scratch = Path(f"{self._args.cache}-trees"), self._layout.path / "spare"
+            self._trees = SpareTrees(folder, plan.store_bytes // 4, scratch, site, self._sent)
+            self._before, packs = self._trees.take()
+        members = self._sent.members_of(packs)
+        kept = unpacking.unpack(site, self._layout, members, self._before, in_place=bool(plan.session))
+        if self._trees:
+            self._trees.note_unpacked(self._before)
+        return kept
+
+    def _list_unsent(self, listing: Listing, post: Callable[[Message], None]) -> None:
         if listing.is_early and self._of_jobs_ahead:
             self._deleted_ahead = (load_if_there(self._of_jobs_ahead, Changes) or Changes()).deleted
-        here = "/".join(self._work.relative_to(self._root).parts)
-        present = {os.path.normpath(os.path.join(here, name)) for name in (*self._before, *self._deleted_ahead)}
+        present, within = {*self._before, *(name.removesuffix("/") for name in self._deleted_ahead)}, self._site.within
         self.unsent = UnsentFiles(
             listing,
-            source,
+            self._source,
             self._root,
             self._work,
-            present=present,
-            mounts=self._mounts,
+            present={os.path.normpath(f"{within}/{name}") for name in present} if within else present,
+            mounts=self._site.mounts,
             notebooks_root=self._project.root,
             post=post,
         )
 
-    def _remove_deleted(self) -> None:
-        """Delete what the notebook has, innermost first. What is on a mount is the user's own, and stays."""
-        for name in sorted(self._removed, reverse=True):
-            path = Path(os.path.normpath(self._work / name))
-            mounts = self._mounts if path.is_relative_to(self._work) else self._mounts_above
-            if disk.is_inside(path.parent, self._root) and not archives.is_mounted(path, mounts):
-                with suppress(OSError):  # It is gone already, or is a folder with files that never came back.
-                    path.rmdir() if path.is_dir() and not path.is_symlink() else path.unlink()
-
-    def _extract(self, archive: zipfile.ZipFile, member: zipfile.ZipInfo) -> bool:
-        """False if a mount has that file already."""
-        target = archives.place_of(member.filename, self._work, self._layout)
-        mounts = self._mounts if target.is_relative_to(self._work) else self._mounts_above
-        if archives.is_mounted(target, mounts) and os.path.lexists(target):
-            return False
-        try:
-            if self._is_lasting and target.is_file() and not (archives.is_link(member) or target.is_symlink()):
-                archives.refill(archive, member, target)
-            elif not archives.is_link(member):
-                archives.extract(archive, member, target)
-            elif target.is_symlink() or not target.is_dir():
-                text = os.fsdecode(archive.read(member))
-                archives.make_link(target, archives.rebased(text, self._project.root, str(self._root)) or text)
-        except PermissionError:
-            if self._remote.may_move or target.is_relative_to(self._work):
-                raise
-            raise TrainerError(
-                f"{member.filename} cannot be put at {target}, as the job may not write there. "
-                "Drop --working-dir, or give --root . to send only what is under the notebook's folder."
-            ) from None
-        return True
-
     def _hold_largest(self) -> None:
         """Keep files open, so that one that the job makes in the place of another cannot get the same inode."""
-        files = sorted(((facts[0], name) for name, facts in self._before.items() if facts), reverse=True)
-        for _, name in files[:_MOST_HELD]:
+        for name in heapq.nlargest(_MOST_HELD, self._before, key=self._before.__getitem__):
             with suppress(OSError):  # It is then taken to be changed in place.
                 self._held.append(os.open(self._work / name, os.O_RDONLY | os.O_NOFOLLOW))
 
@@ -147,65 +126,68 @@ class ProjectCopy:
         records += _note(absent, [path for path in missing if path not in inside])
         return [record | {"is_warning": True} for record in records]
 
-    def _scan(self) -> Facts:
-        if self._remote.has_project:
-            return {}
-        exclude, work, excluded = self._remote.exclude, self._work, list[Path]()
-        scan = partial(archives.scan, seen_from=work, with_links=True, excluded=excluded, is_lenient=True)
-        found = dict(scan(work, exclude, self._mounts))
-        if self._project.depth:
-            # An image may have the project too, with its history and its packages.
-            skipped = [*self._mounts_above, str(work), str(self._root / ".git"), str(self._root / ".venv")]
-            found |= scan(self._root, exclude, skipped)
-        self._excluded = excluded
-        return found
-
     def _account(self) -> tuple[Facts, set[str]]:
         return self.unsent.account() if self.unsent else ({}, set())
 
-    def written_so_far(self) -> dict[str, list[int]]:
-        """Give the size and date of each file that the running job has written."""
-        now = self._scan()
-        before = self._before | self._account()[0]
-        return {name: list(facts[:2]) for name, facts in now.items() if facts and facts != before.get(name)}
+    def _written(self, before: Facts, now: Facts) -> list[str]:
+        written = [name for name, facts in now.items() if facts != before.get(name)]
+        return self._left.among(written) if self._left else written
+
+    def _links_among(self, names: list[str]) -> dict[str, str]:
+        """Find the links, each with its target as the notebook is to have it."""
+        paths = {name: path for name in names if os.path.islink(path := self._site.path_of(name))}
+        links = {
+            name: os.readlink(path) for name, path in paths.items() if not (self._left and self._left.is_behind(path))
+        }
+        root = self._project.root or str(self._root)
+        return {f"work/{name}": archives.rebased(text, str(self._root), root) or text for name, text in links.items()}
+
+    def written_so_far(self) -> dict[str, list[int]] | None:
+        """Give the size and date of each file that the running job has written, or None if it has ended."""
+        now = self._site.scan()
+        written = self._written(self._before | self._account()[0], now)
+        return None if self._is_packed else {name: list(now[name][:2]) for name in written if now.get(name)}
 
     def pack_some(self, names: list[str], archive: Path) -> list[str]:
         """Pack those of the files that the running job has written. Returns the names of those that it has open."""
-        (made, dropped), busy = self._account(), files_being_written()
-        paths = {name: self._work / name for name in sorted(self.written_so_far().keys() & names)}
-        links = {f"work/{name}": self._in_notebook(os.readlink(at)) for name, at in paths.items() if at.is_symlink()}
-        members = [(f"work/{name}", path) for name, path in paths.items() if f"work/{name}" not in links]
+        (made, dropped), busy, links = self._account(), files_being_written(), self._links_among(names)
+        sources = [packing.source(f"work/{name}", self._work / name) for name in names if f"work/{name}" not in links]
         changes = Changes([], {name: list(facts[:2]) for name, facts in made.items()}, sorted(dropped))
-        archives.write(archive, members, links, texts={CHANGES: json.dumps(asdict(changes))})
-        return [name for name, path in paths.items() if os.path.realpath(path) in busy]
+        packing.write(archive, sources, links=links, texts={CHANGES: json.dumps(vars(changes))})
+        return [name for name in names if os.path.realpath(self._work / name) in busy]
 
     def pack(self) -> list[Message]:
-        """Pack the files that node 0 has written. Returns records for the journal, also about other nodes' files."""
+        """Pack the files that this node has written, for the lead. Returns records for the journal."""
         made, dropped = self._account()
-        self._before = self._before | made
-        now = self._scan_with_logs_folded()
-        written = [name for name in now if self._before.get(name) != now[name]]
-        links = {name: os.readlink(self._work / name) for name in written if os.path.islink(self._work / name)}
-        members = {f"work/{name}": self._work / name for name in written if name not in links}
+        before = self._before = self._before | made
+        now, excluded_places = self._scan_with_logs_folded()
+        written, about = self._written(before, now), self._about_results()
+        links, changes = self._links_among(written), self._changes(now, made, dropped)
+        written = [name for name in written if f"work/{name}" not in links]
+        if self._left:
+            of_values = {facts.get("name") for facts in about.get("files", {}).values()}
+            changes.left = self._left.keep(name for name in written if name not in of_values)
+            changes.overwritten += self._left.given.keys() & written
+        members = {f"work/{name}": self._site.path_of(name) for name in written if name not in changes.left}
         members |= self._changed_value_files() | self._logs()
-        if self._args.node:
-            return self._report_lost(members)
-        about = self._about_results()
-        members |= {f"kept/{name}": self._layout.kept_files / name for name in _kept_names(about)}
+        members |= {f"kept/{name}": str(self._layout.kept_files / name) for name in _kept_names(about)}
         strays, too_large, uncertain = self._find_strays(about)
-        members |= {f"outside{path}": path for path in strays}
-        links = {f"work/{name}": self._in_notebook(text) for name, text in links.items()}
-        replaced = {
-            f"work/{name}" for name in written if name in self._before and self._before[name][2:3] != now[name][2:3]
-        }
-        changes = self._changes(now, made, dropped)
-        texts = {CHANGES: json.dumps(asdict(changes))} if changes != Changes() else {}
+        members |= {f"outside{path}": str(path) for path in strays}
+        replaced = {f"work/{name}" for name in written if name in before and before[name][2:3] != now[name][2:3]}
+        texts = {CHANGES: json.dumps(vars(changes))} if changes != Changes() else {}
         left_out = self._write(members, links, replaced, texts) if members or links or texts else []
+        lost = self._hand_over(members)
+        if self._left:
+            self._left.forget({name.removeprefix("work/") for name in members.keys() - {*left_out, *lost}})
         since_ns = self._first_scan.stat().st_ctime_ns
         excluded = [
-            os.path.relpath(path, self._work) for each in self._excluded for path in written_under(each, since_ns)
+            os.path.relpath(path, self._work) for each in excluded_places for path in written_under(each, since_ns)
         ]
+        self._is_packed = True
+        if self._trees:
+            self._trees.put(now, excluded_places)
         return [
+            *_unreturned("node", lost),
             *_unreturned("unreadable", [name.removeprefix("work/") for name in left_out]),
             *_unreturned("outside", list(map(str, too_large))),
             *_note(
@@ -218,7 +200,7 @@ class ProjectCopy:
 
     def _changes(self, now: Facts, made: Facts, dropped: set[str]) -> Changes:
         deleted = []
-        for name in sorted(self._before.keys() | dropped):
+        for name in sorted({name for name, facts in self._before.items() if now.get(name) != facts} | dropped):
             was_folder = self._before.get(name) == ()
             # A scan also lacks what is in a folder that cannot be read.
             is_deleted = was_folder != (now[name] == ()) if name in now else _is_gone(self._work / name)
@@ -231,66 +213,74 @@ class ProjectCopy:
         return Changes(deleted, fetched, overwritten=sorted(dropped & now.keys()))
 
     def _write(
-        self, members: dict[str, Path], links: dict[str, str], replaced: set[str], texts: dict[str, str]
+        self, members: dict[str, str], links: dict[str, str], replaced: set[str], texts: dict[str, str]
     ) -> list[str]:
         """Write the archive, without the largest files if the disk is too small. Returns the unreadable names."""
-        archive = self._layout.returned_files
+        layout, cache = self._layout, Cache(self._args.cache)
+        archive, packer = layout.returned_by(self._args.node), packing.Packer(Store(layout.packs, cache))
+        sources = [packing.source(name, path) for name, path in members.items()]
         while True:
             try:
-                return archives.write(archive, members.items(), links, replaced, texts)
+                return packing.write(archive, sources, packer, links=links, replaced=replaced, texts=texts)
             except OSError as error:
-                if not disk.is_full(error) or not members:
+                if not disk.is_full(error) or not sources:
                     raise
-            sizes = {name: _size(path) for name, path in members.items()}
+            for name in packer.stored - self._sent.chunks - self._chunks_of_others():
+                (layout.packs / name).unlink(missing_ok=True)
+            cache.drop_unused()
+            sources.sort(key=lambda each: each.size)
+            size = sum(each.size for each in sources)
             # A quota does not show in the free space, so at least a tenth goes each time.
-            excess = max(sum(sizes.values()) - shutil.disk_usage(archive.parent).free, sum(sizes.values()) // 10)
-            for name in sorted(sizes, key=sizes.__getitem__, reverse=True):
-                self.without_room.append(name.removeprefix("work/"))
-                del members[name]
-                if (excess := excess - sizes[name]) <= 0:
-                    break
+            excess = max(size - shutil.disk_usage(layout.path).free, size // 10, 1)
+            while sources and excess > 0:
+                excess -= (largest := sources.pop()).size
+                self.without_room.append(largest.name.removeprefix("work/"))
+                del members[largest.name]
 
-    def _scan_with_logs_folded(self) -> Facts:
-        """Scan, after making each database one file."""
-        now = self._scan()
+    def _chunks_of_others(self) -> set[str]:
+        paths = self._layout.returned_archives.values()
+        return {name for path in paths for name in Archive(path, self._layout.packs).chunks}
+
+    def _hand_over(self, members: dict[str, str]) -> list[str]:
+        """Give this node's archive to the lead. Returns the names of its files if that has failed."""
+        archive = self._layout.returned_by(self._args.node)
+        try:
+            if isinstance(self._source, FromLead) and archive.exists():
+                self._source.hand_over(archive)
+        except TrainerError:
+            return [name for name, path in members.items() if os.path.isfile(path)]
+        return []
+
+    def _scan_with_logs_folded(self) -> tuple[Facts, list[Path]]:
+        """Scan, after making each database one file. Also returns what `--exclude` matches."""
+        now = self._site.scan(excluded := list[Path]())
         logs = [name for name in now if name.endswith(databases.LOG) and self._before.get(name) != now[name]]
         open_ones = [self._work / name.removesuffix(databases.LOG) for name in logs]
         for path in filter(databases.is_database, open_ones):
             databases.fold_log(path)
-        return self._scan() if logs else now
+        return self._site.scan() if logs else now, excluded
 
-    def _in_notebook(self, text: str) -> str:
-        return archives.rebased(text, str(self._root), self._project.root or str(self._root)) or text
-
-    def _changed_value_files(self) -> dict[str, Path]:
+    def _changed_value_files(self) -> dict[str, str]:
         """Compare their contents, as writing to a mapped file does not always change its time."""
-        changed: dict[str, Path] = {}
-        if self._project.writable:
-            with zipfile.ZipFile(self._layout.sent_files) as archive:
-                sent = {member.filename: member for member in archive.infolist()}
-            for name in map(self._project.value_files.__getitem__, self._project.writable):
-                path = archives.place_of(name, self._work, self._layout)
-                member = sent.get(name) or sent.get(os.path.relpath(os.path.realpath(path), self._work))
-                is_ours = os.path.isfile(path) and not archives.is_mounted(path, self._mounts)
-                if member and is_ours and not (os.access(path, os.R_OK) and archives.is_same(path, member)):
-                    changed[f"work/{member.filename}"] = path
+        changed = {}
+        for name in map(self._project.value_files.__getitem__, self._project.writable):
+            path, sent = archives.place_of(name, self._work, self._layout), self._sent.members
+            member = sent.get(name) or sent.get(os.path.relpath(os.path.realpath(path), self._work))
+            is_ours = os.path.isfile(path) and not archives.is_mounted(path, self._site.mounts)
+            if member and is_ours and not (os.access(path, os.R_OK) and member.is_at(path)):
+                changed[f"work/{member.name}"] = str(path)
         return changed
 
-    def _logs(self) -> dict[str, Path]:
+    def _logs(self) -> dict[str, str]:
         """Find the files in `this_job`'s folders that have not travelled yet."""
-        layout, given, found = self._layout, self._given_checkpoints, dict[str, Path]()
+        layout, given, found = self._layout, self._given_checkpoints, dict[str, str]()
         # The lead's checkpoints are mirrored, and another node has been given those that it began with.
         for folder in (layout.logdir, layout.checkpoints) if self._args.node else (layout.logdir,):
             files = archives.scan(folder, is_lenient=True)
-            found |= {f"{folder.name}/{name}": folder / name for name, facts in files if facts != given.get(name)}
+            found |= {f"{folder.name}/{name}": f"{folder}/{name}" for name, facts in files if facts != given.get(name)}
         for name in event_files.sizes(layout.logdir):  # They have travelled as they grew.
             found.pop(f"{layout.logdir.name}/{name}", None)
         return found
-
-    def _report_lost(self, members: dict[str, Path]) -> list[Message]:
-        lost = [name for name, path in members.items() if os.path.isfile(path) and not event_files.is_event_file(name)]
-        text = f"Only node 0's files come back; use --data for those of node {self._args.node}: {{}}."
-        return [*_note(text, [name.removeprefix("work/") for name in lost]), *_unreturned("node", lost)]
 
     def _about_results(self) -> Message:
         with suppress(FileNotFoundError), self._layout.results.open("rb") as results:  # A command has none.
@@ -299,7 +289,7 @@ class ProjectCopy:
 
     def _find_strays(self, about: Message) -> tuple[list[Path], list[Path], list[Path]]:
         """Find the new files outside the root: those to keep, those past the limit, and those that may be others'."""
-        if self._remote.has_project:
+        if self._remote.has_project or self._args.node:
             return [], [], []
         ours = [
             self._args.home,
@@ -308,6 +298,7 @@ class ProjectCopy:
             self._args.folder,
             self._args.environments,
             self._args.storage,
+            self._args.left,
         ]
         skipped = [*self._remote.mounts, *map(str, filter(None, ours)), *about.get("files", ())]
         home = os.path.expanduser("~")

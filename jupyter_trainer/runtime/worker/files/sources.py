@@ -9,8 +9,11 @@ from pathlib import Path
 from typing import TypeVar
 
 from ....errors import TrainerError
+from ...folder.cache import Cache
+from ...folder.layout import Layout
 from ...folder.listings import Entries
-from ...protocol import messages, project_files
+from ...folder.members import Archive, Member
+from ...protocol import messages, project_files, transfer
 from ...protocol.wire import Channel, Message
 
 Answer = TypeVar("Answer")
@@ -19,33 +22,46 @@ _QUIET_S = 5
 
 
 class Source(ABC):
-    """Files arrive in the folder `store`. If that `is_shared`, other nodes get them from there too."""
+    """`layout` is that of the job on this node."""
 
-    def __init__(self, store: Path, *, is_shared: bool = False) -> None:
-        self.store, self.is_shared, self._turn = store, is_shared, threading.Lock()
+    def __init__(self, layout: Layout, cache: Cache) -> None:
+        self._layout, self._arrivals, self._cache = layout, Layout(layout.fetched_files), cache
+        self._turn = threading.Lock()
+        self._arrived: dict[str, tuple[Member, bytes]] = {}
+        """Each file, with the archive that has it."""
 
     @abstractmethod
     def _talk(self, ask: Callable[[Channel], Answer]) -> Answer: ...
 
-    def entries(self, folder: str) -> Entries:
+    def entries(self, folder: str) -> dict[str, Entries]:
         with self._turn:
             return self._talk(partial(project_files.ask_entries, folder=folder))
 
-    def bring(self, names: list[str]) -> None:
-        """See to it that the store has those files, as far as the notebook has them."""
-
-        def lacking() -> list[str]:
-            return [name for name in names if not (self.store / name).exists()]
-
+    def bring(self, names: list[str]) -> list[Member]:
+        """Get those files, as far as the notebook has them."""
         with self._turn:
-            if lacking():
-                self._talk(lambda channel: project_files.ask_files(channel, lacking(), self.store))
+            if lacking := [name for name in names if name not in self._arrived]:
+                ask = partial(project_files.ask_files, names=lacking, folder=self._arrivals.path, cache=self._cache)
+                for archive in self._talk(ask):
+                    members = Archive(archive, self._arrivals.packs).members
+                    self._arrived |= {name: (member, archive) for name, member in members.items()}
+            return [self._arrived[name][0] for name in sorted(names) if name in self._arrived]
 
 
 class FromLead(Source):
-    def __init__(self, store: Path, call: Callable[[], Channel]) -> None:
-        super().__init__(store)
+    def __init__(self, layout: Layout, cache: Cache, call: Callable[[], Channel]) -> None:
+        super().__init__(layout, cache)
         self._call = call
+
+    def hand_over(self, archive: Path) -> None:
+        """Give the lead the archive of what this node has written."""
+        chunks = (f"packs/{name}" for name in Archive(archive, self._layout.packs).chunks)
+
+        def put(lead: Channel) -> None:
+            lead.send(messages.PutWritten().encode())
+            transfer.send(lead, self._layout.path, only=[*chunks, archive.name])
+
+        self._talk(put)
 
     def _talk(self, ask: Callable[[Channel], Answer]) -> Answer:
         try:
@@ -59,9 +75,14 @@ class FromNotebook(Source):
     """The lead's. It cannot dial out, so it says that it `is_waiting`, and the supervisor then offers a channel."""
 
     def __init__(
-        self, store: Path, patience_s: float, post: Callable[[Message], None], on_wait: Callable[[], None], nodes: int
+        self,
+        layout: Layout,
+        cache: Cache,
+        patience_s: float,
+        post: Callable[[Message], None],
+        on_wait: Callable[[], None],
     ) -> None:
-        super().__init__(store, is_shared=nodes > 1)
+        super().__init__(layout, cache)
         self._patience_s, self._post, self._on_wait = patience_s, post, on_wait
         self._changed = threading.Condition()
         self._line: Channel | None = None
@@ -85,10 +106,10 @@ class FromNotebook(Source):
         try:
             if isinstance(request, messages.GetEntries):
                 return project_files.send_entries(node, self.entries(request.folder))
-            self.bring(request.names)
+            archives = {self._arrived[member.name][1] for member in self.bring(request.names)}
         except TrainerError as error:
             return node.send({"problem": str(error)})
-        return project_files.send_files(node, self.store, request.names, lambda name: True)
+        return project_files.send_files(node, list(archives), self._arrivals.path)
 
     def _talk(self, ask: Callable[[Channel], Answer]) -> Answer:
         while True:

@@ -6,24 +6,22 @@ found a folder may go on to write there through a library that we do not see.
 
 import os
 import posixpath
-import shutil
 import threading
-from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
+from contextlib import suppress
+from functools import cache
 from pathlib import Path
 
 from ....errors import TrainerError
 from ...folder import archives
 from ...folder.listings import FOLDER, Entries, Entry, Listing, is_secret
+from ...folder.members import Member
 from ...protocol import messages
 from ...protocol.wire import Message
+from .neighbours import Neighbours
 from .sources import Source
 
 _MOST_LINKS = 40
-_MOST_NEIGHBOURS, _NEIGHBOUR_BYTES, _ALL_NEIGHBOURS_BYTES = 1000, 4 << 20, 32 << 20
-_MARKS_OF_A_MODEL = (".safetensors", "tokenizer.json")
-_OF_A_MODEL = (".safetensors", ".json", ".model", ".txt", ".jinja")
-"""Hugging Face's libraries read some of these in compiled code, after a `config.json` beside them."""
 
 
 class _NoFolderError(Exception):
@@ -53,8 +51,8 @@ class UnsentFiles:
         self._settled = present
         """For these, only the node's own disk counts."""
         self._changing, self._fetching = threading.Lock(), threading.Lock()
-        self._reads = Counter[str]()
-        """How many files have been fetched with each suffix."""
+        self._neighbours = Neighbours(self._listed, self._settled, lambda folder: work.is_relative_to(root / folder))
+        self._partial = f".{os.urandom(8).hex()}.partial"
         self._problems: set[str] = set()
         self._made: dict[str, tuple[int, ...]] = {}
         self._dropped: set[str] = set()
@@ -118,7 +116,8 @@ class UnsentFiles:
         if folder not in self._listed:
             parent, name = posixpath.split(folder)
             is_there = bool(folder) and not self._is_mounted(folder) and self._entries(parent).get(name) == FOLDER
-            self._listed.setdefault(folder, self._source.entries(folder) if is_there else {})
+            for each, entries in (self._source.entries(folder) if is_there else {folder: {}}).items():
+                self._listed.setdefault(each, {} if self._is_mounted(each) else entries)
         return self._listed[folder]
 
     def _is_mounted(self, name: str) -> bool:
@@ -194,27 +193,7 @@ class UnsentFiles:
 
     def _read(self, name: str) -> None:
         if self._entry(name):
-            self._fetch([name], self._neighbours(name))
-
-    def _neighbours(self, name: str) -> Iterator[str]:
-        """Name the files that are likely to be read next. None of them lies beside the notebook or above it."""
-        (folder, last), suffix = posixpath.split(name), posixpath.splitext(name)[1]
-        self._reads[suffix] += 1
-        is_data = not self._work.is_relative_to(self._path(folder))
-        entries = self._entries(folder)
-        is_model = (
-            is_data and last.endswith("config.json") and any(each.endswith(_MARKS_OF_A_MODEL) for each in entries)
-        )
-        is_series = is_data and self._reads[suffix] > 1 and suffix not in ("", ".py")
-        room, count = _ALL_NEIGHBOURS_BYTES, _MOST_NEIGHBOURS
-        for other, entry in entries.items():
-            if not entry or isinstance(entry, str) or (path := posixpath.join(folder, other)) in self._settled:
-                continue
-            if other == f"{last}-wal" or (is_model and other.endswith(_OF_A_MODEL)):
-                yield path
-            elif is_series and count and other.endswith(suffix) and entry[0] <= min(room, _NEIGHBOUR_BYTES):
-                room, count = room - entry[0], count - 1
-                yield path
+            self._fetch([name], self._neighbours.of(name))
 
     def _fetch(self, needed: list[str], neighbours: Iterable[str] = ()) -> None:
         if secret := next(filter(is_secret, needed), None):
@@ -222,29 +201,38 @@ class UnsentFiles:
         with self._fetching:
             if not (needed := list(filter(self._entry, needed))):  # Another process has asked for them too.
                 return
-            names = [*needed, *(each for each in neighbours if each not in needed and not is_secret(each))]
-            self._source.bring(names)
-            for name in names:
-                self._put_in_place(name)
+            names = dict.fromkeys([*needed, *(each for each in neighbours if not is_secret(each))])
+            files, is_reached = self._source.bring(list(names)), cache(self._is_reached)
+            for file in files:
+                if is_reached(posixpath.dirname(file.name)):
+                    self._put_in_place(file)
         if any(map(self._entry, needed)):
             raise TrainerError("the notebook cannot read it, or it has changed or gone there just now")
 
-    def _put_in_place(self, name: str) -> None:
-        arrived, path = self._source.store / name, self._path(name)
-        if not (entry := self._entry(name)) or isinstance(entry, str) or not arrived.exists():
-            return
-        partial = archives.partial_for(Path(path))
+    def _is_reached(self, folder: str) -> bool:
+        """Make a neighbour's folder, unless the job has put something else there."""
+        with suppress(_NoFolderError):
+            return self._reach(self._path(folder), follows=True, may_wait=True) == folder and os.path.isdir(
+                self._path(folder)
+            )
+        return False
+
+    def _put_in_place(self, file: Member) -> None:
+        name, path = file.name, self._path(file.name)
+        partial = f"{os.path.dirname(path)}/{self._partial}"
         try:
-            (shutil.copy2 if self._source.is_shared else shutil.move)(arrived, partial)
-            partial.chmod(entry[2] & 0o777 | 0o600)
-            as_sent = _facts_of(str(partial))
+            file.create(partial)
+            as_sent = _facts_of(partial)
             with self._changing:
                 if self._entry(name):  # Otherwise the job has written its own meanwhile.
-                    partial.replace(path)
+                    os.replace(partial, path)
                     self._made[name] = (*as_sent[:3], _facts_of(path)[3])
                     self._settled.add(name)
-        finally:
-            partial.unlink(missing_ok=True)
+                    return
+        except BaseException:
+            Path(partial).unlink(missing_ok=True)
+            raise
+        os.unlink(partial)
 
 
 def _facts_of(path: str) -> tuple[int, ...]:

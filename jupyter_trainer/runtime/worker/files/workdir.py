@@ -95,9 +95,8 @@ class Workdir:
     def receive(self, source: Source, post: Callable[[Message], None]) -> list[Message]:
         """Unpack the files that were sent. Returns records for the journal, as `gather` does."""
         self._fetch()
-        copy = ProjectCopy(self._layout, self._plan, self._args, Path(os.path.realpath(self._folder)))
-        records = copy.unpack()
-        copy.list_unsent(source, post)
+        copy = ProjectCopy(self._layout, self._plan, self._args, Path(os.path.realpath(self._folder)), source)
+        records = copy.unpack(post)
         self.copy = copy
         return records
 
