@@ -41,7 +41,7 @@ BACKENDS = {
     **dict.fromkeys(("docker", "texts", "eight_nodes", "container_packages"), "docker"),
     **dict.fromkeys(("kubernetes", "transfer", "far_cluster", "narrow_link", "tenfold_transfer"), "kubernetes"),
     **dict.fromkeys(("cluster_session", "cluster_packages", "image_folder", "large_project"), "kubernetes"),
-    **dict.fromkeys(("ssh_host", "ssh_session"), "ssh"),
+    **dict.fromkeys(("ssh_host", "ssh_session", "many_files", "ten_times_the_files"), "ssh"),
     "slurm": "slurm",
 }
 

@@ -110,7 +110,7 @@ def test_file_too_large_for_the_jobs_disk_costs_no_other(stack, kernel, folder, 
     small_disk(tmp_path / "scratch", stack)
     cell = kernel.attempt(
         f"%%train\nfor name, size in (('a', 1), ('huge', {DISK_MB * 700_000}), ('z', 1)):\n"
-        "    with open(name, 'wb') as file: file.write(bytes(size))\ndel file"
+        "    with open(name, 'wb') as file: file.write(__import__('os').urandom(size))\ndel file"
     )
     assert "no room for a copy of huge, so only the others come back" in cell.error[1]
     assert sorted(os.listdir(folder)) == ["a", "z"]

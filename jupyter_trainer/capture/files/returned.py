@@ -5,12 +5,14 @@ import json
 import os
 import shutil
 import zipfile
-from collections.abc import Iterable
-from contextlib import suppress
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
 from typing import Any
+
+from filelock import FileLock
 
 from ...jobs.folder import JobFolder
 from ...jobs.sessions import session_of
@@ -42,12 +44,12 @@ def bring_files(folder: JobFolder) -> Returned:
     made = written.by(folder)
     if made == Written():
         return Returned(warnings=list(left_behind.warnings(folder, ())))
-    writer = _Writer(folder, made)
-    # First, as a file may take the place of a folder, or differ from a deleted one only in case.
-    gone = writer.delete()
-    for member in made.members.values():
-        writer.bring(member)
-    outcome = writer.outcome()
+    with _writing(folder, made) as writer:
+        # First, as a file may take the place of a folder, or differ from a deleted one only in case.
+        gone = writer.delete()
+        for member in made.members.values():
+            writer.bring(member)
+        outcome = writer.outcome()
     outcome.deleted, outcome.left = gone.done, made.changes.left
     outcome.warnings += [*gone.warnings, *left_behind.warnings(folder, made.members)]
     outcome.warnings += (
@@ -60,12 +62,20 @@ def bring_files(folder: JobFolder) -> Returned:
 
 def bring_some(folder: JobFolder, made: Written, names: Iterable[str]) -> Returned:
     """Write only the project's files of those names, and delete nothing."""
-    writer, files = _Writer(folder, made), made.in_project
-    for name in sorted(files.keys() & names):
-        if (target := writer.bring(files[name])) and target.is_file():
-            writer.pulled_early[str(target)] = _stamp_of(target)
-    write_atomically(folder.pulled_early, json.dumps(writer.pulled_early).encode())
-    return writer.outcome()
+    files = made.in_project
+    with _writing(folder, made) as writer:
+        for name in sorted(files.keys() & names):
+            if (target := writer.bring(files[name])) and target.is_file():
+                writer.pulled_early[str(target)] = _stamp_of(target)
+        write_atomically(folder.pulled_early, json.dumps(writer.pulled_early).encode())
+        return writer.outcome()
+
+
+@contextmanager
+def _writing(folder: JobFolder, made: Written) -> Iterator["_Writer"]:
+    """A cell, a command and Jupyter's server may all be bringing the job's files, so they take turns."""
+    with FileLock(folder.path / "files.lock"):
+        yield _Writer(folder, made)
 
 
 def folder_of(job: JobFolder) -> Path:

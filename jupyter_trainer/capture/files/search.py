@@ -105,7 +105,7 @@ class FileSearch:
                 if path.is_dir() and not path.is_relative_to(found.root):
                     raise TrainerError(
                         f'"{variable}" stands on the folder {path}, which is outside the project\'s, {found.root}. '
-                        f"Move it into the project, or mount it with --data SOURCE:{path}."
+                        f"Move it into the project, give a --root that holds it, or mount it with --data SOURCE:{path}."
                     )
                 if path.is_file():
                     name = found.name_of(path) if path.is_relative_to(found.root) else archives.name_apart(text)

@@ -33,6 +33,7 @@ from ...runtime.folder.layout import save
 from ...runtime.folder.listings import Listing
 from ...runtime.folder.plan import Plan, Remote
 from ...runtime.folder.state import State
+from ...runtime.variables.bulk import without_collecting
 from ...runtime.variables.store import Store
 from ...version import __version__
 from ...workers import choice, pools, supervision
@@ -183,6 +184,7 @@ class Submission:
         sent.fetched = {name: path for name, path in fetched.items() if not is_excluded(name, self.spec.unsent)}
         return sent
 
+    @without_collecting()
     def _take_project(self) -> None:
         """Settle the root, which the backend's folders depend on, and refuse too many files."""
         self.spec, self.backend = self._project.spec, self._project.backend
@@ -377,6 +379,7 @@ class Submission:
         # For a local job, what the data store had already was not even written.
         return size if self.backend.is_remote else max(0, size - sum(store.borrowed.values()))
 
+    @without_collecting()
     def _write_files(self, folder: JobFolder) -> int:
         if not self.sends_files:
             return 0

@@ -5,6 +5,7 @@ import os
 import posixpath
 import re
 from collections.abc import Collection, Iterable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
 from fnmatch import translate
 from functools import cache
 from pathlib import Path, PurePath
@@ -107,7 +108,7 @@ def scan(
     and what never travels to `passed_over`: `__pycache__`, a socket, a folder that cannot be read.
     If it `is_lenient`, an entry that cannot be looked at raises no error, and is left for `write` to name.
     """
-    skipped, patterns = {*mounts, "/proc", "/sys", "/dev"}, list(exclude)
+    skipped, patterns = set(map(Path, (*mounts, "/proc", "/sys", "/dev"))), list(exclude)
     pending = [root] if root.is_dir() and not is_mounted(root, mounts) else []
     start = os.path.abspath(seen_from or root)
     others = [] if passed_over is None else passed_over
@@ -117,34 +118,43 @@ def scan(
         if not os.access(folder, os.R_OK | os.X_OK):
             others.append(folder)
             continue
-        for entry in _entries(folder, is_lenient):
-            relative = os.path.relpath(entry.path, start) if is_above else prefix + entry.name
-            if entry.path in skipped or entry.name == "__pycache__":
-                others.append(Path(entry.path))
-            elif patterns and is_excluded(relative, patterns):
-                if excluded is not None:
-                    excluded.append(Path(entry.path))
-            elif entry.is_file(follow_symlinks=False) or (with_links and entry.is_symlink()):
-                try:
-                    yield relative, scanned(entry.stat(follow_symlinks=False))
-                except OSError:
-                    if not is_lenient:
-                        raise
-                    yield relative, (0, 0, 0, 0)
-            elif entry.is_dir(follow_symlinks=False):
-                pending.append(Path(entry.path))
-                yield relative, ()
-            else:
-                others.append(Path(entry.path))
+        unwanted = {"__pycache__", *(each.name for each in skipped if each.parent == folder)}
+        with _entries(folder, is_lenient) as entries:
+            for entry in entries:
+                relative = os.path.relpath(folder / entry.name, start) if is_above else prefix + entry.name
+                if entry.name in unwanted:
+                    others.append(folder / entry.name)
+                elif patterns and is_excluded(relative, patterns):
+                    if excluded is not None:
+                        excluded.append(folder / entry.name)
+                elif entry.is_file(follow_symlinks=False) or (with_links and entry.is_symlink()):
+                    try:
+                        yield relative, scanned(entry.stat(follow_symlinks=False))
+                    except OSError:
+                        if not is_lenient:
+                            raise
+                        yield relative, (0, 0, 0, 0)
+                elif entry.is_dir(follow_symlinks=False):
+                    pending.append(folder / entry.name)
+                    yield relative, ()
+                else:
+                    others.append(folder / entry.name)
 
 
-def _entries(folder: Path, is_lenient: bool) -> list[os.DirEntry[str]]:
-    try:
-        return list(os.scandir(folder))
-    except OSError:
-        if not is_lenient:
-            raise
-        return []
+@contextmanager
+def _entries(folder: Path, is_lenient: bool) -> Iterator[list[os.DirEntry[str]]]:
+    """List a folder by its descriptor, where that can be done. A `stat` then need not follow the whole path."""
+    with ExitStack() as opened:
+        try:
+            handle = os.open(folder, os.O_RDONLY) if os.scandir in os.supports_fd else None
+            if handle is not None:
+                opened.callback(os.close, handle)
+            entries = list(os.scandir(folder) if handle is None else os.scandir(handle))
+        except OSError:
+            if not is_lenient:
+                raise
+            entries = []
+        yield entries
 
 
 def scanned(facts: os.stat_result) -> tuple[int, ...]:

@@ -14,6 +14,7 @@ import zlib
 from collections.abc import Callable, Container, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from functools import partial
+from operator import attrgetter
 from pathlib import Path
 from typing import IO, NamedTuple
 
@@ -43,7 +44,7 @@ class Source(NamedTuple):
 def source(name: str, path: str | Path, *, follows: bool = True) -> Source:
     """Describe what is at that path. If that cannot be looked at, its mode is 0, and `write` leaves it out."""
     try:
-        facts = os.stat(path, follow_symlinks=follows)
+        facts = os.stat(path) if follows else os.lstat(path)
     except OSError:
         return Source(name, str(path), 0, 0, 0, 0, 0)
     size = facts.st_size if stat.S_ISREG(facts.st_mode) else 0
@@ -99,7 +100,7 @@ def _contents_of(file: Source) -> bytes | None:
 
 def _in_packs(files: Iterable[Source]) -> Iterator[list[Source]]:
     pack, weight = list[Source](), 0
-    for file in sorted(files):
+    for file in sorted(files, key=attrgetter("name")):
         name, own = file.name, file.size + _BLOCK_BYTES
         if file.size >= _PACK_BYTES and pack:
             yield pack

@@ -10,6 +10,8 @@ from ...folder.listings import FOLDER, Entries
 _SMALL_BYTES = 4 << 20
 _FIRST_COUNT, _MOST_COUNT, _FIRST_BYTES, _MOST_BYTES = 1000, 20_000, 32 << 20, 256 << 20
 """A request grows with those before it, from the first of these to the most."""
+_WITHOUT_SUFFIX = 4
+"""Files without a suffix are less alike, so that many are read before others follow."""
 _FOLDERS_OF_A_SET = 3
 """Once the job has read in that many folders side by side, it is taken to read those beside them too."""
 _MARKS_OF_A_MODEL = (".safetensors", "tokenizer.json")
@@ -42,7 +44,7 @@ class Neighbours:
             yield from (path for path, _ in self._files_in(folder, _OF_A_MODEL))
         self._reads[suffix] += 1
         (begun := self._read_in[parent := posixpath.dirname(folder), suffix]).add(folder)
-        if self._reads[suffix] > 1 and suffix not in ("", ".py"):
+        if self._reads[suffix] > (1 if suffix else _WITHOUT_SUFFIX) and suffix != ".py":
             is_set = len(begun) >= _FOLDERS_OF_A_SET and not self._holds_notebook(parent)
             beside = (
                 posixpath.join(parent, each) for each, entry in self._listed.get(parent, {}).items() if entry == FOLDER

@@ -18,6 +18,7 @@ from ...folder.plan import Plan, Project, Remote
 from ...processes import files_being_written
 from ...protocol import event_files
 from ...protocol.wire import Message
+from ...variables.bulk import without_collecting
 from ...variables.store import Store
 from ..arguments import WorkerArgs
 from . import unpacking
@@ -57,6 +58,7 @@ class ProjectCopy:
         self._deleted_ahead: list[str] = []
         """What the session's jobs have deleted, and the notebook had not yet when it listed its files."""
 
+    @without_collecting()
     def unpack(self, post: Callable[[Message], None]) -> list[Message]:
         """Unpack the files that were sent, and get ready for questions about the others. Returns notes."""
         listing, records = load_if_there(self._layout.listing, Listing), list[Message]()
@@ -129,9 +131,8 @@ class ProjectCopy:
     def _account(self) -> tuple[Facts, set[str]]:
         return self.unsent.account() if self.unsent else ({}, set())
 
-    def _written(self, before: Facts, now: Facts) -> list[str]:
-        written = [name for name, facts in now.items() if facts != before.get(name)]
-        return self._left.among(written) if self._left else written
+    def _written(self, changed: list[str]) -> list[str]:
+        return self._left.among(changed) if self._left else changed
 
     def _links_among(self, names: list[str]) -> dict[str, str]:
         """Find the links, each with its target as the notebook is to have it."""
@@ -145,7 +146,7 @@ class ProjectCopy:
     def written_so_far(self) -> dict[str, list[int]] | None:
         """Give the size and date of each file that the running job has written, or None if it has ended."""
         now = self._site.scan()
-        written = self._written(self._before | self._account()[0], now)
+        written = self._written(_changed(self._before | self._account()[0], now))
         return None if self._is_packed else {name: list(now[name][:2]) for name in written if now.get(name)}
 
     def pack_some(self, names: list[str], archive: Path) -> list[str]:
@@ -156,13 +157,15 @@ class ProjectCopy:
         packing.write(archive, sources, links=links, texts={CHANGES: json.dumps(vars(changes))})
         return [name for name in names if os.path.realpath(self._work / name) in busy]
 
+    @without_collecting()
     def pack(self) -> list[Message]:
         """Pack the files that this node has written, for the lead. Returns records for the journal."""
         made, dropped = self._account()
         before = self._before = self._before | made
-        now, excluded_places = self._scan_with_logs_folded()
-        written, about = self._written(before, now), self._about_results()
-        links, changes = self._links_among(written), self._changes(now, made, dropped)
+        now, changed, excluded_places = self._scan_with_logs_folded()
+        touched = (before.keys() - now.keys()) | (before.keys() & changed)
+        written, about = self._written(changed), self._about_results()
+        links, changes = self._links_among(written), self._changes(now, touched, made, dropped)
         written = [name for name in written if f"work/{name}" not in links]
         if self._left:
             of_values = {facts.get("name") for facts in about.get("files", {}).values()}
@@ -185,7 +188,7 @@ class ProjectCopy:
         ]
         self._is_packed = True
         if self._trees:
-            self._trees.put(now, excluded_places)
+            self._trees.put(now, touched, excluded_places)
         return [
             *_unreturned("node", lost),
             *_unreturned("unreadable", [name.removeprefix("work/") for name in left_out]),
@@ -198,9 +201,9 @@ class ProjectCopy:
             *_note("The job wrote {}, which --exclude leaves behind. --no-send would bring it back.", sorted(excluded)),
         ]
 
-    def _changes(self, now: Facts, made: Facts, dropped: set[str]) -> Changes:
+    def _changes(self, now: Facts, touched: set[str], made: Facts, dropped: set[str]) -> Changes:
         deleted = []
-        for name in sorted({name for name, facts in self._before.items() if now.get(name) != facts} | dropped):
+        for name in sorted(touched | dropped):
             was_folder = self._before.get(name) == ()
             # A scan also lacks what is in a folder that cannot be read.
             is_deleted = was_folder != (now[name] == ()) if name in now else _is_gone(self._work / name)
@@ -251,14 +254,16 @@ class ProjectCopy:
             return [name for name, path in members.items() if os.path.isfile(path)]
         return []
 
-    def _scan_with_logs_folded(self) -> tuple[Facts, list[Path]]:
-        """Scan, after making each database one file. Also returns what `--exclude` matches."""
+    def _scan_with_logs_folded(self) -> tuple[Facts, list[str], list[Path]]:
+        """Scan, after making each database one file. Also returns what has changed, and what `--exclude` matches."""
         now = self._site.scan(excluded := list[Path]())
-        logs = [name for name in now if name.endswith(databases.LOG) and self._before.get(name) != now[name]]
-        open_ones = [self._work / name.removesuffix(databases.LOG) for name in logs]
+        changed = _changed(self._before, now)
+        open_ones = [self._work / name.removesuffix(databases.LOG) for name in changed if name.endswith(databases.LOG)]
         for path in filter(databases.is_database, open_ones):
             databases.fold_log(path)
-        return self._site.scan() if logs else now, excluded
+        if open_ones:
+            changed = _changed(self._before, now := self._site.scan())
+        return now, changed, excluded
 
     def _changed_value_files(self) -> dict[str, str]:
         """Compare their contents, as writing to a mapped file does not always change its time."""
@@ -312,6 +317,10 @@ class ProjectCopy:
             else:
                 too_large.append(path)
         return kept, too_large, uncertain
+
+
+def _changed(before: Facts, now: Facts) -> list[str]:
+    return [name for name, facts in now.items() if facts != before.get(name)]
 
 
 def _is_gone(path: Path) -> bool:

@@ -96,9 +96,12 @@ class SpareTrees:
             if all(each.size < _SMALL_BYTES and each.name in facts for each in members):
                 self._unpacked[key] = {each.name: facts[each.name] for each in members}
 
-    def put(self, now: Facts, excluded: list[Path]) -> None:
-        """Move the tree out of the job's folder, once the job is done with it. `now` is a scan, without `excluded`."""
-        intact = {key: had for key, had in self._unpacked.items() if had.items() <= now.items()}
+    def put(self, now: Facts, touched: set[str], excluded: list[Path]) -> None:
+        """Move the tree out of the job's folder, once the job is done with it.
+
+        `now` is a scan, which has passed over `excluded`. `touched` names what the job has changed or deleted.
+        """
+        intact = {key: had for key, had in self._unpacked.items() if had.keys().isdisjoint(touched)}
         # Each file takes a block at least.
         size = sum(sum(facts[0] + 4096 for facts in had.values() if facts) for had in intact.values())
         if sum(map(len, intact.values())) < _LEAST_FILES or size > self._most_bytes:
