@@ -21,6 +21,7 @@ from ..jobs import home
 from ..jobs.json_types import CardFacts
 from ..runtime.folder.state import State
 from ..workers import supervision
+from . import file_lists
 from .tables import elapsed
 from .views import JobView
 
@@ -78,6 +79,8 @@ class Card:
                 "stop": job.stop,
                 "pull": job.pull,
                 "tensorboard": lambda: {"port": job.tensorboard().port},
+                "files": lambda search: file_lists.page(job, search),
+                "fetch": lambda path: file_lists.fetch(job, path),
                 "continue": job.resume,
                 "debug": lambda: shared_session.facts_of(job),
                 "vscode": lambda: {"path": str(shared_session.add_to_vscode(job))},

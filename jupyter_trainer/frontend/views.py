@@ -4,10 +4,12 @@ import math
 import threading
 from collections import deque
 from contextlib import suppress
-from functools import lru_cache
+from functools import cached_property, lru_cache
 
+from ..backends import backend_of
 from ..client.job import Job
 from ..client.ports import tensorboards
+from ..errors import TrainerError
 from ..jobs import json_types
 from ..jobs.curves import MAX_LINES, Charts
 from ..jobs.log_window import LINES, LogWindow
@@ -47,6 +49,7 @@ class JobView:
                 hints.append(f"A chart has at most {MAX_LINES} lines. TensorBoard has the other ranks and runs.")
             return {
                 **summary,
+                "is_remote": self._is_remote,
                 "image": spec.image,
                 "bytes_sent": job.folder.record.bytes_sent,
                 "instances": [
@@ -64,6 +67,12 @@ class JobView:
                 "loads": self._loads.facts(),
                 "events": list(self._events),
             }
+
+    @cached_property
+    def _is_remote(self) -> bool:
+        with suppress(TrainerError):  # Its backend is not installed here, so its files cannot be asked for.
+            return backend_of(self.job.folder).is_remote
+        return False
 
     def charts(self) -> list[json_types.Chart]:
         with self._lock:

@@ -13,7 +13,7 @@ import traitlets
 from .. import console
 from ..errors import TrainerError
 
-Action = Callable[[], Any]
+Action = Callable[..., Any]
 
 
 @cache
@@ -48,7 +48,7 @@ class Widget(anywidget.AnyWidget):
         reply: dict[str, Any] = {"ticket": request["ticket"]}
         with self._acting, console.collected() as said:
             try:
-                reply["value"] = self._actions[request["action"]]()
+                reply["value"] = self._actions[request["action"]](*request.get("arguments", ()))
             except Exception as error:  # A click has no cell to raise in.
                 reply["error"] = str(error) if isinstance(error, TrainerError) else f"{type(error).__name__}: {error}"
         self.send(reply | {"said": said})

@@ -73,6 +73,7 @@ class Event(TypedDict):
 
 
 class Job(Summary):
+    is_remote: bool
     image: str | None
     bytes_sent: int
     instances: list[Instance]
@@ -93,6 +94,25 @@ class LogPage(TypedDict):
     matches: int
     later: NotRequired[int]
     next_until: NotRequired[int]
+
+
+class WrittenFile(TypedDict):
+    path: str
+    bytes: int
+    is_here: bool
+
+
+class FilePage(TypedDict):
+    """`total` also counts the files for which the page has no room."""
+
+    files: list[WrittenFile]
+    total: int
+
+
+class Fetched(TypedDict):
+    """It has `said` the notes and warnings that a cell would have shown."""
+
+    said: list[str]
 
 
 class Run(JobRef):

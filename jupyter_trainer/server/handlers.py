@@ -1,9 +1,10 @@
-"""The routes. Each needs Jupyter's login and its authorizer's leave, and takes only the names of jobs and sessions."""
+"""The routes. Each needs Jupyter's login and its authorizer's leave, and finds jobs and sessions only by name."""
 
 import asyncio
 import json
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from typing import Any
 
 from jupyter_server.auth.decorator import authorized
@@ -16,7 +17,7 @@ from ..client.debugging import shared_session
 from ..client.job import Job
 from ..client.registry import discover
 from ..errors import JobNotFoundError, OptionError, TrainerError
-from ..frontend import comparisons
+from ..frontend import comparisons, file_lists
 from ..frontend.views import JobView
 from ..runtime import limits
 from ..runtime.status import Status
@@ -26,12 +27,15 @@ from .job_index import JobIndex
 
 # Its own, so that a cluster that does not answer never holds up Jupyter's file browser.
 _workers = ThreadPoolExecutor(16, "jupyter-trainer")
+# Listing and fetching a job's files can take minutes, and must not hold up the other routes.
+_file_workers = ThreadPoolExecutor(8, "jupyter-trainer-files")
 _executes: Callable[[Callable[..., Any]], Callable[..., Any]] = authorized(action="execute")
 _reads: Callable[[Callable[..., Any]], Callable[..., Any]] = authorized(action="read")
 
 
 class _Handler(APIHandler):
     auth_resource = "jupyter_trainer"
+    workers = _workers
 
     def initialize(self, job_index: JobIndex) -> None:
         self.job_index = job_index
@@ -45,7 +49,7 @@ class _Handler(APIHandler):
                 return json.dumps(work() or {})
 
         try:
-            body = await asyncio.get_running_loop().run_in_executor(_workers, quietly)
+            body = await asyncio.get_running_loop().run_in_executor(self.workers, quietly)
         except TrainerError as error:
             is_missing, is_wrong = isinstance(error, JobNotFoundError), isinstance(error, OptionError)
             self.set_status(404 if is_missing else 400 if is_wrong else 409)
@@ -110,6 +114,28 @@ class Log(_Handler):
         if text and not (text.isascii() and text.isdigit() and len(text) < 16):
             raise OptionError("`until` needs the number of a line.")
         return int(text) if text else None
+
+
+class Files(_Handler):
+    workers = _file_workers
+
+    @authenticated
+    @authorized
+    async def get(self, name: str) -> None:
+        search = self.get_query_argument("search", "", False)
+        await self.reply(lambda: file_lists.page(self.view(name).job, search))
+
+    @authenticated
+    @authorized
+    async def post(self, name: str) -> None:
+        """Fetch the file that the body names. The job must have written it."""
+        await self.reply(lambda: file_lists.fetch(self.view(name).job, self._path()))
+
+    def _path(self) -> str:
+        with suppress(ValueError, TypeError, KeyError):  # The error below covers these.
+            if isinstance(path := json.loads(self.request.body)["path"], str) and path:
+                return path
+        raise OptionError("The body needs the `path` of a file that the job has written.")
 
 
 class Stop(_Handler):
@@ -198,6 +224,7 @@ ROUTES = {
     "discovery": Discovery,
     _JOB: OneJob,
     f"{_JOB}/log": Log,
+    f"{_JOB}/files": Files,
     f"{_JOB}/stop": Stop,
     f"{_JOB}/continue": Continue,
     f"{_JOB}/debug": Debug,

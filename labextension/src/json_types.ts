@@ -81,6 +81,7 @@ export type Job = {
   gpus: number;
   created: string;
   duration_s: number;
+  is_remote: boolean;
   image: string | null;
   bytes_sent: number;
   instances: Array<Instance>;
@@ -97,6 +98,23 @@ export type LogPage = {
   matches: number;
   later?: number;
   next_until?: number;
+};
+
+export type WrittenFile = {
+  path: string;
+  bytes: number;
+  is_here: boolean;
+};
+
+/** `total` also counts the files for which the page has no room. */
+export type FilePage = {
+  files: Array<WrittenFile>;
+  total: number;
+};
+
+/** It has `said` the notes and warnings that a cell would have shown. */
+export type Fetched = {
+  said: Array<string>;
 };
 
 export type Run = {

@@ -32,6 +32,7 @@ def test_cell_is_watched_stopped_and_saved(new_lab, folder):
     expect(card).to_contain_text(re.compile(r"CPU \d.*Memory \d+ MiB"))
     expect(lab.cell(1).locator(".jt-stand-in")).to_be_hidden()
     expect(card.get_by_role("log")).to_have_count(0)
+    expect(card.get_by_role("tab")).to_have_text(["Logs", "Metrics", "Instances", "Events"])
 
     card.get_by_role("tab", name="Logs").click()
     card.get_by_label("Instance", exact=True).select_option("1")
@@ -122,6 +123,39 @@ def test_sidebar_runs_a_cluster_job_by_keyboard_with_no_kernel(new_lab, cli, hom
     expect(sidebar).to_contain_text("No jobs yet.")
     lab.server.close()
     expect(sidebar.get_by_role("alert").first).to_contain_text("The Jupyter server does not answer.")
+
+
+@pytest.mark.backends("folders")
+def test_files_of_a_remote_job_are_listed_and_fetched(new_lab, folder):
+    lab = new_lab()
+    lab.open_notebook(
+        "%%train --name writer\nimport os; os.mkdir('many')\n"
+        f"for name in ['~', '{MARKUP}', *(f'many/{{i}}' for i in range(300))]: open(name, 'w').close()\n"
+        f"log = open('log.txt', 'w'); print('so far', file=log, flush=True); print('up')\n{SLEEP}"
+    )
+    asked = []
+    lab.page.on("request", lambda request: "/writer/files" in request.url and asked.append(request.method))
+    card = lab.start(1).get_by_role("region", name="Job writer")
+    expect(lab.cell(1).locator(".jp-OutputArea").get_by_text("up", exact=True)).to_be_visible()
+    assert not asked
+    card.get_by_role("tab", name="Files").click()
+    expect(card).to_contain_text("303 files, 103 of them not shown")
+    expect(card.get_by_role("row").first).to_have_text(f"{MARKUP}0 BFetch")
+    card.get_by_title("Bring log.txt into").click()
+    expect(card.get_by_role("alert")).to_contain_text("The job is still writing log.txt")
+    assert (folder / "log.txt").read_text() == "so far\n"
+
+    card.get_by_role("button", name="Open").click()
+    tab = lab.page.locator(".jt-tab")
+    tab.get_by_role("tab", name="Files").click()
+    tab.get_by_role("searchbox").fill("~")
+    tab.get_by_role("searchbox").press("Enter")
+    expect(tab.get_by_role("row")).to_have_text(["~0 BFetch"])
+    tab.get_by_role("button", name="Fetch").click()
+    expect(tab.get_by_role("row")).to_have_text(["~0 BHere"])
+    assert asked == ["GET", "POST", "GET", "GET", "GET", "POST", "GET"]
+    for path in ("", 1, "../home", "unwritten"):
+        assert lab.server.call("jobs/writer/files", "POST", 400, {"path": path})["message"]
 
 
 def test_card_shows_only_what_works_without_the_server_extension(new_lab):

@@ -2,7 +2,18 @@
 
 import { URLExt } from '@jupyterlab/coreutils';
 import { ServerConnection } from '@jupyterlab/services';
-import type { Comparison, Debugging, Job, JobRef, Listing, LogPage, LogQuery, Place } from '../model';
+import type {
+  Comparison,
+  Debugging,
+  Fetched,
+  FilePage,
+  Job,
+  JobRef,
+  Listing,
+  LogPage,
+  LogQuery,
+  Place,
+} from '../model';
 
 const NO_EXTENSION =
   'The Jupyter server does not have jupyter-trainer. Install it where the server runs, and restart the server.';
@@ -40,6 +51,14 @@ export class Api {
       search,
       until: `${until ?? ''}`,
     });
+  }
+
+  files({ name, id }: JobRef, search: string): Promise<FilePage> {
+    return this.request('GET', `jobs/${encodeURIComponent(name)}/files`, { id, search });
+  }
+
+  fetchFile({ name, id }: JobRef, path: string): Promise<Fetched> {
+    return this.request('POST', `jobs/${encodeURIComponent(name)}/files`, { id }, JSON.stringify({ path }));
   }
 
   async stop({ name, id }: JobRef): Promise<void> {

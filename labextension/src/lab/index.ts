@@ -52,6 +52,8 @@ function activate(app: JupyterFrontEnd, palette: ICommandPalette | null, restore
   globalThis.jupyterTrainer = {
     job: (job) => api.job(job),
     log: (job, query) => api.log(job, query),
+    files: (job, search) => api.files(job, search),
+    fetchFile: (job, path) => api.fetchFile(job, path),
     stop: (job) => commands.stop(job),
     resume: (job) => commands.resume(job),
     pull: (job) => kernels.pull(job),

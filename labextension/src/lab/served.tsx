@@ -6,6 +6,7 @@ import { actionsFor, type Handlers } from '../views/actions';
 import { Card } from '../views/card';
 import { Runs, type RunsActions } from '../views/comparison';
 import { Hint } from '../views/controls';
+import type { FileSource } from '../views/files';
 import type { LogSource } from '../views/log';
 import { usePolling } from '../views/polling';
 import type { Api } from './api';
@@ -21,12 +22,24 @@ export function ServedCard({ api, job: ref, handlers, isTab }: Props) {
   const box = useRef<HTMLDivElement>(null);
   const ask = useCallback(() => api.job(ref), [api, ref]);
   const log = useMemo<LogSource>(() => ({ isWhole: true, read: (query) => api.log(ref, query) }), [api, ref]);
+  const files = useMemo<FileSource>(
+    () => ({ list: (search) => api.files(ref, search), fetch: (path) => api.fetchFile(ref, path) }),
+    [api, ref],
+  );
   const { value: job, trouble } = usePolling(ask, (answer) => answer && (hasEnded(answer) ? 3000 : 1000), box);
   const pane = isTab ? 'Logs' : job?.charts.length ? 'Metrics' : job && hasEnded(job) ? null : 'Logs';
   return (
     <div ref={box} class={isTab ? 'jt-tab' : undefined}>
       {job && (
-        <Card job={job} log={log} actions={actionsFor(job, handlers)} pane={pane} isTab={isTab} trouble={trouble} />
+        <Card
+          job={job}
+          log={log}
+          files={files}
+          actions={actionsFor(job, handlers)}
+          pane={pane}
+          isTab={isTab}
+          trouble={trouble}
+        />
       )}
       {job === null && <Hint>Job {ref.name} has been deleted.</Hint>}
       {!job && trouble && <Hint isTrouble>{trouble}</Hint>}

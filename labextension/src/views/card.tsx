@@ -5,14 +5,17 @@ import { count, messageOf, reason, span } from '../format';
 import { hasEnded, type Job } from '../model';
 import { type Action, Bar, Button, Hint, keepFocus, moveFocus, StatusText } from './controls';
 import { Events, Instances, Metrics, usageText } from './details';
+import { type FileSource, Files, useFetches } from './files';
 import { Log, type LogSource } from './log';
 
-const PANES = ['Logs', 'Metrics', 'Instances', 'Events'] as const;
+const PANES = ['Logs', 'Metrics', 'Instances', 'Events', 'Files'] as const;
 export type Pane = (typeof PANES)[number];
 
 interface Props {
   job: Job;
   log: LogSource;
+  /** Absent while nothing could answer. */
+  files?: FileSource;
   actions: Action[];
   /** The one that is open until the user chooses. */
   pane: Pane | null;
@@ -22,7 +25,7 @@ interface Props {
   trouble?: string;
 }
 
-export function Card({ job, log, actions, pane: suggested, isTab, remark, trouble }: Props) {
+export function Card({ job, log, files, actions, pane: suggested, isTab, remark, trouble }: Props) {
   const [chosen, choose] = useState<Pane | null>();
   const [outcome, setOutcome] = useState<unknown>();
   const card = useRef<HTMLElement>(null);
@@ -30,7 +33,9 @@ export function Card({ job, log, actions, pane: suggested, isTab, remark, troubl
     setOutcome(result);
     keepFocus(() => card.current);
   };
-  const pane = chosen === undefined ? suggested : chosen;
+  const fetches = useFetches();
+  const panes = PANES.filter((name) => name !== 'Files' || (files && job.is_remote));
+  const pane = chosen === null || (chosen && panes.includes(chosen)) ? chosen : suggested;
   const running = job.instances.filter((instance) => instance.status === 'Running');
   const size = job.nodes > 1 && (hasEnded(job) ? '' : `${running.length}/`) + count(job.nodes, 'instance');
   return (
@@ -54,6 +59,11 @@ export function Card({ job, log, actions, pane: suggested, isTab, remark, troubl
       {remark && <Hint>{remark}</Hint>}
       {typeof outcome === 'string' && outcome && <Hint>{outcome}</Hint>}
       {outcome instanceof Error && <Hint isTrouble>{messageOf(outcome)}</Hint>}
+      {fetches.notices.map(({ text, isTrouble }, i) => (
+        <Hint key={i} isTrouble={isTrouble}>
+          {text}
+        </Hint>
+      ))}
       {trouble && <Hint isTrouble>{trouble}</Hint>}
       <div class="jt-row jt-tabs">
         <div
@@ -61,7 +71,7 @@ export function Card({ job, log, actions, pane: suggested, isTab, remark, troubl
           class="jt-fill"
           onKeyDown={(event) => moveFocus(event, 'button', ['ArrowLeft', 'ArrowRight'])?.click()}
         >
-          {PANES.map((name) => (
+          {panes.map((name) => (
             <button
               key={name}
               type="button"
@@ -87,6 +97,9 @@ export function Card({ job, log, actions, pane: suggested, isTab, remark, troubl
           {pane === 'Metrics' && <Metrics job={job} />}
           {pane === 'Instances' && <Instances job={job} />}
           {pane === 'Events' && <Events job={job} />}
+          {pane === 'Files' && files && (
+            <Files source={files} fetches={fetches} changes={[job.status, remark, outcome]} />
+          )}
         </div>
       )}
     </section>

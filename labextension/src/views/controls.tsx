@@ -51,17 +51,20 @@ export interface Action {
 interface ButtonProps {
   action: Action;
   isIconOnly?: boolean;
+  /** For an action that was started before this button was drawn. */
+  isBusy?: boolean;
   onDone?(outcome: unknown): void;
 }
 
 /** Busy until the action is done. It stays focusable meanwhile, which a disabled button would not. */
-export function Button({ action, isIconOnly, onDone }: ButtonProps) {
-  const [isBusy, setBusy] = useState(false);
+export function Button({ action, isIconOnly, isBusy: wasStarted = false, onDone }: ButtonProps) {
+  const [isPressed, setPressed] = useState(false);
+  const isBusy = isPressed || wasStarted;
   const press = async () => {
     if (isBusy) return;
-    setBusy(true);
+    setPressed(true);
     const outcome = await action.run().catch((error: unknown) => error);
-    setBusy(false);
+    setPressed(false);
     onDone?.(outcome);
   };
   return (

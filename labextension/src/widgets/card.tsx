@@ -3,12 +3,22 @@
 import type { AnyModel } from '@anywidget/types';
 import { useCallback, useMemo, useRef, useState } from 'preact/hooks';
 import type { Bridge } from '../bridge';
-import { type CardFacts, type Debugging, hasEnded, type Job, refOf } from '../model';
+import {
+  type CardFacts,
+  type Debugging,
+  type Fetched,
+  type FilePage,
+  hasEnded,
+  type Job,
+  type JobRef,
+  refOf,
+} from '../model';
 import { actionsFor, type Handlers } from '../views/actions';
 import { plain } from '../views/ansi';
 import { Attach } from '../views/attach';
 import { Card, type Pane } from '../views/card';
 import { Hint } from '../views/controls';
+import type { FileSource } from '../views/files';
 import type { LogSource } from '../views/log';
 import { usePolling } from '../views/polling';
 import { ask, useFacts } from './kernel';
@@ -27,6 +37,8 @@ export function CardWidget({ model }: { model: AnyModel }) {
     () => (lab ? { isWhole: true, read: (query) => lab.log({ name, id }, query) } : pushedLog(model)),
     [lab, name, id, model],
   );
+  const servedFiles = useMemo(() => lab && filesThroughServer(lab, { name, id }), [lab, name, id]);
+  const kernelFiles = useMemo(() => filesThroughKernel(model), [model]);
   const handlers = lab ? throughServer(lab, facts) : throughKernel(model, facts);
   if (!lab && !facts.is_awaited)
     handlers.debug = async () => setDebugging((await ask<Debugging>(model, 'debug')).value);
@@ -40,6 +52,7 @@ export function CardWidget({ model }: { model: AnyModel }) {
         <Card
           job={job}
           log={log}
+          files={servedFiles ?? (facts.is_awaited ? undefined : kernelFiles)}
           actions={actionsFor(job, handlers)}
           pane={firstPane(job, facts.is_followed)}
           remark={facts.outcome}
@@ -80,6 +93,17 @@ function throughKernel(model: AnyModel, { job, is_awaited, tensorboard_port }: C
     continue: () => ask(model, 'continue'),
     stop: () => ask(model, 'stop'),
     tensorboard: async () => open((await ask<{ port: number }>(model, 'tensorboard')).value.port),
+  };
+}
+
+function filesThroughServer({ files, fetchFile }: Bridge, job: JobRef): FileSource | undefined {
+  return files && fetchFile && { list: (search) => files(job, search), fetch: (path) => fetchFile(job, path) };
+}
+
+function filesThroughKernel(model: AnyModel): FileSource {
+  return {
+    list: async (search) => (await ask<FilePage>(model, 'files', search)).value,
+    fetch: async (path) => (await ask<Fetched>(model, 'fetch', path)).value,
   };
 }
 

@@ -11,7 +11,7 @@ interface Reply<T> {
   said: string[];
 }
 
-export function ask<T>(model: AnyModel, action: string): Promise<Reply<T>> {
+export function ask<T>(model: AnyModel, action: string, ...given: string[]): Promise<Reply<T>> {
   const ticket = Math.random();
   return new Promise((resolve, reject) => {
     const hear = (reply: Reply<T>) => {
@@ -21,7 +21,7 @@ export function ask<T>(model: AnyModel, action: string): Promise<Reply<T>> {
     };
     model.on('msg:custom', hear);
     try {
-      model.send({ ticket, action });
+      model.send({ ticket, action, arguments: given });
     } catch {
       reject(new Error("This widget's kernel is gone. The `%train` commands, such as `%train pull`, still work."));
     }
