@@ -23,6 +23,7 @@ FILES = {
     "duckdb": "duckdb",
     "numpy": "numpy",
     "numba": "numba",
+    "pyarrow": "pyarrow",
     "polars": "polars",
     "pandas": "pandas",
     "matplotlib": "matplotlib",

@@ -23,8 +23,10 @@ from ..imports import when_imported
 from ..processes import RUNTIME_ROOT
 from ..protocol import messages
 from ..protocol.wire import Channel, Message
+from ..variables import scans
 from . import link
 
+_H5F_ACC_TRUNC = 2
 _root = ""
 _idle: list[Channel] = []
 """A question has its channel to itself, as a thread or a signal's handler may ask another meanwhile."""
@@ -42,6 +44,9 @@ def watch(root: str) -> None:
             when_imported(module, partial(_wrap, arounds=arounds))
         for module in ("multiprocessing.spawn", "joblib.externals.loky.backend.spawn"):
             when_imported(module, partial(_wrap, arounds={"get_preparation_data": _pass_on}))
+    for source in list(scans.in_use):  # A session's tables would miss the files that the notebook has added since.
+        with suppress(TrainerError):  # The worker warns of it, and this cell may not need that table.
+            _bring(source)
 
 
 class _Call:
@@ -60,7 +65,7 @@ class _Call:
 
     @property
     def path(self) -> Any:
-        return self.argument(0, "path", "file", "src", "database", "source", "filename")
+        return self.argument(0, "path", "file", "src", "database", "source", "filename", "input_file")
 
     def ask(self, action: str, *, follows: bool = True) -> Message:
         return _ask(action, self.path, self.options.get("dir_fd", self.options.get("src_dir_fd")), follows)
@@ -204,6 +209,33 @@ def _link(call: _Call, *, is_hard: bool) -> None:
     call.run()
 
 
+def _create_hdf5(call: _Call) -> Any:
+    return _open_as(
+        call, may_create=True, truncates=call.argument(1, "flags", default=_H5F_ACC_TRUNC) == _H5F_ACC_TRUNC
+    )
+
+
+def _read_table(call: _Call, *, is_lazy: bool = False) -> Any:
+    for each in call.path if isinstance(call.path, list | tuple) else [call.path]:
+        if isinstance(each, str | pathlib.PurePath) and each and "://" not in str(each):
+            _bring(source := os.path.abspath(os.path.expanduser(each)))
+            if is_lazy:
+                scans.in_use.add(source)
+    return call.run()
+
+
+def _bring(source: str) -> None:
+    """Get all the files of a table's source."""
+    if not f"{source}/".startswith(_root):
+        return
+    if os.path.isdir(source):
+        _ask("move", source, None, True)
+        return
+    for path in scans.files_of(source):
+        with suppress(OSError):  # The library will say so in its own way.
+            os.close(os.open(path, os.O_RDONLY))
+
+
 def _absent_in(call: _Call) -> Entries | None:
     """Returns None outside the root."""
     path = "." if call.path is None else call.path
@@ -322,12 +354,21 @@ _IN_OS: dict[str, _Around] = {
     "link": partial(_link, is_hard=True),
     "symlink": partial(_link, is_hard=False),
 }
+_read_first = partial(_before, action="read")
+_SCANNED_BY_POLARS = ("csv", "ipc", "lines", "ndjson", "parquet")
 _COMPILED_READERS: dict[str, dict[str, _Around]] = {
-    "sqlite3": {"connect": partial(_before, action="read")},
-    "cv2": {"imread": partial(_before, action="read")},
-    "pyarrow.dataset": {"dataset": partial(_before, action="move")},
+    "sqlite3": {"connect": _read_first},
+    "cv2": dict.fromkeys(("imread", "imreadmulti", "VideoCapture"), _read_first),
+    "h5py.h5f": {"open": _read_first, "is_hdf5": _read_first, "create": _create_hdf5},
+    "safetensors": {"safe_open": _read_first},
+    "polars": {
+        **{f"read_{kind}": _read_table for kind in (*_SCANNED_BY_POLARS, "parquet_metadata", "parquet_schema")},
+        **{f"scan_{kind}": partial(_read_table, is_lazy=True) for kind in _SCANNED_BY_POLARS},
+    },
+    "pyarrow.dataset": {"dataset": _read_table},
+    "pyarrow.csv": dict.fromkeys(("read_csv", "open_csv"), _read_first),
 }
-"""Compiled code gets no hook, and mostly fails on a file that is absent. These would go on without a word."""
+"""Compiled code gets no hook. Without a file, it fails, or goes on without a word. These are given theirs first."""
 _ALIASES = {"_builtin_open", "bltn_open"}
 """Other names under which the standard library keeps `open`."""
 
@@ -358,10 +399,40 @@ class _Wrapper:
         return self.__qualname__
 
 
+class _ClassWrapper(_Wrapper):
+    """Stands for a compiled class, whose constructor cannot be replaced: in checks, annotations and lists of bases."""
+
+    __wrapped__: type
+
+    def __init__(self, cls: type, around: _Around, module: ModuleType) -> None:
+        super().__init__(cls, around)
+        self.__module__ = module.__name__  # For pickle. A class from Rust says "builtins".
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self.__wrapped__, name)
+
+    def __instancecheck__(self, obj: object) -> bool:
+        return isinstance(obj, self.__wrapped__)
+
+    def __subclasscheck__(self, cls: type) -> bool:
+        return issubclass(cls, self.__wrapped__)
+
+    def __mro_entries__(self, bases: object) -> tuple[type]:
+        return (self.__wrapped__,)
+
+    def __or__(self, other: Any) -> Any:
+        return self.__wrapped__ | other
+
+    __ror__ = __or__
+
+
 def _wrap(module: ModuleType, arounds: dict[str, _Around]) -> None:
     """Wrap those functions of a module, there and wherever a module has imported them so far."""
     originals = {name: function for name in arounds if (function := getattr(module, name, None))}
-    wrappers = {id(function): _Wrapper(function, arounds[name]) for name, function in originals.items()}
+    wrappers = {
+        id(old): _ClassWrapper(old, arounds[name], module) if isinstance(old, type) else _Wrapper(old, arounds[name])
+        for name, old in originals.items()
+    }
     names = {*arounds, *_ALIASES}
     for each in list(sys.modules.values()):
         # Not `vars`, which would load a lazy module.
