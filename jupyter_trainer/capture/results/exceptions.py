@@ -3,6 +3,7 @@
 import builtins
 import os
 import re
+import shlex
 from contextlib import suppress
 from functools import partial
 from pathlib import Path
@@ -13,6 +14,7 @@ from humanize import naturalsize
 from ...runtime import libraries
 from ...runtime.folder.layout import Layout, load
 from ...runtime.folder.plan import Plan
+from ...runtime.variables import scans
 from ...runtime.variables.bytecode import remember_source
 from ...runtime.variables.exceptions import traceback_of
 from ...runtime.variables.ledger import Ledger
@@ -21,6 +23,9 @@ from ...runtime.variables.store import Store
 from ...runtime.variables.unpacking import Unpacker
 from ..environment.packages import missing_module_advice
 from ..files import project
+
+_IS_MISSING = re.compile(r"No such file|No files found")
+_QUOTED = re.compile(r"""(?<=['"<])[^'"<>]+(?=['">])""")
 
 
 def job_exception(
@@ -65,9 +70,8 @@ def hint(error: BaseException, layout: Layout, notebook: dict[str, Any], *, is_r
         return "A job has no keyboard. Ask for the value in an earlier cell."
     if isinstance(error, ModuleNotFoundError):
         return missing_module_advice(error.name or "")
-    if is_remote and isinstance(error, FileNotFoundError) and os.path.exists(str(error.filename)):
-        advice = _how_to_send(str(error.filename), layout)
-        return f"{error.filename} is on the notebook's machine, and was not sent. {advice}"
+    if is_remote and (path := _unsent_file(error)):
+        return f"{path} is on the notebook's machine, and was not sent. {_how_to_send(path, layout)}"
     if is_remote and re.search(r"[Bb]us error|shared memory|unable to write to file </torch_", str(error)):
         return "Shared memory is probably full. Raise --shm, or use fewer loader workers."
     if isinstance(error, NameError) and "'this_job'" in str(error) and "this_job" not in notebook:
@@ -92,10 +96,21 @@ def hint(error: BaseException, layout: Layout, notebook: dict[str, Any], *, is_r
     return None
 
 
+def _unsent_file(error: BaseException) -> str | None:
+    """Find the file that the job has missed and that is here. Compiled code names it only in its message."""
+    if isinstance(error, FileNotFoundError) and error.filename is not None:
+        return str(error.filename) if os.path.exists(str(error.filename)) else None
+    if not isinstance(error, FileNotFoundError) and not _IS_MISSING.search(str(error)):
+        return None
+    texts = [*_QUOTED.findall(str(error)), *str(error).partition("\n")[0].split(": ")]
+    places = (scans.folder_of(text) for text in texts)  # `--include` takes no pattern.
+    return next((place for place in places if place.strip("./") and os.path.exists(place)), None)
+
+
 def _how_to_send(path: str, layout: Layout) -> str:
     root = (load(layout.plan, Plan).project or {}).get("root") or os.getcwd()
     if Path(os.path.abspath(path)).is_relative_to(root):
-        return "Add --include, or mount it with --data."
+        return f"Add --include {shlex.quote(path)}, or mount it with --data."
     wider = None if os.path.isabs(path) else project.root_for(path, Path.cwd())
     return f"Give --root {os.path.relpath(wider)}, or mount it with --data." if wider else "Mount it with --data."
 
