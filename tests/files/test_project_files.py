@@ -259,13 +259,14 @@ def test_warm_instance_has_only_this_jobs_files_in_the_root(kernel, root):
 
 
 @pytest.mark.backends("folders")
-def test_patterns_are_found_among_texts_that_only_look_like_ones(kernel, folder):
+def test_patterns_in_a_value_send_their_files_but_data_does_not(kernel, folder):
     sent = ["[x.txt", "]1.txt", "part-1.csv", "shard7.bin", "take[2].wav", "yes.dat"]
     for name in (*sent, "other.txt"):
         (folder / name).touch()
     patterns = ["[x.tx?", "[]]1.txt", "part-[0-9].csv", "sh*d[!a].bin", "take[2].wav", "?es.dat"]
-    kernel.run(f"texts = [f'[CLS] is {{n}} other? [SEP]' for n in range(1000)] + {patterns}")
-    assert sorted(kernel.run("%%train\nimport os; len(texts); os.system('ls');").stdout.split()) == sent
+    kernel.run("texts = [f'[CLS] is {n} other? [SEP]' for n in range(1000)] + ['oth?r.txt']")
+    kernel.run(f"patterns = {patterns}")
+    assert sorted(kernel.run("%%train\nimport os; len(texts + patterns); os.system('ls');").stdout.split()) == sent
 
 
 @pytest.mark.backends("folders")

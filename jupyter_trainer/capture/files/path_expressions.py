@@ -19,14 +19,11 @@ _UNKNOWN = object()
 class NamedPaths:
     whole: set[str] = field(default_factory=set)
     """The paths that are not part of a longer one. A path made from the working folder is relative, however spelt."""
-    endings: set[str] = field(default_factory=set)
-    """What is joined to a folder that cannot be worked out."""
     import_folders: set[str] = field(default_factory=set)
     """What is added to `sys.path`."""
 
     def update(self, other: "NamedPaths") -> None:
         self.whole |= other.whole
-        self.endings |= other.endings
         self.import_folders |= other.import_folders
 
 
@@ -108,15 +105,13 @@ class _Reader(ast.NodeVisitor):
                 self.visit(node)
 
     def _visit_parts(self, parts: list[ast.expr]) -> None:
-        """Take the known start of a join, and the known parts after the first unknown one."""
+        """Take the known start of a join."""
         paths = [self._path(part) for part in parts]
         known = paths.index(None) if None in paths else len(paths)
         if known and (start := _joined(paths[:known], os.path.join)):
             self.found.whole.add(start.spelling)
         for part, path in zip(parts[known:], paths[known:], strict=True):
-            if path:
-                self.found.endings.add(path.text)
-            else:
+            if not path:
                 self.visit(part)
 
     def _visit_text(self, parts: list[ast.expr]) -> None:
@@ -128,8 +123,6 @@ class _Reader(ast.NodeVisitor):
         pattern = _joined([path or _Path("*") for path in paths], _concatenate)
         if pattern and paths[0]:
             self.found.whole.add(pattern.spelling)
-        elif pattern and pattern.text.startswith("*/"):
-            self.found.endings.add(pattern.text[2:])
 
     def _path(self, node: ast.expr) -> _Path | None:
         match node:

@@ -8,7 +8,7 @@ import zipfile
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
-from functools import cached_property
+from functools import cache, cached_property
 from pathlib import Path
 from typing import Any
 
@@ -26,6 +26,8 @@ from .written import Written
 
 _MOST_WARNINGS = 6
 """About single files. The others are summed up."""
+_BEFORE = "before "
+"""Begins the key of a file's size and date from before it was rewritten. A write without room changes neither."""
 
 
 @dataclass
@@ -125,6 +127,8 @@ class _Writer:
         self._outcome, self._strays = Returned(), list[str]()
         self._warnings: list[tuple[str, str]] = []
         self._unwritten: list[Member] = []
+        work, root = self._work, self._root
+        self._is_in_root = cache(lambda inner: is_inside(work / inner, root))
 
     @cached_property
     def _sent(self) -> dict[str, Member]:
@@ -214,6 +218,10 @@ class _Writer:
             member.extract(top / name)
 
     def _to_project(self, member: Member, name: str) -> Path | None:
+        if self._is_new_file(member, name):
+            member.extract(target := self._work / name)
+            self._outcome.written.append(name)
+            return target
         target = self._writable.get(name) or Path(os.path.normpath(self._work / name))
         is_new_entry = member.is_link or member.is_replacement
         if name not in self._writable and not is_inside(target.parent if is_new_entry else target, self._root):
@@ -234,16 +242,28 @@ class _Writer:
             self._warnings.append((shown, text))
             if self._is_taken(target):
                 return target if self._has(target, member, link) else None
-        as_sent = self._name_as_sent(target, name)
-        is_unsent = target.is_file() and self._is_taken(target) and link is None and as_sent not in self._known_to_job
-        backup = self._back_up(target) if is_unsent else None
+        backup = self._back_up(target) if link is None and self._has_not_seen(target, name) else None
         self._write(member, target, link)
-        if backup and name not in self._overwritten and not archives.is_excluded(name, self._folder.spec.no_send):
+        if backup and not archives.is_excluded(name, self._folder.spec.no_send):
             text = f"The job has replaced {name}, which it was not sent. The earlier one is {backup}"
             self._warnings.append((name, f"{text}; use --include if the job should start from it."))
         if not member.is_folder:
             self._outcome.written.append(shown.removesuffix(Path(shown).name) + target.name)
         return target
+
+    def _is_new_file(self, member: Member, name: str) -> bool:
+        """Tell the usual case, which needs none of the care that the others do. A job may write a million."""
+        folder, last = os.path.split(name)
+        is_plain = not (member.is_link or member.is_folder or name in self._writable or os.pardir in name)
+        return (
+            is_plain and bool(last) and self._is_in_root(folder) and not os.path.lexists(os.path.join(self._work, name))
+        )
+
+    def _has_not_seen(self, target: Path, name: str) -> bool:
+        """Tell whether the job has written its own where it did not know of the file here, as compiled code may."""
+        if name in self._overwritten or name in self._known_to_job or not (target.is_file() and self._is_taken(target)):
+            return False
+        return self._name_as_sent(target, name) not in self._known_to_job
 
     def _is_taken(self, target: Path) -> bool:
         """Tell whether something is there, other than the job's own file as `pull --file` has brought it."""
@@ -281,8 +301,8 @@ class _Writer:
             return False
         if sent := self._sent.get(self._name_as_sent(target, name)):
             return sent.is_at(target)
-        if fetched := self._changes.fetched.get(name):
-            return fetched == _stamp_of(target)
+        if stamp := self._changes.fetched.get(name) or self._rewritten.get(f"{_BEFORE}{target}"):
+            return bool(stamp == _stamp_of(target))
         return (backup := self._backup_of(target)).is_file() and filecmp.cmp(target, backup, shallow=False)
 
     def _name_as_sent(self, target: Path, name: str) -> str:
@@ -316,16 +336,22 @@ class _Writer:
     def _rewrite(self, member: Member, target: Path) -> None:
         """Note the beginning too, so that `pull` can finish the file if this process is killed."""
 
-        def note(is_whole: bool) -> None:
+        def note(key: str, value: object) -> None:
             with self._folder.rewritten.open("a") as notes:
                 # On a line of its own, as a full disk may have cut the last one short.
-                notes.write("\n" + json.dumps([str(target), _changed_at(target) if is_whole else None]))
+                notes.write("\n" + json.dumps([key, value]))
 
-        in_place.rewrite(member, target, self._folder.path, note)
+        note(f"{_BEFORE}{target}", _stamp_of(target))
+        in_place.rewrite(
+            member,
+            target,
+            self._folder.path,
+            lambda is_whole: note(str(target), _changed_at(target) if is_whole else None),
+        )
 
 
-def _notes_in(path: Path) -> dict[str, float | None]:
-    notes: dict[str, float | None] = {}
+def _notes_in(path: Path) -> dict[str, Any]:
+    notes: dict[str, Any] = {}
     for line in path.read_text().splitlines() if path.exists() else ():
         with suppress(ValueError):  # It was cut short, and what it announced has not happened.
             notes.update([json.loads(line)])

@@ -1,8 +1,6 @@
 """Finds the files that a remote job is sent ahead: those that its code or its inputs name."""
 
-import fnmatch
 import os
-import re
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import suppress
 from glob import glob, has_magic
@@ -19,7 +17,8 @@ from .mentions import Mentions
 from .modules import Modules, entries_in, find_modules, is_visible
 from .sent_files import SentFiles, ValueFile
 
-_WILDCARD = re.compile(r"[*?]|\[!?\]?[^\]]*\]")
+_MOST_PATTERNS = 1000
+"""More than this in a job's values are names of files that happen to have brackets."""
 
 
 class FileSearch:
@@ -77,24 +76,19 @@ class FileSearch:
             if not project.is_above(text, self.here) and not is_covered(os.path.normpath(text))
         }
         found.modules = {path: name for path, name in modules.sources.items() if travels(name)}
-        _take_files(found, {*_named(self._texts(modules), found), *included}, travels if unsent or covered else None)
+        _take_files(found, {*self._named(modules, found), *included}, travels if unsent or covered else None)
         found.folders = {path for path in found.folders if not is_covered(found.name_of(path))}
         found.looks_up |= bool(inside) or not all(path.is_relative_to(self.here) for path in found.folders)
         return found
 
-    def _texts(self, modules: Modules) -> set[str]:
-        """Return the texts that may name a file. A folder above the notebook's is not sent, but is searched."""
-        said = self.mentions
-        paths, endings = said.paths.whole | modules.paths.whole, said.paths.endings | modules.paths.endings
+    def _named(self, modules: Modules, found: SentFiles) -> Iterator[Path]:
+        """Yield the paths in the root that the job names. A text that is data is never taken for a pattern."""
+        said, paths = self.mentions, self.mentions.paths.whole | modules.paths.whole
         texts = said.texts | modules.texts | {text for text in paths if os.path.isabs(text) or project.leads_up(text)}
-
-        texts.update(filter(data_texts.is_specific, said.data))
-
-        def above(candidates: set[str]) -> list[str]:
-            return [each for each in candidates if project.is_above(each, self.here)]
-
-        texts |= {os.path.join(folder, name) for folder in above(paths | said.held_folders) for name in endings}
-        return texts | {os.path.join(folder, name) for folder in above(said.paths.whole) for name in said.paths.whole}
+        patterns = set(filter(has_magic, texts | paths))
+        if len(patterns) > _MOST_PATTERNS:
+            patterns &= said.literals | paths
+        return _in_root(chain(texts | patterns, filter(data_texts.is_specific, said.data)), patterns, found)
 
     def _value_files(self, found: SentFiles, mounted: set[Path]) -> dict[Path, ValueFile]:
         files: dict[Path, ValueFile] = {}
@@ -145,41 +139,23 @@ def _take_files(found: SentFiles, named: set[Path], travels: Callable[[str], boo
         found.check_count()
 
 
-def _foreign_to(listing: str) -> re.Pattern[str]:
-    """Matches most patterns that need a character which no name has, and is quicker than taking them apart."""
-    known, ignoring_case = re.escape("".join(set(listing) - {"["})) + "*?", re.IGNORECASE if os.name == "nt" else 0
-    return re.compile(rf"(?:[{known}]|\[[^\]!][^\]]*\])*[^{known}\[]", ignoring_case)
-
-
-def _named(texts: Iterable[str], found: SentFiles) -> Iterator[Path]:
-    """Return the paths in the root that these texts name, also as patterns."""
+def _in_root(texts: Iterable[str], patterns: set[str], found: SentFiles) -> Iterator[Path]:
+    """Yield what the texts name. There may be millions, so the disk is asked only about one that begins well."""
     levels = [each for each in (found.here, *found.here.parents) if each.is_relative_to(found.root)]
     entries = {os.path.join(each, ""): set(os.listdir(each)) if os.access(each, os.R_OK) else set() for each in levels}
     here = os.path.join(found.here, "")
-    listings = {level: os.path.normcase("/".join(names)) for level, names in entries.items()}
-
-    def may_match(pattern: str, level: str) -> bool:
-        """Compiling a pattern takes long, and a data set may have millions of texts that look like one."""
-        return all(map(listings[level].__contains__, _WILDCARD.split(os.path.normcase(pattern))))
-
-    names, is_foreign = entries[here], _foreign_to(listings[here]).match
     for text in texts:
-        is_path = "/" in text or os.sep in text or text in names
-        if not is_path and (is_foreign(text) or not may_match(text, here)):
+        if not ("/" in text or os.sep in text or text in entries[here] or text in patterns):
             continue
         absolute = os.path.normpath(os.path.join(here, os.path.expanduser(text) if text[:2] == "~/" else text))
         if not (level := next(filter(absolute.startswith, entries), None)):
             continue
         relative = absolute.removeprefix(level)
-        first = relative.partition(os.sep)[0]
-        is_pattern = has_magic(relative) and len(relative) < 200 and any(map(str.isalnum, relative))
-        if first not in entries[level] and not (
-            is_pattern and may_match(first, level) and fnmatch.filter(entries[level], first)
-        ):
+        is_pattern = text in patterns and len(relative) < 200 and any(map(str.isalnum, relative))
+        if not is_pattern and relative.partition(os.sep)[0] not in entries[level]:
             continue
         with suppress(OSError, ValueError):  # Not every text can be a path.
-            matches = glob(relative, root_dir=level, recursive=True) if is_pattern else []
-            for match in (relative, *matches):
+            for match in (relative, *(glob(relative, root_dir=level, recursive=True) if is_pattern else ())):
                 if (path := Path(level, match)) not in levels and all(map(is_visible, Path(match).parts)):
                     on_the_way = (each for each in (path, *path.parents) if found.root in each.parents)
                     found.folders.update(each for each in on_the_way if each not in levels and each.is_dir())

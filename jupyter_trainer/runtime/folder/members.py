@@ -10,12 +10,11 @@ import re
 import stat
 import zipfile
 from collections.abc import Callable, Iterable, Iterator
+from contextlib import suppress
 from functools import cached_property, lru_cache
 from itertools import accumulate
 from pathlib import Path
 from typing import Any, NamedTuple
-
-from .archives import partial_for
 
 TABLE = "/packs.jsonl"
 """The zip's member that has a line for each pack. No file has such a name."""
@@ -94,12 +93,17 @@ class Member(NamedTuple):
         if self.is_folder:
             target.mkdir(parents=True, exist_ok=True)
             return
-        partial = partial_for(target)
+        partial = f"{os.path.dirname(target) or os.curdir}/.{os.urandom(8).hex()}.partial"
         try:
-            self.create(partial)
-            partial.replace(target)
+            try:
+                self.create(partial)
+            except FileNotFoundError:
+                target.parent.mkdir(parents=True, exist_ok=True)
+                self.create(partial)
+            os.replace(partial, target)
         except BaseException:
-            partial.unlink(missing_ok=True)
+            with suppress(OSError):  # It was not made.
+                os.unlink(partial)
             raise
 
     def write_into(self, file: io.BufferedIOBase) -> None:

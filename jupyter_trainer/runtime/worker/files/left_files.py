@@ -38,8 +38,12 @@ class LeftFiles:
                 continue
             folder, _, last = os.path.relpath(path, site.root).rpartition("/")
             listed, own = listing.folders.get(folder, {}).get(last), _identity(path)
-            other = own[:2] or (tuple(listed[:2]) if isinstance(listed, list) else ())
+            others = (own[:2], tuple(listed[:2]) if isinstance(listed, list) else ())
+            other = max(others, key=lambda stamp: stamp[1:])
             if other and other[1] > kept[1]:
+                if own[:2] == kept[:2]:  # A session has it from an earlier cell.
+                    os.unlink(path)
+                    facts.pop(name, None)
                 continue
             with suppress(
                 NotADirectoryError, IsADirectoryError, FileExistsError, FileNotFoundError
@@ -47,7 +51,7 @@ class LeftFiles:
                 if own[:2] != kept[:2]:
                     _link(self._kept(name), Path(path))
                     site.note(name, facts)
-                hiding += [name] if other and other != kept[:2] else []
+                hiding += [name] if set(others) - {(), kept[:2]} else []
                 self.given[name] = _identity(path)
         return hiding
 
