@@ -100,6 +100,7 @@ class JobProject:
             named=sorted(outside, key=lambda text: (text not in said.paths.whole, text))[:_MOST_NAMED],
             words=sorted({word[0] for text in said.literals if (word := _WORD.match(text))})[:_MOST_NAMED],
             patience_s=PATIENCE_S,
+            file_count=len(sent.files),
             leave=list(self.spec.leave),
         )
 

@@ -61,6 +61,8 @@ class Project:
     """The texts in its code that may begin the name of a file."""
     patience_s: float = 0
     """How long the job waits for a notebook, when it needs a file that it was not sent."""
+    file_count: int = 0
+    """How many files the job is sent."""
     leave: list[str] = field(default_factory=list)
     """The patterns of the files that are to stay where the job runs."""
     left_under: str = ""

@@ -11,8 +11,8 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from ..folder import disk
-from ..folder.layout import Layout, load, save
-from ..folder.plan import Plan
+from ..folder.layout import Layout, from_fields, load, save
+from ..folder.plan import Plan, Project
 from ..processes import reap_orphans
 from ..protocol import messages
 from .arguments import WorkerArgs
@@ -21,6 +21,7 @@ from .ranks import Ranks
 from .templates import Templates
 
 _LEAVING_S = 10
+_MANY_FILES = 1000
 _OF_THE_INSTANCE = ("CUDA_VISIBLE_DEVICES", "CUDA_DEVICE_ORDER")
 """A session has its GPUs for life, whatever its later jobs inherit."""
 
@@ -44,7 +45,11 @@ class Instance:
         is_warm = plan.is_pool and not self._is_session
         self.kept = Ranks(Path(args.folder), args.node, plan.world_size, on_loss) if self._is_session else None
         """A session's ranks."""
-        self.templates = Templates(Path(args.folder)) if is_warm and sys.platform == "linux" else None
+        # A cold job's ranks can then start their Python while its files are unpacked.
+        has_many_files = not plan.is_pool and from_fields(plan.project or {}, Project).file_count > _MANY_FILES
+        self.templates = (
+            Templates(Path(args.folder)) if (is_warm or has_many_files) and sys.platform == "linux" else None
+        )
         # A local session's nodes share one folder.
         self.jobs = Path(args.folder, f"jobs-{args.node}" if self._is_session else "jobs")
         self._working_folders = working_folders(plan, args.folder) if is_warm and plan.remote else []
