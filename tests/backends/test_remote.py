@@ -97,8 +97,8 @@ def test_files_go_in_and_come_back(kernel, folder, backend, home):
     ]
     assert [(folder / name).read_text() for name in ("out/$(id) 学.pt", "data/a.csv")] == ["0", "0"]
     assert not (folder / "scratch.tmp").exists()
-    assert not cell.warnings
-    assert "use --data for those of node 1" in cell.said("note")
+    assert "Node 1 wrote" in cell.warnings
+    assert (home / "jobs/files/nodes/1/data/a.csv").read_text() == "1"
     assert_nothing_is_left(backend, home, "files")
 
 
@@ -360,7 +360,7 @@ def test_files_keep_their_order_and_none_is_lost_in_silence(kernel, folder, home
         "os.path.getmtime('old/b'))\n"
         "for name in ('_'.join(['log', run]), b'caf\\xe9', 'key'): open(name, 'a').write('job')\n"
         "os.chmod('key', 0o600); os.utime('key', (5, 5)); os.remove('old/a')\n"
-        "os.system('ECHO -N JOB >> LOG_B'.lower());"
+        "os.system('END=B; ECHO -N JOB >> LOG_$END'.lower());"
     )
     assert cell.stdout == "['images/cats/c', 'images/dogs/d'] True ['shard_1'] 1000.5\n"
     key = (folder / "key").stat()

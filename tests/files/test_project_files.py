@@ -249,7 +249,7 @@ def test_images_that_a_dataset_has_by_path_go_with_it(new_kernel, tmp_path, sess
 @pytest.mark.backends("folders", "docker")
 def test_warm_instance_has_only_this_jobs_files_in_the_root(kernel, root):
     write(root, {"pyproject.toml": "", "data/a.csv": "1", "data/b.csv": "b"})
-    look = "print(os.popen('LS ../DATA'.lower()).read().split(), open('../data/a.csv').read())"
+    look = "print(os.popen('cd ..; CD DATA; LS'.lower()).read().split(), open('../data/a.csv').read())"
     first = kernel.run(f"%%train --keep-warm 1m\nimport os\n{look}\nopen('../data/b.csv', 'a').write('x')")
     write(root, {"data/a.csv": "2"})
     second = kernel.run(f"%%train --keep-warm 1m\nimport os\n{look}\nopen('../w.pt', 'w').write('w')")
@@ -275,5 +275,5 @@ def test_files_that_only_the_keys_of_a_dict_name_are_sent(kernel, folder):
         (folder / name).parent.mkdir(exist_ok=True)
         (folder / name).write_text(name)
     kernel.run("import os; labels = {'cat.txt': 0, 'images/dog': 1, 'label': 2}")
-    kernel.run("%%train\nfound = [name for name in labels if not os.system(f'test -e {name}')]")
-    assert kernel.value("found") == ["cat.txt", "images/dog"]
+    listing = "%%train\nlen(labels); print(os.popen('find . -type f').read())"
+    assert sorted(kernel.run(listing).stdout.split()) == ["./cat.txt", "./images/dog"]

@@ -186,7 +186,7 @@ def test_remote_instances_are_used_again_with_an_empty_folder_and_the_data_that_
     cell = (
         "%%train --keep-warm 5m --nodes 2\nimport os, socket, mine\n"
         "facts = [socket.gethostname(), os.popen('ls').read(), mine.number, len(data), os.getpid()]\n"
-        "print(not os.system('TEST -E LEFT'.lower())); open('LEFT'.lower(), 'w').close()"
+        "print(not os.system('END=FT; TEST -E LE$END'.lower())); open('LEFT'.lower(), 'w').close()"
     )
     kernel.run("import os; data = os.urandom(3_000_000)")
     runs = []

@@ -84,10 +84,12 @@ class ProjectFiles:
         found, count = list[os.DirEntry[str]](), 0
         with suppress(OSError), os.scandir(self.root / folder) as all_entries:  # The plain cell could not look either.
             for each in all_entries:
-                if each.path not in sent or not each.is_file():
+                if each.path not in sent:
                     found.append(each)
-                if (count := count + (each.path not in sent)) > most:
-                    return None
+                    if (count := count + 1) > most:
+                        return None
+                elif not each.is_file():
+                    found.append(each)
         entries: Entries = {}
         for each in found:
             with suppress(OSError):  # It has just gone, or is a link to nothing.

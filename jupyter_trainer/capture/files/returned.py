@@ -323,6 +323,7 @@ class _Writer:
     def _write(self, member: Member, target: Path, link: str | None) -> None:
         if link is not None:
             archives.make_link(target, link)
+            self._is_in_root.cache_clear()
         elif member.is_folder:
             target.unlink(missing_ok=True)
             target.mkdir(parents=True)

@@ -54,7 +54,7 @@ def _check_leave(backend: Backend, claim: str | None) -> None:
     if not (claim or layout.is_on_users_disk):
         way = "Give --storage CLAIM" if "storage" in backend_class(spec.backend).honours else "Write to a --data mount"
         raise OptionError(f"--leave needs a disk that outlasts the job, and this job has none. {way}, or drop --leave.")
-    if spec.backend == "ssh" and spec.extra["host"][1:]:
+    if spec.extra.get("host", ())[1:]:
         raise OptionError("--leave would give each of the job's hosts other files. Use one --host, or drop --leave.")
 
 

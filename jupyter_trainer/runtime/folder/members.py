@@ -190,11 +190,17 @@ class Archive:
 
         self.loose: dict[str, Member] = {}
         """The members that are in the zip itself."""
+        self._zip: zipfile.ZipFile | None = None
         if isinstance(source, bytes) or source.exists():
-            archive = zipfile.ZipFile(io.BytesIO(source) if isinstance(source, bytes) else source)
+            archive = self._zip = zipfile.ZipFile(io.BytesIO(source) if isinstance(source, bytes) else source)
             self.loose = {(member := in_zip(archive, info)).name: member for info in archive.infolist()}
         table = self.loose.pop(TABLE, None)
         self.packs = [Pack(line, read_chunk) for line in table.read().splitlines()] if table else []
+
+    def close(self) -> None:
+        """Otherwise the file is closed when the last of its members is dropped."""
+        if self._zip:
+            self._zip.close()
 
     @cached_property
     def members(self) -> dict[str, Member]:

@@ -116,6 +116,7 @@ class ProjectCopy:
                 self._held.append(os.open(self._work / name, os.O_RDONLY | os.O_NOFOLLOW))
 
     def close(self) -> None:
+        self._sent.close()
         while self._held:
             os.close(self._held.pop())
 

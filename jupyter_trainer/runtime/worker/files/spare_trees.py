@@ -18,6 +18,7 @@ from ...folder.members import Archive, Pack
 from .site import Facts, Site
 
 _LEAST_FILES, _MOST_TREES = 500, 8
+_BLOCK_BYTES = 4096
 _SMALL_BYTES = 1 << 20
 """A larger file is copied from the data store about as fast as the disk goes, and is not worth its room."""
 
@@ -29,8 +30,8 @@ class SpareTrees:
         self._folder, self._most_bytes, self._scratch, self._site = folder, most_bytes, scratch, site
         within = site.within.encode()
         self._packs = {hashlib.sha256(within + pack.line).hexdigest()[:32]: pack for pack in sent.packs}
-        self._unpacked: dict[str, Facts] = {}
-        """The files of each pack, as they were before any job ran."""
+        self._unpacked: dict[str, list[str]] = {}
+        """The names of the files of each pack."""
 
     def take(self) -> tuple[Facts, list[Pack]]:
         """Put a tree in the place of the empty root. Returns a scan of that, and the packs that are still to unpack."""
@@ -67,52 +68,48 @@ class SpareTrees:
         disk.remove_tree(site.root)
         (self._scratch / "tree").rename(site.root)
         found = dict(archives.scan(site.root, seen_from=site.work, with_links=True, passed_over=odd))
-        earlier: dict[str, Facts] = marshal.loads((self._scratch / "facts").read_bytes())
-        self._unpacked = {
-            key: had for key, had in earlier.items() if key in self._packs and had.items() <= found.items()
-        }
+        found.pop(os.curdir, None)
         for path in odd:
             disk.remove_tree(path) if path.is_dir() else path.unlink()
-        return self._keep_only(found, self._unpacked.values())
+        was, packs = marshal.loads((self._scratch / "facts").read_bytes())
+        if found != was:
+            raise ValueError("something has changed the tree since")
+        self._unpacked = {key: names for key, names in packs.items() if key in self._packs}
+        return self._keep_only(set().union(*self._unpacked.values()), found)
 
-    def _keep_only(self, found: Facts, packs: Iterable[Facts]) -> Facts:
-        """Remove all else that a scan has found, and return what is left."""
-        kept: Facts = {}
-        for each in packs:
-            kept |= each
-        for name in sorted(found.keys() - kept.keys(), key=self._site.path_of, reverse=True):
-            if found[name]:
-                os.unlink(self._site.path_of(name))
-            elif _is_empty(self._site.path_of(name)):
-                os.rmdir(self._site.path_of(name))
-            elif name != os.curdir:
-                kept[name] = ()
-        return kept
+    def _keep_only(self, names: set[str], found: Facts) -> Facts:
+        """Remove all else that a scan has `found`, but for the folders on their way. Returns a scan of what is left."""
+        left = dict(found)
+        for name in sorted(found.keys() - names, key=self._site.path_of, reverse=True):
+            path = self._site.path_of(name)
+            if found[name] or _is_empty(path):
+                (os.unlink if left.pop(name) else os.rmdir)(path)
+        return left
 
     def note_unpacked(self, facts: Facts) -> None:
         """Take the scan from before the job's code runs."""
         for key in self._packs.keys() - self._unpacked.keys():
             members = list(self._packs[key].members())
             if all(each.size < _SMALL_BYTES and each.name in facts for each in members):
-                self._unpacked[key] = {each.name: facts[each.name] for each in members}
+                self._unpacked[key] = [each.name for each in members]
 
     def put(self, now: Facts, touched: set[str], excluded: list[Path]) -> None:
         """Move the tree out of the job's folder, once the job is done with it.
 
         `now` is a scan, which has passed over `excluded`. `touched` names what the job has changed or deleted.
         """
-        intact = {key: had for key, had in self._unpacked.items() if had.keys().isdisjoint(touched)}
-        # Each file takes a block at least.
-        size = sum(sum(facts[0] + 4096 for facts in had.values() if facts) for had in intact.values())
-        if sum(map(len, intact.values())) < _LEAST_FILES or size > self._most_bytes:
+        intact = {key: names for key, names in self._unpacked.items() if touched.isdisjoint(names)}
+        kept = set().union(*intact.values())
+        size = sum(now[name][0] for name in kept if now[name]) + _BLOCK_BYTES * len(kept)
+        if len(kept) < _LEAST_FILES or size > self._most_bytes:
             return
         with suppress(OSError):  # The tree then goes with the job's folder.
             for path in excluded:
                 disk.remove_tree(path) if path.is_dir() and not path.is_symlink() else path.unlink()
-            self._keep_only(now, intact.values())
+            left = self._keep_only(kept, now)
             self._make_room(size)
             self._scratch.mkdir(exist_ok=True)
-            (self._scratch / "facts").write_bytes(marshal.dumps(intact))
+            (self._scratch / "facts").write_bytes(marshal.dumps((left, intact)))
             (self._scratch / "about.json").write_text(json.dumps({"packs": list(intact), "bytes": size}))
             self._site.root.rename(self._scratch / "tree")
             self._folder.mkdir(mode=0o700, exist_ok=True)
