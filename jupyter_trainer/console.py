@@ -120,6 +120,14 @@ class Transfer:
 
     def __init__(self) -> None:
         self._what, self._began, self._done_then = ("", 0), 0.0, 0
+        self._due = 0.0
+
+    def is_due(self, done: int, total: int) -> bool:
+        """Tell whether it is time to show the progress again. That of a small transfer never is."""
+        if total <= 1 << 20 or (done < total and time.monotonic() < self._due):
+            return False
+        self._due = time.monotonic() + _REDRAW_S
+        return True
 
     def text(self, verb: str, done: int, total: int) -> str:
         if self._what != (verb, total):

@@ -75,7 +75,7 @@ class Script:
         is_changed = any(
             getattr(spec, key) != getattr(folder.spec, key) for key in ("requirements", "packages", "image")
         )
-        self.requirements = requirements_text(spec) if is_changed else plan.requirements
+        self.requirements = requirements_text(spec) if is_changed else packages.without_marks(plan.requirements)
         if not (spec.image or spec.runtime):
             self.requirements += "".join(f"{pin}\n" for pin in packages.distributions(imports, self.requirements))
         if any("@" in word.partition("://")[2].partition("/")[0] for word in self.requirements.split()):

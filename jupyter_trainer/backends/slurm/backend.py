@@ -1,14 +1,11 @@
 """The Slurm backend."""
 
-import json
-import re
 import shutil
 import sys
 from dataclasses import replace
 from functools import cached_property
 from typing import Any
 
-from ... import console
 from ...errors import OptionError, TrainerError
 from ...jobs.folder import JobFolder
 from ...options.spec import Option
@@ -19,6 +16,7 @@ from ...runtime.worker.arguments import NODE, WorkerArgs
 from .. import remote
 from ..base import Finding, Observation
 from ..capacity import Capacity
+from ..hosts import installing
 from ..hosts.backend import DRY_BASE, HONOURS, HostBackend
 from ..hosts.link import Host
 from ..hosts.options import HOST_OPTIONS, one_line
@@ -137,11 +135,11 @@ class SlurmBackend(HostBackend):
         link, is_pool = self.link(is_awaited=True), folders[0].record.work == "pool"
         base, job_ids = link.facts["base"], [folder.record.id for folder in folders]
         size = folders[0].record.bytes_sent  # Staging lowers it by what the host has already.
+        self._install(folders[0], secrets)
         for folder in folders:
             self._handle(folder).touch()
             lead = f"{base}/jobs/{folder.record.id}/{'0/run' if is_pool else 'lead'}"
             self.stage(self.hosts[0], folder, [0], lead)
-        self.prepare(folders[0], secrets)
         text = self._script(base, name, job_ids, load(folders[0].plan, Plan), size, is_array=is_array)
         own = {"GLOO_SOCKET_IFNAME": "lo"} if self.spec.size == 1 else {}
         try:
@@ -154,23 +152,12 @@ class SlurmBackend(HostBackend):
             advice = diagnosis.advice_on_refusal(str(error), self.spec, capacity.partitions(self._sinfo()))
             raise OptionError(f"{error} {advice}") from None
 
-    def prepare(self, folder: JobFolder, secrets: dict[str, str]) -> None:
-        """Install the job's packages from the login node, unless they name files that only the job will have."""
-        plan, link = load(folder.plan, Plan), self.link()
-        if not plan.requirements or (
-            re.search(r"(^|[\s=])\.|^[^/:]*\.whl$", plan.requirements, re.M) and not self._is_in_place
-        ):
-            return
-        base, shown = link.facts["base"], console.LiveText("status")
-        argument = json.dumps([f"{base}/environments", plan.requirements, plan.secret_env])
-        install = [*self.program(base, self.python, "install"), argument]
-        shown.show_status(f"Installing packages on {link.host.title}, unless it has them")
-        try:
-            command = script.installing(self.setup, self.spec, self._binds(base), install)
-            where = self.layout.working_dir if self._is_in_place else base
-            link.ask("run", command=command, env={**self.spec.env, **secrets}, folder=where)
-        finally:
-            shown.show("")
+    def _install(self, folder: JobFolder, secrets: dict[str, str]) -> None:
+        base = self.link().facts["base"]
+        program = [*self.program(base, self.python, "install"), base]
+        command = script.installing(self.setup, self.spec, self._binds(base), program)
+        where = self.layout.working_dir if self._is_in_place else None
+        installing.install(self.link(), folder, command, {**self.spec.env, **secrets}, where)
 
     def _look(self, folder: JobFolder) -> dict[str, Any]:
         if not self._handle(folder).exists():

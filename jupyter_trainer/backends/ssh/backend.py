@@ -11,6 +11,7 @@ from ...runtime.protocol.wire import Stream
 from .. import environment, remote
 from ..base import MASK, Finding, Observation
 from ..capacity import Capacity, Device, Machine
+from ..hosts import installing
 from ..hosts.backend import DRY_BASE, HONOURS, HostBackend
 from ..hosts.link import Host
 from ..hosts.options import HOST_OPTIONS
@@ -60,6 +61,9 @@ class SshBackend(HostBackend):
 
     def start(self, folder: JobFolder, secrets: dict[str, str]) -> None:
         links = [self.link(host, is_awaited=not folder.restarting.exists()) for host in self.hosts]
+        for link in links if self.layout.is_bare else ():
+            command = [*self.shell, *self.program(base := link.facts["base"], self.python, "install"), base]
+            installing.install(link, folder, command, {**self.spec.env, **secrets}, None)
         self._handle(folder).touch()
         for index, link in enumerate(links):
             lead = None if index else self.worker_args(link.facts["base"], folder.record.id, 0).folder

@@ -3,12 +3,13 @@
 import os
 import re
 import sys
-from collections.abc import Iterable, Mapping
-from functools import lru_cache
-from importlib import metadata
+from collections.abc import Iterable
 
 from ...runtime import libraries
+from ...runtime.folder.plan import Plan
+from . import installed
 
+_MARK = " # as in the notebook: "
 _NOT_PACKAGES = {*sys.stdlib_module_names, "__main__", "jupyter_trainer"}
 _LARGE_LIBRARIES = {
     *("accelerate", "datasets", "jax", "keras", "lightgbm", "lightning", "matplotlib", "mlflow", "optuna", "pandas"),
@@ -27,19 +28,49 @@ def distributions(modules: Iterable[str], requirements: str) -> list[str]:
 
     One that was installed from a folder or a URL is left out, as an index would have a stranger's.
     """
-    from packaging.utils import canonicalize_name
+    found = (installed.by_name()[name] for name in _providing(modules) - _named_in(requirements))
+    return sorted(each.described.requirement for each in found if not each.origin)
 
+
+def _providing(modules: Iterable[str]) -> set[str]:
     needed = set(modules) - _NOT_PACKAGES - {"cloudpickle"}
-    if not needed:
+    return installed.providers(needed) & installed.by_name().keys() if needed else set()
+
+
+def _named_in(requirements: str) -> set[str]:
+    return set(map(installed.normal, re.findall(r"^[A-Za-z0-9][\w.-]*", requirements, re.MULTILINE)))
+
+
+def add_to(plan: Plan, modules: Iterable[str], *, needs_gpu: bool) -> list[str]:
+    """Have a job get the notebook's distributions for those modules. Returns those that the plan did not name yet.
+
+    They become lines of its requirements, which a session's later cells begin with. A line has a `_MARK`, to be told
+    from the user's own; for a distribution that no index has, it is only that and the name.
+    """
+    lines = plan.requirements.splitlines()
+    earlier = {line.rpartition(_MARK)[2] for line in lines if _MARK in line}
+    users = _named_in("\n".join(line for line in lines if _MARK not in line))
+    if not (names := (_providing(modules) | earlier) - users):
         return []
-    chosen = {canonicalize_name(name) for name in re.findall(r"^[A-Za-z0-9][\w.-]*", requirements, re.MULTILINE)}
-    providers = _providers(_path_as_changed())
-    pins = set()
-    for name in {name for module in needed for name in providers.get(module, ())}:
-        found = metadata.distribution(name)
-        if canonicalize_name(name) not in chosen and not _is_from_source(found):
-            pins.add(f"{canonicalize_name(name)}=={found.version.partition('+')[0]}")
-    return sorted(pins)
+    names |= installed.used_with(names) - users
+    everything = [each for each in installed.with_dependencies(names) if not each.editable_folder]
+    plan.distributions = [
+        # A copy of a build for the CPU would leave the job's GPUs idle.
+        vars(each.described) | ({"tags": []} if needs_gpu and each.described.version.endswith("+cpu") else {})
+        for each in everything
+        if each.name not in users
+    ]
+    plan.notebook_python = sys.platform + sys.implementation.cache_tag
+    new = [each.described for each in everything if each.name in names - earlier]
+    plan.requirements += "".join(
+        f"{'' if each.source is not None else each.requirement}{_MARK}{each.name}\n" for each in new
+    )
+    return [f"{each.name}=={each.version.partition('+')[0]}" for each in new]
+
+
+def without_marks(requirements: str) -> str:
+    """Leave only what any installer can get."""
+    return "".join(f"{text}\n" for line in requirements.splitlines() if (text := line.partition(_MARK)[0]))
 
 
 def extends(module: str, libraries: set[str]) -> bool:
@@ -58,29 +89,9 @@ def is_required_by(module: str, libraries: set[str]) -> bool:
 
 
 def _requires(modules: set[str], others: set[str]) -> bool:
-    from packaging.utils import canonicalize_name
-
-    providers = _providers(_path_as_changed())
-    wanted = {canonicalize_name(name) for other in others for name in providers.get(other, ())}
-    names = {name for module in modules for name in providers.get(module, ())}
-    required = (text for name in names for text in metadata.requires(name) or ())
-    return any(canonicalize_name(re.split(r"[^\w.-]", text)[0]) in wanted for text in required)
-
-
-def _path_as_changed() -> tuple[tuple[str, float], ...]:
-    return tuple((entry, os.path.getmtime(entry)) for entry in sys.path if os.path.exists(entry))
-
-
-@lru_cache(1)
-def _providers(path_as_changed: tuple[tuple[str, float], ...]) -> Mapping[str, list[str]]:
-    """Reading all distributions takes longer than a warm job. Installing one changes its folder's time."""
-    return metadata.packages_distributions()
-
-
-def _is_from_source(found: metadata.Distribution) -> bool:
-    # conda's packages record the folder that they were built in.
-    is_from_conda = (found.read_text("INSTALLER") or "").strip() == "conda"
-    return found.read_text("direct_url.json") is not None and not is_from_conda
+    wanted, known = installed.providers(others), installed.by_name()
+    required = (each for name in installed.providers(modules) & known.keys() for each in known[name].requirements)
+    return any(installed.normal(each.name) in wanted for each in required)
 
 
 def changed_variables() -> list[str]:

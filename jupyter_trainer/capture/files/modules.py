@@ -12,6 +12,7 @@ from pathlib import Path
 
 from ...runtime.folder.listings import is_secret
 from ...runtime.folder.plan import OUTSIDE_MODULES
+from ..environment import installed
 from . import data_texts
 from .path_expressions import NamedPaths, named_in
 
@@ -75,9 +76,20 @@ def find_modules(
             home = Path(name_in_job(place, here) if place.is_relative_to(root) else OUTSIDE_MODULES)
             found.sources |= {path: _name_under(home, path, place, here) for path in files}
             found.folders.append(home.as_posix())
+            if about := _metadata_of(files[0]):
+                found.sources |= about
+                found.folders.append(OUTSIDE_MODULES)
             if place in relative or (place.parent if place.name == "src" else place) in here.parents:
                 found.folders_above.add(str(place))
     return found
+
+
+def _metadata_of(module: Path) -> dict[Path, str]:
+    """Find what `importlib.metadata` tells of a module that is installed as editable, with its names in the job."""
+    homes = {each.folder: home for each in installed.by_name().values() if (home := each.editable_folder)}
+    folders = (folder for folder, home in homes.items() if module.is_relative_to(home))
+    paths = (folder / name for folder in folders for name in ("METADATA", "entry_points.txt"))
+    return {path: f"{OUTSIDE_MODULES}/{path.parent.name}/{path.name}" for path in paths if path.exists()}
 
 
 def name_in_job(path: Path, here: Path) -> str:

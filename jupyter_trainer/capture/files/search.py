@@ -8,9 +8,11 @@ from itertools import chain, islice
 from pathlib import Path, PurePosixPath
 
 from ...errors import OptionError, TrainerError
+from ...options.requirements import requirements_text
 from ...options.spec import JobSpec
 from ...runtime import limits
 from ...runtime.folder import archives, databases
+from ...runtime.worker import package_sources
 from ..inputs.payload import Payload
 from . import data_texts, mentions, project
 from .mentions import Mentions
@@ -85,6 +87,8 @@ class FileSearch:
         """Yield the paths in the root that the job names. A text that is data is never taken for a pattern."""
         said, paths = self.mentions, self.mentions.paths.whole | modules.paths.whole
         texts = said.texts | modules.texts | {text for text in paths if os.path.isabs(text) or project.leads_up(text)}
+        if package_sources.names_files(requirements := requirements_text(self._spec)):
+            texts |= {word for word in requirements.split() if package_sources.names_files(word)}
         patterns = set(filter(has_magic, texts | paths))
         if len(patterns) > _MOST_PATTERNS:
             patterns &= said.literals | paths

@@ -14,7 +14,7 @@ from ... import console, interrupts
 from ...backends import Backend, backend_class, orphans, remote
 from ...backends import environment as instance_environment
 from ...backends.capabilities import StartsSweeps
-from ...capture.environment import hash_seeds, packages
+from ...capture.environment import hash_seeds, hub_cache, packages
 from ...capture.environment.preloads import preloads
 from ...capture.files import project, sync_source
 from ...capture.files.sent_files import SentFiles
@@ -190,6 +190,7 @@ class Submission:
         self.spec, self.backend = self._project.spec, self._project.backend
         self.plan.working_dir, self.plan.remote = self._project.working_dir, asdict(self._remote())
         self._project.describe_in(self.plan, self.claim)
+        hub_cache.describe_in(self.plan)
         self.sent_files.check_size()
         self._listing = self._project.listing() if self.payload else None
         for warning in self._project.warnings():
@@ -239,8 +240,8 @@ class Submission:
         else:
             lack = "a --python"
         imports = self.sent_files.imports if self.sends_files else self.payload.libraries if self.payload else set()
-        if is_bare and (pins := packages.distributions(imports, self.plan.requirements)):
-            self.plan.requirements += "".join(f"{pin}\n" for pin in pins)
+        needs_gpu = bool(spec.gpus) and not spec.no_gpu_check
+        if is_bare and (pins := packages.add_to(self.plan, imports, needs_gpu=needs_gpu)):
             console.note(
                 f"Without {lack}, the job installs what it needs at this Python's versions: {', '.join(pins)}."
             )

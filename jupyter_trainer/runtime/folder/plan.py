@@ -1,5 +1,6 @@
 """What the workers are to run, as the notebook writes it to `plan.json`."""
 
+import re
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -12,6 +13,11 @@ CHOICES = "__sweep__"
 """The input that has a sweep's values, as a list for each variable."""
 OUTSIDE_MODULES = ".modules"
 """The folder, in a remote working folder, for the user's modules that lie outside the project."""
+
+
+def hub_key(folder: str) -> str:
+    """Spell the name of a repository's folder in one way. `datasets` writes "IMDbReviews" as "im_db_reviews"."""
+    return re.sub(r"(?<!_)_(?!_)", "", folder).lower()
 
 
 @dataclass
@@ -75,6 +81,28 @@ class Project:
 
 
 @dataclass
+class Distribution:
+    """One that the notebook has installed, and that a job is to have too."""
+
+    name: str
+    version: str
+    key: str
+    """Tells its files from those of any other."""
+    folder: str
+    """Its `.dist-info` on the notebook's machine."""
+    size: int
+    tags: list[str]
+    """Those of its wheel, which say where its files would work as they are."""
+    source: str | None
+    """None if it is from an index. Otherwise a requirement with its URL, or nothing if it is from a local path."""
+
+    @property
+    def requirement(self) -> str:
+        """An index has no local versions, such as `+cpu`."""
+        return f"{self.name}=={self.version.partition('+')[0]}" if self.source is None else self.source
+
+
+@dataclass
 class InSession:
     """What matters for a job whose ranks live on, and for the instances that keep them."""
 
@@ -108,6 +136,14 @@ class Plan:
     """Whether a queue may take its instances away, and later start them again."""
     requirements: str = ""
     """A pip requirements file, to be installed over the job's Python."""
+    distributions: list[dict[str, Any]] = field(default_factory=list)
+    """The fields of each `Distribution` that is among those requirements, or that they need in the notebook."""
+    notebook_python: str = ""
+    """The platform and the Python for which those were chosen."""
+    hub_caches: dict[str, str] = field(default_factory=dict)
+    """The notebook's Hugging Face caches that exist, "hub" and "datasets", for a job that cannot download."""
+    hub_names: list[str] = field(default_factory=list)
+    """The `hub_key` of each repository in those."""
     own_env: list[str] = field(default_factory=list)
     """Environment variables that the user has set, which win over torchrun's."""
     secret_env: list[str] = field(default_factory=list)

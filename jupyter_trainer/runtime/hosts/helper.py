@@ -47,6 +47,8 @@ def _answer(runtime: bytes, channel: Channel) -> None:
                 return _relay(channel, _dial(request["job_id"], is_on_node=name != "connect"))
             if name == "stage":
                 return _stage(channel, runtime, **request)
+            if name == "talk":
+                return _talk(channel, runtime, **request)
             if name == "left":
                 wanted = from_fields(channel.receive()[0], messages.GetLeft)
                 return left_files.send(wanted, folders.BASE / folders.LEFT, channel)
@@ -68,6 +70,23 @@ def _stage(channel: Channel, runtime: bytes, boot: list[str], payload: Any, **jo
     if payload:
         folders.receive_payload(channel, **payload)
         channel.send({})
+
+
+def _talk(channel: Channel, runtime: bytes, key: str, **run: Any) -> None:
+    """Run a program of the runtime's, and relay its standard input both ways. An empty message and a reply follow."""
+    with folders.changing():
+        folders.unpack(runtime, key)
+    ours, theirs = socket.socketpair()
+    relaying = threading.Thread(target=_relay, args=(channel, ours), daemon=True)
+    relaying.start()
+    try:
+        _run(**run, stdin=theirs.fileno())
+    finally:
+        theirs.shutdown(socket.SHUT_RDWR)
+        theirs.close()
+        relaying.join()
+        channel.send({})
+    channel.send({})
 
 
 def _dial(job_id: str, *, is_on_node: bool) -> socket.socket:
@@ -106,16 +125,10 @@ def _describe() -> dict[str, Any]:
     return about | {"free": facts.f_bavail * facts.f_frsize}
 
 
-def _run(command: list[str], env: dict[str, str], folder: str = "/") -> str:
+def _run(command: list[str], env: dict[str, str], folder: str = "/", stdin: int = subprocess.DEVNULL) -> str:
     """Returns what it has printed. Raises with its last words if it fails."""
     done = subprocess.run(
-        command,
-        env=os.environ | env,
-        cwd=folder,
-        stdin=subprocess.DEVNULL,
-        capture_output=True,
-        text=True,
-        errors="replace",
+        command, env=os.environ | env, cwd=folder, stdin=stdin, capture_output=True, text=True, errors="replace"
     )
     if done.returncode:
         start = done.stderr.find("pip could not")

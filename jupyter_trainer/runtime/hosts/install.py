@@ -1,17 +1,32 @@
-"""The main function that installs a job's packages ahead of it, on a login node: its own nodes may have no internet."""
+"""The main function that makes a job's environment ahead of it, on an SSH host or a login node.
 
-import json
+Its standard input is a channel to the notebook. A job that has waited in a queue then needs no notebook, and no index.
+"""
+
+import socket
 import sys
+import tempfile
 from pathlib import Path
 
 from ...errors import TrainerError
+from ..folder.cache import Cache
+from ..folder.layout import Layout, from_json
 from ..folder.plan import Plan
+from ..protocol.wire import Channel
 from ..worker import packages
+from ..worker.files.sources import OverChannel
 
 
 def main() -> None:
-    cache, requirements, secret_env = json.loads(sys.argv[1])
+    base, notebook = Path(sys.argv[1]), Channel(socket.socket(fileno=0))
+    plan, cache = from_json(notebook.receive()[1], Plan), Cache(base / "data")
+    (environments := base / "environments").mkdir(exist_ok=True)
     try:
-        packages.environment(Path(cache), Plan("", requirements=requirements, secret_env=secret_env), lambda line: None)
+        with tempfile.TemporaryDirectory(dir=environments) as scratch:
+            source = OverChannel(Layout(Path(scratch)), cache, notebook)
+            packages.environment(
+                environments, plan, lambda line: notebook.send({"kind": "setup", "text": line, "node": 0}), source
+            )
     except TrainerError as error:
-        sys.exit(str(error))
+        notebook.send({"kind": "problem", "text": str(error)})
+    cache.trim(plan.store_bytes)

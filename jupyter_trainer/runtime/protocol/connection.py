@@ -157,6 +157,11 @@ class SharedChannel(Channel):
         with self._changed:
             self._room, self._is_known = self._room - _FRAME_BYTES - len(body), True
 
+    def wait(self, seconds: float) -> bool:
+        """Wait for at most that long. Returns whether `receive` would now return or raise at once."""
+        with self._changed:
+            return self._changed.wait_for(lambda: bool(self._arrived) or self._has_ended, seconds)
+
     def receive(self) -> tuple[Message, bytes]:
         with self._changed:
             self._wait_for(lambda: self._arrived)
@@ -186,6 +191,10 @@ class ChannelStream:
     def sendall(self, data: bytes) -> None:
         for start in range(0, len(data), _PIECE_BYTES):
             self._channel.send({}, data[start : start + _PIECE_BYTES])
+
+    def wait(self, seconds: float) -> bool:
+        """Wait for at most that long. Returns whether `recv` would now return or raise at once."""
+        return bool(self._rest) or not isinstance(self._channel, SharedChannel) or self._channel.wait(seconds)
 
     def recv(self, size: int) -> bytes:
         if not self._rest:

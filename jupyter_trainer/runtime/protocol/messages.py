@@ -208,7 +208,7 @@ class Source(Typed, kind="source"):
 
 @dataclass
 class OfferFiles(Typed, kind="files"):
-    """From now on, the lead asks on this channel, with `GetEntries` and `GetFiles`. Other nodes ask the lead so."""
+    """From now on, the lead asks on this channel, with the requests below. Other nodes ask the lead so."""
 
 
 @dataclass
@@ -223,6 +223,30 @@ class GetFiles(Typed, kind="fetch"):
     """Answered with archives of those files of the project, or with a `problem`."""
 
     names: list[str]
+
+
+@dataclass
+class GetDistributions(Typed, kind="distributions"):
+    """Answered as `GetFiles` is, with an archive for each of the plan's distributions that have those `keys`."""
+
+    keys: list[str]
+
+
+@dataclass
+class GetFromHub(Typed, kind="hub"):
+    """Answered as `GetFiles` is, with what one of the notebook's Hugging Face caches has of a repository.
+
+    A rank sends it to its worker, with the folder to put that `into`.
+    """
+
+    cache: str
+    name: str
+    patience_s: float | None = None
+    """How long to wait for the notebook, if not as long as for a file of the project."""
+    into: str = ""
+
+
+AskNotebook = GetFiles | GetDistributions | GetFromHub
 
 
 @dataclass

@@ -9,6 +9,7 @@ from ..folder.layout import Layout
 from ..folder.listings import Entries
 from ..folder.members import Archive
 from . import messages, transfer
+from .sync import Progress, unreported
 from .wire import Channel, Message
 
 
@@ -22,25 +23,25 @@ def send_entries(channel: Channel, folders: dict[str, Entries]) -> None:
     channel.send({}, json.dumps(folders).encode())
 
 
-def ask_files(channel: Channel, names: list[str], folder: Path, cache: Cache) -> list[bytes]:
+def ask_files(channel: Channel, request: messages.AskNotebook, folder: Path, cache: Cache) -> list[bytes]:
     """Get archives with those files, as far as the other side has them. Their chunks arrive in the `folder`."""
-    channel.send(messages.GetFiles(names).encode())
+    channel.send(request.encode())
     about, _ = _answer_on(channel)
     archives = [channel.receive()[1] for _ in range(about["archives"])]
     if about["has_chunks"]:
-        folder.mkdir(exist_ok=True)
+        folder.mkdir(parents=True, exist_ok=True)
         transfer.receive(channel, folder, cache)
     return archives
 
 
-def send_files(channel: Channel, archives: list[bytes], folder: Path) -> None:
+def send_files(channel: Channel, archives: list[bytes], folder: Path, progress: Progress = unreported) -> None:
     """Send archives whose chunks are in the `folder`."""
     chunks = {f"packs/{name}" for each in archives for name in Archive(each, Layout(folder).packs).chunks}
     channel.send({"archives": len(archives), "has_chunks": bool(chunks)})
     for each in archives:
         channel.send({}, each)
     if chunks:
-        transfer.send(channel, folder, only=chunks)
+        transfer.send(channel, folder, progress, chunks)
 
 
 def _answer_on(channel: Channel) -> tuple[Message, bytes]:

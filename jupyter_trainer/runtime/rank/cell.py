@@ -30,7 +30,19 @@ from ..variables.releasing import Releaser
 from ..variables.reply import VALUE, Reply
 from ..variables.store import Blob, Store
 from ..variables.unpacking import Unpacker
-from . import children, displays, event_loop, freeing, left_running, link, live, lone_ranks, project_files, unfinished
+from . import (
+    children,
+    displays,
+    event_loop,
+    freeing,
+    hub_cache,
+    left_running,
+    link,
+    live,
+    lone_ranks,
+    project_files,
+    unfinished,
+)
 from .arrival import store_of_inputs
 from .idle_gpus import IdleGpuWatch
 from .process_state import ProcessState
@@ -105,6 +117,8 @@ class Cell:
         paths.begin_job(self._layout, self._plan, os.environ[link.CHECKPOINTS])
         if self._layout.listing.exists():
             project_files.watch(str(Project(**self._plan.project or {}).root_around(Path.cwd())))
+        if self._plan.hub_names:
+            hub_cache.watch(self._plan.hub_names)
         shell = self._shell = Shell(self.namespace, self._plan.timed)
         self.namespace["get_ipython"] = lambda: shell
         live.begin()

@@ -34,7 +34,7 @@ def ask_about(action: str, path: Any, folder: int | None, follows: bool) -> Mess
     if not path or "\0" in text or not f"{os.path.normpath(text)}/".startswith(root):
         return {}
     try:
-        answer = _exchange(messages.AboutFile(action, text, follows, rank=link.rank))
+        answer = exchange(messages.AboutFile(action, text, follows))
     except OSError as error:
         answer = {"problem": f"The job cannot find out about {text}: {error}."}
     if "problem" in answer:
@@ -48,13 +48,13 @@ def error_for(number: int, path: Any) -> OSError:
     return OSError(number, os.strerror(number), os.fspath(path))
 
 
-def _exchange(question: messages.AboutFile) -> Message:
+def exchange(question: messages.Typed) -> Message:
     try:
         channel = _idle.pop()
     except IndexError:
         channel = Channel(link.dial())
     try:
-        channel.send(question.encode())
+        channel.send(question.encode() | {"rank": link.rank})
         answer = channel.receive()[0]
     except BaseException:  # After an interrupt, it would give this answer to the next question.
         channel.close()

@@ -18,8 +18,8 @@ class Call:
     def __init__(self, function: Callable[..., Any], arguments: tuple[Any, ...], options: dict[str, Any]) -> None:
         self._function, self._arguments, self.options = function, arguments, options
 
-    def run(self) -> Any:
-        return self._function(*self._arguments, **self.options)
+    def run(self, **changes: Any) -> Any:
+        return self._function(*self._arguments, **self.options | changes)
 
     def argument(self, index: int, *names: str, default: Any = None) -> Any:
         if index < len(self._arguments):

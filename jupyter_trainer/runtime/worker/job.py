@@ -199,7 +199,7 @@ class Job:
                 channel.send(self._tree.parent_of(request).encode())
             case messages.OfferFiles():
                 self._files.attend(channel)
-            case messages.GetEntries() | messages.GetFiles():
+            case messages.GetEntries() | messages.GetFiles() | messages.GetDistributions() | messages.GetFromHub():
                 self._files.pass_on(request, channel)
             case messages.PutWritten():
                 self._take_written(channel)

@@ -24,7 +24,8 @@ from ..processes import RUNTIME_ROOT, catches, free_port, kill_descendants, kill
 from ..protocol import messages
 from ..protocol.wire import Message
 from ..rank import link
-from . import frameworks, packages
+from . import frameworks, package_sources, packages
+from .files import hub_cache
 from .files.project_copy import ProjectCopy
 from .files.sources import Source
 from .files.workdir import Workdir
@@ -106,13 +107,14 @@ class Node:
         plan, templates = self._plan, self._instance.templates
         try:
             os.chdir(self._workdir.enter() if self._workdir else plan.working_dir)
+            if needs_files_first := package_sources.names_files(plan.requirements):
+                self._receive()
             if plan.requirements:
                 self._install()
             if templates:
                 templates.begin(plan, self._python)
-            if self._workdir:
-                self._say(self._workdir.receive(self._files, self._emit))
-                self._ranks.answer_about_file = self._workdir.answer
+            if not needs_files_first:
+                self._receive()
             if templates:
                 self._forked, reason = templates.take(plan, self._python)
                 self._note_cold_start(plan.cold_reason or (reason if plan.preload else ""))
@@ -125,6 +127,12 @@ class Node:
             # Each of TensorFlow's roles starts a server.
             address += f":{free_port()}" if plan.roles else ""
             self._tell(messages.Ready(self._args.node, socket.gethostname(), address, self._layout.is_arriving))
+
+    def _receive(self) -> None:
+        if self._workdir:
+            self._say(self._workdir.receive(self._files, self._emit))
+            self._ranks.answer_about_file = self._workdir.answer
+            self._ranks.get_from_hub = partial(hub_cache.fill, self._files, self._emit)
 
     def _note_cold_start(self, reason: str) -> None:
         if reason and self._args.node == 0:
@@ -141,7 +149,9 @@ class Node:
 
         advice = self._after(_SLOW_INSTALL_S, advise)
         try:
-            self._python = str(packages.environment(Path(self._args.environments), self._plan, log) / "bin/python")
+            self._python = str(
+                packages.environment(Path(self._args.environments), self._plan, log, self._files) / "bin/python"
+            )
         finally:
             advice.cancel()
 

@@ -8,6 +8,7 @@ from urllib.parse import unquote, urlparse
 
 _VARIABLE = re.compile(r"\$\{([A-Z0-9_]+)\}")
 _OPTION = re.compile(r"(-[cef]|--constraint|--editable|--find-links)[=\s]*")
+_NAMES_A_FILE = re.compile(r"(^|[\s=])\.|^[^:#\n]*(/|\.whl$)|file:", re.MULTILINE)
 _BUILD_FILES = ("pyproject.toml", "setup.py", "setup.cfg")
 _NOT_SOURCE = re.compile(r"\..*|build|dist|__pycache__|.*\.(egg-info|ipynb)")
 
@@ -26,6 +27,11 @@ def describe(requirements: str, folder: Path, env: Mapping[str, str]) -> list[ob
             files = [path / name for name in _BUILD_FILES] if is_editable else _files_of(path)
             facts += [str(path), *(_state_of(file) for file in files)]
     return facts
+
+
+def names_files(requirements: str) -> bool:
+    """Tell whether a line may name a file or a folder, which a job must then have before it installs."""
+    return bool(_NAMES_A_FILE.search(requirements))
 
 
 def _path_in(text: str, folder: Path, *, is_path: bool) -> Path | None:

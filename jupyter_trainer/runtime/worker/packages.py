@@ -1,39 +1,45 @@
-"""Installs `--packages` into a cached environment that lies over the job's own Python.
+"""Makes a job's environment: a cached folder of packages that lies over the job's own Python.
 
-It uses pip, which every image with Python has, and which unlike uv counts the image's own packages as installed.
+It uses pip, which every image with Python has, and which unlike uv counts the image's own packages as installed. Where
+pip cannot get the notebook's distributions, as without an index, they are copied from the notebook if they would work.
 """
 
 import hashlib
 import os
+import re
 import shutil
 import site
-import subprocess
 import sys
-from collections.abc import Callable, Mapping
-from importlib.util import find_spec
+from collections.abc import Callable
 from pathlib import Path
 
-from ...errors import TrainerError, without_secrets
-from ..folder.plan import Plan
+from ...errors import TrainerError
+from ..folder.plan import Distribution, Plan
 from ..processes import hold_lock
-from . import package_sources
+from . import copies, package_sources, seeding
+from .files.sources import Source
+from .pip_runs import Pip
 
-_MOST_COMPILERS = 6
+_NOT_FOUND = re.compile(r"No matching distribution found for ([\w.-]+)")
 LASTING_ROOM_BYTES = 10 * 10**9
 """A volume with less free space is left to the user's data and the job's results."""
 
 
-def environment(cache: Path, plan: Plan, log: Callable[[str], None]) -> Path:
+def environment(cache: Path, plan: Plan, log: Callable[[str], None], notebook: Source) -> Path:
     """The folder of a virtual environment that has the plan's requirements, and sees this Python's packages.
 
     pip counts those as installed and never removes them, so the Python underneath stays as it is.
     """
-    folder = _folder(cache, plan.requirements, Path.cwd(), os.environ)
+    contents = _contents(plan)
+    folder = cache / hashlib.sha256(ascii(contents).encode()).hexdigest()[:16]
     cache.mkdir(parents=True, exist_ok=True)
     with hold_lock(folder.with_suffix(".lock")):
         if not (folder / "ready").exists():
             try:
-                _build(folder, plan, log)
+                _create(folder)
+                seeding.from_earlier(folder, contents)
+                _fill(folder, plan, log, notebook)
+                seeding.note(folder, contents)
             except BaseException:
                 shutil.rmtree(folder, ignore_errors=True)
                 raise
@@ -69,35 +75,64 @@ def _site_folders() -> list[str]:
     return [site.getusersitepackages()] * bool(site.ENABLE_USER_SITE) + site.getsitepackages()
 
 
-def _folder(cache: Path, requirements: str, working_dir: Path, env: Mapping[str, str]) -> Path:
-    key = (sys.prefix, sys.version, requirements, package_sources.describe(requirements, working_dir, env))
-    return cache / hashlib.sha256(ascii(key).encode()).hexdigest()[:16]
+def _contents(plan: Plan) -> seeding.Contents:
+    """Say all that decides what an environment has."""
+    lines = plan.requirements.splitlines()
+    settings, *of_lines = (package_sources.describe(text, Path.cwd(), os.environ) for text in ("", *lines))
+    base = [
+        sys.prefix,
+        sys.version,
+        settings,
+        [(line, facts) for line, facts in zip(lines, of_lines, strict=True) if line[:1] == "-"],
+    ]
+    parts = {ascii(each) for each in zip(lines, of_lines, strict=True)} | {each["key"] for each in plan.distributions}
+    return seeding.Contents(
+        hashlib.sha256(ascii(base).encode()).hexdigest(),
+        sorted(hashlib.sha256(each.encode()).hexdigest()[:16] for each in parts),
+    )
 
 
-def _build(folder: Path, plan: Plan, log: Callable[[str], None]) -> None:
+def _create(folder: Path) -> None:
     import venv
 
-    venv.create(folder, clear=True, symlinks=True, with_pip=find_spec("pip") is None)
+    venv.create(folder, clear=True, symlinks=True)
     layer = "".join(f"import site; site.addsitedir({path!a})\n" for path in _site_folders())
-    site_packages = next(folder.glob("lib/*/site-packages"))
-    (site_packages / "underneath.pth").write_text(layer)
-    listing = folder / "requirements.txt"
-    listing.write_text(plan.requirements, encoding="utf-8-sig")
-    command = [str(folder / "bin/python"), "-I", "-m", "pip", "install"]
-    command += ["--no-input", "--no-color", "--disable-pip-version-check", "--no-compile"]
-    secrets = [os.environ.get(name, "") for name in plan.secret_env]
-    lines = []
-    with subprocess.Popen(
-        [*command, "-r", str(listing)], stdout=subprocess.PIPE, stderr=subprocess.STDOUT, errors="replace"
-    ) as pip:
-        for line in pip.stdout or ():
-            lines.append(without_secrets(line, secrets))
-            log(lines[-1])
-    if pip.returncode:
-        errors = [line for line in lines if line.lower().startswith("error")] or lines
-        evidence = "".join(line[:300].rstrip() + "\n" for line in errors[-4:])
-        raise TrainerError(f"pip could not install the job's packages:\n{evidence}Check --packages and -r.")
-    # pip would spend four fifths of its time on this, with one core. Like pip, it passes over files that are invalid.
-    workers = str(min(os.cpu_count() or 1, _MOST_COMPILERS))
-    compiling = [str(folder / "bin/python"), "-I", "-m", "compileall", "-qq", "-j", workers, str(site_packages)]
-    subprocess.run(compiling, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL, check=False)
+    (seeding.site_of(folder) / "underneath.pth").write_text(layer)
+
+
+def _fill(folder: Path, plan: Plan, log: Callable[[str], None], notebook: Source) -> None:
+    wanted, pip = [Distribution(**fields) for fields in plan.distributions], Pip(folder, plan, log)
+    own = [each for each in wanted if each.source is not None]
+    copied = [each for each in own if copies.would_work(each)]
+    if lacking := next((each for each in own if each not in copied and not each.source), None):
+        raise TrainerError(
+            f"The job needs {lacking.name}, which the notebook has from a local file, and that build does not work "
+            "here. Give --packages with its source, or with a wheel for the job's machine."
+        )
+    copies.unpack(folder, copied, notebook, log)
+    requirements = plan.requirements + "".join(f"{each.source}\n" for each in own if each not in copied)
+    needed = "".join(f"{each.name}\n" for each in copied)
+    unfit = copies.why_not_all(wanted, plan)
+    # A job whose index is out of reach should not wait long to find that out.
+    problem = pip.install(
+        requirements + needed, [each.requirement for each in wanted if each.source is None], is_patient=bool(unfit)
+    )
+    missing = {re.sub(r"[-_.]+", "-", name).lower() for name in _NOT_FOUND.findall(problem)}
+    if problem and wanted and missing <= {each.name for each in wanted}:
+        if not unfit:
+            copies.unpack(folder, wanted, notebook, log)
+            problem = pip.install(requirements) if _has_more(requirements, wanted) else ""
+        elif problem := pip.install(requirements + needed):
+            problem += f"The notebook's own cannot be copied, as {unfit}. "
+        else:
+            log("The versions of the packages' dependencies are not all the notebook's, as those cannot be had here.\n")
+    if problem:
+        raise TrainerError(f"pip could not install the job's packages:\n{problem}Check --packages and -r.")
+    pip.compile_new()
+
+
+def _has_more(requirements: str, wanted: list[Distribution]) -> bool:
+    lines = {
+        line.partition(" #")[0].strip() for line in requirements.splitlines() if line[:2] not in ("--", "-i", "-f")
+    }
+    return bool(lines - {"", *(each.requirement for each in wanted)})

@@ -53,6 +53,7 @@ class Ranks:
         """How the first of them has ended."""
         self.saved = messages.Saved()
         """What the first rank has said at the end of its latest job."""
+        self.get_from_hub: Callable[[messages.GetFromHub], bool] = lambda request: False
         self.answer_about_file: Callable[[messages.AboutFile], Message] = lambda question: {}
         """The latest job's. It goes on answering between a session's jobs."""
         self._passing, self._has_room = threading.Lock(), threading.Event()
@@ -155,6 +156,9 @@ class Ranks:
                     return
                 if isinstance(event, messages.AboutFile):
                     channel.send(self.answer_about_file(event))
+                    continue
+                if isinstance(event, messages.GetFromHub):
+                    channel.send({"has_come": self.get_from_hub(event)})
                     continue
                 if isinstance(event, messages.Saved) and number == 0:
                     self.saved = event

@@ -29,23 +29,48 @@ class Source(ABC):
         self._turn = threading.Lock()
         self._arrived: dict[str, tuple[Member, bytes]] = {}
         """Each file, with the archive that has it."""
+        self._answers: dict[str, list[bytes]] = {}
 
     @abstractmethod
-    def _talk(self, ask: Callable[[Channel], Answer]) -> Answer: ...
+    def _talk(self, ask: Callable[[Channel], Answer], patience_s: float | None = None) -> Answer: ...
 
     def entries(self, folder: str) -> dict[str, Entries]:
         with self._turn:
             return self._talk(partial(project_files.ask_entries, folder=folder))
 
+    def _ask(self, request: messages.AskNotebook) -> list[bytes]:
+        ask = partial(project_files.ask_files, request=request, folder=self._arrivals.path, cache=self._cache)
+        return self._talk(ask, request.patience_s if isinstance(request, messages.GetFromHub) else None)
+
+    def _ask_once(self, request: messages.AskNotebook) -> list[bytes]:
+        with self._turn:
+            if (key := str(request.encode())) not in self._answers:
+                self._answers[key] = self._ask(request)
+            return self._answers[key]
+
+    def archives(self, request: messages.GetDistributions | messages.GetFromHub) -> list[Archive]:
+        """Get something that is no part of the project."""
+        return [Archive(each, self._arrivals.packs) for each in self._ask_once(request)]
+
     def bring(self, names: list[str]) -> list[Member]:
         """Get those files, as far as the notebook has them."""
         with self._turn:
             if lacking := [name for name in names if name not in self._arrived]:
-                ask = partial(project_files.ask_files, names=lacking, folder=self._arrivals.path, cache=self._cache)
-                for archive in self._talk(ask):
+                for archive in self._ask(messages.GetFiles(lacking)):
                     members = Archive(archive, self._arrivals.packs).members
                     self._arrived |= {name: (member, archive) for name, member in members.items()}
             return [self._arrived[name][0] for name in sorted(names) if name in self._arrived]
+
+
+class OverChannel(Source):
+    """For a process that the notebook has started itself, and is waiting for."""
+
+    def __init__(self, layout: Layout, cache: Cache, notebook: Channel) -> None:
+        super().__init__(layout, cache)
+        self._notebook = notebook
+
+    def _talk(self, ask: Callable[[Channel], Answer], patience_s: float | None = None) -> Answer:
+        return ask(self._notebook)
 
 
 class FromLead(Source):
@@ -63,7 +88,7 @@ class FromLead(Source):
 
         self._talk(put)
 
-    def _talk(self, ask: Callable[[Channel], Answer]) -> Answer:
+    def _talk(self, ask: Callable[[Channel], Answer], patience_s: float | None = None) -> Answer:
         try:
             with self._call() as lead:
                 return ask(lead)
@@ -101,19 +126,22 @@ class FromNotebook(Source):
             self._is_closed, self.is_waiting = True, False
             self._changed.notify_all()
 
-    def pass_on(self, request: messages.GetEntries | messages.GetFiles, node: Channel) -> None:
+    def pass_on(self, request: messages.GetEntries | messages.AskNotebook, node: Channel) -> None:
         """Answer another node."""
         try:
             if isinstance(request, messages.GetEntries):
                 return project_files.send_entries(node, self.entries(request.folder))
-            archives = {self._arrived[member.name][1] for member in self.bring(request.names)}
+            if isinstance(request, messages.GetFiles):
+                archives = list({self._arrived[member.name][1] for member in self.bring(request.names)})
+            else:
+                archives = self._ask_once(request)
         except TrainerError as error:
             return node.send({"problem": str(error)})
-        return project_files.send_files(node, list(archives), self._arrivals.path)
+        return project_files.send_files(node, archives, self._arrivals.path)
 
-    def _talk(self, ask: Callable[[Channel], Answer]) -> Answer:
+    def _talk(self, ask: Callable[[Channel], Answer], patience_s: float | None = None) -> Answer:
         while True:
-            line = self._await_line()
+            line = self._await_line(self._patience_s if patience_s is None else patience_s)
             try:
                 return ask(line)
             except OSError as error:
@@ -123,20 +151,20 @@ class FromNotebook(Source):
                 if not isinstance(error, ConnectionError):
                     raise TrainerError(error.strerror or str(error)) from None
 
-    def _await_line(self) -> Channel:
+    def _await_line(self, patience_s: float) -> Channel:
         def has_news() -> bool:
             return bool(self._line) or self._is_closed
 
-        deadline = time.monotonic() + self._patience_s
+        deadline = time.monotonic() + patience_s
         with self._changed:
             self.is_waiting = not has_news()
             self._on_wait()
-            if not self._changed.wait_for(has_news, min(_QUIET_S, self._patience_s)):
+            if not self._changed.wait_for(has_news, min(_QUIET_S, patience_s)):
                 self._post({"kind": "note", "text": "The job waits for a file, which only its notebook can send."})
                 self._changed.wait_for(has_news, deadline - time.monotonic())
             self.is_waiting = False
             if self._is_closed:
                 raise TrainerError("its cell has ended")
             if not self._line:
-                raise TrainerError(f"no notebook has answered for {self._patience_s:g} s")
+                raise TrainerError(f"no notebook has answered for {patience_s:g} s")
             return self._line

@@ -8,7 +8,6 @@ import hashlib
 import json
 import marshal
 import os
-from collections.abc import Iterable
 from contextlib import suppress
 from pathlib import Path
 from typing import Any

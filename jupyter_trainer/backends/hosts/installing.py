@@ -1,0 +1,73 @@
+"""Makes a job's environment on a host, before anything else of the job is sent there."""
+
+from contextlib import suppress
+
+from ... import console
+from ...capture.files.requests import Requests
+from ...errors import PermanentError, TrainerError
+from ...jobs.folder import JobFolder
+from ...runtime.folder.journal import Journal
+from ...runtime.folder.layout import load
+from ...runtime.folder.plan import Plan
+from ...runtime.protocol import messages
+from ...runtime.protocol.connection import ChannelStream
+from ...runtime.protocol.wire import Channel, Message
+from ...runtime.worker import package_sources
+from .. import bundle
+from .link import Link
+
+_LOOK_S = 0.2
+_made: set[str] = set()
+"""The environments that this process has seen to. If one has gone since, the job makes it again itself."""
+
+
+def install(link: Link, folder: JobFolder, command: list[str], env: dict[str, str], where: str | None) -> None:
+    """`command` runs the runtime's `install`. `where` is the job's working folder, if the host has that already."""
+    plan = load(folder.plan, Plan)
+    key, names_files = (
+        ascii([link.host, command, dict(folder.spec.env), plan.requirements, plan.distributions]),
+        package_sources.names_files(plan.requirements),
+    )
+    if not plan.requirements or key in _made or (names_files and not where):
+        return
+    shown, meter, problem = console.LiveText("status"), console.Transfer(), ""
+
+    def show(done: int, total: int) -> None:
+        _check_wanted(folder)
+        if meter.is_due(done, total):
+            shown.show_status(meter.text("Sending packages", done, total))
+
+    shown.show_status(f"Installing packages on {link.host.title}, unless it has them")
+    try:
+        with link.begin("talk", key=bundle.key(), command=command, env=env, folder=where or "/") as channel:
+            link.reply(channel)
+            program, requests = Channel(stream := ChannelStream(channel)), Requests(folder, show)
+            with suppress(ConnectionError), Journal(folder.journal) as journal:  # It has ended.
+                program.send({}, folder.plan.read_bytes())
+                while message := _next_message(program, stream, folder):
+                    if request := messages.decode(message):
+                        requests.answer(request, program)
+                    elif message["kind"] == "problem":
+                        problem = message["text"]
+                    else:
+                        journal.append(message)
+            link.reply(channel)
+    finally:
+        shown.show("")
+    if problem:
+        raise PermanentError(f"On {link.host.title}: {problem}")
+    if not names_files:
+        _made.add(key)
+
+
+def _next_message(program: Channel, stream: ChannelStream, folder: JobFolder) -> Message:
+    """Wait for one, but not past an interrupt. pip may be silent for minutes."""
+    _check_wanted(folder)
+    while not stream.wait(_LOOK_S):
+        _check_wanted(folder)
+    return program.receive()[0]
+
+
+def _check_wanted(folder: JobFolder) -> None:
+    if folder.end_request.exists():
+        raise TrainerError("The installation was interrupted.")

@@ -1,0 +1,68 @@
+"""Gives a job's environment copies of the notebook's distributions, as they are installed there."""
+
+import os
+import platform
+import re
+import sys
+from collections.abc import Callable
+from pathlib import Path
+
+from ...errors import TrainerError
+from ..folder.plan import Distribution, Plan
+from ..protocol import messages
+from . import seeding
+from .files.sources import Source
+
+_GLIBC_OF = {"manylinux1": "manylinux_2_5", "manylinux2010": "manylinux_2_12", "manylinux2014": "manylinux_2_17"}
+
+
+def would_work(distribution: Distribution) -> bool:
+    return any(_suits(*tag.split("-")) for tag in distribution.tags)
+
+
+def _suits(python: str, interface: str, system: str) -> bool:
+    """Tell whether this Python takes a wheel with that tag. It may not have `packaging` to ask."""
+    own, minor = f"cp3{sys.version_info[1]}", python[3:]
+    is_older = python[:3] in ("py3", "cp3") and (not minor or (minor.isdigit() and int(minor) <= sys.version_info[1]))
+    if not (is_older if interface in ("none", "abi3") else interface == own + sys.abiflags):
+        return False
+    name, separator, machine = system.partition("_")
+    linux = re.fullmatch(r"manylinux_(\d+)_(\d+)_(\w+)", _GLIBC_OF.get(name, name) + separator + machine)
+    library, version = platform.libc_ver()
+    if not linux or library != "glibc" or linux[3] != platform.machine():
+        return system == "any"
+    return (int(linux[1]), int(linux[2])) <= tuple(map(int, version.split(".")[:2]))
+
+
+def why_not_all(distributions: list[Distribution], plan: Plan) -> str:
+    """Say why they cannot all be copied, if so. With another platform or Python, they would need others too."""
+    if plan.notebook_python != sys.platform + sys.implementation.cache_tag:
+        return "the notebook has another operating system or release of Python"
+    unfit = next((each for each in distributions if not would_work(each)), None)
+    return f"its build of {unfit.name} {unfit.version} does not suit this job" if unfit else ""
+
+
+def unpack(environment: Path, distributions: list[Distribution], notebook: Source, log: Callable[[str], None]) -> None:
+    """Add those that the environment does not have yet."""
+    site = seeding.site_of(environment)
+    lacking = [each for each in distributions if not (site / _name_of_metadata(each)).exists()]
+    if not lacking:
+        return
+    log(f"Copying from the notebook: {', '.join(each.name for each in lacking)}\n")
+    try:
+        archives = notebook.archives(messages.GetDistributions([each.key for each in lacking]))
+    except TrainerError as error:
+        raise TrainerError(f"The job's packages could not be copied from the notebook: {error}.") from None
+    for member in (member for archive in archives for member in archive.members.values()):
+        path = os.path.normpath(f"{site}/{member.name}")
+        if path.startswith(f"{environment}/"):
+            try:
+                member.create(path)
+            except (FileExistsError, FileNotFoundError):
+                member.extract(Path(path))
+            if path.startswith(f"{environment}/bin/"):
+                seeding.point_script_at(Path(path), environment)
+
+
+def _name_of_metadata(distribution: Distribution) -> str:
+    return re.split(r"[/\\]", distribution.folder)[-1]

@@ -1,0 +1,129 @@
+"""A job on a machine that has only Python, and no index, gets the notebook's packages and models."""
+
+import json
+import os
+import zipfile
+
+import pytest
+
+from tests.parity.test_silent import compare
+from tests.support.backends import HOSTS, REMOTE, host_of, ssh
+from tests.support.hosts import folder_on
+from tests.support.tiers import marks_of, needs, read_cases
+
+CASES = read_cases("environment.toml")
+NO_INDEX = "--env PIP_NO_INDEX=1"
+everywhere = pytest.mark.backends(*REMOTE, *HOSTS)
+
+
+def install(site, name, code="", *, requires=(), tag="py3-none-any", origin=None, script=""):
+    """Put a distribution there as an installer would. No index has one of that name."""
+    info = f"{name}-1.0.dist-info"
+    about = "".join(f"Requires-Dist: {each}\n" for each in requires)
+    files = {
+        f"{name}.py": f"{code}\n# {os.urandom(8).hex()}",
+        f"{info}/METADATA": f"Metadata-Version: 2.1\nName: {name}\nVersion: 1.0\n{about}",
+        f"{info}/WHEEL": f"Wheel-Version: 1.0\nTag: {tag}\n",
+        **({f"{info}/direct_url.json": json.dumps(origin)} if origin else {}),
+        **({f"../../../bin/{name}": f"#!/nowhere/python\n{script}"} if script else {}),
+    }
+    files[f"{info}/RECORD"] = "".join(f"{each},{hash(text)},{len(text)}\n" for each, text in files.items())
+    for each, text in files.items():
+        (path := site / each).parent.resolve().mkdir(parents=True, exist_ok=True)
+        path.write_text(text)
+        path.chmod(0o755)
+
+
+@pytest.fixture
+def site(tmp_path):
+    (made := tmp_path / "prefix/lib/python/site-packages").mkdir(parents=True)
+    return made
+
+
+@pytest.fixture
+def kernel(new_kernel, site):
+    return new_kernel(PYTHONPATH=os.pathsep.join(filter(None, [str(site), os.environ.get("PYTHONPATH")])))
+
+
+@pytest.mark.backends("docker", "ssh")
+@pytest.mark.ci_on("ssh")
+@pytest.mark.parametrize("name", [pytest.param(name, marks=marks_of(case)) for name, case in CASES.items()])
+def test_notebook_agrees_with_its_plain_run(name, new_kernel, tmp_path):
+    compare(CASES[name], "", new_kernel, tmp_path)
+
+
+@everywhere
+@pytest.mark.ci_on("docker", "slurm")
+@pytest.mark.parametrize("session", ["", pytest.param("--session s", marks=pytest.mark.thorough)])
+def test_packages_are_copied_with_what_they_need_and_have_used(kernel, site, session, backend):
+    extras = ["jt-tables; extra == 'pretty'", "jt-unused; extra == 'other'", "jt-absent; sys_platform == 'win32'"]
+    install(site, "jt_top", "import jt_base", requires=["jt-base", *extras], script="import jt_top; print('script')")
+    git = {"url": "https://me:s3cr3t@example.org/base.git", "vcs_info": {"vcs": "git", "commit_id": "abc"}}
+    install(site, "jt_base", origin=git)
+    for name in ("jt_tables", "jt_unused", "jt_later"):
+        install(site, name)
+    kernel.run("import jt_top, jt_tables, os; from importlib.util import find_spec")
+    line = f"%%train {session} {NO_INDEX} --name bare\n"
+    look = "print([bool(find_spec('JT_'.lower() + n)) for n in ('base', 'tables', 'unused')], flush=True)\n"
+    look += "os.system('JT_TOP'.lower()); number = os.stat(jt_top.__file__).st_ino\n"
+    assert kernel.run(line + look).stdout == "[True, True, False]\nscript\n"
+    first = kernel.value("number")
+    assert kernel.run(f"{line}import jt_later\n{look}").stdout == "[True, True, False]\nscript\n"
+    assert kernel.value("number") == first or backend == "kubernetes", "only the new one is installed"
+    assert "s3cr3t" not in kernel.run("!cat $JUPYTER_TRAINER_HOME/jobs/bare/plan.json").stdout
+
+
+@pytest.mark.backends("ssh", "slurm")
+def test_what_cannot_be_installed_is_known_before_the_inputs_leave(kernel, site):
+    install(site, "jt_mac", tag="cp311-cp311-macosx_14_0_arm64")
+    kernel.run("import jt_mac, os; data = os.urandom(5_000_000)")
+    cell = kernel.attempt(f"%%train {NO_INDEX}\njt_mac, data")
+    assert "cannot be copied, as its build of jt-mac 1.0 does not suit this job" in cell.error[1]
+    assert "Sending" not in cell.said()
+
+
+@pytest.mark.backends("ssh")
+def test_host_needs_no_pip_for_the_notebooks_packages(kernel, site, folder):
+    install(site, "jt_alone", "WORD = 'here'")
+    with zipfile.ZipFile(folder / "other-1-py3-none-any.whl", "w"):
+        pass
+    with folder_on(host_of("ssh")) as there:
+        hiding = "import sys; sys.modules['ensurepip'] = None"
+        ssh(host_of("ssh"), f'python3 -m venv --without-pip {there}; cd {there}/lib/*/site-*; echo "{hiding}" >no.pth')
+        line = f"%%train --setup 'PATH={there}/bin:$PATH'"
+        assert kernel.run(f"{line}\nimport jt_alone; print(jt_alone.WORD)").stdout == "here\n"
+        assert "neither pip nor ensurepip" in kernel.refusal(f"{line} --packages ./other-1-py3-none-any.whl\npass")
+
+
+@needs("datasets", "thorough")
+@pytest.mark.backends("folders")
+def test_data_set_that_the_notebook_has_cached_loads_by_name(new_kernel, folder, tmp_path):
+    (tmp_path / "Reviews").mkdir()
+    (tmp_path / "Reviews/train.csv").write_text("stars\n5\n3\n")
+    kernel = new_kernel(HF_HOME=str(tmp_path / "here"), HF_HUB_OFFLINE="1")
+    kernel.run(f"import datasets; datasets.load_dataset('{tmp_path}/Reviews');")
+    code = "print(list(datasets.load_dataset('Reviews')['train']['stars']))"
+    assert kernel.run(code).stdout == "[5, 3]\n"
+    assert kernel.run(f"%%train -e HF_HUB_OFFLINE=1 -e HF_HOME={tmp_path}/there\n{code}").stdout == "[5, 3]\n"
+
+
+@needs("transformers peft", "thorough")
+@everywhere
+@pytest.mark.parametrize("session", ["", "--session s"])
+@pytest.mark.timeout(600)
+def test_pretrained_model_is_loaded_by_name_and_fine_tuned(new_kernel, session, backend):
+    kernel = new_kernel()
+    kernel.run("import peft, torch, transformers")
+    code = """
+torch.manual_seed(0)
+tokenizer = transformers.AutoTokenizer.from_pretrained("distilbert/distilgpt2")
+model = transformers.AutoModelForCausalLM.from_pretrained("distilbert/distilgpt2")
+model = peft.get_peft_model(model, peft.LoraConfig(fan_in_fan_out=True))
+optimizer, batch = torch.optim.Adam(model.parameters(), 0.01), tokenizer("The cat sat.", return_tensors="pt")
+for _ in range(3):
+    (loss := model(**batch, labels=batch["input_ids"]).loss).backward(); optimizer.step(); optimizer.zero_grad()
+    print(f"{loss:.2f}")
+del model, optimizer, loss
+"""
+    memory = "--memory 4G" if backend == "slurm" else ""
+    assert kernel.run(f"%%train {session} {memory} {NO_INDEX}{code}").stdout == kernel.run(code).stdout
