@@ -6,6 +6,7 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 
 from ..errors import OptionError
+from . import lock_files
 from .spec import JobSpec
 from .textfile import read_text
 
@@ -25,6 +26,8 @@ def _lines(path: Path, including: tuple[Path, ...], env: Mapping[str, str]) -> l
     """Read a requirements file with those that it includes, and make its paths independent of where it lies."""
     if path in including:
         raise OptionError(f"{path} includes itself through -r. Remove that line.")
+    if lock_files.is_lock(path):
+        return lock_files.lines_of(path)
     lines = []
     for line in _logical_lines(read_text(path)):
         include = _INCLUDE.fullmatch(line)

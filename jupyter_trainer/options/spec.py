@@ -140,7 +140,9 @@ class JobSpec:
         "`Always`, `IfNotPresent` or `Never`",
     )
     packages: tuple[str, ...] = software("--packages SPEC", read.package, "a package to install for the job", ())
-    requirements: str | None = software("-r/--requirements FILE", read.path, "a pip requirements file to install")
+    requirements: str | None = software(
+        "-r/--requirements FILE", read.path, "a pip requirements file, pylock.toml or uv.lock to install"
+    )
     env: Mapping[str, str] = software("-e/--env K=V", read.env_pair, "an environment variable", {})
     secret_env: tuple[str, ...] = software(
         "--secret-env K", read.env_name, "pass on this environment variable without storing it", ()

@@ -80,6 +80,9 @@ def test_what_cannot_be_installed_is_known_before_the_inputs_leave(kernel, site)
     cell = kernel.attempt(f"%%train {NO_INDEX}\njt_mac, data")
     assert "cannot be copied, as its build of jt-mac 1.0 does not suit this job" in cell.error[1]
     assert "Sending" not in cell.said()
+    install(site, "jt_slow")
+    (site / "jt_slow-1.0.dist-info/METADATA").write_text("Metadata-Version: 2.1\nName: jt_slow\nVersion: 1.0+cpu\n")
+    assert "is built for the CPU alone" in kernel.refusal(f"%%train {NO_INDEX} --gpus 1\nimport jt_slow")
 
 
 @pytest.mark.backends("ssh")

@@ -14,7 +14,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 from urllib.parse import urlsplit
 
-from ...runtime.folder.plan import Distribution
+from ...runtime.folder.plan import Distribution, normal_name
 
 if TYPE_CHECKING:
     from packaging.requirements import Requirement
@@ -25,16 +25,12 @@ _EXTRA = re.compile(r'extra == "([^"]+)"')
 _OF_EVERY_KERNEL = ("ipykernel", "jupyter-trainer")
 
 
-def normal(name: str) -> str:
-    return re.sub(r"[-_.]+", "-", name).lower()
-
-
 class Installed:
     """One of this Python's distributions."""
 
     def __init__(self, folder: Path) -> None:
         self.folder, self._found = folder, metadata.PathDistribution(folder)
-        self.name = normal(folder.stem.partition("-")[0])
+        self.name = normal_name(folder.stem.partition("-")[0])
         self._needs: dict[str, list[Requirement]] = {}
 
     def _text(self, name: str) -> str:
@@ -79,7 +75,7 @@ class Installed:
     def optional(self) -> set[str]:
         """Name the distributions that it can make use of."""
         extras = ((each.name, extra) for each in self.requirements for extra in _EXTRA.findall(str(each.marker)))
-        return {normal(name) for name, extra in extras if not _FOR_DEVELOPERS.search(extra)}
+        return {normal_name(name) for name, extra in extras if not _FOR_DEVELOPERS.search(extra)}
 
     @cached_property
     def _record(self) -> list[list[str]]:
@@ -145,7 +141,7 @@ def by_name() -> dict[str, Installed]:
 @lru_cache(1)
 def _providers(path: tuple[tuple[str, float], ...]) -> Mapping[str, list[str]]:
     """Reading all distributions takes longer than a warm job."""
-    return {module: list(map(normal, names)) for module, names in metadata.packages_distributions().items()}
+    return {module: list(map(normal_name, names)) for module, names in metadata.packages_distributions().items()}
 
 
 def providers(modules: Iterable[str]) -> set[str]:
@@ -160,7 +156,7 @@ def _needed_by(names: Iterable[str], installed: dict[str, Installed]) -> set[str
         if name in installed and (name, extra) not in seen:
             seen.add((name, extra))
             pending += [
-                (normal(each.name), more) for each in installed[name].needs(extra) for more in ("", *each.extras)
+                (normal_name(each.name), more) for each in installed[name].needs(extra) for more in ("", *each.extras)
             ]
     return {name for name, _ in seen}
 
@@ -174,6 +170,7 @@ def used_with(names: set[str]) -> set[str]:
     return {each for name in needed for each in installed[name].optional & imported} - needed
 
 
-def with_dependencies(names: Iterable[str]) -> list[Installed]:
-    installed = by_name()
+def with_dependencies(names: Iterable[str], but: set[str]) -> list[Installed]:
+    """List those and all that they need, `but` for some, and for what only those need."""
+    installed = {name: each for name, each in by_name().items() if name not in but}
     return [installed[name] for name in sorted(_needed_by(names, installed))]

@@ -6,7 +6,7 @@ import sys
 from collections.abc import Iterable
 
 from ...runtime import libraries
-from ...runtime.folder.plan import Plan
+from ...runtime.folder.plan import Plan, normal_name
 from . import installed
 
 _MARK = " # as in the notebook: "
@@ -38,10 +38,10 @@ def _providing(modules: Iterable[str]) -> set[str]:
 
 
 def _named_in(requirements: str) -> set[str]:
-    return set(map(installed.normal, re.findall(r"^[A-Za-z0-9][\w.-]*", requirements, re.MULTILINE)))
+    return set(map(normal_name, re.findall(r"^[A-Za-z0-9][\w.-]*", requirements, re.MULTILINE)))
 
 
-def add_to(plan: Plan, modules: Iterable[str], *, needs_gpu: bool) -> list[str]:
+def add_to(plan: Plan, modules: Iterable[str]) -> list[str]:
     """Have a job get the notebook's distributions for those modules. Returns those that the plan did not name yet.
 
     They become lines of its requirements, which a session's later cells begin with. A line has a `_MARK`, to be told
@@ -53,13 +53,8 @@ def add_to(plan: Plan, modules: Iterable[str], *, needs_gpu: bool) -> list[str]:
     if not (names := (_providing(modules) | earlier) - users):
         return []
     names |= installed.used_with(names) - users
-    everything = [each for each in installed.with_dependencies(names) if not each.editable_folder]
-    plan.distributions = [
-        # A copy of a build for the CPU would leave the job's GPUs idle.
-        vars(each.described) | ({"tags": []} if needs_gpu and each.described.version.endswith("+cpu") else {})
-        for each in everything
-        if each.name not in users
-    ]
+    everything = [each for each in installed.with_dependencies(names, but=users) if not each.editable_folder]
+    plan.distributions = [vars(each.described) for each in everything]
     plan.notebook_python = sys.platform + sys.implementation.cache_tag
     new = [each.described for each in everything if each.name in names - earlier]
     plan.requirements += "".join(
@@ -91,7 +86,7 @@ def is_required_by(module: str, libraries: set[str]) -> bool:
 def _requires(modules: set[str], others: set[str]) -> bool:
     wanted, known = installed.providers(others), installed.by_name()
     required = (each for name in installed.providers(modules) & known.keys() for each in known[name].requirements)
-    return any(installed.normal(each.name) in wanted for each in required)
+    return any(normal_name(each.name) in wanted for each in required)
 
 
 def changed_variables() -> list[str]:

@@ -240,8 +240,8 @@ class Submission:
         else:
             lack = "a --python"
         imports = self.sent_files.imports if self.sends_files else self.payload.libraries if self.payload else set()
-        needs_gpu = bool(spec.gpus) and not spec.no_gpu_check
-        if is_bare and (pins := packages.add_to(self.plan, imports, needs_gpu=needs_gpu)):
+        self.plan.wants_gpu_builds = spec.gpus != 0 and not spec.no_gpu_check
+        if is_bare and (pins := packages.add_to(self.plan, imports)):
             console.note(
                 f"Without {lack}, the job installs what it needs at this Python's versions: {', '.join(pins)}."
             )

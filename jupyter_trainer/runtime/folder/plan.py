@@ -15,6 +15,10 @@ OUTSIDE_MODULES = ".modules"
 """The folder, in a remote working folder, for the user's modules that lie outside the project."""
 
 
+def normal_name(distribution: str) -> str:
+    return re.sub(r"[-_.]+", "-", distribution).lower()
+
+
 def hub_key(folder: str) -> str:
     """Spell the name of a repository's folder in one way. `datasets` writes "IMDbReviews" as "im_db_reviews"."""
     return re.sub(r"(?<!_)_(?!_)", "", folder).lower()
@@ -140,6 +144,8 @@ class Plan:
     """The fields of each `Distribution` that is among those requirements, or that they need in the notebook."""
     notebook_python: str = ""
     """The platform and the Python for which those were chosen."""
+    wants_gpu_builds: bool = False
+    """Whether a build for the CPU alone must not be copied, if the job asks for GPUs or its machine has some."""
     hub_caches: dict[str, str] = field(default_factory=dict)
     """The notebook's Hugging Face caches that exist, "hub" and "datasets", for a job that cannot download."""
     hub_names: list[str] = field(default_factory=list)

@@ -5,10 +5,12 @@ import platform
 import re
 import sys
 from collections.abc import Callable
+from glob import glob
 from pathlib import Path
 
 from ...errors import TrainerError
-from ..folder.plan import Distribution, Plan
+from ..folder import disk
+from ..folder.plan import Distribution, Plan, normal_name
 from ..protocol import messages
 from . import seeding
 from .files.sources import Source
@@ -38,14 +40,20 @@ def why_not_all(distributions: list[Distribution], plan: Plan) -> str:
     """Say why they cannot all be copied, if so. With another platform or Python, they would need others too."""
     if plan.notebook_python != sys.platform + sys.implementation.cache_tag:
         return "the notebook has another operating system or release of Python"
+    for_cpu = next((each for each in distributions if each.version.endswith("+cpu")), None)
+    if for_cpu and plan.wants_gpu_builds and (plan.asks_for_gpus or glob("/dev/nvidia[0-9]*")):
+        return f"its {for_cpu.name} is built for the CPU alone, which a job takes only with --gpus 0"
     unfit = next((each for each in distributions if not would_work(each)), None)
     return f"its build of {unfit.name} {unfit.version} does not suit this job" if unfit else ""
 
 
 def unpack(environment: Path, distributions: list[Distribution], notebook: Source, log: Callable[[str], None]) -> None:
     """Add those that the environment does not have yet."""
+    from importlib import metadata
+
     site = seeding.site_of(environment)
-    lacking = [each for each in distributions if not (site / _name_of_metadata(each)).exists()]
+    present = {normal_name(each.name): each for each in metadata.distributions(path=[str(site)])}
+    lacking = [each for each in distributions if each.name not in present or present[each.name].version != each.version]
     if not lacking:
         return
     log(f"Copying from the notebook: {', '.join(each.name for each in lacking)}\n")
@@ -53,6 +61,12 @@ def unpack(environment: Path, distributions: list[Distribution], notebook: Sourc
         archives = notebook.archives(messages.GetDistributions([each.key for each in lacking]))
     except TrainerError as error:
         raise TrainerError(f"The job's packages could not be copied from the notebook: {error}.") from None
+    for other in (present[each.name] for each in lacking if each.name in present):
+        files = [Path(site, file) for file in other.files or ()]
+        for file in files:
+            file.unlink(missing_ok=True)
+        for folder in {each.parent for each in files if each.parent.suffix == ".dist-info"}:
+            disk.remove_tree(folder)
     for member in (member for archive in archives for member in archive.members.values()):
         path = os.path.normpath(f"{site}/{member.name}")
         if path.startswith(f"{environment}/"):
@@ -62,7 +76,3 @@ def unpack(environment: Path, distributions: list[Distribution], notebook: Sourc
                 member.extract(Path(path))
             if path.startswith(f"{environment}/bin/"):
                 seeding.point_script_at(Path(path), environment)
-
-
-def _name_of_metadata(distribution: Distribution) -> str:
-    return re.split(r"[/\\]", distribution.folder)[-1]

@@ -8,7 +8,7 @@ from urllib.parse import unquote, urlparse
 
 _VARIABLE = re.compile(r"\$\{([A-Z0-9_]+)\}")
 _OPTION = re.compile(r"(-[cef]|--constraint|--editable|--find-links)[=\s]*")
-_NAMES_A_FILE = re.compile(r"(^|[\s=])\.|^[^:#\n]*(/|\.whl$)|file:", re.MULTILINE)
+_NAMES_A_FILE = re.compile(r"(^|[\s=])\.|^(?![-/~])[^:#\n]*(/|\.whl$)", re.MULTILINE)
 _BUILD_FILES = ("pyproject.toml", "setup.py", "setup.cfg")
 _NOT_SOURCE = re.compile(r"\..*|build|dist|__pycache__|.*\.(egg-info|ipynb)")
 
@@ -30,7 +30,7 @@ def describe(requirements: str, folder: Path, env: Mapping[str, str]) -> list[ob
 
 
 def names_files(requirements: str) -> bool:
-    """Tell whether a line may name a file or a folder, which a job must then have before it installs."""
+    """Tell whether a line has a relative path, which a job must then have before it installs."""
     return bool(_NAMES_A_FILE.search(requirements))
 
 

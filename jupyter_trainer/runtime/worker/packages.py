@@ -14,7 +14,7 @@ from collections.abc import Callable
 from pathlib import Path
 
 from ...errors import TrainerError
-from ..folder.plan import Distribution, Plan
+from ..folder.plan import Distribution, Plan, normal_name
 from ..processes import hold_lock
 from . import copies, package_sources, seeding
 from .files.sources import Source
@@ -110,28 +110,27 @@ def _fill(folder: Path, plan: Plan, log: Callable[[str], None], notebook: Source
             "here. Give --packages with its source, or with a wheel for the job's machine."
         )
     copies.unpack(folder, copied, notebook, log)
-    requirements = plan.requirements + "".join(f"{each.source}\n" for each in own if each not in copied)
-    needed = "".join(f"{each.name}\n" for each in copied)
-    unfit = copies.why_not_all(wanted, plan)
-    # A job whose index is out of reach should not wait long to find that out.
-    problem = pip.install(
-        requirements + needed, [each.requirement for each in wanted if each.source is None], is_patient=bool(unfit)
-    )
-    missing = {re.sub(r"[-_.]+", "-", name).lower() for name in _NOT_FOUND.findall(problem)}
-    if problem and wanted and missing <= {each.name for each in wanted}:
-        if not unfit:
-            copies.unpack(folder, wanted, notebook, log)
-            problem = pip.install(requirements) if _has_more(requirements, wanted) else ""
-        elif problem := pip.install(requirements + needed):
-            problem += f"The notebook's own cannot be copied, as {unfit}. "
-        else:
-            log("The versions of the packages' dependencies are not all the notebook's, as those cannot be had here.\n")
+    requirements = plan.requirements + "".join(f"{each.name if each in copied else each.source}\n" for each in own)
+    pins = [each.requirement for each in wanted if each.source is None]
+    unfit, has_more = copies.why_not_all(wanted, plan), _has_more(plan.requirements, wanted)
+    # A job that can do without an index should not wait long to find that it has none.
+    problem = pip.install(requirements, pins, is_patient=bool(unfit))
+    if problem and pins and (unfit or has_more) and not pip.install(requirements, is_patient=bool(unfit)):
+        log("The dependencies are not all at the notebook's versions, as those cannot be had here or do not fit.\n")
+        problem = ""
+    is_ours = set(map(normal_name, _NOT_FOUND.findall(problem))) <= {each.name for each in wanted}
+    if problem and wanted and is_ours and not unfit:
+        copies.unpack(folder, wanted, notebook, log)
+        problem = pip.install(requirements) if has_more else ""
+    elif problem and wanted and is_ours:
+        problem += f"The notebook's own cannot be copied, as {unfit}. "
     if problem:
         raise TrainerError(f"pip could not install the job's packages:\n{problem}Check --packages and -r.")
     pip.compile_new()
 
 
 def _has_more(requirements: str, wanted: list[Distribution]) -> bool:
+    """Tell whether the user has asked for packages too."""
     lines = {
         line.partition(" #")[0].strip() for line in requirements.splitlines() if line[:2] not in ("--", "-i", "-f")
     }
