@@ -6,6 +6,7 @@ import random
 import subprocess
 import sys
 import time
+from importlib.metadata import version
 from pathlib import Path
 
 from bench import Bench, cell_s, seconds
@@ -44,6 +45,39 @@ def ssh_host(bench):
             there_and_back,
             lambda: seconds(lambda data: _new_connection("cat", data=data), os.urandom(SIZE)),
         )
+
+
+def bare_host(bench):
+    """The host has no index. The peer is given the wheels of the same versions, on the host's own disk."""
+    host, names = host_of("ssh"), ("numpy", "pandas", "scikit-learn")
+    cell = "import numpy, pandas, sklearn.linear_model; answer = 42"
+    pins, wheels = [f"{name}=={version(name)}" for name in names], bench.folder.with_name("wheels")
+    subprocess.check_call([sys.executable, "-m", "pip", "download", "--quiet", "--dest", wheels, *pins])
+
+    def first_job():
+        kernel.run("%train clean --all")
+        return cell_s(kernel, f"%%train --env PIP_NO_INDEX=1 --env ROUND={random.random()}\n{cell}", ANSWERED)
+
+    def with_pip():
+        ssh(host, f"rm -rf {there}/env")
+        installing = f"python3 -m venv env && env/bin/pip install --quiet --no-index --find-links . {' '.join(pins)}"
+        return seconds(ssh, host, f"cd {there} && {installing}")
+
+    configure(backend="ssh", **where("ssh"))
+    with bench.kernel(LOAD) as kernel, folder_on(host) as there:
+        subprocess.check_call(
+            ["scp", "-q", *(["-F", SSH_CONFIG] if SSH_CONFIG else []), *wheels.iterdir(), f"{host}:{there}"]
+        )
+        row = bench.row(
+            "A first job with NumPy, pandas and scikit-learn on a bare host", "`venv` and `pip install`", 0.5
+        )
+        bench.in_turn(row, first_job, with_pip)
+        bench.in_turn(
+            bench.row("The same, again", "with a ready `--python`", 1.2),
+            lambda: cell_s(kernel, f"%%train --env PIP_NO_INDEX=1\n{cell}", ANSWERED),
+            lambda: cell_s(kernel, f"%%train --python {there}/env/bin/python\n{cell}", ANSWERED),
+        )
+        kernel.run("%train clean --all")
 
 
 def slurm(bench):

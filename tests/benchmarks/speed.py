@@ -29,7 +29,7 @@ WORKLOADS = {
         *(here.first, here.again, here.data, here.scaling, here.logs, here.training, here.listing),
         *(elsewhere.docker, elsewhere.kubernetes, elsewhere.transfer, elsewhere.far_cluster, elsewhere.narrow_link),
         elsewhere.tenfold_transfer,
-        *(on_hosts.ssh_host, on_hosts.slurm),
+        *(on_hosts.ssh_host, on_hosts.bare_host, on_hosts.slurm),
         *(in_a_session.session, in_a_session.new_process, in_a_session.ssh_session, in_a_session.cluster_session),
         *(on_a_gpu.gpu, on_a_gpu.gpu_session),
         *(real_work.small_objects, real_work.texts, real_work.model, real_work.eight_nodes),
@@ -41,7 +41,7 @@ BACKENDS = {
     **dict.fromkeys(("docker", "texts", "eight_nodes", "container_packages"), "docker"),
     **dict.fromkeys(("kubernetes", "transfer", "far_cluster", "narrow_link", "tenfold_transfer"), "kubernetes"),
     **dict.fromkeys(("cluster_session", "cluster_packages", "image_folder", "large_project"), "kubernetes"),
-    **dict.fromkeys(("ssh_host", "ssh_session", "many_files", "ten_times_the_files"), "ssh"),
+    **dict.fromkeys(("ssh_host", "bare_host", "ssh_session", "many_files", "ten_times_the_files"), "ssh"),
     "slurm": "slurm",
 }
 

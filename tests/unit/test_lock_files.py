@@ -60,8 +60,8 @@ packages = [
 @pytest.mark.parametrize(("name", "text"), [("uv.lock", UV), ("pylock.toml", PYLOCK)], ids=["uv", "pylock"])
 def test_each_machine_gets_its_own_part_of_a_lock(name, text, tmp_path):
     def needed(python_version, sys_platform):
-        chosen = (each for each in map(Requirement, packages) if not each.marker or each.marker.evaluate(machine))
         machine = {"python_version": python_version, "sys_platform": sys_platform}
+        chosen = (each for each in map(Requirement, packages) if not each.marker or each.marker.evaluate(machine))
         return sorted(each.url or f"{each.name}{each.specifier}" for each in chosen)
 
     (path := tmp_path / name).write_text(text, encoding="utf-8-sig", newline="\r\n")
