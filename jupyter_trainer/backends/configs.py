@@ -63,6 +63,7 @@ class SshBackendConfig:
     ssh_config: str | None = None
     python: str | None = None
     setup: str | None = None
+    host_dir: str | None = None
 
     def options(self) -> dict[str, Any]:
         return checked_options(backend="ssh", **asdict(self))
@@ -82,6 +83,7 @@ class SlurmBackendConfig:
     constraint: str | None = None
     gpu_type: str | None = None
     sbatch: Sequence[str] | None = None
+    host_dir: str | None = None
 
     def options(self) -> dict[str, Any]:
         return checked_options(backend="slurm", **asdict(self))

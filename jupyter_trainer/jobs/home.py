@@ -96,6 +96,12 @@ def create_locked(family: str, *, is_fresh: bool = False) -> tuple[JobFolder, Ba
     return folder, lock
 
 
+def discard(folder: JobFolder) -> None:
+    """Remove a job's folder. Its name is free at once, even where NFS keeps the folder of an open lock for `clean`."""
+    with suppress(FileNotFoundError):  # It has been removed already.
+        disk.remove_tree(folder.path.rename(folder.path.with_name(f".deleted-{secrets.token_hex(4)}")))
+
+
 def _suffixed(family: str) -> list[Path]:
     paths = (home() / "jobs").glob(f"{family}-*")
     return [

@@ -75,5 +75,5 @@ def mismatch_with_torch() -> str:
         return ""
     return (
         f"Its torch is built for CUDA {built_for}, and the driver there runs only CUDA {major}. "
-        f"Give an --image, or a -r file, with a torch that is built for CUDA {major}."
+        f"Give the job a torch that is built for CUDA {major}, as with a -r file."
     )

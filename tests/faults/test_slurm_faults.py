@@ -10,19 +10,10 @@ import pytest
 
 from tests.backends.test_slurm import ADMIN, cluster, rows_of
 from tests.support.backends import LOGIN, ssh
-from tests.support.hosts import folder_on
+from tests.support.hosts import folder_on, with_ssh
 from tests.support.kernel import eventually
 
 WAIT = "import os, time; print('up', flush=True)\nwhile not os.path.exists({!r}): time.sleep(0.05)\n42"
-
-
-def with_ssh(tmp_path, script):
-    """The variables of a kernel whose `ssh` is that script. `$ssh` is the real one."""
-    (program := tmp_path / "bin/ssh").parent.mkdir()
-    real = next(path for each in os.get_exec_path() if os.path.exists(path := f"{each}/ssh"))
-    program.write_text(f"#!/bin/bash\nssh={real}\n{script}\n")
-    program.chmod(0o755)
-    return {"PATH": f"{program.parent}{os.pathsep}{os.environ['PATH']}"}
 
 
 @cluster
@@ -105,7 +96,10 @@ exec $real "$@"
 @cluster
 def test_job_on_another_cluster_is_asked_for_and_cancelled_there(new_kernel, home, tmp_path):
     """`--clusters` needs an accounting database, so the real cluster plays the other, and the local one is empty."""
-    sbatch = """sed -i '/^#SBATCH --clusters/d' "${@: -1}"; echo "$($real "$@");far" """
+    sbatch = (
+        """sed -i '/^#SBATCH --clusters/d' "${@: -1}"\n"""
+        """for word; do shift; [[ $word == --clusters=* ]] || set -- "$@" "$word"; done; echo "$($real "$@");far" """
+    )
     commands = dict.fromkeys(("squeue", "scancel", "scontrol"), ON_ANOTHER_CLUSTER)
     with site(tmp_path, sbatch=sbatch, **commands) as (there, env):
         wait_run_and_cancel(new_kernel(**env), home, there, "--sbatch --clusters=far")

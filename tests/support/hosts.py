@@ -31,6 +31,15 @@ def own_home(host, tmp_path):
         yield home, {"PATH": f"{program.parent}{os.pathsep}{os.environ['PATH']}"}
 
 
+def with_ssh(tmp_path, script):
+    """The variables of a kernel whose `ssh` is that script. `$ssh` is the real one."""
+    (program := tmp_path / "bin/ssh").parent.mkdir()
+    real = next(path for each in os.get_exec_path() if os.path.exists(path := f"{each}/ssh"))
+    program.write_text(f"#!/bin/bash\nssh={real}\n{script}\n")
+    program.chmod(0o755)
+    return {"PATH": f"{program.parent}{os.pathsep}{os.environ['PATH']}"}
+
+
 def config_with(path, *lines):
     """An SSH config in which those lines win over the tests' own."""
     path.write_text("\n".join([*lines, f"Match all\nInclude {SSH_CONFIG or '~/.ssh/config'}\n"]))

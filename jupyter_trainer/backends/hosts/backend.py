@@ -6,6 +6,8 @@ worker on the first host hands an ended job's folder over, which holds no alloca
 
 import json
 import os
+import posixpath
+import re
 import shlex
 import sys
 import time
@@ -30,9 +32,9 @@ from .. import bundle, orphans, remote
 from ..base import Backend, Finding
 from ..instance_layout import version_check
 from ..resuming import resuming
+from . import pythons
 from .link import Host, Link, link_to
 
-DRY_BASE = f"/home/USER/{NAME}"
 HONOURS = frozenset(
     {"gpus", "no_gpu_check", "include", "exclude", "no_send", "working_dir", "retries", "keep_warm"}
     | {"sync_mode", "sync_source", "sync_ref", "data"}
@@ -61,11 +63,23 @@ class HostBackend(Backend):
 
     def _host(self, name: str | None) -> Host:
         config = self.spec.extra.get("ssh_config") if name else None
-        return Host(name, config and str(self.notebook_folder / os.path.expanduser(config)))
+        config = config and str(self.notebook_folder / os.path.expanduser(config))
+        return Host(name, config, self.spec.extra.get("host_dir", "~"))
+
+    @property
+    def dry_base(self) -> str:
+        """Our folder on the host, as far as that is known without asking there."""
+        return posixpath.join(re.sub("^~", "/home/USER", self.hosts[0].folder), NAME)
 
     @property
     def python(self) -> str:
-        return str(self.spec.extra.get("python", "python3"))
+        return str(self.spec.extra.get("python", pythons.USUAL))
+
+    def interpreter(self, python: str) -> list[str]:
+        """Build the command that runs that Python. Unless the user named it, `python3` gives way to a better one."""
+        if python != pythons.USUAL or self.spec.image or "python" in self.spec.extra:
+            return [python]
+        return pythons.best(has_bash=bool(self.setup) or self.layout.has_queue, has_setup=bool(self.setup))
 
     @property
     def setup(self) -> str:
@@ -81,8 +95,10 @@ class HostBackend(Backend):
 
     def link(self, host: Host | None = None, *, is_awaited: bool = False) -> Link:
         host = host or self.hosts[0]
-        pythons = ["python3", shlex.join([*self.shell, self.python])] if host.name else [shlex.quote(sys.executable)]
-        return link_to(host, list(dict.fromkeys(pythons)), is_awaited=is_awaited)
+        best = pythons.best(has_bash=False, has_setup=False)
+        last = [*self.shell, *([self.python] if "python" in self.spec.extra else best)]
+        commands = [[pythons.USUAL], best, last] if host.name else [[sys.executable]]
+        return link_to(host, list(dict.fromkeys(map(shlex.join, commands))), is_awaited=is_awaited)
 
     def review(self, also_noted: frozenset[str] = frozenset()) -> list[str]:
         if self.spec.working_dir and not self.spec.working_dir.startswith("/"):
@@ -109,8 +125,8 @@ class HostBackend(Backend):
 
     def program(self, base: str, python: str, name: str = "worker") -> list[str]:
         """Build the command that runs one of the runtime's programs. The caller appends its argument."""
-        *start, code = python_command(python, f"{base}/runtimes/{bundle.key()}", name)
-        return [*start, version_check(python) + code]
+        _, *flags, code = python_command(python, f"{base}/runtimes/{bundle.key()}", name)
+        return [*self.interpreter(python), *flags, version_check(python) + code]
 
     def stage(self, host: Host, folder: JobFolder, nodes: list[int], payload_to: str | None) -> None:
         """Make the folders of those nodes, and send what the host lacks of the job's payload."""
@@ -154,16 +170,21 @@ class HostBackend(Backend):
         return folder.path / "on-hosts"
 
     def check_python(self, link: Link) -> Finding:
-        code = version_check(self.python) + "import platform; print('Python', platform.python_version(), end='')"
+        code = "import platform, sys; print('Python', platform.python_version(), 'as', sys.executable, end='')"
+        command = [*self.shell, *self.interpreter(self.python), "-c", version_check(self.python) + code]
         try:
-            said = link.ask("run", command=[*self.shell, self.python, "-c", code], env={})
+            said = link.ask("run", command=command, env={})
         except TrainerError as error:
             return Finding(str(error), "Name a Python 3.10 or later with --python, or load one with --setup.")
-        return Finding(f"{said.rpartition(chr(10))[2]} as {self.python} on {link.host.title}")
+        return Finding(f"{said.rpartition(chr(10))[2]} on {link.host.title}")
 
     def check_room(self, link: Link) -> Finding:
         free, base = link.facts["free"], link.facts["base"]
-        remedy = "" if free > 1 << 30 else "Make room there, as with `clean`."
+        try:
+            link.ask("check folder")
+        except TrainerError as error:
+            return Finding(f"{base} cannot be used", str(error))
+        remedy = "" if free > 1 << 30 else "Make room there, as with `clean`, or give --host-dir."
         return Finding(f"{naturalsize(free)} free for {base}", remedy)
 
     def labelled_jobs(self, mark: str) -> set[str]:

@@ -48,7 +48,7 @@ class Loader:
         module.__file__ = "/" + module.__spec__.origin
         exec(compile(archive.read(module.__spec__.origin), module.__file__, "exec"), vars(module))
 sys.meta_path.insert(0, Loader())
-importlib.import_module("jupyter_trainer.runtime.hosts.helper").main(runtime)
+importlib.import_module("jupyter_trainer.runtime.hosts.helper").main(runtime, sys.argv[1])
 """
 
 
@@ -57,6 +57,8 @@ class Host:
     name: str | None
     """The host's name as the user's `ssh` knows it, or None for this machine."""
     config: str | None = None
+    folder: str = "~"
+    """The folder there in which ours is."""
 
     @property
     def title(self) -> str:
@@ -77,14 +79,16 @@ class Link:
             self._process = _start(command, complaints)
             watchdog = threading.Timer(_LOGIN_S, self._process.kill)
             watchdog.start()
+            printed: list[bytes] = []
             try:
-                self._load_helper(pythons)
+                self._load_helper(pythons, printed)
             except BaseException as error:
                 self._process.kill()
                 self._close_pipes()
                 complaints.seek(0)
                 if isinstance(error, OSError):
-                    raise ssh_errors.explain(host, complaints.read().decode(errors="replace")) from None
+                    said, shown = (data.decode(errors="replace") for data in (complaints.read(), b"".join(printed)))
+                    raise ssh_errors.explain(host, said, shown) from None
                 raise
             finally:
                 watchdog.cancel()
@@ -95,18 +99,20 @@ class Link:
         self.connection.idle_s = _IDLE_S
         threading.Thread(target=self._close_when_over, name=f"host {host.title}", daemon=True).start()
 
-    def _load_helper(self, pythons: list[str]) -> None:
+    def _load_helper(self, pythons: list[str], printed: list[bytes]) -> None:
         source, sink = self._process.stdout, self._process.stdin
         assert source
         assert sink
-        check, load = (f"-I -S -c {shlex.quote(code)}" for code in (_IS_NEW_ENOUGH, _LOADER))
+        check = shlex.join(["-I", "-S", "-c", _IS_NEW_ENOUGH])
+        load = shlex.join(["-I", "-S", "-c", _LOADER, self.host.folder])
         tries = [f"{python} {check} </dev/null >/dev/null 2>&1 && exec {python} {load}" for python in pythons[:-1]]
-        sink.write(f"{{ {'; '.join([*tries, f'exec {pythons[-1]} {load}'])}; }}\n".encode())
-        sink.flush()
-        _skip_to(_HEARD, source)
+        with suppress(OSError):  # It has ended already, and what it has printed may say why.
+            sink.write(f"{{ {'; '.join([*tries, f'exec {pythons[-1]} {load}'])}; }}\n".encode())
+            sink.flush()
+        _skip_to(_HEARD, source, printed)
         sink.write(b"%d\n" % len(bundle.zipped(for_a_host=True)) + bundle.zipped(for_a_host=True))
         sink.flush()
-        _skip_to(READY, source)
+        _skip_to(READY, source, printed)
 
     def _close_when_over(self) -> None:
         while not self.connection.is_over.wait(1):
@@ -171,11 +177,12 @@ def _start(command: list[str], complaints: IO[bytes]) -> subprocess.Popen[bytes]
         raise PermanentError(f"This machine has no {command[0]}. Install OpenSSH's client.") from None
 
 
-def _skip_to(marker: bytes, source: IO[bytes]) -> None:
-    """Read up to the marker, past whatever the user's start-up files print."""
+def _skip_to(marker: bytes, source: IO[bytes], printed: list[bytes]) -> None:
+    """Read up to the marker. The lines before it, as from the user's start-up files, are added to `printed`."""
     while not (line := source.readline()).endswith(marker):
         if not line:
             raise ConnectionError
+        printed.append(line)
 
 
 class _Slot:

@@ -19,6 +19,17 @@ def _host_name(value: Any) -> str:
     return name
 
 
+def _host_dir(value: Any) -> str:
+    if not re.match(r"/|~(/|$)", path := one_line(value)):
+        raise ValueError("needs a path on the host that begins with / or ~/, such as /scratch/me")
+    if "$" in path:
+        raise ValueError("needs the path written out, as the host's variables are not expanded")
+    # Search paths and a container's mounts are split at the first two, and Slurm drops the third from a log's path.
+    if re.search(r"[:,\\]", path):
+        raise ValueError("needs a path without a colon, a comma or a backslash")
+    return path.rstrip("/") or "/"
+
+
 def _one_node_each(hosts: tuple[str, ...]) -> dict[str, Any]:
     return {"nodes": len(hosts)} if hosts[1:] else {}
 
@@ -30,4 +41,5 @@ HOST_OPTIONS = (
     Option.of("--ssh-config FILE", "as `ssh -F`", values.path),
     Option.of("--python PATH", "the job's Python there, which has its libraries", one_line),
     Option.of("--setup SHELL", "run this first in the job's shell, as in `module load cuda`"),
+    Option.of("--host-dir PATH", "where `.jupyter-trainer` is on the host, in place of the home folder", _host_dir),
 )

@@ -13,8 +13,14 @@ if TYPE_CHECKING:
     from .link import Host
 
 
-def explain(host: Host, said: str) -> TrainerError:
+def explain(host: Host, said: str, printed: str) -> TrainerError:
+    """`said` is its standard error, and `printed` its standard output."""
     by_hand = shlex.join(word for word in host.ssh() if word != "--")
+    if "doesn't support PTY" in said + printed:
+        return PermanentError(
+            f"{host.name} gives only terminals and runs no commands, as RunPod's ssh.runpod.io does. Name the "
+            'machine\'s own address and port in your SSH config; RunPod lists them as "SSH over exposed TCP".'
+        )
     if "IDENTIFICATION HAS CHANGED" in said:
         return PermanentError(
             f"The host key of {host.name} has changed. If that is to be expected, as for a box that was rented anew, "

@@ -19,18 +19,18 @@ from ...runtime.worker.arguments import NODE, WorkerArgs
 from .. import remote
 from ..base import Finding, Observation
 from ..capacity import Capacity
-from ..hosts.backend import DRY_BASE, HONOURS, HostBackend
+from ..hosts.backend import HONOURS, HostBackend
 from ..hosts.link import Host
 from ..hosts.options import HOST_OPTIONS, one_line
 from ..instance_layout import InstanceLayout
-from . import capacity, diagnosis, memory, script
+from . import capacity, diagnosis, images, resources, sbatch_options, script
 
 _OF_ONE_MACHINE = ("/tmp/", "/var/tmp/", "/dev/shm/", "/run/")
 _ENDING_S = 10
 
 
 class SlurmBackend(HostBackend):
-    honours = HONOURS | {"cpu", "memory", "image"}
+    honours = HONOURS | {"cpu", "memory", "image", "image_pull_policy"}
     options = (
         *HOST_OPTIONS,
         Option.of("--partition NAME", "Slurm's partition", one_line),
@@ -86,6 +86,9 @@ class SlurmBackend(HostBackend):
             raise OptionError("--gpu-type needs --gpus N.")
         if spec.gpus and spec.size > spec.nodes:
             raise OptionError("On Slurm all nodes are alike, so a chief or --ps would hold GPUs too. Drop one of them.")
+        if spec.image and images.is_path(spec.image) and not spec.image.startswith(("/", "~/")):
+            raise OptionError(f"--image {spec.image} must be a path on the cluster that begins with / or ~/.")
+        sbatch_options.words(spec.extra.get("sbatch", ()))
         return super().review(also_noted)
 
     def _worker_args(self, base: str, job_id: str, *, is_pool: bool) -> WorkerArgs:
@@ -107,7 +110,7 @@ class SlurmBackend(HostBackend):
     def _binds(self, base: str) -> list[str]:
         return [base, *([self.layout.working_dir] if self.layout.working_dir.startswith("/") else [])]
 
-    def _script(
+    def _batch(
         self,
         base: str,
         name: str,
@@ -116,15 +119,18 @@ class SlurmBackend(HostBackend):
         size: int = 0,
         *,
         is_array: bool = False,
-    ) -> str:
+    ) -> script.Batch:
         is_pool = bool(plan and plan.is_pool)
         command, args = self.program(base, self.python), self._worker_args(base, script.JOB, is_pool=is_pool)
-        spec = memory.with_enough(self.spec, size, lambda words: str(self.link().ask("slurm", command=words)))
-        batch = script.Batch(spec, name, job_ids, base, command, args, self.setup, self._binds(base), is_array)
-        return script.text(replace(batch, is_session=bool(plan and plan.session)))
+        site = resources.Site(self.spec, lambda words: str(self.link().ask("slurm", command=words)))
+        spec = resources.with_enough_memory(self.spec, size, site)
+        cores = resources.cores(spec, site if plan else None)  # A dry run asks no host.
+        batch = script.Batch(spec, name, job_ids, base, command, args, self.setup, self._binds(base), cores, is_array)
+        return replace(batch, is_session=bool(plan and plan.session))
 
     def render(self, name: str) -> list[dict[str, Any]]:
-        return [{"kind": "BatchScript", "host": self.hosts[0].title, "script": self._script(DRY_BASE, name, ["ID"])}]
+        text = script.text(self._batch(self.dry_base, name, ["ID"]))
+        return [{"kind": "BatchScript", "host": self.hosts[0].title, "script": text}]
 
     def start(self, folder: JobFolder, secrets: dict[str, str]) -> None:
         if not self._handle(folder).exists():  # A trial may be in its sweep's array already.
@@ -141,18 +147,42 @@ class SlurmBackend(HostBackend):
             self._handle(folder).touch()
             lead = f"{base}/jobs/{folder.record.id}/{'0/run' if is_pool else 'lead'}"
             self.stage(self.hosts[0], folder, [0], lead)
+        self._pull_image(base, secrets)
         self.prepare(folders[0], secrets)
-        text = self._script(base, name, job_ids, load(folders[0].plan, Plan), size, is_array=is_array)
+        batch = self._batch(base, name, job_ids, load(folders[0].plan, Plan), size, is_array=is_array)
         own = {"GLOO_SOCKET_IFNAME": "lo"} if self.spec.size == 1 else {}
         try:
             self.link().ask(
-                "submit", job_ids=job_ids, script=text, env={**own, **self.spec.env, **secrets}, is_array=is_array
+                "submit",
+                job_ids=job_ids,
+                script=script.text(batch),
+                options=script.directives(batch),
+                env={**own, **self.spec.env, **secrets},
+                is_array=is_array,
             )
         except TrainerError as error:
             if "sbatch says" not in str(error) or not error.is_permanent:
                 raise
             advice = diagnosis.advice_on_refusal(str(error), self.spec, capacity.partitions(self._sinfo()))
             raise OptionError(f"{error} {advice}") from None
+
+    def _pull_image(self, base: str, secrets: dict[str, str]) -> None:
+        image, policy = self.spec.image, self.spec.image_pull_policy
+        if not image or images.is_path(image) or policy == "Never":
+            return
+        link, shown = self.link(), console.LiveText("status")
+        shown.show_status(f"Pulling {image} on {link.host.title}, unless it is there")
+        command = images.pulling(self.setup, image, base, is_forced=policy == "Always")
+        try:
+            link.ask("run", command=command, env={**self.spec.env, **secrets})
+        except TrainerError as error:
+            if policy == "Always":
+                raise OptionError(
+                    f"{image} cannot be pulled. {error}. Check --image, and log in to its registry."
+                ) from None
+            console.warn(f"{image} cannot be pulled on the login node, so the job's nodes will try. {error}")
+        finally:
+            shown.show("")
 
     def prepare(self, folder: JobFolder, secrets: dict[str, str]) -> None:
         """Install the job's packages from the login node, unless they name files that only the job will have."""

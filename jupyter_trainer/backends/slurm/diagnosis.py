@@ -8,7 +8,8 @@ from ...runtime.hosts.slurm import ENDED
 from ...runtime.worker.files.workdir import describe_out_of_memory
 from .. import remote
 from ..base import Observation
-from .script import BEGINS, NO_RUNNER
+from .images import NO_RUNNER
+from .script import BEGINS
 
 _WAITS = {
     "None": "",
@@ -33,7 +34,7 @@ _IN_THE_LOG = {
     "PREEMPTED": r"DUE TO PREEMPTION|\bPREEMPTED\b",
     "NODE_FAIL": r"DUE TO NODE FAILURE",
     "OUT_OF_MEMORY": r"oom[-_]kill",
-    "CANCELLED": r"JOB \S+ ON \S+ CANCELLED AT \S+ \*",
+    "CANCELLED": r"JOB \S+ ON \S+ CANCELLED AT \S+ (DUE to SIGNAL \w+ )?\*",
 }
 
 
@@ -49,7 +50,7 @@ def observe(facts: dict[str, Any], spec: JobSpec) -> Observation:
     closes_in_s = facts.get("closes_in_s")
     if ended.isdigit() or (facts["is_row_current"] and (not row or state in ENDED)):
         outcome = remote.outcome(int(ended)) if ended.isdigit() else None
-        failure = _cause(facts, state, spec) or ("" if outcome else _without_a_word(facts, state))
+        failure = _cause(facts, state, spec) or ("" if outcome else _without_a_word(facts, state, spec))
         return Observation(is_over=True, outcome=outcome, failure=failure, is_permanent=True, closes_in_s=closes_in_s)
     if facts["lead-port"] and not ended and state not in ("PENDING", "REQUEUED", "REQUEUE_HOLD"):
         seen = Observation(is_up=True, gpus=spec.total_gpus, is_permanent=True, closes_in_s=closes_in_s)
@@ -61,12 +62,12 @@ def observe(facts: dict[str, Any], spec: JobSpec) -> Observation:
 
 def _waiting(facts: dict[str, Any], spec: JobSpec) -> str:
     row, job = facts["row"] or {}, f"Slurm's job {facts['id']}"
-    if row.get("state") != "PENDING":
-        return (
-            f"{job} is starting"
-            if facts["host"] and not facts["ended"]
-            else f"{job} is in the queue. {facts['trouble']}".rstrip(". ")
-        )
+    is_pending = row.get("state") == "PENDING"
+    # The row may be from before the script began.
+    if facts["host"] and not facts["ended"] and not (is_pending and facts["is_row_current"]):
+        return f"{job} is starting"
+    if not is_pending:
+        return f"{job} is in the queue. {facts['trouble']}".rstrip(". ")
     meaning = next((text for word, text in _WAITS.items() if row["reason"].startswith(word)), "")
     earlier = _cause(facts, "", spec).partition(". ")[0] if facts["host"] else ""
     why = "" if row["reason"] == "None" else f" ({row['reason']}){': ' if meaning else ''}{meaning}"
@@ -89,14 +90,15 @@ def _cause(facts: dict[str, Any], state: str, spec: JobSpec) -> str:
     }.get(state, "")
 
 
-def _without_a_word(facts: dict[str, Any], state: str) -> str:
+def _without_a_word(facts: dict[str, Any], state: str, spec: JobSpec) -> str:
     log = "\n".join(line for line in facts["log"].rpartition(BEGINS)[2].splitlines() if not line.startswith("srun: "))
     if NO_RUNNER in log:
         return f"{NO_RUNNER}. Load one with --setup."
     if not facts["host"]:
+        folder = "your --host-dir" if spec.extra.get("host_dir") else "your home folder"
         return (
             f"Slurm's job {facts['id']} has ended ({state or 'forgotten'}) before its script began. "
-            "Check that the nodes have your home folder, and run the job again."
+            f"Check that the nodes have {folder}, and run the job again."
         )
     if not facts["has_run"]:
         advice = "Check --python, --setup and --image."

@@ -14,7 +14,8 @@ from ...options.spec import JobSpec
 from ...runtime.hosts.slurm import CHANGED
 from ...runtime.session import time_limit
 from ...runtime.worker.arguments import WorkerArgs
-from .. import remote
+from . import sbatch_options
+from .images import container
 
 JOB = "@JOB@"
 """Stands in a worker's arguments for the job's id, which in an array the script chooses."""
@@ -36,7 +37,8 @@ trap finish EXIT
 args={args}
 args=${{args//{job}/$id}}
 args=${{args//@LEAD@/$(hostname)}}
-step=(srun --export=ALL --ntasks-per-node=1 --cpus-per-task="${{SLURM_CPUS_PER_TASK:-1}}" "${{pyxis[@]}}")
+{cores}\
+step=(srun --export=ALL --ntasks-per-node=1 "$cores" "${{pyxis[@]}}")
 worker=("${{inside[@]}}" {command})
 {requeue}\
 {time_limit}\
@@ -45,20 +47,30 @@ worker=("${{inside[@]}}" {command})
 lead=$!
 while kill -0 $lead 2>/dev/null; do wait $lead; done
 status=$(cat "$job/0/run/exit-code" 2>/dev/null)
-[[ $status == 0 || $(scontrol show job "$SLURM_JOB_ID") != *PreemptTime=[0-9]* ]] || echo "jupyter-trainer: PREEMPTED"
+[[ $status == 0 || $(scontrol show job "$number") != *PreemptTime=[0-9]* ]] || echo "jupyter-trainer: PREEMPTED"
 {after}\
 [[ $outcome == requeued ]] || outcome=${{status:-1}}
 exit "${{status:-1}}"
+"""
+_CORES_AS_ASKED = "cores=--cpus-per-task=${SLURM_CPUS_PER_TASK:-1}\n"
+# A step with a number of cores gets no more, even if the job has the whole node. Some releases take it from these.
+_ALL_CORES = "cores=--cpu-bind=none; unset SLURM_CPUS_PER_TASK SLURM_TRES_PER_TASK SRUN_CPUS_PER_TASK\n"
+_ONE_JOB = "id={id}\nnumber=$SLURM_JOB_ID\n"
+# The last task's SLURM_JOB_ID is that of the array, and to Slurm's commands it stands for all tasks.
+_TASK_OF_ARRAY = """\
+ids=({ids})
+id=${{ids[$SLURM_ARRAY_TASK_ID]}}
+number=${{SLURM_ARRAY_JOB_ID}}_$SLURM_ARRAY_TASK_ID
 """
 _OTHERS = """\
 "${{step[@]}}" --nodes={count} --ntasks={count} --relative=1 "${{worker[@]}}" "${{args/'"node": 0'/'"node": 1'}}" &
 """
 # Slurm requeues by itself after a lost node, and after a pre-emption that the job does not end in time for.
 _REQUEUE = """\
-requeue() {{ (( ${{SLURM_RESTART_COUNT:-0}} < {retries} )) && scontrol requeue "$SLURM_JOB_ID" && outcome=requeued; }}
+requeue() {{ (( ${{SLURM_RESTART_COUNT:-0}} < {retries} )) && scontrol requeue "$number" && outcome=requeued; }}
 on_term() {{
   is_told=1
-  case $(scontrol show job "$SLURM_JOB_ID") in
+  case $(scontrol show job "$number") in
     *Reason=TimeLimit*) [[ $outcome == requeued ]] || requeue ;;
     *Reason=BeginTime* | *JobState=REQUEUE* | *Restarts=$(( ${{SLURM_RESTART_COUNT:-0}} + 1 ))\\ *) outcome=requeued ;;
   esac
@@ -68,7 +80,7 @@ trap on_term TERM
 # An administrator may change the limit, so it is asked for again now and then.
 _TIME_LIMIT = """\
 note_limit() {{
-  left=$(squeue --all --noheader --jobs="$SLURM_JOB_ID" --format=%L) && [[ $left ]] &&
+  left=$(squeue --all --noheader --jobs="$number" --format=%L) && [[ $left ]] &&
   mkdir -p "$job/0/run" && echo "$(date +%s) $left" >"$job/limit" && mv "$job/limit" "$job/0/run/{name}"
 }}
 pause=300; note_limit || pause=10
@@ -76,19 +88,6 @@ while sleep $pause; do pause=300; note_limit || pause=10; done &
 """
 _NO_REQUEUE = "trap : TERM\n"
 _AFTER_LOSS = "[[ $is_told || $status =~ ^(0|70|71)$ || ! -e $job/lead/status.json ]] || requeue\n"
-_CONTAINER = """\
-image={image}
-runner=$(command -v apptainer || command -v singularity)
-if [[ $runner ]]; then
-  [[ -e $image || $image == *://* ]] || image=docker://$image
-  inside=("$runner" --quiet exec{nv} --env PYTHONNOUSERSITE=1 {binds} "$image")
-elif srun --help | grep -q container-image; then
-  pyxis=(--container-image="${{image#docker://}}" --container-mounts={mounts} --container-workdir="$PWD")
-else
-  echo "{missing}" >&2; exit 1
-fi
-"""
-NO_RUNNER = "--image needs Apptainer, Singularity or Pyxis, and none is on the path"
 
 
 @dataclass(frozen=True)
@@ -102,18 +101,22 @@ class Batch:
     """The arguments of node 0's worker, with `JOB` in their paths."""
     setup: str
     binds: list[str]
+    cores: int
     is_array: bool = False
     is_session: bool = False
 
 
 def directives(batch: Batch) -> list[str]:
+    """List the options of `sbatch`, each as one argument."""
     spec, extra = batch.spec, batch.spec.extra
+    own = sbatch_options.words(extra.get("sbatch", ()))
     found = {
         "job-name": batch.name,
         "comment": f"jupyter-trainer:{batch.job_ids[0]}",
         "nodes": spec.size,
         "ntasks-per-node": 1,
-        "cpus-per-task": cpus(spec),
+        # Slurm refuses the two together.
+        "cpus-per-task": (spec.cpu or not any(word.startswith("--cpus-per-gpu") for word in own)) and batch.cores,
         "mem": spec.memory and f"{math.ceil(spec.memory / 2**20)}M",
         "gres": spec.gpus and ":".join(["gpu", *filter(None, [extra.get("gpu_type")]), str(spec.gpus)]),
         "time": spec.timeout and math.ceil(spec.timeout / 60),
@@ -126,32 +129,13 @@ def directives(batch: Batch) -> list[str]:
         "open-mode": "append",
         "export": "ALL",
     }
-    lines = [f"--{name}={shlex.quote(str(value))}" for name, value in found.items() if value]
-    return [*lines, "--requeue" if spec.retries else "--no-requeue", *extra.get("sbatch", ())]
-
-
-def cpus(spec: JobSpec) -> int:
-    return math.ceil(spec.cpu or spec.processes_per_node)
-
-
-def container(spec: JobSpec, binds: list[str]) -> str:
-    """Write the script's lines for `--image`, which set the variable `inside` for Apptainer, or `pyxis`."""
-    if not spec.image:
-        return ""
-    mounts = [f"{each.source}:{each.path}{':ro' if each.read_only else ''}" for each in remote.mounts(spec)]
-    mounts = [*(f"{path}:{path}" for path in binds), *mounts]
-    return _CONTAINER.format(
-        image=shlex.quote(spec.image),
-        nv=" --nv" if spec.gpus else "",
-        binds=shlex.join(word for mount in mounts for word in ("--bind", mount)),
-        mounts=shlex.quote(",".join(mounts)),
-        missing=NO_RUNNER,
-    )
+    words = [f"--{name}={value}" for name, value in found.items() if value]
+    return [*words, "--requeue" if spec.retries else "--no-requeue", *own]
 
 
 def text(batch: Batch) -> str:
     spec, ids = batch.spec, batch.job_ids
-    choice = f"ids=({' '.join(ids)})\nid=${{ids[$SLURM_ARRAY_TASK_ID]}}\n" if batch.is_array else f"id={ids[0]}\n"
+    choice = _TASK_OF_ARRAY.format(ids=" ".join(ids)) if batch.is_array else _ONE_JOB.format(id=ids[0])
     body = _BODY.format(
         base=shlex.quote(batch.base),
         begins=shlex.quote(BEGINS),
@@ -160,13 +144,14 @@ def text(batch: Batch) -> str:
         container=container(spec, batch.binds),
         args=shlex.quote(json.dumps(asdict(batch.args))),
         job=JOB,
+        cores=_CORES_AS_ASKED if spec.cpu else _ALL_CORES,
         command=_with_home(batch.command),
         requeue=_REQUEUE.format(retries=spec.retries) if spec.retries else _NO_REQUEUE,
         time_limit=_TIME_LIMIT.format(name=time_limit.LIMIT) if batch.is_session else "",
         others=_OTHERS.format(count=spec.size - 1) if spec.size > 1 else "",
         after=_AFTER_LOSS if spec.retries else "",
     )
-    return "#!/bin/bash -l\n" + "".join(f"#SBATCH {line}\n" for line in directives(batch)) + choice + body
+    return "#!/bin/bash -l\n" + "".join(map(sbatch_options.line, directives(batch))) + choice + body
 
 
 def _with_home(command: list[str]) -> str:

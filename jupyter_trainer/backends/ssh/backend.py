@@ -11,7 +11,7 @@ from ...runtime.protocol.wire import Stream
 from .. import environment, remote
 from ..base import MASK, Finding, Observation
 from ..capacity import Capacity, Device, Machine
-from ..hosts.backend import DRY_BASE, HONOURS, HostBackend
+from ..hosts.backend import HONOURS, HostBackend
 from ..hosts.link import Host
 from ..hosts.options import HOST_OPTIONS
 from ..instance_layout import InstanceLayout
@@ -54,7 +54,7 @@ class SshBackend(HostBackend):
         common = {"python": self.python, "setup": self.spec.extra.get("setup"), "env": env}
         return [
             {"kind": "SshProcess", "name": f"{name}-{self.spec.instance_name(node)}", "host": self._host_of(node).name}
-            | {"folder": f"{DRY_BASE}/jobs/ID/{node}", "gpus": self.spec.group_of(node).gpus, **common}
+            | {"folder": f"{self.dry_base}/jobs/ID/{node}", "gpus": self.spec.group_of(node).gpus, **common}
             for node in range(self.spec.size)
         ]
 

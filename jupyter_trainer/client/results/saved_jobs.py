@@ -99,7 +99,7 @@ def load(path: Path) -> Job:
             try:
                 _unpack(archive, folder, record)
             except BaseException:
-                disk.remove_tree(folder.path)
+                home.discard(folder)
                 raise
             finally:
                 lock.release()

@@ -3,6 +3,7 @@
 import errno
 import json
 import os
+import re
 import shutil
 import time
 from collections.abc import Callable
@@ -24,8 +25,16 @@ def is_inside(path: Path, folder: Path) -> bool:
     return Path(os.path.realpath(path)).is_relative_to(os.path.realpath(folder))
 
 
+def is_removed(name: str) -> bool:
+    """Whether it is the name under which NFS or FUSE keeps a removed file, until the last process has closed it."""
+    return bool(re.fullmatch(r"\.(nfs|fuse_hidden)[0-9a-fA-F]{4,}", name))
+
+
 def remove_tree(folder: Path) -> None:
-    """Remove a folder if it is there, with the folders in it that a job has made read-only."""
+    """Remove a folder if it is there, with the folders in it that a job has made read-only.
+
+    On NFS, the folders around a file that is still open, such as a lock, stay behind without an error.
+    """
     shutil.rmtree(folder, ignore_errors=True)
     if folder.exists():
         folder.chmod(0o700)
@@ -33,7 +42,13 @@ def remove_tree(folder: Path) -> None:
             for path in (Path(parent, name) for name in inner):
                 if not path.is_symlink():
                     path.chmod(0o700)
-        shutil.rmtree(folder)
+        try:
+            shutil.rmtree(folder)
+        except OSError as error:
+            shutil.rmtree(folder, ignore_errors=True)
+            names = (name for _, _, names in os.walk(folder) for name in names)
+            if error.errno not in (errno.EBUSY, errno.ENOTEMPTY) or not all(map(is_removed, names)):
+                raise
 
 
 def save_state(path: Path, state: State) -> None:

@@ -1,8 +1,9 @@
-"""Our folder in the user's home on a host. Nothing outside it is ever written or removed.
+"""Our folder on a host, in the user's home or `--host-dir`. Nothing outside it is ever written or removed.
 
 `jobs/ID/` has `lead/` or a folder for each node, `left/` has the files of `--leave`, and the rest are caches.
 """
 
+import errno
 import io
 import os
 import re
@@ -10,10 +11,11 @@ import shutil
 import tempfile
 import time
 import zipfile
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from pathlib import Path
 from typing import IO
 
+from ...errors import PermanentError
 from ..folder import disk
 from ..folder.cache import Cache
 from ..folder.layout import Layout
@@ -21,9 +23,46 @@ from ..processes import hold_lock
 from ..protocol import transfer
 from ..protocol.wire import Channel
 
-NAME, LEFT = ".jupyter-trainer", "left"
-_CACHES = ("runtimes", "environments", "data", "data-trees")
+NAME, LEFT, IMAGES = ".jupyter-trainer", "left", "images"
+_CACHES = ("runtimes", "environments", "data", "data-trees", IMAGES)
+_NO_LOCKS = (errno.ENOLCK, errno.ENOSYS, errno.EOPNOTSUPP)
 BASE = Path(os.path.expanduser("~"), NAME)
+"""Read it as `folders.BASE`, since `place_in` changes it."""
+
+
+def place_in(host_dir: str) -> None:
+    """Have our folder be in that one. It is not that one itself, where the user may have a `data` or `jobs` too."""
+    global BASE
+    BASE = Path(os.path.abspath(os.path.expanduser(host_dir)), NAME)
+
+
+def nearest() -> Path:
+    """Return our folder, or if that is not there yet, the nearest one above it."""
+    return next(path for path in (BASE, *BASE.parents) if os.path.exists(path))
+
+
+def check() -> None:
+    """Raise `PermanentError` unless jobs can have their files in our folder. It leaves no trace."""
+    folder = nearest()
+    try:
+        with tempfile.NamedTemporaryFile(dir=folder, prefix=NAME) as probe, hold_lock(Path(probe.name)):
+            owner = os.fstat(probe.fileno()).st_uid  # A network's file system may not go by this process's.
+            is_anothers = folder == BASE and folder.stat().st_uid != owner
+    except FileNotFoundError:  # `tidy` has just removed it.
+        return
+    except OSError as error:
+        if error.errno in _NO_LOCKS:
+            raise PermanentError(
+                f"The file system of {folder} has no file locks ({error.strerror}), which jobs need. "
+                "Give --host-dir with a folder on another one."
+            ) from None
+        if disk.is_full(error):
+            raise
+        raise PermanentError(
+            f"Cannot write in {folder}: {error.strerror}. Give --host-dir with a folder of your own."
+        ) from None
+    if is_anothers:
+        raise PermanentError(f"{folder} belongs to another user. Give --host-dir with a folder of your own.")
 
 
 def job_folder(job_id: str) -> Path:
@@ -35,15 +74,17 @@ def job_folder(job_id: str) -> Path:
 def changing() -> IO[str]:
     """Held while a job is added, GPUs are picked or the caches are removed, by any of the user's helpers."""
     while True:
-        BASE.mkdir(mode=0o700, exist_ok=True)
-        with suppress(FileNotFoundError):  # Another has just removed the folder.
-            if os.fstat((lock := hold_lock(BASE / "lock")).fileno()).st_nlink:
+        BASE.mkdir(mode=0o700, parents=True, exist_ok=True)
+        with suppress(FileNotFoundError), ExitStack() as held:  # Another has just removed the folder.
+            lock = held.enter_context(hold_lock(BASE / "lock"))
+            if os.path.samestat(os.fstat(lock.fileno()), (BASE / "lock").stat()):
+                held.pop_all()
                 return lock
-            lock.close()
 
 
 def create(job_id: str, mark: str, key: str, runtime: bytes, nodes: list[int], boot: dict[str, bytes]) -> None:
     """Make a job's folder, with the boot files for each of those nodes. `mark` tells whose job it is."""
+    check()
     with changing():
         job_folder(job_id).mkdir(parents=True, exist_ok=True)
         (job_folder(job_id) / "mark").write_text(mark)
@@ -93,13 +134,36 @@ def tidy(older_than_s: float) -> bool:
     if not BASE.exists():
         return False
     with changing() as lock:
+        for path in BASE.glob("jobs/*"):
+            if not (path / "mark").exists():  # On NFS, a job's folder outlasts its removal if a file is open.
+                _remove_empty_folders(path)
         if any(BASE.glob("jobs/*")):
             return True
         limit = os.fstat(lock.fileno()).st_mtime - older_than_s if older_than_s else time.time() + 10**6
         cached = [path for name in _CACHES for path in BASE.glob(f"{name}/*")]
         old = [path for path in cached if path.stat().st_mtime <= limit]
         for path in old:
-            disk.remove_tree(path) if path.is_dir() else path.unlink()
-        if len(old) == len(cached) and not any(names for _, _, names in os.walk(BASE / LEFT)):
-            disk.remove_tree(BASE)
-        return len(old) < len(cached)
+            _remove(path)
+        if len(old) < len(cached):
+            return True
+        _remove_empty_folders(BASE / LEFT)
+        for path in set(BASE.iterdir()) - {BASE / LEFT, BASE / "lock"}:
+            _remove(path)
+        (BASE / "lock").unlink()
+    # Only now, as NFS keeps a file for as long as it is open.
+    with suppress(OSError):  # It has left files, or another helper has begun to use it.
+        BASE.rmdir()
+    return False
+
+
+def _remove(path: Path) -> None:
+    if path.is_dir() and not path.is_symlink():
+        disk.remove_tree(path)
+    elif not disk.is_removed(path.name):
+        path.unlink(missing_ok=True)
+
+
+def _remove_empty_folders(top: Path) -> None:
+    for folder, _, _ in os.walk(top, topdown=False):
+        with suppress(OSError):  # It is not empty.
+            os.rmdir(folder)

@@ -10,7 +10,7 @@ from typing import Any, TypedDict
 
 from ...errors import TrainerError, last_line
 from ..processes import is_locked
-from . import folders
+from . import folders, machine
 
 
 class Wish(TypedDict):
@@ -66,7 +66,7 @@ def _by_uuid(shell: list[str]) -> dict[str, dict[str, Any]]:
     processes = _query(shell, "compute-apps", "gpu_uuid,pid")
     claims: dict[str, str] = {}
     for root in (path.parent for path in folders.BASE.glob("jobs/*/*/gpus.json")):
-        claims |= claimed_in(root) if is_locked(root / "lock") else {}
+        claims |= claimed_in(root) if machine.has(root) and is_locked(root / "lock") else {}
     return {
         uuid: {
             "index": int(index),

@@ -24,8 +24,9 @@ from .pipes import READY, Pipes
 _SILENCE_S = 120
 
 
-def main(runtime: bytes) -> None:
+def main(runtime: bytes, host_dir: str) -> None:
     """Answer the notebook until it hangs up. `runtime` is the archive that this was loaded from."""
+    folders.place_in(host_dir)
     source, sink = sys.stdin.buffer, os.fdopen(os.dup(1), "wb")
     os.dup2(2, 1)
     os.chdir("/")
@@ -55,7 +56,7 @@ def _answer(runtime: bytes, channel: Channel) -> None:
         except TrainerError as error:
             reply = {"error": str(error), "is_permanent": error.is_permanent}
         except OSError as error:
-            full = f"The disk or quota of {folders.BASE} is full. Make room there, as with `clean`."
+            full = f"The disk or quota of {folders.BASE} is full. Make room there, as with `clean`, or give --host-dir."
             reply = {"error": full, "is_permanent": True} if disk.is_full(error) else {"error": str(error)}
         except Exception:
             return channel.refuse(traceback.format_exc())
@@ -101,7 +102,7 @@ def _relay(channel: Channel, connection: socket.socket) -> None:
 
 
 def _describe() -> dict[str, Any]:
-    facts = os.statvfs(folders.BASE.parent)
+    facts = os.statvfs(folders.nearest())
     about = {"base": str(folders.BASE), "python": sys.executable, "name": socket.gethostname()}
     return about | {"free": facts.f_bavail * facts.f_frsize}
 
@@ -133,6 +134,7 @@ _REQUESTS: dict[str, Callable[..., Any]] = {
     "end": workers.end,
     "remove": workers.remove,
     "gpus": gpus.listing,
+    "check folder": folders.check,
     "marked": folders.marked,
     "tidy": folders.tidy,
     "slurm": slurm.run,

@@ -51,6 +51,8 @@ _BASICS = (
     "SLURM_CONF_SERVER",
     "KRB5CCNAME",
 )
+_NEVER_INHERITED = ("SBATCH_ARRAY_INX", "SBATCH_ERROR", "SBATCH_WAIT")
+"""These would run a job several times, keep Slurm's words from its log, or have `sbatch` wait for its end."""
 _LEAVING_S = 60
 _CLUSTERS = re.compile(r"^#SBATCH.*\s(?:--clusters?[=\s]|-M)\s*([\w.,-]+)", re.MULTILINE)
 
@@ -63,7 +65,7 @@ def run(command: list[str], env: dict[str, str] | None = None) -> str:
     try:
         done = subprocess.run(
             [program, *command[1:]],
-            env=basics | (env or {}),
+            env={name: value for name, value in (basics | (env or {})).items() if name not in _NEVER_INHERITED},
             cwd="/",
             stdin=subprocess.DEVNULL,
             capture_output=True,
@@ -90,8 +92,11 @@ def _in_login_shell(program: str) -> str | None:
     return None
 
 
-def submit(job_ids: list[str], script: str, env: dict[str, str], *, is_array: bool) -> None:
-    """Submit one script for those jobs. Its comment is the first one's id."""
+def submit(job_ids: list[str], script: str, options: list[str], env: dict[str, str], *, is_array: bool) -> None:
+    """Submit one script for those jobs. Its comment is the first one's id.
+
+    `options` are those of its `#SBATCH` lines. Only on the command line do they beat a site's `SBATCH_` variables.
+    """
     first = folders.job_folder(job_ids[0])
     (first / "job.sh").write_text(script)
     for index, job_id in enumerate(job_ids):
@@ -100,7 +105,8 @@ def submit(job_ids: list[str], script: str, env: dict[str, str], *, is_array: bo
             (link := folders.BASE / "logs" / f"{job_ids[0]}-{index}").parent.mkdir(exist_ok=True)
             link.symlink_to(folders.job_folder(job_id) / "log")
     try:
-        number, _, cluster = run(["sbatch", "--parsable", str(first / "job.sh")], env).split()[-1].partition(";")
+        said = run(["sbatch", *options, "--parsable", str(first / "job.sh")], env)
+        number, _, cluster = said.split()[-1].partition(";")
     except TrainerError as error:
         # A busy controller may have taken it all the same.
         if error.is_permanent or not (found := _submitted_as(job_ids[0])):

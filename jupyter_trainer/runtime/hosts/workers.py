@@ -15,7 +15,7 @@ from ..folder.layout import Layout
 from ..folder.scratch import Scratch
 from ..processes import INSTANCE_MARK, descendants, detach, hold_lock, is_locked, pid_in
 from ..protocol import network
-from . import folders, gpus
+from . import folders, gpus, machine
 
 _DEATH_S = 10
 _listeners: dict[str, socket.socket] = {}
@@ -67,6 +67,7 @@ def spawn(
     interface = "lo" if args["lead_host"] == network.LOOPBACK else interface_towards(args["lead_host"])
     usual = dict(os.environ) | ({"GLOO_SOCKET_IFNAME": interface} if interface and Path("/proc").exists() else {})
     try:
+        machine.sign(root)
         with folders.changing(), hold_lock(root / "lock") as lock, (root / "log").open("wb") as log:
             env = usual | gpus.claim(root, wish) | env | {INSTANCE_MARK: str(root)}
             args = args | {"lock": lock.fileno(), "listener": listener and listener.fileno()}
@@ -110,10 +111,11 @@ def port_of(job_id: str) -> int:
 
 def end(job_id: str) -> None:
     """Kill the job's workers on this host, and every process that they have led to."""
-    roots = [path.parent for path in folders.job_folder(job_id).glob("*/lock")]
-    marks, deadline = {f"{INSTANCE_MARK}={root}".encode() for root in roots}, time.monotonic() + _DEATH_S
-    while roots and time.monotonic() < deadline:
-        found = {pid for root in roots if (pid := pid_in(root / "lock"))} | _marked(marks)
+    job, deadline = folders.job_folder(job_id), time.monotonic() + _DEATH_S
+    roots = [path.parent for path in job.glob("*/lock") if machine.has(path.parent)]
+    # Another host that shares the folder may have removed it already.
+    while (roots or not job.exists()) and time.monotonic() < deadline:
+        found = {pid for root in roots if (pid := pid_in(root / "lock"))} | _marked(job)
         if not found:
             break
         for pid in found | {child for parent in found for child in descendants(parent)}:
@@ -125,17 +127,20 @@ def end(job_id: str) -> None:
             scratch.remove()
 
 
-def _marked(marks: set[bytes]) -> set[int]:
-    found = set()
+def _marked(job: Path) -> set[int]:
+    found, mark = set(), os.fsencode(f"\0{INSTANCE_MARK}={job}/")
     for path in Path("/proc").glob("[0-9]*/environ"):
         with suppress(OSError):  # It has ended, or is another user's.
-            if not marks.isdisjoint(path.read_bytes().split(b"\0")):
+            if mark in b"\0" + path.read_bytes():
                 found.add(int(path.parent.name))
     return found
 
 
 def remove(job_id: str) -> None:
+    """End the job here, and remove its folder. If a worker on another host still uses that, it is left to that host."""
     if listener := _listeners.pop(job_id, None):
         listener.close()
     end(job_id)
-    disk.remove_tree(folders.job_folder(job_id))
+    job = folders.job_folder(job_id)
+    if not any(is_locked(lock) for lock in job.glob("*/lock") if not machine.has(lock.parent)):
+        disk.remove_tree(job)

@@ -1,4 +1,4 @@
-"""The environment that frameworks expect of a rank: torchrun's, and TensorFlow's `TF_CONFIG`."""
+"""The environment that frameworks expect of a rank: torchrun's, srun's, and TensorFlow's `TF_CONFIG`."""
 
 import json
 import os
@@ -34,7 +34,31 @@ def environment(plan: Plan, args: WorkerArgs, local_rank: int, order: Start, pyt
         env["TF_CONFIG"] = _tf_config(plan, args.node, order.addresses)
     if plan.is_solitary:
         del torchrun["LOCAL_RANK"]
-    return env | {key: str(value) for key, value in torchrun.items() if key not in plan.own_env}
+    srun = _as_slurm_task(plan, args.node, local_rank, env) if plan.remote and "SLURM_PROCID" in env else {}
+    return env | {key: str(value) for key, value in (torchrun | srun).items() if key not in plan.own_env}
+
+
+def _as_slurm_task(plan: Plan, node: int, local_rank: int, env: dict[str, str]) -> dict[str, object]:
+    """Describe the rank as if one `srun` had started all ranks, which is how `jax.distributed` finds the others.
+
+    Slurm's own variables describe its worker, and the first worker is alone in its step.
+    """
+    found: dict[str, object] = {
+        **dict.fromkeys(("SLURM_NTASKS", "SLURM_NPROCS", "SLURM_STEP_NUM_TASKS"), plan.world_size),
+        **dict.fromkeys(("SLURM_NNODES", "SLURM_STEP_NUM_NODES"), plan.nodes),
+        **dict.fromkeys(("SLURM_TASKS_PER_NODE", "SLURM_STEP_TASKS_PER_NODE"), f"{plan.nproc}(x{plan.nodes})"),
+        "SLURM_NTASKS_PER_NODE": plan.nproc,
+        "SLURM_PROCID": node * plan.nproc + local_rank,
+        "SLURM_LOCALID": local_rank,
+        "SLURM_NODEID": node,
+        "SLURM_STEP_NODELIST": env.get("SLURM_JOB_NODELIST", ""),
+        "SLURM_CPUS_PER_TASK": env.get("SLURM_CPUS_PER_TASK") or env.get("SLURM_CPUS_ON_NODE", 1),
+    }
+    # Under Slurm, JAX would take one GPU for each process, and leave the node's others idle.
+    share = len(env.get("CUDA_VISIBLE_DEVICES", "").split(",")) // plan.nproc
+    if share > 1 and "JAX_LOCAL_DEVICE_IDS" not in env:
+        found["JAX_LOCAL_DEVICE_IDS"] = ",".join(str(local_rank * share + each) for each in range(share))
+    return found
 
 
 def for_interpreter(plan: Plan, env: dict[str, str], python: str, root: str) -> dict[str, str]:

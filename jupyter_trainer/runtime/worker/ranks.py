@@ -170,7 +170,8 @@ class Ranks:
         code = rank.process.wait()
         rank.signal(signal.SIGKILL)  # For its children.
         rank.is_gone.set()
-        self.loss = self.loss or f"the process of rank {number} {describe_exit(code)}"
+        cause = ", probably for want of memory" if code == -signal.SIGKILL else ""
+        self.loss = self.loss or f"the process of rank {number} {describe_exit(code)}{cause}"
         self._output.drain(number)
         self._pass_on({"kind": GONE, "rank": number, "code": code})
         self._on_loss()
