@@ -1,6 +1,7 @@
 """The interface that every backend implements. Payloads, logs, results and retries are handled above it."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
@@ -139,6 +140,13 @@ class Backend(ABC):
         The local backend returns each node's environment variables.
         """
         return None
+
+    def wake(self, is_called_off: Callable[[], bool] = lambda: False) -> None:
+        """Start the job's machines if they are off, and wait for them unless `is_called_off`.
+
+        It is called before a new job's `start`, and when the user asks for results, but never for a look at a job.
+        """
+        return
 
     def place(self) -> str:
         """Name the engine or cluster that `start` would now use."""

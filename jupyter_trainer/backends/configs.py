@@ -64,6 +64,9 @@ class SshBackendConfig:
     python: str | None = None
     setup: str | None = None
     host_dir: str | None = None
+    power_on: str | None = None
+    power_off: str | None = None
+    power_off_after: str | None = None
 
     def options(self) -> dict[str, Any]:
         return checked_options(backend="ssh", **asdict(self))

@@ -24,7 +24,7 @@ from ..runtime.folder.journal import JournalReader
 from ..runtime.folder.state import State
 from ..runtime.protocol.wire import Message
 from ..runtime.status import Status
-from ..workers import releases, supervision
+from ..workers import releases, supervision, waking
 from ..workers.choice import backend_of
 from ..workers.phase import Phase
 from . import stopping
@@ -229,6 +229,7 @@ class Job:
                 "copy of them to give. Use wait() and then pull()."
             )
         supervision.claim(self.folder)
+        waking.for_job(self.folder)
         self.wait()
         if self.folder.record.work == "function":
             delivery.bring_files(self.folder)
@@ -262,6 +263,7 @@ class Job:
         With `files`, bring those files or folders and no others, also while the job runs.
         """
         supervision.claim(self.folder)
+        waking.for_job(self.folder)
         if files:
             written = written_files.pull(self._lead, self.wait, [files] if isinstance(files, str) else files)
             console.note(f"Pulled from job {self.name}: {delivery.listing(written) or 'no new files'}.")

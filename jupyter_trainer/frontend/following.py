@@ -23,7 +23,7 @@ from ..runtime.protocol.wire import Message
 from ..runtime.status import Status
 from ..runtime.variables.ledger import Ledger
 from ..sessions import fetching, replies
-from ..workers import supervision
+from ..workers import supervision, waking
 from .cards import Card, is_over_at_once
 from .debugging.cell_debugger import Offer
 from .links import announce_tensorboard
@@ -44,6 +44,8 @@ def follow(job: Job, ledger: Ledger | None = None, *, is_new: bool = False) -> A
     With the `ledger` of the inputs, changes are made in place.
     """
     supervision.claim(job.folder)
+    if not is_new:
+        waking.for_job(job.folder)
     forwarder = _InterruptForwarder(job)
     # Interrupts go to the job, and none can leave the results half applied.
     with interrupts.forwarded(forwarder.forward):

@@ -32,6 +32,7 @@ from ..sessions import fetching, shape
 from ..sessions.submission import SessionSubmission, catch_up
 from ..sweeps import scheduler
 from ..sweeps.sweep import Sweep
+from ..workers import waking
 from . import cards, commands, dry_run, fetch_on_use, letting_go, sweeps
 from .debugging.bridge import Bridge
 from .debugging.cell_debugger import remember_cell, with_gutter_breakpoints
@@ -135,6 +136,8 @@ def _fetch_for(source: Source, also: Sequence[str], namespace: dict[str, Any], s
 
 def _run_in_session(title: str, given: dict[str, Any], files: config.Files, source: Source, shell: Any) -> Any:
     options, namespace = files.options(given), shell.user_ns
+    for session in () if options.get("dry_run") else sessions.named(title)[-1:]:
+        waking.for_session(session)
     if not (options.get("background") or options.get("dry_run")):
         catch_up(title)
     with ExitStack() as turn:

@@ -20,6 +20,7 @@ _PROGRAMS = {
     "rank": "rank.main",
     "lasting rank": "session.rank",
     "install": "hosts.install",
+    "power off": "hosts.power_off",
     "template": "worker.template_main",
 }
 RUNTIME_ROOT = str(Path(__file__).parents[2])

@@ -25,6 +25,7 @@ from ..options.spec import OPTIONS, names_in
 from ..runtime.status import Status
 from ..runtime.variables.inputs import Needs
 from ..runtime.variables.store import CHUNK_BYTES
+from ..workers import waking
 from . import closing, replies, saved, submission, upkeep
 
 _NO_CODE = Source(FIRST_LINE, ast.Module([], []), {})
@@ -63,6 +64,8 @@ def fetch(names: Sequence[str], namespace: dict[str, Any], title: str | None = N
             replica.session.title == title if title else set(names) - placeholders(namespace).keys() or not names
         )
         if is_wanted:
+            if replica.pending:
+                waking.for_session(replica.session)
             replies.catch_up(replica)
     wanted = _kept_by(title, names, namespace) if title else _kept_anywhere(names, namespace)
     before = {name: namespace[name] for name in wanted if name in namespace and type(namespace[name]) is not Kept}
@@ -113,6 +116,7 @@ def _kept_anywhere(names: Sequence[str], namespace: dict[str, Any]) -> dict[str,
 
 def _values_of(session: SessionFolder, *, with_copied: bool) -> dict[str, Whereabouts]:
     if upkeep.running_jobs(session) or session.about.unreported:
+        waking.for_session(session)
         upkeep.survey(session)
         if session.about.ending and not session.about.is_lost and upkeep.has_values(session):
             saved.package_of(session)  # Only that tells what it has.
@@ -146,6 +150,8 @@ def _fetch(wanted: dict[str, Whereabouts], namespace: dict[str, Any]) -> dict[st
 def _fetch_from(folder: Path, wanted: list[Whereabouts], namespace: dict[str, Any]) -> dict[str, str]:
     session, replica = SessionFolder(folder), replicas.existing(folder)
     before = {where.name: namespace.get(where.name) for where in wanted}
+    if wanted:
+        waking.for_session(session)
     if replica:
         replies.catch_up(replica)
     # A cell that was ahead may have brought a value, or deleted it.

@@ -11,6 +11,7 @@ from .phase import EndRequest, Phase
 
 QUIET_S = 3
 """A lead that has only just started is not listening yet, which is no news."""
+OUT_OF_TOUCH = "Out of touch with the job, and trying again"
 CONFIRM_S = 2
 """For how long a permanent error must repeat before it is believed."""
 DOOMED_S = 90
@@ -287,7 +288,7 @@ def _after_trouble(job: Facts, seen: Observation | None, lead: State, waited: Wa
         return _too_late(job, f"Its first instance is up, but does not answer: {trouble.text}")
     if seen and seen.is_up and waited.in_trouble < QUIET_S:
         return Wait()
-    reason = f"Out of touch with the job, and trying again: {trouble.text}"
+    reason = f"{OUT_OF_TOUCH}: {trouble.text}"
     patience_s = max(job.start_timeout_s, job.hold_s if lead.started else QUIET_S)
     return StandAside(reason) if waited.in_trouble > patience_s else Wait(reason)
 

@@ -13,7 +13,7 @@ from ..jobs.folder import JobFolder
 from ..runtime.folder.layout import from_fields, load
 from ..runtime.folder.plan import Plan, Project
 from ..runtime.protocol.wire import Channel
-from . import connections, input_servers
+from . import connections, input_servers, waking
 
 _HOLD_S = 6 * 3600
 """How long the worker that hands files over lives, should this process be killed meanwhile."""
@@ -38,6 +38,7 @@ def project_of(job: JobFolder) -> Project:
 def reaching(job: JobFolder) -> Iterator[Callable[[], Channel]]:
     """Yield a way to open channels for `GetLeft`. A host's helper answers that; for a claim, a small worker starts."""
     if isinstance(backend := backend_of(job), HostBackend):
+        waking.wake(job)
         yield lambda: backend.link().begin("left")
     else:
         with input_servers.for_a_while(job, _HOLD_S, storage=project_of(job).claim) as worker:

@@ -1,6 +1,7 @@
 """The base of the backends that run a job in a worker that outlasts it: a warm pool's, or a session's."""
 
 from abc import abstractmethod
+from collections.abc import Callable
 from functools import cached_property
 from typing import Any
 
@@ -33,6 +34,9 @@ class ReusingBackend(Backend):
     def has_storage(self) -> bool:
         """The worker removes each job's folder."""
         return False
+
+    def wake(self, is_called_off: Callable[[], bool] = lambda: False) -> None:
+        self._inner.wake(is_called_off)
 
     def place(self) -> str:
         return self._inner.place()

@@ -88,6 +88,7 @@ class Supervisor:
         folder.launching.touch()
         try:
             with diagnostics.catching_faults(folder):
+                self._backend.wake(folder.end_request.exists)
                 environment.remember(folder, self._backend, variables)
                 self._backend.start(folder, variables)
         except (TrainerError, OSError) as error:

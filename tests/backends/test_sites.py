@@ -218,6 +218,7 @@ def test_jax_joins_the_ranks_of_two_nodes(kernel, nproc):
 
 @cluster
 @on_test_bed
+@pytest.mark.thorough
 def test_session_that_runs_out_of_memory_between_cells_says_so(kernel):
     with folder_on(LOGIN) as there:
         kernel.run(

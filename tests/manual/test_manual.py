@@ -33,6 +33,7 @@ RUN_ELSEWHERE = {
     "trainer.train()": "test_trainers.py",
     "--host gpu-box": "test_ssh.py, with its own hosts",
     "--host login.example.edu": "test_slurm.py, likewise",
+    "[profiles.box]": "never on that cloud, as the page says; test_power.py has the options",
     "kind: Role": "test_kubernetes.py",
     "readOnlyRootFilesystem": "test_kubernetes.py",
     "debug --pod": "test_debug.py, with its own pod's name",

@@ -13,6 +13,10 @@ if TYPE_CHECKING:
     from .link import Host
 
 
+class NoAnswerError(TrainerError):
+    """Nothing answers under the host's name, so it may be off."""
+
+
 def explain(host: Host, said: str, printed: str) -> TrainerError:
     """`said` is its standard error, and `printed` its standard output."""
     by_hand = shlex.join(word for word in host.ssh() if word != "--")
@@ -40,9 +44,12 @@ def explain(host: Host, said: str, printed: str) -> TrainerError:
             "Name one with --python, or load one with --setup."
         )
     cause = last_line(said).removeprefix("ssh: ").rstrip(".") or "it does not answer"
-    is_permanent = bool(re.search(r"Can't open user config|Bad configuration|Name or service not known", said))
     text = f"{host.title} cannot be reached: {cause}. Check that `{by_hand}` works in a terminal."
-    return (PermanentError if is_permanent else TrainerError)(text)
+    if re.search(r"Can't open user config|Bad configuration", said):
+        return PermanentError(text)
+    error = NoAnswerError(text)
+    error.is_permanent = "Name or service not known" in said
+    return error
 
 
 def _how_to_share(host: Host, by_hand: str) -> str:

@@ -1,7 +1,8 @@
 """The SSH backend."""
 
+from collections.abc import Callable
 from dataclasses import asdict
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
 
 from ...errors import OptionError, TrainerError
@@ -15,11 +16,12 @@ from ..hosts.backend import HONOURS, HostBackend
 from ..hosts.link import Host
 from ..hosts.options import HOST_OPTIONS
 from ..instance_layout import InstanceLayout
+from . import power
 
 
 class SshBackend(HostBackend):
     honours = HONOURS
-    options = HOST_OPTIONS
+    options = (*HOST_OPTIONS, *power.OPTIONS)
 
     @cached_property
     def layout(self) -> InstanceLayout:
@@ -47,7 +49,14 @@ class SshBackend(HostBackend):
     def review(self, also_noted: frozenset[str] = frozenset()) -> list[str]:
         if len(self.hosts) > self.spec.size:
             raise OptionError(f"--nodes {self.spec.nodes} is fewer than the {len(self.hosts)} hosts. Drop --nodes.")
+        if "power_off_after" in self.spec.extra and not self.spec.extra.get("power_off"):
+            raise OptionError('--power-off-after needs --power-off, as in --power-off "sudo poweroff".')
         return super().review(also_noted)
+
+    def wake(self, is_called_off: Callable[[], bool] = lambda: False) -> None:
+        if self.spec.extra.get("power_on") or self.spec.extra.get("power_off"):
+            link = partial(self.link, is_awaited=True)
+            power.Power(self.spec, self.notebook_folder, link, is_called_off).wake(self.hosts)
 
     def render(self, name: str) -> list[dict[str, Any]]:
         env = {**self.spec.env, **dict.fromkeys(self.spec.secret_env, MASK)}

@@ -1,6 +1,7 @@
 """Our folder on a host, in the user's home or `--host-dir`. Nothing outside it is ever written or removed.
 
-`jobs/ID/` has `lead/` or a folder for each node, `left/` has the files of `--leave`, and the rest are caches.
+`jobs/ID/` has `lead/` or a folder for each node, `left/` has the files of `--leave`, `power/` has the orders of
+`--power-off`, and the rest are caches.
 """
 
 import errno
@@ -19,11 +20,11 @@ from ...errors import PermanentError
 from ..folder import disk
 from ..folder.cache import Cache
 from ..folder.layout import Layout
-from ..processes import hold_lock
+from ..processes import hold_lock, is_locked
 from ..protocol import transfer
 from ..protocol.wire import Channel
 
-NAME, LEFT, IMAGES = ".jupyter-trainer", "left", "images"
+NAME, LEFT, IMAGES, POWER = ".jupyter-trainer", "left", "images", "power"
 _CACHES = ("runtimes", "environments", "data", "data-trees", IMAGES)
 _NO_LOCKS = (errno.ENOLCK, errno.ENOSYS, errno.EOPNOTSUPP)
 BASE = Path(os.path.expanduser("~"), NAME)
@@ -144,7 +145,7 @@ def tidy(older_than_s: float) -> bool:
         old = [path for path in cached if path.stat().st_mtime <= limit]
         for path in old:
             _remove(path)
-        if len(old) < len(cached):
+        if len(old) < len(cached) or any(map(is_locked, BASE.glob(f"{POWER}/*/lock"))):
             return True
         _remove_empty_folders(BASE / LEFT)
         for path in set(BASE.iterdir()) - {BASE / LEFT, BASE / "lock"}:

@@ -18,7 +18,7 @@ from ..protocol import messages
 from ..protocol.connection import ChannelStream, Connection
 from ..protocol.wire import Channel
 from ..worker.files import left_files
-from . import folders, gpus, slurm, workers
+from . import activity, folders, gpus, power_off, slurm, workers
 from .pipes import READY, Pipes
 
 _SILENCE_S = 120
@@ -47,11 +47,14 @@ def _answer(runtime: bytes, channel: Channel) -> None:
             if name in ("connect", "connect in queue"):
                 return _relay(channel, _dial(request["job_id"], is_on_node=name != "connect"))
             if name == "stage":
-                return _stage(channel, runtime, **request)
+                with activity.transferring():
+                    return _stage(channel, runtime, **request)
             if name == "left":
                 wanted = from_fields(channel.receive()[0], messages.GetLeft)
-                return left_files.send(wanted, folders.BASE / folders.LEFT, channel)
-            answer = partial(folders.unpack, runtime) if name == "unpack" else _REQUESTS[name]
+                with activity.transferring():
+                    power_off.note_begun()
+                    return left_files.send(wanted, folders.BASE / folders.LEFT, channel)
+            answer = partial(_NEED_RUNTIME[name], runtime) if name in _NEED_RUNTIME else _REQUESTS[name]
             reply = {"value": answer(**request)}
         except TrainerError as error:
             reply = {"error": str(error), "is_permanent": error.is_permanent}
@@ -101,6 +104,11 @@ def _relay(channel: Channel, connection: socket.socket) -> None:
             stream.sendall(data)
 
 
+def _spawn(**worker: Any) -> None:
+    workers.spawn(**worker)
+    power_off.note_begun()
+
+
 def _describe() -> dict[str, Any]:
     facts = os.statvfs(folders.nearest())
     about = {"base": str(folders.BASE), "python": sys.executable, "name": socket.gethostname()}
@@ -124,12 +132,13 @@ def _run(command: list[str], env: dict[str, str], folder: str = "/") -> str:
     return done.stdout
 
 
+_NEED_RUNTIME: dict[str, Callable[..., Any]] = {"unpack": folders.unpack, "arm power-off": power_off.arm}
 _REQUESTS: dict[str, Callable[..., Any]] = {
     "describe": _describe,
     "run": _run,
     "listen": workers.listen,
     "reach": workers.reach,
-    "spawn": workers.spawn,
+    "spawn": _spawn,
     "look": workers.look,
     "end": workers.end,
     "remove": workers.remove,
