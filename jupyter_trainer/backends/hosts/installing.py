@@ -13,7 +13,7 @@ from ...runtime.protocol import messages
 from ...runtime.protocol.connection import ChannelStream
 from ...runtime.protocol.wire import Channel, Message
 from ...runtime.worker import package_sources
-from .. import bundle
+from .. import bundle, orphans
 from .link import Link
 
 _LOOK_S = 0.2
@@ -37,9 +37,10 @@ def install(link: Link, folder: JobFolder, command: list[str], env: dict[str, st
         if meter.is_due(done, total):
             shown.show_status(meter.text("Sending packages", done, total))
 
+    job = {"job_id": folder.record.id, "mark": orphans.home_mark(), "key": bundle.key()}
     shown.show_status(f"Installing packages on {link.host.title}, unless it has them")
     try:
-        with link.begin("talk", key=bundle.key(), command=command, env=env, folder=where or "/") as channel:
+        with link.begin("talk", job=job, command=command, env=env, folder=where or "/") as channel:
             link.reply(channel)
             program, requests = Channel(stream := ChannelStream(channel)), Requests(folder, show)
             with suppress(ConnectionError), Journal(folder.journal) as journal:  # It has ended.

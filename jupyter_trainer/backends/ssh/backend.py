@@ -1,7 +1,8 @@
 """The SSH backend."""
 
+from collections.abc import Callable
 from dataclasses import asdict
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
 
 from ...errors import OptionError, TrainerError
@@ -12,15 +13,16 @@ from .. import environment, remote
 from ..base import MASK, Finding, Observation
 from ..capacity import Capacity, Device, Machine
 from ..hosts import installing
-from ..hosts.backend import DRY_BASE, HONOURS, HostBackend
+from ..hosts.backend import HONOURS, HostBackend
 from ..hosts.link import Host
 from ..hosts.options import HOST_OPTIONS
 from ..instance_layout import InstanceLayout
+from . import power
 
 
 class SshBackend(HostBackend):
     honours = HONOURS
-    options = HOST_OPTIONS
+    options = (*HOST_OPTIONS, *power.OPTIONS)
 
     @cached_property
     def layout(self) -> InstanceLayout:
@@ -48,23 +50,30 @@ class SshBackend(HostBackend):
     def review(self, also_noted: frozenset[str] = frozenset()) -> list[str]:
         if len(self.hosts) > self.spec.size:
             raise OptionError(f"--nodes {self.spec.nodes} is fewer than the {len(self.hosts)} hosts. Drop --nodes.")
+        if "power_off_after" in self.spec.extra and not self.spec.extra.get("power_off"):
+            raise OptionError('--power-off-after needs --power-off, as in --power-off "sudo poweroff".')
         return super().review(also_noted)
+
+    def wake(self, is_called_off: Callable[[], bool] = lambda: False) -> None:
+        if self.spec.extra.get("power_on") or self.spec.extra.get("power_off"):
+            link = partial(self.link, is_awaited=True)
+            power.Power(self.spec, self.notebook_folder, link, is_called_off).wake(self.hosts)
 
     def render(self, name: str) -> list[dict[str, Any]]:
         env = {**self.spec.env, **dict.fromkeys(self.spec.secret_env, MASK)}
         common = {"python": self.python, "setup": self.spec.extra.get("setup"), "env": env}
         return [
             {"kind": "SshProcess", "name": f"{name}-{self.spec.instance_name(node)}", "host": self._host_of(node).name}
-            | {"folder": f"{DRY_BASE}/jobs/ID/{node}", "gpus": self.spec.group_of(node).gpus, **common}
+            | {"folder": f"{self.dry_base}/jobs/ID/{node}", "gpus": self.spec.group_of(node).gpus, **common}
             for node in range(self.spec.size)
         ]
 
     def start(self, folder: JobFolder, secrets: dict[str, str]) -> None:
         links = [self.link(host, is_awaited=not folder.restarting.exists()) for host in self.hosts]
+        self._handle(folder).touch()
         for link in links if self.layout.is_bare else ():
             command = [*self.shell, *self.program(base := link.facts["base"], self.python, "install"), base]
             installing.install(link, folder, command, {**self.spec.env, **secrets}, None)
-        self._handle(folder).touch()
         for index, link in enumerate(links):
             lead = None if index else self.worker_args(link.facts["base"], folder.record.id, 0).folder
             self.stage(self.hosts[index], folder, list(range(index, self.spec.size, len(links))), lead)

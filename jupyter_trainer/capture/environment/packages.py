@@ -104,4 +104,5 @@ def changed_variables() -> list[str]:
 def missing_module_advice(module: str) -> str:
     """Say how to give a job that module, naming its distribution if this Python has it, as the two names may differ."""
     pins = distributions([module.partition(".")[0]], "")
-    return f"Give the job that module with --packages {pins[0] if pins else 'PACKAGE'}, or with an --image that has it."
+    package = pins[0] if pins else "PACKAGE"
+    return f"Give the job that module with --packages {package}, or with an --image or a --python that has it."

@@ -7,6 +7,7 @@ from contextlib import contextmanager, suppress
 
 from ... import console, interrupts
 from ...errors import TrainerError
+from ...jobs import home
 from ...jobs.folder import JobFolder
 from ...runtime.folder import disk
 from ...runtime.folder.journal import JournalReader
@@ -30,7 +31,7 @@ def discarding_on_error(folder: JobFolder, launched: Future[None]) -> Iterator[N
         if warning := next((text for text in notes if text.startswith(NOT_REMOVED)), None):
             console.warn(warning)
         # The folder says where any instances are that remain.
-        disk.remove_tree(folder.data if warning else folder.path)
+        disk.remove_tree(folder.data) if warning else home.discard(folder)
         raise
 
 

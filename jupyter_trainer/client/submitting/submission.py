@@ -266,7 +266,7 @@ class Submission:
         except (TrainerError, OSError) as error:
             # A job that has been marked as failed stays, for its log to be read or for `clean` to finish.
             if folder.exists and not folder.state().status.is_final:
-                disk.remove_tree(folder.path)
+                home.discard(folder)
             raise self._explained(error, folder) from None
 
     def store(self, name: str, queue: str, sibling: JobFolder | None) -> JobFolder:
@@ -284,7 +284,7 @@ class Submission:
                 folder.queued.write_text(queue)
             interrupts.allowed(lambda: self._fill(folder, family, sibling))
         except BaseException as error:
-            disk.remove_tree(folder.path)
+            home.discard(folder)
             if isinstance(error, OSError):
                 raise self._explained(error, folder) from None
             raise

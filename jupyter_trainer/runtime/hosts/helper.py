@@ -18,14 +18,15 @@ from ..protocol import messages
 from ..protocol.connection import ChannelStream, Connection
 from ..protocol.wire import Channel
 from ..worker.files import left_files
-from . import folders, gpus, slurm, workers
+from . import activity, folders, gpus, power_off, slurm, workers
 from .pipes import READY, Pipes
 
 _SILENCE_S = 120
 
 
-def main(runtime: bytes) -> None:
+def main(runtime: bytes, host_dir: str) -> None:
     """Answer the notebook until it hangs up. `runtime` is the archive that this was loaded from."""
+    folders.place_in(host_dir)
     source, sink = sys.stdin.buffer, os.fdopen(os.dup(1), "wb")
     os.dup2(2, 1)
     os.chdir("/")
@@ -46,18 +47,22 @@ def _answer(runtime: bytes, channel: Channel) -> None:
             if name in ("connect", "connect in queue"):
                 return _relay(channel, _dial(request["job_id"], is_on_node=name != "connect"))
             if name == "stage":
-                return _stage(channel, runtime, **request)
+                with activity.transferring():
+                    return _stage(channel, runtime, **request)
             if name == "talk":
-                return _talk(channel, runtime, **request)
+                with activity.transferring():
+                    return _talk(channel, runtime, **request)
             if name == "left":
                 wanted = from_fields(channel.receive()[0], messages.GetLeft)
-                return left_files.send(wanted, folders.BASE / folders.LEFT, channel)
-            answer = partial(folders.unpack, runtime) if name == "unpack" else _REQUESTS[name]
+                with activity.transferring():
+                    power_off.note_begun()
+                    return left_files.send(wanted, folders.BASE / folders.LEFT, channel)
+            answer = partial(_NEED_RUNTIME[name], runtime) if name in _NEED_RUNTIME else _REQUESTS[name]
             reply = {"value": answer(**request)}
         except TrainerError as error:
             reply = {"error": str(error), "is_permanent": error.is_permanent}
         except OSError as error:
-            full = f"The disk or quota of {folders.BASE} is full. Make room there, as with `clean`."
+            full = f"The disk or quota of {folders.BASE} is full. Make room there, as with `clean`, or give --host-dir."
             reply = {"error": full, "is_permanent": True} if disk.is_full(error) else {"error": str(error)}
         except Exception:
             return channel.refuse(traceback.format_exc())
@@ -72,10 +77,9 @@ def _stage(channel: Channel, runtime: bytes, boot: list[str], payload: Any, **jo
         channel.send({})
 
 
-def _talk(channel: Channel, runtime: bytes, key: str, **run: Any) -> None:
+def _talk(channel: Channel, runtime: bytes, job: dict[str, Any], **run: Any) -> None:
     """Run a program of the runtime's, and relay its standard input both ways. An empty message and a reply follow."""
-    with folders.changing():
-        folders.unpack(runtime, key)
+    folders.create(runtime=runtime, nodes=[], boot={}, **job)  # So that `tidy` leaves the caches alone meanwhile.
     ours, theirs = socket.socketpair()
     relaying = threading.Thread(target=_relay, args=(channel, ours), daemon=True)
     relaying.start()
@@ -119,8 +123,13 @@ def _relay(channel: Channel, connection: socket.socket) -> None:
             stream.sendall(data)
 
 
+def _spawn(**worker: Any) -> None:
+    workers.spawn(**worker)
+    power_off.note_begun()
+
+
 def _describe() -> dict[str, Any]:
-    facts = os.statvfs(folders.BASE.parent)
+    facts = os.statvfs(folders.nearest())
     about = {"base": str(folders.BASE), "python": sys.executable, "name": socket.gethostname()}
     return about | {"free": facts.f_bavail * facts.f_frsize}
 
@@ -136,16 +145,18 @@ def _run(command: list[str], env: dict[str, str], folder: str = "/", stdin: int 
     return done.stdout
 
 
+_NEED_RUNTIME: dict[str, Callable[..., Any]] = {"unpack": folders.unpack, "arm power-off": power_off.arm}
 _REQUESTS: dict[str, Callable[..., Any]] = {
     "describe": _describe,
     "run": _run,
     "listen": workers.listen,
     "reach": workers.reach,
-    "spawn": workers.spawn,
+    "spawn": _spawn,
     "look": workers.look,
     "end": workers.end,
     "remove": workers.remove,
     "gpus": gpus.listing,
+    "check folder": folders.check,
     "marked": folders.marked,
     "tidy": folders.tidy,
     "slurm": slurm.run,

@@ -238,7 +238,7 @@ def _read_all(store: Store, blobs: list[Blob]) -> list[bytes]:
 def advice_on_loading(problem: str) -> str:
     if problem.startswith("OutOfMemoryError"):
         return "Give the job a GPU with more free memory, or send the value from the CPU."
-    return "Create the value inside the cell, or give the job the same libraries with --packages or --image."
+    return "Create the value inside the cell, or give the job the same libraries with --packages, --image or --python."
 
 
 def _brief(value: Any) -> str:

@@ -144,7 +144,7 @@ class Node:
 
         def advise() -> None:
             if self._workdir and self._args.node == 0:
-                text = "Installing is slow. An --image that has these packages starts at once."
+                text = "Installing is slow. An --image or a --python with these packages starts at once."
                 self._emit({"kind": "note", "text": text})
 
         advice = self._after(_SLOW_INSTALL_S, advise)
