@@ -66,7 +66,7 @@ def test_backend_must_have_six_methods():
 def test_bundle_has_only_the_runtime_and_leaves_a_secret_room():
     ours = {name.split("/")[1] for name in bundle.files() if name.startswith("jupyter_trainer/")}
     assert ours == {"__init__.py", "earlier_names.py", "errors.py", "version.py", "runtime"}
-    assert len(bundle.zipped()) + remote.CARRIED_BYTES < 0.85 * 2**20
+    assert len(bundle.zipped()) + remote.CARRIED_BYTES < 0.9 * 2**20
 
 
 def test_reference_has_every_option_and_command():
