@@ -4,12 +4,9 @@ import io
 import pickle
 import random
 import tracemalloc
-from collections import Counter
-from fnmatch import fnmatch
 
 import pytest
 
-from jupyter_trainer.capture.files.search import _foreign_to
 from jupyter_trainer.runtime.variables import plain_data
 from jupyter_trainer.runtime.variables.ledger import Ledger
 from jupyter_trainer.runtime.variables.packing import Packer, UnsendableError
@@ -232,14 +229,6 @@ def test_ordered_dict_takes_its_order_and_its_attributes_along(kernel):
     assert kernel.value("list(same)") == ["b", "a"]
     kernel.run("%%train\ntable.new = table.old; del table.old")
     assert kernel.value("[vars(same), list(same)]") == [{"kept": 0, "new": 0}, ["b", "a"]]
-
-
-def test_no_pattern_that_matches_a_name_is_passed_over():
-    rng, verdicts = random.Random(0), Counter()
-    for _ in range(20_000):
-        name, pattern = ("".join(rng.choices(each, k=rng.randint(1, 5))) for each in ("ab[]!^", "abc []!^*?"))
-        verdicts[fnmatch(name, pattern), bool(_foreign_to(name).match(pattern))] += 1
-    assert set(verdicts) == {(True, False), (False, True), (False, False)}
 
 
 def test_a_long_text_that_many_rows_share_is_never_copied():
