@@ -2,7 +2,9 @@
 
 import json
 import os
+import threading
 import zipfile
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import pytest
 
@@ -96,6 +98,43 @@ def test_host_needs_no_pip_for_the_notebooks_packages(kernel, site, folder):
         line = f"%%train --setup 'PATH={there}/bin:$PATH'"
         assert kernel.run(f"{line}\nimport jt_alone; print(jt_alone.WORD)").stdout == "here\n"
         assert "neither pip nor ensurepip" in kernel.refusal(f"{line} --packages ./other-1-py3-none-any.whl\npass")
+
+
+class _NeedsAToken(BaseHTTPRequestHandler):
+    def do_GET(self):
+        self.send_response(401)
+        self.send_header("X-Error-Code", "GatedRepo")
+        self.send_header("Content-Length", "0")
+        self.end_headers()
+
+    do_HEAD = do_GET
+
+
+@needs("transformers")
+@pytest.mark.backends("folders")
+@pytest.mark.parametrize("why", ["gated", pytest.param("offline", marks=pytest.mark.thorough)])
+def test_model_follows_the_notebooks_cache_and_its_token_stays(new_kernel, tmp_path, why):
+    def cache(layers):
+        (snapshot := repository / "snapshots" / (commit := str(layers) * 40)).mkdir(parents=True)
+        (snapshot / "config.json").write_text(json.dumps({"model_type": "gpt2", "n_layer": layers}))
+        (repository / "refs/main").write_text(commit)
+
+    (repository := tmp_path / "here/hub/models--me--tiny").joinpath("refs").mkdir(parents=True)
+    (tmp_path / "here/token").write_text("hf_s3cr3t")
+    kernel = new_kernel(HF_HOME=str(tmp_path / "here"))
+    with ThreadingHTTPServer(("127.0.0.1", 0), _NeedsAToken) as hub:
+        threading.Thread(target=hub.serve_forever, daemon=True).start()
+        way = f"HF_ENDPOINT=http://127.0.0.1:{hub.server_port}" if why == "gated" else "HF_HUB_OFFLINE=1"
+        code = "from transformers import AutoConfig; print(AutoConfig.from_pretrained('me/tiny').n_layer)"
+        for layers in (1, 2):
+            cache(layers)
+            cell = kernel.run(f"%%train -e {way} -e HF_HOME={tmp_path}/there\n{code}")
+            assert (cell.stdout, "me/tiny, so that is from the notebook's cache" in cell.said()) == (
+                f"{layers}\n",
+                True,
+            )
+        hub.shutdown()
+    assert not (tmp_path / "there/token").exists()
 
 
 @needs("datasets", "thorough")

@@ -7,7 +7,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from ...runtime.folder import archives, disk, packing
-from ...runtime.folder.plan import Plan, hub_key
+from ...runtime.folder.plan import FROM_NOTEBOOK, Plan, hub_key
 
 
 def describe_in(plan: Plan) -> None:
@@ -21,13 +21,21 @@ def describe_in(plan: Plan) -> None:
             os.scandir(place := os.path.abspath(os.path.expanduser(place))) as entries,
         ):  # It has none.
             plan.hub_caches[name] = place
-            plan.hub_names += [hub_key(each.name) for each in entries if each.is_dir()]
+            plan.hub_commits |= {hub_key(each.name): _commit_of(each.path) for each in entries if each.is_dir()}
+
+
+def _commit_of(repository: str) -> str:
+    with suppress(OSError), open(os.path.join(repository, "refs", "main"), errors="replace") as file:  # It has none.
+        return file.read()
+    return ""
 
 
 def contents(cache: Path, name: str) -> Iterator[tuple[list[packing.Source], dict[str, str]]]:
     """Yield the files and links of the folder of that name, if any."""
     for folder in (each for each in cache.iterdir() if hub_key(each.name) == hub_key(name) and each.is_dir()):
-        found = archives.scan(folder, ["*.lock", "*.incomplete"], seen_from=cache, with_links=True, is_lenient=True)
+        found = archives.scan(
+            folder, ["*.lock", "*.incomplete", FROM_NOTEBOOK], seen_from=cache, with_links=True, is_lenient=True
+        )
         paths = {inner.replace(os.sep, "/"): cache / inner for inner, facts in found if facts}
         links = {
             inner: os.readlink(path)

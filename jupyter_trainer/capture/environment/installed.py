@@ -67,8 +67,7 @@ class Installed:
 
     def needs(self, extra: str) -> list["Requirement"]:
         if extra not in self._needs:
-            wanted = {"extra": extra}
-            self._needs[extra] = [each for each in self.requirements if not each.marker or each.marker.evaluate(wanted)]
+            self._needs[extra] = [each for each in self.requirements if _applies(each, extra)]
         return self._needs[extra]
 
     @cached_property
@@ -102,6 +101,13 @@ class Installed:
             tags=[tag.replace("-linux_", own) for tag in tags],
             source=_source(self.name, self.origin) if self.origin else None,
         )
+
+
+def _applies(requirement: "Requirement", extra: str) -> bool:
+    try:
+        return not requirement.marker or requirement.marker.evaluate({"extra": extra})
+    except ValueError:  # It compares a text that is no version, such as Linux's release with one of macOS.
+        return False
 
 
 def _source(name: str, origin: dict[str, Any]) -> str:

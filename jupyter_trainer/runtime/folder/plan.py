@@ -11,6 +11,8 @@ from .layout import from_fields
 STDLIB, SITE = "<stdlib>", "<site>"
 CHOICES = "__sweep__"
 """The input that has a sweep's values, as a list for each variable."""
+FROM_NOTEBOOK = ".from-notebook"
+"""Marks a repository in a Hugging Face cache that a notebook has filled."""
 OUTSIDE_MODULES = ".modules"
 """The folder, in a remote working folder, for the user's modules that lie outside the project."""
 
@@ -148,8 +150,8 @@ class Plan:
     """Whether a build for the CPU alone must not be copied, if the job asks for GPUs or its machine has some."""
     hub_caches: dict[str, str] = field(default_factory=dict)
     """The notebook's Hugging Face caches that exist, "hub" and "datasets", for a job that cannot download."""
-    hub_names: list[str] = field(default_factory=list)
-    """The `hub_key` of each repository in those."""
+    hub_commits: dict[str, str] = field(default_factory=dict)
+    """For the `hub_key` of each repository in those, its main branch's commit, if it has one."""
     own_env: list[str] = field(default_factory=list)
     """Environment variables that the user has set, which win over torchrun's."""
     secret_env: list[str] = field(default_factory=list)

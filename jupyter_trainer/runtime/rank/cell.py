@@ -117,8 +117,8 @@ class Cell:
         paths.begin_job(self._layout, self._plan, os.environ[link.CHECKPOINTS])
         if self._layout.listing.exists():
             project_files.watch(str(Project(**self._plan.project or {}).root_around(Path.cwd())))
-        if self._plan.hub_names:
-            hub_cache.watch(self._plan.hub_names)
+        if self._plan.hub_commits:
+            hub_cache.watch(self._plan.hub_commits)
         shell = self._shell = Shell(self.namespace, self._plan.timed)
         self.namespace["get_ipython"] = lambda: shell
         live.begin()

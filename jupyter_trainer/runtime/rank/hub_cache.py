@@ -4,11 +4,13 @@ import os
 import socket
 import sys
 from collections.abc import Callable
+from contextlib import suppress
 from functools import cache, partial
+from pathlib import Path
 from typing import Any
 from urllib.parse import urlsplit
 
-from ..folder.plan import hub_key
+from ..folder.plan import FROM_NOTEBOOK, hub_key
 from ..imports import when_imported
 from ..protocol import messages
 from . import file_questions
@@ -23,14 +25,25 @@ _CANNOT_DOWNLOAD = {
 }
 
 
-_of_notebook: set[str] = set()
+_of_notebook: dict[str, str] = {}
 _brought: set[tuple[str, str, str]] = set()
 
 
-def watch(names: list[str]) -> None:
-    """`names` are the repositories that the notebook has."""
-    _of_notebook.update(names)
+def watch(commits: dict[str, str]) -> None:
+    """`commits` are those of the repositories that the notebook has now."""
+    _of_notebook.update(commits)
+    _brought.clear()
     _wrap_libraries()
+    when_imported("huggingface_hub.constants", _forget_outdated)
+
+
+def _forget_outdated(constants: Any) -> None:
+    """Have an earlier copy count as lacking, if the notebook has since got another commit."""
+    for mark in Path(constants.HF_HUB_CACHE).glob(f"*/{FROM_NOTEBOOK}"):
+        branch, commit = mark.with_name("refs") / "main", _of_notebook.get(hub_key(mark.parent.name))
+        with suppress(OSError):  # Another rank was first.
+            if commit and branch.read_text() != commit:
+                branch.unlink()
 
 
 @cache
@@ -94,7 +107,7 @@ def _or_from_notebook(call: Call, which: str, name: str, into: Any, again: Calla
 
 def _bring(which: str, name: str, into: str) -> bool:
     if (key := (which, name, into)) not in _brought:
-        patience_s = _BRIEFLY_S if os.path.isdir(f"{into}/{name}/snapshots") else None
+        patience_s = _BRIEFLY_S if os.path.exists(f"{into}/{name}/refs/main") else None
         if file_questions.exchange(messages.GetFromHub(which, name, patience_s, into))["has_come"]:
             _brought.add(key)
     return key in _brought

@@ -10,6 +10,7 @@ from pathlib import Path
 from ....errors import TrainerError
 from ...folder import archives
 from ...folder.members import Member
+from ...folder.plan import FROM_NOTEBOOK
 from ...protocol import messages
 from ...protocol.wire import Message
 from .sources import Source
@@ -27,6 +28,8 @@ def fill(source: Source, post: Callable[[Message], None], request: messages.GetF
             # A revision is named only when all of its files are there.
             ordered = sorted(members, key=lambda each: ("/refs/" in each.name, each.is_link))
             new = [member for member in ordered if _put(member, Path(request.into, member.name))]
+            if new:
+                Path(request.into, new[0].name.partition("/")[0], FROM_NOTEBOOK).touch()
     except (TrainerError, OSError) as error:
         if request.patience_s is None:
             post({"kind": "note", "text": f"{name} could not be copied from the notebook: {error}."})

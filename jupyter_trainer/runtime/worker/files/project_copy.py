@@ -189,7 +189,7 @@ class ProjectCopy:
         ]
         self._is_packed = True
         if self._trees:
-            self._trees.put(now, touched, excluded_places)
+            self._trees.put(now, touched.union(self._left.given if self._left else ()), excluded_places)
         return [
             *_unreturned("node", lost),
             *_unreturned("unreadable", [name.removeprefix("work/") for name in left_out]),
