@@ -8,6 +8,7 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import pytest
 
+from jupyter_trainer.jobs.folder import JobFolder
 from tests.parity.test_silent import compare
 from tests.support.backends import HOSTS, REMOTE, host_of, ssh
 from tests.support.hosts import folder_on
@@ -85,6 +86,17 @@ def test_what_cannot_be_installed_is_known_before_the_inputs_leave(kernel, site)
     install(site, "jt_slow")
     (site / "jt_slow-1.0.dist-info/METADATA").write_text("Metadata-Version: 2.1\nName: jt_slow\nVersion: 1.0+cpu\n")
     assert "is built for the CPU alone" in kernel.refusal(f"%%train {NO_INDEX} --gpus 1\nimport jt_slow")
+
+
+@pytest.mark.backends("slurm")
+@pytest.mark.parametrize("options", ["--session s", pytest.param("--keep-warm 1m", marks=pytest.mark.thorough)])
+def test_login_node_installs_for_a_worker_that_outlasts_its_job(kernel, site, home, options):
+    install(site, "jt_login")
+    assert kernel.run(f"%%train {options} --name early\nimport jt_login; print('ran')").stdout == "ran\n"
+    job = JobFolder(home / "jobs/early")
+    kinds = [json.loads(line)["kind"] for line in job.journal.read_text().splitlines()]
+    assert "setup" in kinds[: kinds.index("event")], "it was installed before the job's lead began"
+    assert not ssh(host_of("slurm"), f"ls -d .jupyter-trainer/jobs/{job.record.id}", check=False)
 
 
 @pytest.mark.backends("ssh")

@@ -37,10 +37,12 @@ def install(link: Link, folder: JobFolder, command: list[str], env: dict[str, st
         if meter.is_due(done, total):
             shown.show_status(meter.text("Sending packages", done, total))
 
-    job = {"job_id": folder.record.id, "mark": orphans.home_mark(), "key": bundle.key()}
+    # A job that runs in another's worker has no folder of its own there.
+    is_own = not (folder.spec.session or folder.spec.keep_warm)
+    job = {"job_id": folder.record.id, "mark": orphans.home_mark()} if is_own else None
     shown.show_status(f"Installing packages on {link.host.title}, unless it has them")
     try:
-        with link.begin("talk", job=job, command=command, env=env, folder=where or "/") as channel:
+        with link.begin("talk", key=bundle.key(), job=job, command=command, env=env, folder=where or "/") as channel:
             link.reply(channel)
             program, requests = Channel(stream := ChannelStream(channel)), Requests(folder, show)
             with suppress(ConnectionError), Journal(folder.journal) as journal:  # It has ended.

@@ -144,7 +144,7 @@ class SlurmBackend(HostBackend):
         size = folders[0].record.bytes_sent  # Staging lowers it by what the host has already.
         self._handle(folders[0]).touch()
         self._pull_image(base, secrets)
-        self._install(folders[0], secrets)
+        self.prepare(folders[0], secrets)
         for folder in folders:
             self._handle(folder).touch()
             lead = f"{base}/jobs/{folder.record.id}/{'0/run' if is_pool else 'lead'}"
@@ -184,7 +184,8 @@ class SlurmBackend(HostBackend):
         finally:
             shown.show("")
 
-    def _install(self, folder: JobFolder, secrets: dict[str, str]) -> None:
+    def prepare(self, folder: JobFolder, secrets: dict[str, str]) -> None:
+        """Install the job's packages from the login node, also for a session or a warm worker."""
         base = self.link().facts["base"]
         program = [*self.program(base, self.python, "install"), base]
         command = script.installing(self.setup, self.spec, self._binds(base), program)

@@ -77,9 +77,13 @@ def _stage(channel: Channel, runtime: bytes, boot: list[str], payload: Any, **jo
         channel.send({})
 
 
-def _talk(channel: Channel, runtime: bytes, job: dict[str, Any], **run: Any) -> None:
+def _talk(channel: Channel, runtime: bytes, key: str, job: dict[str, str] | None, **run: Any) -> None:
     """Run a program of the runtime's, and relay its standard input both ways. An empty message and a reply follow."""
-    folders.create(runtime=runtime, nodes=[], boot={}, **job)  # So that `tidy` leaves the caches alone meanwhile.
+    if job:  # So that `tidy` leaves the caches alone meanwhile.
+        folders.create(job["job_id"], job["mark"], key, runtime, [], {})
+    else:
+        with folders.changing():
+            folders.unpack(runtime, key)
     ours, theirs = socket.socketpair()
     relaying = threading.Thread(target=_relay, args=(channel, ours), daemon=True)
     relaying.start()

@@ -41,10 +41,19 @@ def why_not_all(distributions: list[Distribution], plan: Plan) -> str:
     if plan.notebook_python != sys.platform + sys.implementation.cache_tag:
         return "the notebook has another operating system or release of Python"
     for_cpu = next((each for each in distributions if each.version.endswith("+cpu")), None)
-    if for_cpu and plan.wants_gpu_builds and (plan.asks_for_gpus or glob("/dev/nvidia[0-9]*")):
+    if for_cpu and plan.wants_gpu_builds and (plan.asks_for_gpus or any(map(_can_open, glob("/dev/nvidia[0-9]*")))):
         return f"its {for_cpu.name} is built for the CPU alone, which a job takes only with --gpus 0"
     unfit = next((each for each in distributions if not would_work(each)), None)
     return f"its build of {unfit.name} {unfit.version} does not suit this job" if unfit else ""
+
+
+def _can_open(device: str) -> bool:
+    """Slurm leaves the files of other jobs' GPUs in sight."""
+    try:
+        os.close(os.open(device, os.O_RDONLY))
+    except OSError:
+        return False
+    return True
 
 
 def unpack(environment: Path, distributions: list[Distribution], notebook: Source, log: Callable[[str], None]) -> None:
