@@ -100,7 +100,8 @@ def test_files_of_the_users_are_never_replaced(kernel, folder):
 def test_mig_slices_are_picked_in_place_of_their_gpu(kernel):
     with folder_on(BOXES[0]) as there:
         ssh(BOXES[0], f"cat >{there}/nvidia-smi <<'END'\n{SLICED_NVIDIA_SMI}END\nchmod +x {there}/nvidia-smi")
-        configure(setup=f"PATH={there}:$PATH")
+        # A folder of its own, or it would see the next test's claims on GPUs.
+        configure(setup=f"PATH={there}:$PATH", host_dir=there)
         assert "only one MIG slice" in kernel.refusal("%%train --gpus 2\n1")
         assert kernel.run("%%train --gpus 1\nimport os; os.environ['CUDA_VISIBLE_DEVICES']").result == "'MIG-a'"
 
