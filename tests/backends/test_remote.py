@@ -306,7 +306,7 @@ def test_command_from_a_shell_runs_and_waits_for_its_reader(cli, folder, backend
     (folder / "train.py").write_text(
         "import steps\nfrom jupyter_trainer import this_job\nopen('out', 'w').write(steps.WORD)"
     )
-    (folder / "steps.py").write_text(f"WORD = 'done'\nprint('step')\n# {'x' * 1_000_000}")
+    (folder / "steps.py").write_text(f"WORD = 'done'\nprint('step')\n# {os.urandom(500_000).hex()}")
     cli("submit", "--name", "shell", "python train.py")
     assert cli("attach", "shell") == "step\n"
     assert (folder / "out").read_text() == "done"
