@@ -18,7 +18,7 @@ MARK = "jupyter_trainer"
 BAR = "▕"
 """The character that begins a progress bar."""
 _SHUTDOWN_FOLLOWS_S = 0.3
-_MEASURED_S, _LONG_S, _REDRAW_S = 2, 10, 0.2
+_MEASURED_S, _LONG_S, _REDRAW_S = 2, 10, 0.1
 _collector: ContextVar[list[str] | None] = ContextVar("collector", default=None)
 
 

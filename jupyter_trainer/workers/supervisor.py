@@ -42,7 +42,6 @@ _LOOK_AGAIN_S = 1
 """While a lead is connected but its job has not started, the backend may know why."""
 _CAUSE_WAIT_S = 8
 _ASIDE_S = 1
-_PROGRESS_S = 0.1
 _JUST_STARTED_S = 60
 """For how long a job that cannot be reached is taken to have nothing to lose, after it was seen not to run yet."""
 _log = logging.getLogger(__name__)
@@ -69,7 +68,7 @@ class Supervisor:
         self._watches = Stopwatches()
         self._can_revive, self._has_revived, self._cause_of_death = True, False, ""
         self._last_trouble: Trouble | None = None
-        self._has_launched, self._shown_at, self._transfer = False, 0.0, console.Transfer()
+        self._has_launched, self._transfer = False, console.Transfer()
         self._unstarted_at = 0.0
         """When the job was last seen not to run yet. It is a date, as a steady clock stops while a laptop sleeps."""
         self.has_looked = threading.Event()
@@ -397,8 +396,7 @@ class Supervisor:
         self._watches.note_contact()
         if self._folder.end_request.exists() or self._is_visit != self._folder.visiting.exists():
             raise _CalledAwayError
-        if verb and total > 1 << 20 and (time.monotonic() - self._shown_at > _PROGRESS_S or done == total):
-            self._shown_at = time.monotonic()
+        if verb and self._transfer.is_due(done, total):
             self._show(self._transfer.text(verb, done, total), progress=done / total)
 
     def _show(
