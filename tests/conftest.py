@@ -137,6 +137,19 @@ def backend(request, home):
 
 
 @pytest.fixture
+def site(tmp_path):
+    """A folder for distributions that only the kernel has."""
+    (made := tmp_path / "prefix/lib/python/site-packages").mkdir(parents=True)
+    return made
+
+
+@pytest.fixture
+def kernel_with_site(new_kernel, site):
+    path = os.pathsep.join(filter(None, [str(site), os.environ.get("PYTHONPATH")]))
+    return lambda **env: new_kernel(PYTHONPATH=path, **env)
+
+
+@pytest.fixture
 def libraries(backend):
     """Jobs get an image with torch and the like, if there is one. Otherwise they install what they need."""
     if backend in REMOTE and IMAGE:

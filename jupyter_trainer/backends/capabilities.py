@@ -2,10 +2,14 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Protocol, runtime_checkable
+from typing import TYPE_CHECKING, Protocol, runtime_checkable
 
 from ..jobs.folder import JobFolder, Record
+from ..runtime.folder.plan import Plan
 from ..runtime.protocol.wire import Stream
+
+if TYPE_CHECKING:
+    from .base import Finding
 
 
 @runtime_checkable
@@ -21,6 +25,12 @@ class DiscoveredJob:
     """This fetches the job's record and secret, if they are there."""
     note_in: Callable[[JobFolder], None]
     """This writes into a new job folder what the backend needs to find the job again."""
+
+
+@runtime_checkable
+class ChecksPackages(Protocol):
+    def check_packages(self, plan: Plan) -> list["Finding"]:
+        """Tell `doctor` what that plan would install, on each machine that can be asked ahead."""
 
 
 @runtime_checkable

@@ -7,8 +7,8 @@ import humanize
 
 from ..capture.environment import packages
 from ..capture.files.sent_files import SentFiles
+from ..client.submitting import package_checks
 from ..client.submitting.submission import Submission
-from ..runtime.folder.plan import Distribution, Plan
 from .tables import table
 
 
@@ -27,24 +27,16 @@ def describe(submission: Submission) -> str:
     else:
         sections += _sent(submission.sent_files)
     if submission.plan.requirements:
-        sections.append(_packages(submission.plan))
+        sections.append(_packages(submission))
     manifests = submission.backend.render(submission.name)
     return "\n\n".join([*sections, yaml_text.dump(manifests)])
 
 
-def _packages(plan: Plan) -> str:
+def _packages(submission: Submission) -> str:
+    plan = submission.plan
     lines = [line for line in packages.without_marks(plan.requirements).splitlines() if "://" not in line]
-    rows = [
-        (
-            each.name,
-            each.version,
-            humanize.naturalsize(each.size),
-            "the notebook" if each.source is not None else "an index, or else the notebook",
-        )
-        for each in (Distribution(**fields) for fields in plan.distributions)
-    ]
-    needed = f"\n{table(['AS IN THE NOTEBOOK', 'VERSION', 'SIZE HERE', 'FROM'], rows)}" if rows else ""
-    return f"Packages: {', '.join(lines) or 'only those below'}{needed}"
+    asked = f"Packages: {', '.join(lines) or 'only those below'}"
+    return f"{asked}\n{package_checks.on_a_usual_machine(plan, submission.spec).text}" if plan.remote else asked
 
 
 def _sent(sent_files: SentFiles) -> list[str]:

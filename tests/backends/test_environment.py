@@ -1,9 +1,7 @@
 """A job on a machine that has only Python, and no index, gets the notebook's packages and models."""
 
 import json
-import os
 import threading
-import zipfile
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import pytest
@@ -12,6 +10,7 @@ from jupyter_trainer.jobs.folder import JobFolder
 from tests.parity.test_silent import compare
 from tests.support.backends import HOSTS, REMOTE, host_of, ssh
 from tests.support.hosts import folder_on
+from tests.support.packages import install, wheel
 from tests.support.tiers import marks_of, needs, read_cases
 
 CASES = read_cases("environment.toml")
@@ -19,33 +18,9 @@ NO_INDEX = "--env PIP_NO_INDEX=1"
 everywhere = pytest.mark.backends(*REMOTE, *HOSTS)
 
 
-def install(site, name, code="", *, requires=(), tag="py3-none-any", origin=None, script=""):
-    """Put a distribution there as an installer would. No index has one of that name."""
-    info = f"{name}-1.0.dist-info"
-    about = "".join(f"Requires-Dist: {each}\n" for each in requires)
-    files = {
-        f"{name}.py": f"{code}\n# {os.urandom(8).hex()}",
-        f"{info}/METADATA": f"Metadata-Version: 2.1\nName: {name}\nVersion: 1.0\n{about}",
-        f"{info}/WHEEL": f"Wheel-Version: 1.0\nTag: {tag}\n",
-        **({f"{info}/direct_url.json": json.dumps(origin)} if origin else {}),
-        **({f"../../../bin/{name}": f"#!/nowhere/python\n{script}"} if script else {}),
-    }
-    files[f"{info}/RECORD"] = "".join(f"{each},{hash(text)},{len(text)}\n" for each, text in files.items())
-    for each, text in files.items():
-        (path := site / each).parent.resolve().mkdir(parents=True, exist_ok=True)
-        path.write_text(text)
-        path.chmod(0o755)
-
-
 @pytest.fixture
-def site(tmp_path):
-    (made := tmp_path / "prefix/lib/python/site-packages").mkdir(parents=True)
-    return made
-
-
-@pytest.fixture
-def kernel(new_kernel, site):
-    return new_kernel(PYTHONPATH=os.pathsep.join(filter(None, [str(site), os.environ.get("PYTHONPATH")])))
+def kernel(kernel_with_site):
+    return kernel_with_site()
 
 
 @pytest.mark.backends("docker", "ssh")
@@ -81,11 +56,9 @@ def test_what_cannot_be_installed_is_known_before_the_inputs_leave(kernel, site)
     install(site, "jt_mac", tag="cp311-cp311-macosx_14_0_arm64")
     kernel.run("import jt_mac, os; data = os.urandom(5_000_000)")
     cell = kernel.attempt(f"%%train {NO_INDEX}\njt_mac, data")
-    assert "cannot be copied, as its build of jt-mac 1.0 does not suit this job" in cell.error[1]
+    assert "From the notebook: No solution found" in cell.error[1]
+    assert "jt-mac" in cell.error[1]
     assert "Sending" not in cell.said()
-    install(site, "jt_slow")
-    (site / "jt_slow-1.0.dist-info/METADATA").write_text("Metadata-Version: 2.1\nName: jt_slow\nVersion: 1.0+cpu\n")
-    assert "is built for the CPU alone" in kernel.refusal(f"%%train {NO_INDEX} --gpus 1\nimport jt_slow")
 
 
 @pytest.mark.backends("slurm")
@@ -100,16 +73,15 @@ def test_login_node_installs_for_a_worker_that_outlasts_its_job(kernel, site, ho
 
 
 @pytest.mark.backends("ssh")
-def test_host_needs_no_pip_for_the_notebooks_packages(kernel, site, folder):
+def test_host_needs_neither_pip_nor_venv(kernel, site, folder):
     install(site, "jt_alone", "WORD = 'here'")
-    with zipfile.ZipFile(folder / "other-1-py3-none-any.whl", "w"):
-        pass
+    wheel(folder, "other", "1", "WORD = 'too'")
     with folder_on(host_of("ssh")) as there:
-        hiding = "import sys; sys.modules['ensurepip'] = None"
+        hiding = "import sys; sys.modules['ensurepip'] = sys.modules['venv'] = None"
         ssh(host_of("ssh"), f'python3 -m venv --without-pip {there}; cd {there}/lib/*/site-*; echo "{hiding}" >no.pth')
-        line = f"%%train --setup 'PATH={there}/bin:$PATH'"
-        assert kernel.run(f"{line}\nimport jt_alone; print(jt_alone.WORD)").stdout == "here\n"
-        assert "neither pip nor ensurepip" in kernel.refusal(f"{line} --packages ./other-1-py3-none-any.whl\npass")
+        line = f"%%train --setup 'PATH={there}/bin:$PATH' --packages ./other-1-py3-none-any.whl --packages six"
+        code = "import jt_alone; print(jt_alone.WORD, __import__('OTHER'.lower()).WORD, __import__('SIX'.lower()).PY3)"
+        assert kernel.run(f"{line}\n{code}").stdout == "here too True\n"
 
 
 class _NeedsAToken(BaseHTTPRequestHandler):

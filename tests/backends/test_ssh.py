@@ -130,7 +130,7 @@ def test_setup_and_python_are_the_jobs_and_their_faults_are_named(kernel, backen
     assert cell.result == "('a b', '$x \"y')"
     assert "--setup has failed" in kernel.refusal("%%train --setup 'module load nothing'\n1")
     assert "/nowhere/python" in kernel.refusal("%%train --python /nowhere/python\n1")
-    assert "pip could not install" in kernel.refusal("%%train --packages no-such-package-here\n1")
+    assert "could not be installed" in kernel.refusal("%%train --packages no-such-package-here\n1")
     assert "needs a name as you would give it to ssh" in kernel.refusal("%%train --host=-oProxyCommand=x\n1")
     assert all(each["ok"] for each in kernel.command(f"doctor -b {backend}"))
 

@@ -1,19 +1,8 @@
 """`--packages` and `-r`, with the real pip and wheels made here."""
 
-import zipfile
-
 import pytest
 
-
-def wheel(folder, name, version, code=""):
-    path = folder / f"{name}-{version}-py3-none-any.whl"
-    info = f"{name}-{version}.dist-info"
-    with zipfile.ZipFile(path, "w") as archive:
-        archive.writestr(f"{name}.py", f"__version__ = {version!r}\n{code}")
-        archive.writestr(f"{info}/METADATA", f"Metadata-Version: 2.1\nName: {name}\nVersion: {version}\n")
-        archive.writestr(f"{info}/WHEEL", "Wheel-Version: 1.0\nRoot-Is-Purelib: true\nTag: py3-none-any\n")
-        archive.writestr(f"{info}/RECORD", "")
-    return path
+from tests.support.packages import wheel
 
 
 @pytest.mark.slow

@@ -275,12 +275,12 @@ def test_without_a_place_to_save_small_values_wait_only_if_their_kernel_is_gone(
 
 @pytest.mark.slow
 def test_session_whose_first_cell_cannot_start_is_gone_and_unsent_changes_are_sent_again(kernel, folder):
-    assert "pip could not" in kernel.refusal("%%train --session s --nproc 2 --packages ./nothing-here\n1")
+    assert "could not be installed" in kernel.refusal("%%train --session s --nproc 2 --packages ./nothing-here\n1")
     assert kernel.command("sessions") == []
     kernel.run("log = []")
     kernel.run(SMALL + "big = [log] * 900")
     kernel.run("log.append(1)")
-    assert "pip could not" in kernel.refusal("%%train --session s --packages ./nothing-here\n1")
+    assert "could not be installed" in kernel.refusal("%%train --session s --packages ./nothing-here\n1")
     assert kernel.run(IN + "big[0]").result == "[1]"
 
 

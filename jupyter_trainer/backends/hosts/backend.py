@@ -12,6 +12,7 @@ import shlex
 import sys
 from abc import abstractmethod
 from dataclasses import asdict, replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -20,6 +21,7 @@ from humanize import naturalsize
 from ... import console
 from ...errors import OptionError, TrainerError
 from ...jobs.folder import JobFolder
+from ...runtime.folder.plan import Plan
 from ...runtime.hosts.folders import LEFT, NAME
 from ...runtime.processes import python_command
 from ...runtime.protocol import ahead, sync, transfer
@@ -31,8 +33,9 @@ from .. import bundle, orphans, remote
 from ..base import Backend, Finding
 from ..instance_layout import version_check
 from ..resuming import resuming
-from . import pythons
+from . import installing, python_download, pythons, survey
 from .link import Host, Link, link_to
+from .ssh_errors import NoPythonError
 
 HONOURS = frozenset(
     {"gpus", "no_gpu_check", "include", "exclude", "no_send", "working_dir", "retries", "keep_warm"}
@@ -75,9 +78,14 @@ class HostBackend(Backend):
 
     def interpreter(self, python: str) -> list[str]:
         """Build the command that runs that Python. Unless the user named it, `python3` gives way to a better one."""
-        if python != pythons.USUAL or self.spec.image or "python" in self.spec.extra:
+        if python != pythons.USUAL or not self.picks_python:
             return [python]
-        return pythons.best(has_bash=bool(self.setup) or self.layout.has_queue, has_setup=bool(self.setup))
+        has_bash = bool(self.setup) or self.layout.has_queue
+        return pythons.best(self.hosts[0].folder, has_bash=has_bash, has_setup=bool(self.setup))
+
+    @property
+    def picks_python(self) -> bool:
+        return not (self.spec.image or "python" in self.spec.extra)
 
     @property
     def setup(self) -> str:
@@ -92,11 +100,43 @@ class HostBackend(Backend):
         return ["bash", "-lc", script, "job"] if self.setup or self.python.startswith("~") else []
 
     def link(self, host: Host | None = None, *, is_awaited: bool = False) -> Link:
+        """Connect to a host. For a job that `is_awaited`, one without any Python that will do is given one."""
         host = host or self.hosts[0]
-        best = pythons.best(has_bash=False, has_setup=False)
+        best = pythons.best(host.folder, has_bash=False, has_setup=False)
         last = [*self.shell, *([self.python] if "python" in self.spec.extra else best)]
         commands = [[pythons.USUAL], best, last] if host.name else [[sys.executable]]
-        return link_to(host, list(dict.fromkeys(map(shlex.join, commands))), is_awaited=is_awaited)
+        connect = partial(link_to, host, list(dict.fromkeys(map(shlex.join, commands))), is_awaited=is_awaited)
+        try:
+            return connect()
+        except NoPythonError as lack:
+            if not is_awaited or "python" in self.spec.extra:
+                raise
+            python_download.give_to(host, str(lack))
+        return connect()
+
+    def install(
+        self, link: Link, folder: JobFolder, command: list[str], secrets: dict[str, str], where: str | None = None
+    ) -> None:
+        """Make the job's environment there. If that fails on another Python than ours, the host is given ours."""
+        run = partial(installing.install, link, folder, command, {**self.spec.env, **secrets}, where, self._gpu_guess)
+        try:
+            run()
+        except installing.OtherPythonError as error:
+            if not (self.picks_python and link.host.name):
+                raise
+            python_download.give_to(link.host, str(error))
+            run()
+
+    @property
+    def _gpu_guess(self) -> bool | None:
+        """Whether the job will have GPUs, if it is to run on other machines than the host."""
+        return bool(self.spec.gpus and not self.spec.no_gpu_check) if self.layout.has_queue else None
+
+    def check_packages(self, plan: Plan) -> list[Finding]:
+        if self.spec.image:
+            return []
+        python = [*self.shell, *self.interpreter(self.python)]
+        return [survey.packages_on(self.link(host), python, plan, self._gpu_guess) for host in self.hosts]
 
     def review(self, also_noted: frozenset[str] = frozenset()) -> list[str]:
         if self.spec.working_dir and not self.spec.working_dir.startswith("/"):
@@ -187,5 +227,11 @@ class HostBackend(Backend):
         return {job_id for host in self.hosts for job_id in self.link(host).ask("marked", mark=mark)}
 
     def tidy(self, older_than_s: float) -> bool:
-        are_left = [self.link(host).ask("tidy", older_than_s=older_than_s) for host in self.hosts]
-        return any(are_left)
+        is_any_left = False
+        for link in map(self.link, self.hosts):
+            is_downloaded = link.facts["python"].startswith(f"{link.facts['base']}/")
+            if link.ask("tidy", older_than_s=older_than_s):
+                is_any_left = True
+            elif is_downloaded:  # The helper's own Python has gone too.
+                link.close()
+        return is_any_left

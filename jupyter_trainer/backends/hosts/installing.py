@@ -1,5 +1,6 @@
 """Makes a job's environment on a host, before anything else of the job is sent there."""
 
+import sys
 from contextlib import suppress
 
 from ... import console
@@ -21,16 +22,35 @@ _made: set[str] = set()
 """The environments that this process has seen to. If one has gone since, the job makes it again itself."""
 
 
-def install(link: Link, folder: JobFolder, command: list[str], env: dict[str, str], where: str | None) -> None:
-    """`command` runs the runtime's `install`. `where` is the job's working folder, if the host has that already."""
+class OtherPythonError(PermanentError):
+    """The notebook's packages could not be installed for a Python of another version."""
+
+
+def install(
+    link: Link, folder: JobFolder, command: list[str], env: dict[str, str], where: str | None, gpu_guess: bool | None
+) -> None:
+    """`command` runs the runtime's `install`. `where` is the job's working folder, if the host has that already.
+
+    `gpu_guess` is whether the job will have GPUs, if it is to run on other machines.
+    """
     plan = load(folder.plan, Plan)
     key, names_files = (
-        ascii([link.host, command, dict(folder.spec.env), plan.requirements, plan.distributions]),
+        ascii(
+            [
+                link.host,
+                command,
+                dict(folder.spec.env),
+                gpu_guess,
+                plan.wants_gpu_builds,
+                plan.requirements,
+                plan.distributions,
+            ]
+        ),
         package_sources.names_files(plan.requirements),
     )
     if not plan.requirements or key in _made or (names_files and not where):
         return
-    shown, meter, problem = console.LiveText("status"), console.Transfer(), ""
+    shown, meter, problem = console.LiveText("status"), console.Transfer(), Message()
 
     def show(done: int, total: int) -> None:
         _check_wanted(folder)
@@ -46,19 +66,22 @@ def install(link: Link, folder: JobFolder, command: list[str], env: dict[str, st
             link.reply(channel)
             program, requests = Channel(stream := ChannelStream(channel)), Requests(folder, show)
             with suppress(ConnectionError), Journal(folder.journal) as journal:  # It has ended.
-                program.send({}, folder.plan.read_bytes())
+                program.send({"gpu_guess": gpu_guess}, folder.plan.read_bytes())
                 while message := _next_message(program, stream, folder):
                     if request := messages.decode(message):
                         requests.answer(request, program)
                     elif message["kind"] == "problem":
-                        problem = message["text"]
+                        problem = message
                     else:
                         journal.append(message)
             link.reply(channel)
     finally:
         shown.show("")
     if problem:
-        raise PermanentError(f"On {link.host.title}: {problem}")
+        python, text = problem["python"], problem["text"]
+        if plan.distributions and python != sys.version_info.minor:
+            raise OtherPythonError(f"On {link.host.title}, with Python 3.{python}: {text}")
+        raise PermanentError(f"On {link.host.title}: {text}")
     if not names_files:
         _made.add(key)
 

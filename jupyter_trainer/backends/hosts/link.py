@@ -67,16 +67,19 @@ class Host:
     def ssh(self, *options: str) -> list[str]:
         return ["ssh", *(["-F", self.config] if self.config else []), *options, "--", self.name or ""]
 
+    def start_shell(self, complaints: IO[bytes]) -> subprocess.Popen[bytes]:
+        """The user's login shell may be any, so it gets one word, and `sh` reads the rest from its input."""
+        through = self.ssh("-T", *(f"-o{option}" for option in _OPTIONS)) if self.name else []
+        return _start([*through, "sh"], complaints)
+
 
 class Link:
     """A connection to our helper on one host. The helper is run by the first of the commands `pythons` that works."""
 
     def __init__(self, host: Host, pythons: list[str]) -> None:
         self.host = host
-        # The user's login shell may be any, so it gets one word, and `sh` reads the rest from its input.
-        command = [*host.ssh("-T", *(f"-o{option}" for option in _OPTIONS)), "sh"] if host.name else ["sh"]
         with tempfile.TemporaryFile() as complaints:
-            self._process = _start(command, complaints)
+            self._process = host.start_shell(complaints)
             watchdog = threading.Timer(_LOGIN_S, self._process.kill)
             watchdog.start()
             printed: list[bytes] = []
@@ -109,10 +112,10 @@ class Link:
         with suppress(OSError):  # It has ended already, and what it has printed may say why.
             sink.write(f"{{ {'; '.join([*tries, f'exec {pythons[-1]} {load}'])}; }}\n".encode())
             sink.flush()
-        _skip_to(_HEARD, source, printed)
+        skip_to(_HEARD, source, printed)
         sink.write(b"%d\n" % len(bundle.zipped(for_a_host=True)) + bundle.zipped(for_a_host=True))
         sink.flush()
-        _skip_to(READY, source, printed)
+        skip_to(READY, source, printed)
 
     def _close_when_over(self) -> None:
         while not self.connection.is_over.wait(1):
@@ -126,6 +129,10 @@ class Link:
         with suppress(OSError):  # It had unsent bytes.
             assert self._process.stdin
             self._process.stdin.close()
+
+    def close(self) -> None:
+        self._process.kill()
+        self.connection.is_over.wait()
 
     def begin(self, request: str, **arguments: Any) -> SharedChannel:
         """Send a request, and return its channel, which the caller must close."""
@@ -177,7 +184,7 @@ def _start(command: list[str], complaints: IO[bytes]) -> subprocess.Popen[bytes]
         raise PermanentError(f"This machine has no {command[0]}. Install OpenSSH's client.") from None
 
 
-def _skip_to(marker: bytes, source: IO[bytes], printed: list[bytes]) -> None:
+def skip_to(marker: bytes, source: IO[bytes], printed: list[bytes]) -> None:
     """Read up to the marker. The lines before it, as from the user's start-up files, are added to `printed`."""
     while not (line := source.readline()).endswith(marker):
         if not line:

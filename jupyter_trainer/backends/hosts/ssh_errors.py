@@ -17,6 +17,10 @@ class NoAnswerError(TrainerError):
     """Nothing answers under the host's name, so it may be off."""
 
 
+class NoPythonError(PermanentError):
+    """The host has no Python that is new enough."""
+
+
 def explain(host: Host, said: str, printed: str) -> TrainerError:
     """`said` is its standard error, and `printed` its standard output."""
     by_hand = shlex.join(word for word in host.ssh() if word != "--")
@@ -39,7 +43,7 @@ def explain(host: Host, said: str, printed: str) -> TrainerError:
             return PermanentError(f"{host.name} asks for a password or a second factor. {_how_to_share(host, by_hand)}")
         return PermanentError(f"{host.name} takes none of your keys. Mend `{by_hand}` in a terminal, as with ssh-add.")
     if re.search(r"is Python \d|python\S*: (command )?not found|python\S*: No such file|exec: .*not found", said):
-        return PermanentError(
+        return NoPythonError(
             f"A job needs Python 3.10 or later on {host.title}, but: {last_line(said)}. "
             "Name one with --python, or load one with --setup."
         )

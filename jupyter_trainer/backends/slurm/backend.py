@@ -17,7 +17,6 @@ from ...runtime.worker.arguments import NODE, WorkerArgs
 from .. import remote
 from ..base import Finding, Observation
 from ..capacity import Capacity
-from ..hosts import installing
 from ..hosts.backend import HONOURS, HostBackend
 from ..hosts.link import Host
 from ..hosts.options import HOST_OPTIONS, one_line
@@ -190,7 +189,7 @@ class SlurmBackend(HostBackend):
         program = [*self.program(base, self.python, "install"), base]
         command = script.installing(self.setup, self.spec, self._binds(base), program)
         where = self.layout.working_dir if self._is_in_place else None
-        installing.install(self.link(), folder, command, {**self.spec.env, **secrets}, where)
+        self.install(self.link(), folder, command, secrets, where)
 
     def _look(self, folder: JobFolder) -> dict[str, Any]:
         if not self._handle(folder).exists():

@@ -12,7 +12,6 @@ from ...runtime.protocol.wire import Stream
 from .. import environment, remote
 from ..base import MASK, Finding, Observation
 from ..capacity import Capacity, Device, Machine
-from ..hosts import installing
 from ..hosts.backend import HONOURS, HostBackend
 from ..hosts.link import Host
 from ..hosts.options import HOST_OPTIONS
@@ -73,7 +72,7 @@ class SshBackend(HostBackend):
         self._handle(folder).touch()
         for link in links if self.layout.is_bare else ():
             command = [*self.shell, *self.program(base := link.facts["base"], self.python, "install"), base]
-            installing.install(link, folder, command, {**self.spec.env, **secrets}, None)
+            self.install(link, folder, command, secrets)
         for index, link in enumerate(links):
             lead = None if index else self.worker_args(link.facts["base"], folder.record.id, 0).folder
             self.stage(self.hosts[index], folder, list(range(index, self.spec.size, len(links))), lead)

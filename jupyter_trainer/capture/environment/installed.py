@@ -65,6 +65,11 @@ class Installed:
                 continue
         return found
 
+    @cached_property
+    def needs_python(self) -> str:
+        found = re.search(r"^Requires-Python: *(.*)", self._text("METADATA").partition("\n\n")[0], re.MULTILINE)
+        return found[1] if found else ""
+
     def needs(self, extra: str) -> list["Requirement"]:
         if extra not in self._needs:
             self._needs[extra] = [each for each in self.requirements if _applies(each, extra)]
@@ -138,6 +143,11 @@ def _by_name(path: tuple[tuple[str, float], ...]) -> dict[str, Installed]:
 @lru_cache(4096)
 def _at(folder: Path, changed_ns: int) -> Installed:
     return Installed(folder)
+
+
+def at(folder: Path) -> Installed | None:
+    """Read the distribution with that `.dist-info`, unless it has gone."""
+    return _at(folder, folder.stat().st_mtime_ns) if folder.exists() else None
 
 
 def by_name() -> dict[str, Installed]:

@@ -4,12 +4,13 @@ import os
 import re
 import sys
 from collections.abc import Iterable
+from types import FunctionType, ModuleType
 
 from ...runtime import libraries
-from ...runtime.folder.plan import Plan, normal_name
+from ...runtime.folder.plan import AS_IN_NOTEBOOK, Plan, normal_name
+from ...runtime.worker.packages.builds import users_lines
 from . import installed
 
-_MARK = " # as in the notebook: "
 _NOT_PACKAGES = {*sys.stdlib_module_names, "__main__", "jupyter_trainer"}
 _LARGE_LIBRARIES = {
     *("accelerate", "datasets", "jax", "keras", "lightgbm", "lightning", "matplotlib", "mlflow", "optuna", "pandas"),
@@ -28,7 +29,7 @@ def distributions(modules: Iterable[str], requirements: str) -> list[str]:
 
     One that was installed from a folder or a URL is left out, as an index would have a stranger's.
     """
-    found = (installed.by_name()[name] for name in _providing(modules) - _named_in(requirements))
+    found = (installed.by_name()[name] for name in _providing(modules) - named_in(requirements))
     return sorted(each.described.requirement for each in found if not each.origin)
 
 
@@ -37,35 +38,46 @@ def _providing(modules: Iterable[str]) -> set[str]:
     return installed.providers(needed) & installed.by_name().keys() if needed else set()
 
 
-def _named_in(requirements: str) -> set[str]:
+def named_in(requirements: str) -> set[str]:
     return set(map(normal_name, re.findall(r"^[A-Za-z0-9][\w.-]*", requirements, re.MULTILINE)))
+
+
+def named_by_user(plan: Plan) -> set[str]:
+    return named_in("\n".join(users_lines(plan.requirements)))
 
 
 def add_to(plan: Plan, modules: Iterable[str]) -> list[str]:
     """Have a job get the notebook's distributions for those modules. Returns those that the plan did not name yet.
 
-    They become lines of its requirements, which a session's later cells begin with. A line has a `_MARK`, to be told
-    from the user's own; for a distribution that no index has, it is only that and the name.
+    They become lines of its requirements, which a session's later cells begin with. For a distribution that no index
+    has, the line is only a comment.
     """
     lines = plan.requirements.splitlines()
-    earlier = {line.rpartition(_MARK)[2] for line in lines if _MARK in line}
-    users = _named_in("\n".join(line for line in lines if _MARK not in line))
+    earlier = {line.rpartition(AS_IN_NOTEBOOK)[2] for line in lines if AS_IN_NOTEBOOK in line}
+    users = named_by_user(plan)
     if not (names := (_providing(modules) | earlier) - users):
         return []
     names |= installed.used_with(names) - users
     everything = [each for each in installed.with_dependencies(names, but=users) if not each.editable_folder]
     plan.distributions = [vars(each.described) for each in everything]
-    plan.notebook_python = sys.platform + sys.implementation.cache_tag
     new = [each.described for each in everything if each.name in names - earlier]
     plan.requirements += "".join(
-        f"{'' if each.source is not None else each.requirement}{_MARK}{each.name}\n" for each in new
+        f"{'' if each.source is not None else each.requirement}{AS_IN_NOTEBOOK}{each.name}\n" for each in new
     )
     return [f"{each.name}=={each.version.partition('+')[0]}" for each in new]
 
 
+def modules_in_use(namespace: dict[str, object]) -> set[str]:
+    """Name the top-level modules of a notebook's variables, for a guess at what its jobs will need."""
+    values = (value for name, value in list(namespace.items()) if not name.startswith("_"))
+    owners = (each if isinstance(each, (ModuleType, type, FunctionType)) else type(each) for each in values)
+    names = (each.__name__ if isinstance(each, ModuleType) else each.__module__ for each in owners)
+    return {str(name).partition(".")[0] for name in names} - {"IPython", "ipykernel"}
+
+
 def without_marks(requirements: str) -> str:
     """Leave only what any installer can get."""
-    return "".join(f"{text}\n" for line in requirements.splitlines() if (text := line.partition(_MARK)[0]))
+    return "".join(f"{text}\n" for line in requirements.splitlines() if (text := line.partition(AS_IN_NOTEBOOK)[0]))
 
 
 def extends(module: str, libraries: set[str]) -> bool:

@@ -1,6 +1,5 @@
 """Answers what a job asks of its notebook: files of the project, installed packages, and cached models."""
 
-import os
 from collections.abc import Iterator
 from functools import cached_property
 from pathlib import Path
@@ -15,8 +14,9 @@ from ...runtime.folder.plan import Plan
 from ...runtime.protocol import messages, project_files
 from ...runtime.protocol.sync import Progress, unreported
 from ...runtime.protocol.wire import Channel
+from ...runtime.worker.packages.builds import Build
+from ...runtime.worker.packages.machines import Machine
 from ..environment import hub_cache
-from ..environment.installed import Installed
 from .known_packs import Settled, packer_for
 from .listing import ProjectFiles
 
@@ -29,6 +29,7 @@ class Requests:
         here, spec = Path(folder.record.folder), folder.spec
         self._folder, self._progress = folder, progress
         self._files = ProjectFiles(Path(spec.root or here), here, spec.unsent)
+        self._is_offline = False
 
     @cached_property
     def _plan(self) -> Plan:
@@ -48,7 +49,7 @@ class Requests:
             subject = self._files.root if isinstance(request, messages.GetFiles) else Path(request.kind)
             try:
                 with packer_for(subject, scratch.packs, settled) as packer:
-                    for files, links in self._contents(request):
+                    for files, links in self._contents(request, scratch.path):
                         packing.write(scratch.sent_files, files, packer, links=links)
                         archives.append(scratch.sent_files.read_bytes())
             except TrainerError as error:
@@ -56,7 +57,7 @@ class Requests:
             project_files.send_files(channel, archives, scratch.path, self._progress)
         return home.cache().trim(self._folder.spec.store_size)
 
-    def _contents(self, request: messages.AskNotebook) -> Iterator[_Contents]:
+    def _contents(self, request: messages.AskNotebook, scratch: Path) -> Iterator[_Contents]:
         """Find what the job may have. Its own side is not relied on for that."""
         match request:
             case messages.GetFiles():
@@ -64,8 +65,23 @@ class Requests:
             case messages.GetFromHub() if request.cache in self._plan.hub_caches:
                 yield from hub_cache.contents(Path(self._plan.hub_caches[request.cache]), request.name)
             case messages.GetDistributions():
-                for each in (each for each in self._plan.distributions if each["key"] in request.keys):
-                    installed = Installed(Path(each["folder"]))
-                    if not os.path.isdir(each["folder"]) or installed.described.key != each["key"]:
-                        raise TrainerError(f"{each['name']} has changed there since the job was sent. Run it again")
-                    yield [packing.source(name, path) for name, path in installed.files()], {}
+                yield from self._distributions(request, scratch)
+
+    def _distributions(self, request: messages.GetDistributions, scratch: Path) -> Iterator[_Contents]:
+        from ..environment.resolving import Resolver
+
+        machine, here = Machine(**request.machine), Path(self._folder.record.folder)
+        resolver = Resolver(self._plan, machine, here, scratch, request.present, self._check_wanted, self._is_offline)
+        try:
+            if request.build:
+                found = resolver.everything(Build(**request.build))
+            else:
+                found = resolver.pip() if request.part == "pip" else resolver.own()
+        finally:
+            self._is_offline = resolver.is_offline
+        for each in found:
+            yield [packing.source(name, path) for name, path in resolver.files_of(each)], {}
+
+    def _check_wanted(self) -> None:
+        if self._folder.end_request.exists():
+            raise TrainerError("The installation was interrupted.")

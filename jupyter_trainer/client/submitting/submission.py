@@ -14,7 +14,7 @@ from ... import console, interrupts
 from ...backends import Backend, backend_class, orphans, remote
 from ...backends import environment as instance_environment
 from ...backends.capabilities import StartsSweeps
-from ...capture.environment import hash_seeds, hub_cache, packages
+from ...capture.environment import hash_seeds, hub_cache, indexes, packages
 from ...capture.environment.preloads import preloads
 from ...capture.files import project, sync_source
 from ...capture.files.sent_files import SentFiles
@@ -56,6 +56,15 @@ def _check_leave(backend: Backend, claim: str | None) -> None:
         raise OptionError(f"--leave needs a disk that outlasts the job, and this job has none. {way}, or drop --leave.")
     if spec.extra.get("host", ())[1:]:
         raise OptionError("--leave would give each of the job's hosts other files. Use one --host, or drop --leave.")
+
+
+def what_is_not_given(backend: Backend) -> str:
+    """Name the option that would bring a job its libraries, if it is to get the notebook's for lack of that."""
+    spec, is_bare = backend.spec, backend.layout.is_bare
+    if is_bare is not None:
+        return "a --python" * is_bare
+    has_image = spec.runtime or all(group.image for group in spec.groups)
+    return "an --image" if "image" in backend_class(spec.backend).honours and not has_image else ""
 
 
 class Submission:
@@ -222,26 +231,20 @@ class Submission:
                     "Pass them on with --env or --secret-env."
                 )
         if plan.requirements:
-            indexes = (f"--{'extra-' if i else ''}index-url {url}\n" for i, url in enumerate(self._index_urls))
-            plan.requirements = "".join(indexes) + plan.requirements
+            lines = (f"--{'extra-' if i else ''}index-url {url}\n" for i, url in enumerate(self._index_urls))
+            plan.requirements = "".join(lines) + plan.requirements
+        if plan.requirements and self.backend.is_remote:
+            indexes.describe_in(plan)
 
     @property
     def sends_files(self) -> bool:
         return self.backend.is_remote and not self.backend.layout.has_project
 
     def _add_what_is_lacking(self) -> None:
-        spec, is_bare = self.spec, self.backend.layout.is_bare
-        takes_image = "image" in backend_class(spec.backend).honours
-        if is_bare is None:
-            is_bare, lack = (
-                takes_image and not (spec.runtime or all(group.image for group in spec.groups)),
-                "an --image",
-            )
-        else:
-            lack = "a --python"
+        spec, lack = self.spec, what_is_not_given(self.backend)
         imports = self.sent_files.imports if self.sends_files else self.payload.libraries if self.payload else set()
-        self.plan.wants_gpu_builds = spec.gpus != 0 and not spec.no_gpu_check
-        if is_bare and (pins := packages.add_to(self.plan, imports)):
+        self.plan.wants_gpu_builds = spec.gpus != 0
+        if lack and (pins := packages.add_to(self.plan, imports)):
             console.note(
                 f"Without {lack}, the job installs what it needs at this Python's versions: {', '.join(pins)}."
             )

@@ -5,7 +5,7 @@ from dataclasses import replace
 
 from ... import backends, console
 from ...backends.base import Finding
-from ...client.submitting import trial
+from ...client.submitting import package_checks, trial
 from ...errors import OptionError, TrainerError
 from ...jobs.diagnostics import catching_faults
 from ...options import config
@@ -58,6 +58,8 @@ def _doctor(call: Call) -> None:
                 findings = backends.backend_for(replace(spec, backend=name)).check()
         except TrainerError as error:
             findings = [Finding("cannot be used", str(error))]
+        if name == spec.backend and not any(each.remedy for each in findings):
+            findings += package_checks.run(spec)
         if name == spec.backend and (call.arguments.run or call.options.get("gpus")):
             findings += [] if any(each.remedy for each in findings) else trial.run(spec)
         rows += [

@@ -86,6 +86,10 @@ class Project:
         return working_dir.parents[self.depth - 1] if self.depth else working_dir
 
 
+AS_IN_NOTEBOOK = " # as in the notebook: "
+"""Tells a requirement that stands for one of the notebook's distributions from the user's own. The name follows."""
+
+
 @dataclass
 class Distribution:
     """One that the notebook has installed, and that a job is to have too."""
@@ -144,10 +148,10 @@ class Plan:
     """A pip requirements file, to be installed over the job's Python."""
     distributions: list[dict[str, Any]] = field(default_factory=list)
     """The fields of each `Distribution` that is among those requirements, or that they need in the notebook."""
-    notebook_python: str = ""
-    """The platform and the Python for which those were chosen."""
+    has_private_indexes: bool = False
+    """Whether the notebook gets packages from servers that the job may not know, or have no login for."""
     wants_gpu_builds: bool = False
-    """Whether a build for the CPU alone must not be copied, if the job asks for GPUs or its machine has some."""
+    """Whether the job is to have builds for the GPUs that it can see."""
     hub_caches: dict[str, str] = field(default_factory=dict)
     """The notebook's Hugging Face caches that exist, "hub" and "datasets", for a job that cannot download."""
     hub_commits: dict[str, str] = field(default_factory=dict)

@@ -144,8 +144,7 @@ def _run(command: list[str], env: dict[str, str], folder: str = "/", stdin: int 
         command, env=os.environ | env, cwd=folder, stdin=stdin, capture_output=True, text=True, errors="replace"
     )
     if done.returncode:
-        start = done.stderr.find("pip could not")
-        raise TrainerError(done.stderr[start:].strip() if start >= 0 else last_line(done.stderr or done.stdout))
+        raise TrainerError(last_line(done.stderr or done.stdout))
     return done.stdout
 
 

@@ -6,6 +6,7 @@ Its standard input is a channel to the notebook. A job that has waited in a queu
 import socket
 import sys
 import tempfile
+from dataclasses import replace
 from pathlib import Path
 
 from ...errors import TrainerError
@@ -15,18 +16,24 @@ from ..folder.plan import Plan
 from ..protocol.wire import Channel
 from ..worker import packages
 from ..worker.files.sources import OverChannel
+from ..worker.packages import machines
 
 
 def main() -> None:
     base, notebook = Path(sys.argv[1]), Channel(socket.socket(fileno=0))
-    plan, cache = from_json(notebook.receive()[1], Plan), Cache(base / "data")
+    about, body = notebook.receive()
+    plan, cache = from_json(body, Plan), Cache(base / "data")
+    # A login node's own GPUs, if it has any, say nothing of the job's.
+    machine = None if about["gpu_guess"] is None else replace(machines.without_gpus(), has_gpu=about["gpu_guess"])
     (environments := base / "environments").mkdir(exist_ok=True)
+
+    def log(line: str) -> None:
+        notebook.send({"kind": "setup", "text": line, "node": 0})
+
     try:
         with tempfile.TemporaryDirectory(dir=environments) as scratch:
             source = OverChannel(Layout(Path(scratch)), cache, notebook)
-            packages.environment(
-                environments, plan, lambda line: notebook.send({"kind": "setup", "text": line, "node": 0}), source
-            )
+            packages.environment(environments, plan, log, source, machine)
     except TrainerError as error:
-        notebook.send({"kind": "problem", "text": str(error)})
+        notebook.send({"kind": "problem", "text": str(error), "python": sys.version_info[1]})
     cache.trim(plan.store_bytes)

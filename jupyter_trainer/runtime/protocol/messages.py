@@ -227,9 +227,15 @@ class GetFiles(Typed, kind="fetch"):
 
 @dataclass
 class GetDistributions(Typed, kind="distributions"):
-    """Answered as `GetFiles` is, with an archive for each of the plan's distributions that have those `keys`."""
+    """Answered as `GetFiles` is, with an archive for each distribution that the `machine` lacks."""
 
-    keys: list[str]
+    part: str
+    """One of: "all" that the plan needs; only the notebook's "own", which are from no index; or "pip"."""
+    machine: dict[str, Any]
+    present: dict[str, list[str]]
+    """For each distribution that the job has, its version and then its requirements."""
+    build: dict[str, Any] | None = None
+    patience_s: float | None = None
 
 
 @dataclass

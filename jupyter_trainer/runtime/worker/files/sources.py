@@ -17,6 +17,7 @@ from ...protocol import messages, project_files, transfer
 from ...protocol.wire import Channel, Message
 
 Answer = TypeVar("Answer")
+NO_NOTEBOOK = "no notebook has answered"
 _QUIET_S = 5
 """How long a wait for the notebook lasts before the log tells of it."""
 
@@ -40,7 +41,7 @@ class Source(ABC):
 
     def _ask(self, request: messages.AskNotebook) -> list[bytes]:
         ask = partial(project_files.ask_files, request=request, folder=self._arrivals.path, cache=self._cache)
-        return self._talk(ask, request.patience_s if isinstance(request, messages.GetFromHub) else None)
+        return self._talk(ask, None if isinstance(request, messages.GetFiles) else request.patience_s)
 
     def _ask_once(self, request: messages.AskNotebook) -> list[bytes]:
         with self._turn:
@@ -166,5 +167,5 @@ class FromNotebook(Source):
             if self._is_closed:
                 raise TrainerError("its cell has ended")
             if not self._line:
-                raise TrainerError(f"no notebook has answered for {patience_s:g} s")
+                raise TrainerError(f"{NO_NOTEBOOK} for {patience_s:g} s")
             return self._line

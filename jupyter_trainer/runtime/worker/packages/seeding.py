@@ -5,6 +5,7 @@ Their files are hard links, which is safe since installers replace a file and ne
 
 import os
 import shutil
+from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
@@ -19,21 +20,17 @@ class Contents(NamedTuple):
     """One for each requirement, and each of the notebook's distributions."""
 
 
-def site_of(environment: Path) -> Path:
-    return next(environment.glob("lib/*/site-packages"))
-
-
 def note(environment: Path, contents: Contents) -> None:
     (environment / _CONTENTS).write_text("\n".join([contents.base, *contents.parts]))
 
 
-def from_earlier(environment: Path, contents: Contents) -> None:
+def from_earlier(environment: Path, contents: Contents, would_do: Callable[[Path], bool]) -> None:
     """Fill an empty environment from the largest finished one that has nothing which it should not have."""
     found = {}
     for ready in environment.parent.glob("*/ready"):
         with suppress(OSError):  # It has just been removed, or an earlier release has made it.
             base, *parts = ready.with_name(_CONTENTS).read_text().splitlines()
-            if base == contents.base and set(parts) <= set(contents.parts):
+            if base == contents.base and set(parts) <= set(contents.parts) and would_do(ready.parent):
                 found[ready.parent] = len(parts)
     if earlier := max(found, key=found.__getitem__, default=None):
         earlier.touch()  # For `clean`, which goes by the last use.
