@@ -81,6 +81,22 @@ def test_build_of_torch_suits_the_hosts_driver(mac_with_torch, there):
     assert "its CUDA 13 needs a driver of 580 or later, and the job has 470" in message
 
 
+@on_ssh
+def test_host_without_pip_is_lent_one_to_get_torch_from_its_own_index(mac_with_torch, there, tmp_path):
+    host = host_of("ssh")
+    wheels = [*tmp_path.glob("whl/*/torch/*.whl"), *tmp_path.glob("pypi/*.whl")]
+    subprocess.run(["scp", "-qF", SSH_CONFIG, *wheels, f"{host}:{there}"], check=True)
+    hiding = "import sys; sys.modules['ensurepip'] = None"
+    ssh(host, f'python3 -m venv --without-pip {there}/v; cd {there}/v/lib/*/site-*; echo "{hiding}" >no.pth')
+    line = (
+        f"%%train {give_driver('ssh', there, 535)} --setup 'PATH={there}/v/bin:{there}:$PATH' -e PIP_FIND_LINKS={there}"
+    )
+    assert mac_with_torch.run(f"{line}\n{SHOW_BUILD}").stdout == "cu126 nvidia_jt_12\n"
+    log = mac_with_torch.run("%train logs").stdout
+    assert re.search(r"From the notebook: pip-\S+\n", log)
+    assert f"Successfully installed nvidia-jt-12-1 torch-{TORCH}+cu126" in log.replace("_", "-")
+
+
 @pytest.mark.backends("slurm")
 def test_login_node_takes_the_most_compatible_build_and_the_node_checks_it(mac_with_torch, there):
     kernel, on_a_node = mac_with_torch, '[ "$SLURM_JOB_ID" ]'
@@ -144,7 +160,7 @@ def test_doctor_lists_what_a_host_would_install(kernel_with_site, site, there):
     install(site, "jt_used", "#" * 5000)
     kernel = kernel_with_site()
     said = kernel.run("import jt_used\n%train doctor -b ssh -e PIP_NO_INDEX=1 --packages humanize").said()
-    assert "box1 would install 2 packages" in said.replace(host_of("ssh"), "box1")
+    assert "box1 would install, once, 2 packages" in said.replace(host_of("ssh"), "box1")
     assert "through the notebook, as it has no index" in said
     assert re.search(r"jt-used +1.0 +5\.\d kB +the notebook", said)
     assert re.search(r"humanize +[\d.]+ +[\d.]+ kB +\S+", said)
@@ -196,9 +212,9 @@ def test_host_without_a_python_that_will_do_is_given_one(new_kernel, tmp_path, t
         kernel = new_kernel(UV_PYTHON_INSTALL_MIRROR=f"http://{server}", **env)
         message = kernel.refusal("%%train\n1")
         assert "is Python 3.9" in message
-        assert "No other Python could be fetched" in message
+        assert f"Python {release} could not be fetched" in message
         kernel.run("from jupyter_trainer.backends.hosts.python_download import _url_for")
-        url = kernel.value(f"_url_for({release!r}, 'linux', {os.uname().machine!r}, 'gnu')")
+        url = kernel.value(f"_url_for('linux', {os.uname().machine!r}, 'gnu')")
         (path := tmp_path / url.partition(server)[2][1:].replace("%2B", "+")).parent.mkdir()
         program = subprocess.check_output(["ssh", "-F", SSH_CONFIG, host, f"cat {real}"])
         with tarfile.open(path, "w:gz", compresslevel=1) as archive:

@@ -19,7 +19,7 @@ from typing import Any
 from humanize import naturalsize
 
 from ... import console
-from ...errors import OptionError, TrainerError
+from ...errors import OptionError, PermanentError, TrainerError
 from ...jobs.folder import JobFolder
 from ...runtime.folder.plan import Plan
 from ...runtime.hosts.folders import LEFT, NAME
@@ -108,24 +108,33 @@ class HostBackend(Backend):
         connect = partial(link_to, host, list(dict.fromkeys(map(shlex.join, commands))), is_awaited=is_awaited)
         try:
             return connect()
-        except NoPythonError as lack:
+        except NoPythonError as error:
             if not is_awaited or "python" in self.spec.extra:
                 raise
-            python_download.give_to(host, str(lack))
+            if lack := python_download.give_to(host):
+                raise PermanentError(f"{error}\n{lack}") from None
         return connect()
 
     def install(
         self, link: Link, folder: JobFolder, command: list[str], secrets: dict[str, str], where: str | None = None
     ) -> None:
-        """Make the job's environment there. If that fails on another Python than ours, the host is given ours."""
-        run = partial(installing.install, link, folder, command, {**self.spec.env, **secrets}, where, self._gpu_guess)
+        """Make the job's environment there. A host whose Python refuses the notebook's packages is given ours."""
+        may_download = self.picks_python and bool(link.host.name)
+
+        def run(*, is_strict: bool) -> None:
+            about = {"gpu_guess": self._gpu_guess, "is_strict": is_strict}
+            installing.install(link, folder, command, {**self.spec.env, **secrets}, where, about)
+
         try:
-            run()
-        except installing.OtherPythonError as error:
-            if not (self.picks_python and link.host.name):
+            return run(is_strict=may_download)
+        except installing.OtherPythonError:
+            if not may_download:
                 raise
-            python_download.give_to(link.host, str(error))
-            run()
+        lack = python_download.give_to(link.host)
+        try:
+            return run(is_strict=False)  # Without it, older versions of the dependencies may still do.
+        except installing.OtherPythonError as error:
+            raise PermanentError(f"{error}\n{lack}".strip()) from None
 
     @property
     def _gpu_guess(self) -> bool | None:

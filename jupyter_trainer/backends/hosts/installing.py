@@ -2,6 +2,8 @@
 
 import sys
 from contextlib import suppress
+from pathlib import Path
+from typing import Any
 
 from ... import console
 from ...capture.files.requests import Requests
@@ -15,6 +17,7 @@ from ...runtime.protocol.connection import ChannelStream
 from ...runtime.protocol.wire import Channel, Message
 from ...runtime.worker import package_sources
 from .. import bundle, orphans
+from . import pythons
 from .link import Link
 
 _LOOK_S = 0.2
@@ -27,29 +30,19 @@ class OtherPythonError(PermanentError):
 
 
 def install(
-    link: Link, folder: JobFolder, command: list[str], env: dict[str, str], where: str | None, gpu_guess: bool | None
+    link: Link, folder: JobFolder, command: list[str], env: dict[str, str], where: str | None, about: dict[str, Any]
 ) -> None:
-    """`command` runs the runtime's `install`. `where` is the job's working folder, if the host has that already.
+    """`command` runs the runtime's `install`, which is told `about`.
 
-    `gpu_guess` is whether the job will have GPUs, if it is to run on other machines.
+    `where` is the job's working folder, if the host has that already.
     """
     plan = load(folder.plan, Plan)
-    key, names_files = (
-        ascii(
-            [
-                link.host,
-                command,
-                dict(folder.spec.env),
-                gpu_guess,
-                plan.wants_gpu_builds,
-                plan.requirements,
-                plan.distributions,
-            ]
-        ),
-        package_sources.names_files(plan.requirements),
-    )
+    wish = [plan.requirements, plan.distributions, plan.wants_gpu_builds, about["gpu_guess"]]
+    key = ascii([link.host, command, dict(folder.spec.env), wish])
+    names_files = package_sources.names_files(plan.requirements)
     if not plan.requirements or key in _made or (names_files and not where):
         return
+    oldest_python = _oldest_python(plan) if about["is_strict"] else 0
     shown, meter, problem = console.LiveText("status"), console.Transfer(), Message()
 
     def show(done: int, total: int) -> None:
@@ -66,9 +59,10 @@ def install(
             link.reply(channel)
             program, requests = Channel(stream := ChannelStream(channel)), Requests(folder, show)
             with suppress(ConnectionError), Journal(folder.journal) as journal:  # It has ended.
-                program.send({"gpu_guess": gpu_guess}, folder.plan.read_bytes())
+                program.send(about | {"oldest_python": oldest_python}, folder.plan.read_bytes())
                 while message := _next_message(program, stream, folder):
                     if request := messages.decode(message):
+                        shown.show_status(f"Gathering packages here for {link.host.title}")
                         requests.answer(request, program)
                     elif message["kind"] == "problem":
                         problem = message
@@ -84,6 +78,15 @@ def install(
         raise PermanentError(f"On {link.host.title}: {text}")
     if not names_files:
         _made.add(key)
+
+
+def _oldest_python(plan: Plan) -> int:
+    """Find the oldest minor version that all of the notebook's distributions take."""
+    from ...capture.environment import installed, targets
+
+    found = list(filter(None, (installed.at(Path(each["folder"])) for each in plan.distributions)))
+    minors = range(pythons.OLDEST_MINOR, own := sys.version_info.minor)
+    return next((minor for minor in minors if all(targets.takes_python(each, f"3.{minor}.99") for each in found)), own)
 
 
 def _next_message(program: Channel, stream: ChannelStream, folder: JobFolder) -> Message:

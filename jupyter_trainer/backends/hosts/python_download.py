@@ -14,13 +14,14 @@ from tempfile import TemporaryFile
 from typing import IO
 
 from ... import console
-from ...errors import PermanentError, TrainerError, last_line
+from ...errors import TrainerError, last_line
 from .link import Host, skip_to
 from .pythons import downloaded_on
 
+_RELEASE = f"3.{sys.version_info.minor}"
 _MARKER = b"<jupyter-trainer: which Python?>\n"
 _SCRIPT = """\
-{{ set -e; umask 077; place={place}; partial=$place.$$
+{{ set -e; umask 077; place={place}; partial=$place.$$; [ ! -e "$place/python" ] || exit 0
 libc=gnu; ldd --version 2>&1 | grep -q musl && libc=musl
 echo {marker}; echo "$(uname -s) $(uname -m) $libc"
 read -r go; mkdir -p "$partial"; trap 'rm -rf "$partial"' EXIT
@@ -29,18 +30,23 @@ mkdir -p "$place"; [ -e "$place/python" ] || mv "$partial/python" "$place/"; exi
 """
 
 
-def give_to(host: Host, need: str) -> None:
-    """`need` is the error that this is to mend. It is raised, with the reason, if that cannot be done."""
+def give_to(host: Host) -> str:
+    """Returns why that cannot be done, if it cannot."""
     try:
         _give_to(host)
     except TrainerError as error:
-        raise PermanentError(f"{need}\nNo other Python could be fetched for {host.title}, as {error}.") from None
+        return (
+            f"Python {_RELEASE} could not be fetched for {host.title}, as {error}. Name one there with --python or "
+            "--setup, or a mirror of uv's builds in UV_PYTHON_INSTALL_MIRROR."
+        )
+    return ""
 
 
 def _give_to(host: Host) -> None:
-    shown, release = console.LiveText("status"), f"3.{sys.version_info.minor}"
+    shown = console.LiveText("status")
     script = _SCRIPT.format(place=downloaded_on(host.folder), marker=shlex.quote(_MARKER.decode().strip()))
-    shown.show_status(f"Fetching Python {release} for {host.title}")
+    has_sent = False
+    shown.show_status(f"Fetching Python {_RELEASE} for {host.title}")
     with TemporaryFile() as complaints:
         try:
             with host.start_shell(complaints) as shell, suppress(OSError):  # It has ended, and has said why.
@@ -49,7 +55,8 @@ def _give_to(host: Host) -> None:
                 shell.stdin.write(script.encode())
                 shell.stdin.flush()
                 skip_to(_MARKER, shell.stdout, [])
-                _send(_url_for(release, *shell.stdout.readline().decode().lower().split()), shell.stdin)
+                _send(_url_for(*shell.stdout.readline().decode().lower().split()), shell.stdin)
+                has_sent = True
         except BrokenPipeError:  # On closing, for the same reason.
             pass
         finally:
@@ -59,15 +66,16 @@ def _give_to(host: Host) -> None:
             raise TrainerError(
                 f"it does not unpack or run there: {last_line(complaints.read().decode(errors='replace'))}"
             )
-    console.note(f"{host.title} has no Python that suits the job, so it has been given Python {release}.")
+    if has_sent:
+        console.note(f"{host.title} has no Python that suits the job, so it has been given Python {_RELEASE}.")
 
 
-def _url_for(release: str, system: str, architecture: str, libc: str) -> str:
+def _url_for(system: str, architecture: str, libc: str) -> str:
     from ...capture.environment import indexes
 
     architecture = architecture.replace("arm64", "aarch64")
     wanted = f"macos-{architecture}-none" if system == "darwin" else f"{system}-{architecture}-{libc}"
-    listing = ["python", "list", f"cpython-{release}-{wanted}", "--only-downloads", "--all-platforms", "--all-arches"]
+    listing = ["python", "list", f"cpython-{_RELEASE}-{wanted}", "--only-downloads", "--all-platforms", "--all-arches"]
     found = json.loads(indexes.uv([*listing, "--output-format", "json"], Path.cwd()))
     if not found:
         raise TrainerError(f"there is no build for {wanted}")
@@ -80,7 +88,7 @@ def _send(url: str, shell: IO[bytes]) -> None:
     try:
         download = urlopen(url, timeout=15)
     except OSError as error:
-        raise TrainerError(f"it cannot be downloaded here ({error}); UV_PYTHON_INSTALL_MIRROR names a mirror") from None
+        raise TrainerError(f"it cannot be downloaded here ({error})") from None
     with download:
         shell.write(b"go\n")
         shutil.copyfileobj(download, shell)

@@ -11,7 +11,7 @@ import sys
 from ...runtime.hosts.folders import NAME
 
 USUAL = "python3"
-_OLDEST_MINOR, _NEWER_MINORS = 10, 5
+OLDEST_MINOR, _NEWER_MINORS = 10, 5
 _SCRIPT = """\
 usual=$(python3 -E -S -c "import sys; print(sys.version_info[1])" </dev/null 2>/dev/null)
 {keep}[ -x {downloaded} ] && exec {downloaded} "$@"
@@ -24,7 +24,7 @@ exec python3 "$@"
 _KEEP_THAT_OF_SETUP = f"""\
 case $(command -v python3) in
   /bin/* | /usr/bin/* | /usr/local/bin/*) ;;
-  *) [ "$usual" -ge {_OLDEST_MINOR} ] 2>/dev/null && exec python3 "$@" ;;
+  *) [ "$usual" -ge {OLDEST_MINOR} ] 2>/dev/null && exec python3 "$@" ;;
 esac
 """
 
@@ -45,7 +45,7 @@ def best(folder: str = "~", *, has_bash: bool, has_setup: bool) -> list[str]:
     or an environment, is the user's choice and stays.
     """
     own = sys.version_info.minor
-    minors = [*range(own, own + _NEWER_MINORS + 1), *range(own - 1, _OLDEST_MINOR - 1, -1)]
+    minors = [*range(own, own + _NEWER_MINORS + 1), *range(own - 1, OLDEST_MINOR - 1, -1)]
     keep, downloaded = _KEEP_THAT_OF_SETUP if has_setup else "", f"{downloaded_on(folder)}/python/bin/python3"
     script = _SCRIPT.format(keep=keep, downloaded=downloaded, minors=" ".join(map(str, minors)))
     # Some `sh` drop the functions that bash has exported, such as `module`.

@@ -38,4 +38,4 @@ def packages_on(link: Link, python: list[str], plan: Plan, guess: bool | None) -
             return Finding(f"packages depend on the index of {link.host.title}, as the notebook cannot get them")
         return Finding(f"{link.host.title} has no index, and the notebook cannot get its packages", str(error))
     way = "from its own index, or else as below" if facts["has_index"] else "through the notebook, as it has no index"
-    return Finding(f"{link.host.title} would install {preview.text(found, way)}")
+    return Finding(f"{link.host.title} would install, once, {preview.text(found, way)}")

@@ -129,6 +129,7 @@ def uv(arguments: Sequence[str], folder: Path, text: str = "", check_wanted: Cal
             process.kill()
     if process.returncode:
         lines = said[max(said.find("error: "), 0) :].removeprefix("error: ").strip().splitlines()
+        lines = [line for line in lines if line and not re.match(r"hint: .*`--", line)]  # Those flags are ours.
         raise UvError(_LOGIN.sub(r"\1\3", "\n".join(line[:600] for line in lines[:12])))
     return output
 

@@ -61,7 +61,7 @@ def text(found: list[Package], way: str) -> str:
 
 def _located(versions: dict[str, str], resolver: Resolver, build: Build) -> list[Package]:
     settings = [line for line in resolver.lines(build) if line.startswith(("--", "-f", "-i"))]
-    pins, found = [f"{name}=={version}" for name, version in versions.items() if version], {}
+    pins, found = [f"{name}==={version}" for name, version in versions.items() if version], {}
     with suppress(TrainerError):  # One is from a path or a URL.
         lock = pins and resolver.uv(["pip", "compile", "-", "--no-deps", "--format", "pylock.toml"], settings + pins)
         found = {each["name"]: each for each in tomllib.loads(lock or "").get("packages", ())}

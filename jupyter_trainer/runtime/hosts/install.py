@@ -31,6 +31,8 @@ def main() -> None:
         notebook.send({"kind": "setup", "text": line, "node": 0})
 
     try:
+        if sys.version_info[1] < about["oldest_python"]:
+            raise TrainerError(f"The notebook's packages need Python 3.{about['oldest_python']} or later.")
         with tempfile.TemporaryDirectory(dir=environments) as scratch:
             source = OverChannel(Layout(Path(scratch)), cache, notebook)
             packages.environment(environments, plan, log, source, machine)
