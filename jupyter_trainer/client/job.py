@@ -353,6 +353,12 @@ class Job:
     def _lead(self) -> LeadCalls:
         return LeadCalls(self.folder, self._backend, self.state)
 
+    def rerun(self, **options: Any) -> "Job":
+        """Start the stored cell and inputs again, in the background. `options` replace the job's own, as `gpus=2`."""
+        from .submitting import rerun  # It makes a `Job`.
+
+        return rerun.Rerun(self.folder, rerun.checked(options)).start()
+
     def interrupt(self) -> None:
         """Raise `KeyboardInterrupt` in the job, without waiting. A job that has not started is stopped."""
         stopping.interrupt(self._lead)

@@ -3,6 +3,7 @@
 import json
 import os
 import shutil
+from collections.abc import Collection
 from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
@@ -49,6 +50,12 @@ class Record:
     """Whether `--home-size` may take its data once that has been pulled."""
     release: str = ""
     """The release that has submitted the job, and so that of its worker. Releases before 0.2.0 stored none."""
+    python: str = ""
+    """The `sys.prefix` of a local job's Python."""
+    variables: list[str] = field(default_factory=list)
+    """The names of the environment variables that a local job's kernel had set, and that a rerun needs."""
+    sweep: dict[str, Any] | None = None
+    """The fields of `Membership`, if it is a trial."""
     format: int = FORMAT
 
 
@@ -161,9 +168,9 @@ class JobFolder(Layout):
         """Return a handle for long work. Once the job is deleted, using any of its paths raises `JobNotFoundError`."""
         return _PinnedFolder(self)
 
-    def link_payload_of(self, other: "JobFolder") -> None:
+    def link_payload_of(self, other: "JobFolder", but: Collection[str] = ()) -> None:
         """Give this folder the other's payload, which is never written again, but not its plan."""
-        for name in set(transfer.names_in(other.path)) - {other.plan.name}:
+        for name in set(transfer.names_in(other.path)) - {other.plan.name, *but}:
             (self.path / name).parent.mkdir(exist_ok=True)
             try:
                 os.link(other.path / name, self.path / name)

@@ -53,6 +53,11 @@ class Files:
         in_files = [layer for top, profiles in self._files for layer in (top, profiles.get(profile or "")) if layer]
         return in_files + strongest
 
+    def profile(self, name: str | None) -> list[Layer]:
+        """List the layers of that profile alone, if one is named."""
+        ours = [profiles.get(name or "") for _, profiles in self._files]
+        return [layer for layer in self.layers({"profile": name}) if layer in ours] if name else []
+
     def options(self, given: dict[str, Any]) -> dict[str, Any]:
         """Add the defaults to the `given` options."""
         return merge(self.layers(given))

@@ -7,6 +7,7 @@ import threading
 import time
 from collections.abc import Iterable
 from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -14,6 +15,7 @@ from filelock import BaseFileLock, FileLock, Timeout
 
 from .. import console, interrupts
 from ..backends import InstanceLayout
+from ..backends.capabilities import StartsSweeps
 from ..client.job import Job
 from ..client.submitting.submission import Submission
 from ..errors import OptionError, TrainerError
@@ -63,8 +65,17 @@ def start(submission: Submission, choices: dict[str, list[Any]]) -> Sweep:
             for number, pick in enumerate(picks, 1):
                 submission.plan.trial = pick
                 name = f"{submission.name[:42].rstrip('-')}-t{number}"
-                folders.append(submission.store(name, lock.lock_file, next(iter(folders), None)))
-            is_queued = interrupts.allowed(lambda: submission.start_as_one(folders))
+                folder = home.create(name, is_fresh=submission.has_fresh_name)
+                folder.queued.write_text(lock.lock_file)
+                if folders:
+                    folder.link_payload_of(folders[0])
+                record = folders[0].record if folders else submission.write_inputs(folder)
+                submission.complete(folder, replace(record, family=name), submission.summary())
+                folders.append(folder)
+            if is_queued := isinstance(submission.backend, StartsSweeps):
+                interrupts.allowed(
+                    lambda: submission.backend.start_sweep(folders, submission.name, submission.variables)
+                )
             most = limits.TRIALS if is_queued else _parallel(submission.spec, submission.backend.layout)
             scheduler = _Scheduler(submission, folders, lock, most)
             # Trouble that all trials would have is raised in the cell.
@@ -129,7 +140,7 @@ class _Scheduler:
         with suppress(Timeout), (lock := folder.lock()):  # Someone is stopping it, and the next turn sees that.
             if self._input_server:
                 folder.input_server.write_text(self._input_server.folder.name)
-            self._submission.launch(folder, lock)
+            self._submission._launch(folder, lock)
             self._running.append(Job(folder))
             self._waiting.remove(folder)
 

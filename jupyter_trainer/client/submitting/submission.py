@@ -1,47 +1,39 @@
 """From options and some work to a started job."""
 
 import os
-import secrets
+import sys
 import time
 from collections.abc import Sequence
-from dataclasses import asdict, replace
+from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
 
-from filelock import BaseFileLock
-
-from ... import console, interrupts
-from ...backends import Backend, backend_class, orphans, remote
+from ... import console
+from ...backends import Backend, backend_class
 from ...backends import environment as instance_environment
-from ...backends.capabilities import StartsSweeps
 from ...capture.environment import hash_seeds, hub_cache, packages
 from ...capture.environment.preloads import preloads
 from ...capture.files import project, sync_source
 from ...capture.files.sent_files import SentFiles
 from ...capture.inputs.chunk_names import name_of
 from ...capture.inputs.payload import RESULT, Payload, portable_path
-from ...errors import OptionError, TrainerError
+from ...errors import OptionError
 from ...jobs import home, home_size
-from ...jobs.diagnostics import catching_faults
 from ...jobs.folder import JobFolder, Record
 from ...jobs.summaries import InputSummary
 from ...options.requirements import requirements_text
 from ...options.spec import JobSpec
-from ...runtime.folder import disk
 from ...runtime.folder.archives import is_excluded
 from ...runtime.folder.layout import save
 from ...runtime.folder.listings import Listing
-from ...runtime.folder.plan import Plan, Remote
-from ...runtime.folder.state import State
+from ...runtime.folder.plan import Plan
 from ...runtime.variables.bulk import without_collecting
 from ...runtime.variables.store import Store
-from ...version import __version__
-from ...workers import choice, pools, supervision
 from ...workers.choice import backend_for
-from ..job import Job
 from ..ports import tensorboards
-from . import gpu_checks, launching, library_checks
+from . import gpu_checks, library_checks, planning
 from .job_project import JobProject
+from .starter import Starter
 
 _EARLY_START_BYTES = 32 << 20
 """Inputs that take long enough to store for the launch to begin first."""
@@ -58,13 +50,11 @@ def _check_leave(backend: Backend, claim: str | None) -> None:
         raise OptionError("--leave would give each of the job's hosts other files. Use one --host, or drop --leave.")
 
 
-class Submission:
+class Submission(Starter):
     """Make one, which checks the options before anything is pickled; `take` some work; then `start`."""
 
     takes_session = False
     """Whether the work may run in a session. If not, a session that the config makes the default is ignored."""
-    waits_for_upload = True
-    """Outside a kernel, where the process may end at once."""
     claim: str | None = None
     """The job's `--storage`, or its session's."""
 
@@ -90,7 +80,7 @@ class Submission:
         self.payload: Payload | None = None
         self._listing: Listing | None = None
         self._work, self._index_urls = "command", index_urls
-        self._variables, layout = instance_environment.capture(self.backend), self.backend.layout
+        self.variables = instance_environment.capture(self.backend)
         if spec.tensorboard and console.shell() and not spec.dry_run:
             tensorboards.require()
         if "://" in (spec.logdir or ""):
@@ -102,47 +92,13 @@ class Submission:
             project.given_root(spec.root)
         self.plan = Plan(
             self.name,
-            nodes=spec.size,
-            roles=[spec.group_of(node).role for node in range(spec.size) if spec.has_roles],
-            nproc=spec.processes_per_node,
-            working_dir=layout.working_dir,
-            timeout_s=None if spec.retries and layout.has_time_limit and self.backend.has_storage else spec.timeout,
-            start_timeout_s=spec.start_timeout,
-            is_queued=bool(spec.queue) and layout.has_queue,
+            working_dir=self.backend.layout.working_dir,
             requirements=requirements_text(spec),
-            logdir=spec.logdir,
-            debug=spec.debug,
-            debug_on_error=spec.debug_on_error,
-            debug_rank=spec.debug_rank,
-            debug_timeout_s=spec.debug_timeout,
-            has_gpus=bool(spec.gpus) if self.backend.is_remote else spec.gpus != 0,
-            disk_wait_s=0 if self.backend.is_remote else self.backend.hold_s,
-            retries=spec.retries,
-            secret_env=list(spec.secret_env),
             hash_seed=hash_seeds.for_job(),
-            keep_warm_s=0 if spec.session else choice.keep_warm_s(self.backend),
-            store_bytes=spec.store_size,
-            own_env=[*spec.env, *spec.secret_env, *layout.own_variables],
-            remote=asdict(self._remote()) if self.backend.is_remote else None,
+            **planning.fields_for(self.backend),
         )
         for note in notes:
             console.note(note)
-
-    def _remote(self) -> Remote:
-        spec, layout = self.spec, self.backend.layout
-        checks_gpus = not (spec.no_gpu_check or layout.picks_free_gpus) and spec.gpu_resource.startswith("nvidia.com/")
-        users_own = [spec.working_dir] if spec.working_dir and layout.is_on_users_disk else []
-        return Remote(
-            hold_s=0 if self.backend.has_storage else self.backend.hold_s,
-            needs_gpu=checks_gpus and bool(spec.gpus),
-            gpu_advice=layout.gpu_advice,
-            disposable_mounts=list(layout.disposable_mounts),
-            memory=remote.size_text(spec.memory),
-            may_move=not (spec.working_dir or layout.has_project),
-            exclude=list(spec.exclude),
-            mounts=[*(mount.path for mount in remote.mounts(spec)), *users_own],
-            has_project=layout.has_project,
-        )
 
     def take_command(self, command: str) -> None:
         if self.spec.debug or self.spec.debug_on_error:
@@ -188,7 +144,7 @@ class Submission:
     def _take_project(self) -> None:
         """Settle the root, which the backend's folders depend on, and refuse too many files."""
         self.spec, self.backend = self._project.spec, self._project.backend
-        self.plan.working_dir, self.plan.remote = self._project.working_dir, asdict(self._remote())
+        self.plan.working_dir, self.plan.remote = self._project.working_dir, planning.remote_for(self.backend)
         self._project.describe_in(self.plan, self.claim)
         hub_cache.describe_in(self.plan)
         self.sent_files.check_size()
@@ -246,130 +202,40 @@ class Submission:
                 f"Without {lack}, the job installs what it needs at this Python's versions: {', '.join(pins)}."
             )
 
-    def start(self) -> Job:
-        """Store and launch the job. If that fails nothing of it is left, and an interrupt ends it."""
-        with interrupts.held():
-            folder, lock = home.create_locked(self.name, is_fresh=self.spec.name is None)
-            try:
-                self._store(folder, self.name, None)
-                self._launch_or_discard(folder, lock)
-            finally:
-                lock.release()
-            job = Job(folder)
-            if self.waits_for_upload and self.backend.is_remote and not console.shell():
-                launching.ending_if_interrupted(folder, lambda: launching.wait_for_upload(job))
-        return job
-
-    def _launch_or_discard(self, folder: JobFolder, lock: BaseFileLock) -> None:
-        try:
-            self.launch(folder, lock)
-        except (TrainerError, OSError) as error:
-            # A job that has been marked as failed stays, for its log to be read or for `clean` to finish.
-            if folder.exists and not folder.state().status.is_final:
-                home.discard(folder)
-            raise self._explained(error, folder) from None
-
-    def store(self, name: str, queue: str, sibling: JobFolder | None) -> JobFolder:
-        """Store a job that waits for `launch` while the lock `queue` is held. It shares the inputs of `sibling`."""
-        folder, lock = home.create_locked(name, is_fresh=self.spec.name is None)
-        try:
-            self._store(folder, name, sibling, queue)
-        finally:
-            lock.release()
-        return folder
-
-    def _store(self, folder: JobFolder, family: str, sibling: JobFolder | None, queue: str = "") -> None:
-        try:
-            if queue:
-                folder.queued.write_text(queue)
-            interrupts.allowed(lambda: self._fill(folder, family, sibling))
-        except BaseException as error:
-            home.discard(folder)
-            if isinstance(error, OSError):
-                raise self._explained(error, folder) from None
-            raise
-
-    def launch(self, folder: JobFolder, lock: BaseFileLock) -> None:
-        """Launch a stored job, whose `lock` the caller holds. Call it with interrupts held; one ends the job."""
-        if self.backend.is_remote and not self.spec.keep_warm:
-            pools.make_room(self.spec)
-        orphans.note_place(self.spec)
-        is_early = folder.storing.exists()
-        launched = supervision.launch(folder, self.backend, lock, self._variables)
-        if is_early:
-            with launching.discarding_on_error(folder, launched):
-                interrupts.allowed(lambda: self._write_payload(folder.pinned()))
-                folder.storing.unlink()
-            home_size.enforce(self.spec.home_size)
-        launching.ending_if_interrupted(folder, launched.result)
-
-    def start_as_one(self, folders: list[JobFolder]) -> bool:
-        """Have the backend start a sweep's stored trials together, if it can. They must still be launched."""
-        if not isinstance(self.backend, StartsSweeps):
-            return False
-        orphans.note_place(self.spec)
-        with catching_faults(folders[0]):
-            self.backend.start_sweep(folders, self.name, self._variables)
-        return True
-
-    def _explained(self, error: TrainerError | OSError, folder: JobFolder) -> TrainerError:
-        if isinstance(error, TrainerError):
-            return error
-        if disk.is_full(error):
-            home.cache().drop_unused()
-            inputs = f" for {self.payload.largest()}" if self.payload and self.payload.sent else ""
-            return TrainerError(f"The disk of {home.home()} has no room{inputs}. {home.MORE_ROOM}")
-        return TrainerError(f"The job could not be started in {folder.path}: {error}. Try {console.command('doctor')}.")
-
-    def _fill(self, folder: JobFolder, family: str, sibling: JobFolder | None) -> None:
-        is_remote, created = self.backend.is_remote, time.time()
-        self.plan.name, self.plan.folder_in_notebook = folder.name, str(folder.path) if is_remote else ""
+    def write_inputs(self, folder: JobFolder) -> Record:
         if self.sends_files:
             self.plan.sys_path = portable_path(self.sent_files.root, self.sent_files.import_folders)
         else:
             self.plan.sys_path = portable_path(None)
-        folder.secret.write_text(secrets.token_hex(32))
-        if sibling:
-            folder.link_payload_of(sibling)
-            size = sibling.record.bytes_sent
-        elif self.payload and self._starts_early and not folder.queued.exists():
+        if self.payload and self._starts_early:
             folder.storing.touch()
             self.payload.begin_writing(folder)
             size = self.payload.size + self._write_files(folder)
         else:
             size = self._write_payload(folder) + self._write_files(folder)
-        save(folder.plan, self.plan)
-        command = {"the command": self.plan.command or ""}
-        save(
-            folder.input_summary,
-            self.payload.summary(self.plan.trial) if self.payload else InputSummary(helpers=command),
-        )
-        if is_remote:
-            save(folder.status, State())  # A full disk has room only in files that exist.
         notebook = Path(os.environ.get("JPY_SESSION_NAME", ""))
-        if not folder.queued.exists():
-            folder.launching.touch()  # If this process dies from here on, the job has failed.
-        record = Record(
-            name=folder.name,
-            family=family,
-            work=self._work,
-            created=created,
-            folder=os.getcwd(),
-            options=self.spec.chosen(),
-            bytes_sent=size,
-            id=secrets.token_hex(8),
-            notebook=notebook.name if notebook.suffix == ".ipynb" else "",
-            release=__version__,
-            may_be_trimmed=self.spec.name is None,
-        )
-        folder.write_record(record)
-        home_size.enforce(self.spec.home_size)
+        record = Record(self.name, self.name, self._work, time.time(), os.getcwd(), bytes_sent=size)
+        record.notebook = notebook.name if notebook.suffix == ".ipynb" else ""
+        if self.backend.layout.inherits_environment:
+            record.python, record.variables = os.path.realpath(sys.prefix), packages.changed_variables()
+        return record
+
+    def summary(self) -> InputSummary:
+        if self.payload:
+            return self.payload.summary(self.plan.trial)
+        return InputSummary(helpers={"the command": self.plan.command or ""})
+
+    def _finish_storing(self, folder: JobFolder) -> None:
+        self._write_payload(folder)
+
+    def _largest_inputs(self) -> str:
+        return self.payload.largest() if self.payload and self.payload.sent else ""
 
     @property
     def _starts_early(self) -> bool:
         """How much a session's cell has to send is known only once that has been stored."""
         is_large = bool(self.payload and self.payload.size >= _EARLY_START_BYTES)
-        return is_large and self.backend.layout.starts_early and not self.spec.session
+        return is_large and self.backend.layout.starts_early and not (self.spec.session or self.spec.sweep)
 
     def _write_payload(self, folder: JobFolder) -> int:
         """Store the cell and its variables. Returns the bytes that they count for."""

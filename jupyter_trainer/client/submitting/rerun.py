@@ -1,0 +1,147 @@
+"""`rerun`: a new job with the cell, inputs and files that an earlier one has stored."""
+
+import os
+import re
+import sys
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from ...backends import Backend, environment
+from ...errors import OptionError, TrainerError, did_you_mean
+from ...jobs import home_size, summaries
+from ...jobs.folder import JobFolder, Record
+from ...jobs.summaries import InputSummary
+from ...options import config
+from ...options.spec import OPTIONS, JobSpec, all_options, checked_options, names_in
+from ...runtime.folder.layout import load
+from ...runtime.folder.members import Archive
+from ...runtime.folder.plan import Plan
+from ...runtime.protocol import transfer
+from ...workers.choice import backend_for
+from . import planning
+from .starter import Starter
+
+SETTLED = (names_in("Files", "Variables") - {"storage"}) | {"sweep", "requirements", "background", "dry_run"}
+"""The options that a rerun cannot be given, as they have decided what was stored."""
+_OF_ONE_RUN = ("bind_as", "tensorboard", "debug", "debug_on_error", "sweep")
+
+
+def checked(options: dict[str, Any]) -> dict[str, Any]:
+    """Check the options that a caller in Python has given for a rerun."""
+    for name in options.keys() - all_options().keys():
+        raise OptionError(
+            f'There is no option "{name}".{did_you_mean(name, all_options()) or " See `%%train --help`."}'
+        )
+    return checked_options(**options)
+
+
+class Rerun(Starter):
+    """Make one from checked options, and `start` it. It needs no kernel, and may be in any working folder."""
+
+    def __init__(self, earlier: JobFolder, given: dict[str, Any], *, is_of_sweep: bool = False) -> None:
+        _require_inputs(earlier)
+        self._earlier, notebook_folder = earlier, Path(earlier.record.folder)
+        self.spec = replace(_changed(earlier, given), sweep=earlier.spec.sweep if is_of_sweep else {})
+        self.name = self.spec.name if "name" in given and self.spec.name else earlier.record.family
+        self.backend = backend_for(self.spec, notebook_folder)
+        _refuse_what_does_not_fit(earlier, backend_for(earlier.spec, notebook_folder), self.backend)
+        self.backend.review(also_noted=frozenset({"cpu", "memory"}) & earlier.spec.chosen().keys())
+        self.variables = environment.capture(self.backend)
+        self.plan = replace(load(earlier.plan, Plan), **planning.fields_for(self.backend), may_ask=False)
+        self.plan.requirements += "".join(f"{package}\n" for package in given.get("packages", ()))
+        self.plan.asks_for_gpus = bool(self.spec.gpus)
+        if self.spec.debug or self.spec.debug_on_error:
+            self.plan.preload = []
+
+    @property
+    def has_fresh_name(self) -> bool:
+        return False
+
+    def write_inputs(self, folder: JobFolder) -> Record:
+        folder.link_payload_of(self._earlier, but=_made_by(self._earlier))
+        return replace(self._earlier.record, sweep=None)
+
+    def summary(self) -> InputSummary | None:
+        return summaries.inputs_of(self._earlier)
+
+
+def _require_inputs(job: JobFolder) -> None:
+    home_size.require_data(job)
+    record, why = job.record, ""
+    if job.spec.session:
+        why = f"its inputs were those of session {job.spec.session}"
+    elif record.is_loaded:
+        why = "it came from a file, which does not have all that it was sent"
+    elif record.is_adopted:
+        why = "another machine has sent it, and has its inputs"
+    elif job.storing.exists():
+        why = "its inputs were not all stored"
+    elif not os.path.isdir(record.folder):
+        why = f"its notebook's folder, {record.folder}, is gone"
+    if why:
+        raise TrainerError(f"Job {job.name} cannot be run again from here, as {why}. Run its cell again.")
+
+
+def _changed(earlier: JobFolder, given: dict[str, Any]) -> JobSpec:
+    """Give the earlier job's options, with those of a `--profile` that is given, and then the `given` ones."""
+    stored = {name: value for name, value in earlier.spec.chosen().items() if name not in _OF_ONE_RUN}
+    layers = [config.Layer("the job", stored), *config.Files().profile(given.get("profile")), config.Layer("", given)]
+    options = config.merge(layers)
+    if fixed := [OPTIONS[name].flag for name in sorted(SETTLED) if options.get(name) != stored.get(name)]:
+        raise OptionError(
+            f"A rerun cannot be given {', '.join(fixed)}, as it takes what job {earlier.name} has stored. "
+            "Run the cell again with that."
+        )
+    if "packages" in given:
+        options["packages"] = (*earlier.spec.packages, *given["packages"])
+    return JobSpec.of(options)
+
+
+def _refuse_what_does_not_fit(earlier: JobFolder, before: Backend, now: Backend) -> None:
+    """Raise if the stored inputs would mean something else in the new job."""
+    record, name = earlier.record, earlier.name
+    if _surroundings(before) != _surroundings(now):
+        raise OptionError(
+            f"The inputs and files of job {name} were packed for the {before.spec.backend} backend, and would not be "
+            f"found on {now.spec.backend} with these options. Run the cell again with them."
+        )
+    ranks = [(each.spec.size, each.spec.processes_per_node) for each in (before, now)]
+    if record.work == "cell" and ranks[0] != ranks[1]:
+        raise OptionError(
+            f"The inputs of job {name} were packed for its own nodes and processes. Run the cell again to have others."
+        )
+    if not now.layout.inherits_environment:
+        return
+    if record.python and os.path.realpath(sys.prefix) != record.python:
+        raise TrainerError(
+            f"Job {name} ran in the Python of {record.python}, and this is another. Rerun it from there."
+        )
+    if lacking := [each for each in record.variables if each not in os.environ and each not in now.spec.env]:
+        raise TrainerError(
+            f"The notebook of job {name} had set the environment variable {', '.join(lacking)}, which this process "
+            "lacks. Rerun it from that notebook, or give the value with --env."
+        )
+
+
+def _surroundings(backend: Backend) -> tuple[object, ...]:
+    layout = backend.layout
+    return layout.shares_files, layout.has_project, layout.is_on_users_disk, layout.working_dir
+
+
+def _made_by(job: JobFolder) -> set[str]:
+    """Name those of the job's files that are its results, and no part of its inputs."""
+    archives = list(job.returned_archives.values())
+    made = {path.name for path in (job.results, job.error, *archives)}
+    given = [job.path / name for name in transfer.names_in(job.path) if "/" not in name and name not in made]
+    return made | (_chunks_of(job, [job.results, *archives]) - _chunks_of(job, given))
+
+
+def _chunks_of(job: JobFolder, files: list[Path]) -> set[str]:
+    found = set()
+    for path in filter(Path.exists, files):
+        if path.suffix == ".zip":
+            found |= {f"{job.packs.name}/{chunk}" for chunk in Archive(path, job.packs).chunks}
+        else:
+            found |= {f"{job.data.name}/{chunk}" for chunk in re.findall("[0-9a-f]{64}", path.read_text("latin-1"))}
+    return found
