@@ -18,8 +18,9 @@ from .jobs.folder import JobFolder
 from .runtime.folder import disk
 from .runtime.processes import is_locked
 from .sessions import upkeep
-from .workers import input_servers
+from .workers import side_workers
 from .workers.choice import backend_of
+from .workers.dealing import deal
 
 
 def clean(older_than_s: float, backend: str | None = None) -> tuple[list[str], int]:
@@ -34,7 +35,8 @@ def clean(older_than_s: float, backend: str | None = None) -> tuple[list[str], i
         except (TrainerError, OSError) as error:
             console.warn(f"Job {job.name} stays. {error}")
     upkeep.clean(older_than_s, backend)
-    input_servers.remove_abandoned(backend)
+    side_workers.remove_abandoned(backend)
+    deal.remove_finished(backend)
     orphans.remove_all(backend, older_than_s)
     if home.home().exists():
         for path in (*_abandoned_folders(), *_unused_caches(older_than_s), *_earlier_warm_folders()):

@@ -11,7 +11,7 @@ from ..runtime.protocol.wire import Stream
 @runtime_checkable
 class Introduces(Protocol):
     def introduce(self, folder: JobFolder, other: JobFolder) -> str | None:
-        """Let the job reach the lead of `other`. Returns its host name there, unless its own address will do."""
+        """Let a sweep's lane reach its dealer, `other`. Returns its host name there, unless its own address will do."""
 
 
 @dataclass(frozen=True)
@@ -41,7 +41,23 @@ class LabelsInstances(Protocol):
 @runtime_checkable
 class StartsSweeps(Protocol):
     def start_sweep(self, folders: list[JobFolder], name: str, secrets: dict[str, str]) -> None:
-        """Start all trials as one, of which `--max-parallel` run at a time. `start` is still called for each."""
+        """Start all trials as one, of which `--max-parallel` run at a time."""
+
+
+@dataclass(frozen=True)
+class Place:
+    """Some of the machines that a job's options name, which are enough for one job."""
+
+    options: dict[str, list[str]]
+    """The options that name only those."""
+    room: int
+    """How many such jobs fit there now."""
+
+
+@runtime_checkable
+class HasPlaces(Protocol):
+    def places(self) -> list[Place]:
+        """Find the places that answer, those with the most room first. Raises `TrainerError` if there is none."""
 
 
 @runtime_checkable

@@ -50,7 +50,8 @@ def capture(backend: Backend) -> dict[str, str]:
 
 def remember(folder: JobFolder, backend: Backend, variables: dict[str, str]) -> None:
     _remembered[folder.record.id] = variables
-    if backend.spec.retries or (backend.spec.keep_warm and backend.is_remote and not backend.spec.session):
+    spec = backend.spec
+    if spec.retries or spec.sweep or (spec.keep_warm and backend.is_remote and not spec.session):
         plain = {name: variables[name] for name in variables.keys() & _NEVER_SECRET - set(backend.spec.secret_env)}
         digests = {name: _digest(folder, name, value) for name, value in variables.items() if name not in plain}
         save(folder.path / _FILE, _Stored(_place(backend), plain, digests))

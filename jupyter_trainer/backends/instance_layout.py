@@ -58,6 +58,8 @@ class InstanceLayout:
     """Whether results that nobody fetches move to an instance without GPUs, so that the job's own can end."""
     default_hold_s: float = 12 * 3600
     """How long the job's own first instance keeps its results, without `--hold`."""
+    longest_hold_s: float = 12 * 3600
+    """How long an instance without GPUs keeps results, such as a sweep's dealer, without `--hold`."""
     gpu_advice: str = ""
     """What to try when an instance starts without its GPUs."""
 

@@ -153,6 +153,7 @@ class LocalBackend(Backend):
 
     def remove(self, folder: JobFolder) -> None:
         if not (workers := _workers(folder)):
+            processes.end_strays(folder.path)  # A trial has no worker of its own.
             return
         if workers.host != socket.gethostname():
             if any(_worker_lives(folder, node) for node in range(self.spec.size)):
@@ -199,6 +200,8 @@ def claimed_gpus() -> dict[int, str]:
     running = [folder for folder in alive if folder.exists and not folder.state().status.is_final]
     holders = [(each, f"job {each.name}") for each in running]
     holders += [(each, f"session {each.title}") for each in sessions.all_sessions() if _is_held(each)]
+    lanes = [each for each in home.side_worker_folders() if _worker_lives(each, 0) or _is_being_launched(each)]
+    holders += [(each, f"job {each.name}") for each in lanes]
     return {index: name for each, name in holders if (workers := _workers(each)) for index in workers.gpus}
 
 

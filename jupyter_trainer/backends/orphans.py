@@ -62,7 +62,7 @@ def _remove_in(spec: JobSpec, older_than_s: float) -> bool:
     assert isinstance(backend, LabelsInstances)
     found = backend.labelled_jobs(home_mark())
     # Only now, as a job is stored before its instances are made. A record that cannot be read raises.
-    stored = [*home.folders(), *home.pool_folders(), *home.input_server_folders(), *sessions.all_sessions()]
+    stored = [*home.folders(), *home.pool_folders(), *home.side_worker_folders(), *sessions.all_sessions()]
     known = {each.record.id for each in stored} | {path.stem for path in _places().glob("*.spared")}
     for job_id in found - known:
         backend.remove_labelled(job_id)

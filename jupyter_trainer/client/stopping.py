@@ -6,10 +6,12 @@ from contextlib import suppress
 from .. import console
 from ..errors import TrainerError
 from ..jobs.diagnostics import catching_faults
+from ..jobs.folder import JobFolder
 from ..runtime.protocol import messages
 from ..runtime.status import Status
 from ..workers import releases, supervision
 from ..workers.choice import call
+from ..workers.dealing import deal
 from ..workers.phase import EndRequest, Phase
 from .lead_calls import LeadCalls
 
@@ -18,12 +20,13 @@ _STOP_WAIT_S, _KILL_WAIT_S = 60, 15
 _ANSWER_WAIT_S, _KILL_ANSWER_WAIT_S = 45, 5
 """How long to wait for a lead that is up but does not answer. Giving up on it costs the job's variables."""
 _SUPERVISOR_WAIT_S, _HELP_AFTER_S = 120, 3
+_BEFORE_ITS_TURN = "Stopped before its turn"
 _WITHOUT_LEAD = (Phase.QUEUED, Phase.LAUNCHING, Phase.RESTARTING)
 
 
 def interrupt(lead: LeadCalls) -> None:
     _refuse_for_another_release(lead)
-    if _tell(lead, messages.Interrupt(), _ANSWER_WAIT_S):
+    if _withdraws(lead) or _tell(lead, messages.Interrupt(), _ANSWER_WAIT_S):
         return None
     phase, state = supervision.current(lead.folder)
     if state.status is Status.CREATED:
@@ -38,13 +41,26 @@ def interrupt(lead: LeadCalls) -> None:
 
 def stop(lead: LeadCalls) -> None:
     _refuse_for_another_release(lead)
-    _await_end(lead, _tell(lead, messages.Stop(), _ANSWER_WAIT_S), _STOP_WAIT_S, lets_results_arrive=True)
+    if not _withdraws(lead):
+        _await_end(lead, _tell(lead, messages.Stop(), _ANSWER_WAIT_S), _STOP_WAIT_S, lets_results_arrive=True)
 
 
 def kill(lead: LeadCalls) -> None:
     if lead.folder.spec.session:  # Only the session's worker can end one of its jobs.
         _refuse_for_another_release(lead)
-    _await_end(lead, _tell(lead, messages.Kill(), _KILL_ANSWER_WAIT_S), _KILL_WAIT_S, lets_results_arrive=False)
+    if not _withdraws(lead):
+        _await_end(lead, _tell(lead, messages.Kill(), _KILL_ANSWER_WAIT_S), _KILL_WAIT_S, lets_results_arrive=False)
+
+
+def withdraw(trials: list[JobFolder]) -> None:
+    """End those of the trials that still wait for their dealer to give them a turn."""
+    deal.withdraw(trials, Status.STOPPED, _BEFORE_ITS_TURN)
+
+
+def _withdraws(lead: LeadCalls) -> bool:
+    """End the job if it is such a trial, and return whether it was."""
+    withdraw([lead.folder])
+    return lead.folder.dealer.exists() and lead.is_over()
 
 
 def remove(lead: LeadCalls) -> None:
@@ -102,7 +118,7 @@ def _await_end(lead: LeadCalls, is_heard: bool, wait_s: float, *, lets_results_a
         is_arriving = lets_results_arrive and phase is Phase.FETCHING and not state.is_stuck
         has_begun_again = state.attempt > attempt and not is_heard and phase is not Phase.FETCHING
         if phase in _WITHOUT_LEAD or has_begun_again or (time.monotonic() >= deadline and not is_arriving):
-            return _abandon(lead, "Stopped before its turn" if phase is Phase.QUEUED else "Killed on request")
+            return _abandon(lead, _BEFORE_ITS_TURN if phase is Phase.QUEUED else "Killed on request")
         time.sleep(_POLL_S)
         phase, state = supervision.current(lead.folder)
     return None

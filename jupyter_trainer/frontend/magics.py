@@ -19,7 +19,7 @@ from ..capture.session.reach import needs_of_job
 from ..client.job import Job
 from ..client.results import bindings
 from ..client.submitting.submission import Submission
-from ..jobs import home, sessions
+from ..jobs import sessions
 from ..options import config
 from ..options.line import Line
 from ..options.parser import HelpRequested, Parser, given_options
@@ -30,8 +30,10 @@ from ..runtime.variables import own_modules
 from ..runtime.variables.ledger import Ledger
 from ..sessions import fetching, shape
 from ..sessions.submission import SessionSubmission, catch_up
-from ..sweeps import scheduler
+from ..sweeps import finding
+from ..sweeps.choices import choices_of
 from ..sweeps.sweep import Sweep
+from ..sweeps.sweep import start as start_sweep
 from ..workers import waking
 from . import cards, commands, dry_run, fetch_on_use, letting_go, sweeps
 from .debugging.bridge import Bridge
@@ -96,7 +98,7 @@ def _run_cell(shell: Any, line: str, cell: str) -> Any:
     spec, source = JobSpec.of(files.options(given)), _source_of(cell, shell)
     submission = Submission(_fitted(spec, source, shell))
     _fetch_for(source, spec.inputs, namespace)
-    choices = scheduler.choices_of(spec, namespace)
+    choices = choices_of(spec, namespace)
     also, extra = ([*spec.inputs, CHOICES], {CHOICES: choices}) if choices else (list(spec.inputs), None)
     payload = Payload(source, namespace, also, extra, is_portable=submission.backend.is_remote)
     if unread := [name for name in choices if name not in {*payload.needs.certain, *payload.needs.possible}]:
@@ -176,7 +178,7 @@ def _see_through(job: Job, submission: Submission, ledger: Ledger | None, shell:
 
 
 def _run_sweep(submission: Submission, choices: dict[str, list[Any]], namespace: dict[str, Any]) -> None:
-    spec, sweep = submission.spec, scheduler.start(submission, choices)
+    spec, sweep = submission.spec, start_sweep(submission, choices)
     for job in sweep.jobs:
         bindings.remember(job.folder.path, namespace)
     if spec.bind_as:
@@ -203,7 +205,7 @@ def _complete(shell: Any, event: Any) -> list[str]:
         return [each.title for each in sessions.all_sessions()] if command == "end" else [*placeholders(shell.user_ns)]
     if command == "top" and not event.symbol.startswith("-"):
         return ["node", "job"]
-    takes_job = {"job", "jobs", "runs", "first"} & {
+    takes_job = {"job", "jobs", "runs", "first", "awaited"} & {
         *commands.COMMANDS[command].arguments
     } and not event.symbol.startswith("-")
-    return [folder.name for folder in home.folders()] if takes_job else commands.parser_for(command).flags
+    return finding.names() if takes_job else commands.parser_for(command).flags

@@ -1,10 +1,19 @@
 """Shows a sweep as a comparison of its trials, and waits for it."""
 
+import time
+from contextlib import suppress
+from typing import Any
+
 from .. import console, interrupts
+from ..client.comparison import Run, compare
 from ..errors import TrainerError
 from ..runtime.status import Status
 from ..sweeps.sweep import Sweep, mode_for
-from .comparisons import Board
+from .comparisons import Board, text_of
+
+_FIRST_REFRESH_S, _REFRESH_S = 0.1, 0.5
+_REST = 10
+"""How many times as long as a refresh has taken the next one waits, so that the trials have the machine."""
 
 
 def show(sweep: Sweep) -> None:
@@ -16,7 +25,7 @@ def follow(sweep: Sweep) -> None:
     """Show the sweep to its end. An interrupt stops all trials, and only a sweep with no complete trial fails."""
     board = Board(sweep.name, sweep.jobs, "sweep")
     try:
-        interrupts.allowed(board.keep_live)
+        interrupts.allowed(lambda: _show_to_end(sweep, board))
     except KeyboardInterrupt:
         if not console.is_shutting_down():
             interrupts.allowed(sweep.stop)
@@ -30,6 +39,18 @@ def follow(sweep: Sweep) -> None:
         raise TrainerError(f"No trial of sweep {sweep.name} is complete. Run the cell without --sweep to see why.")
 
 
+def _show_to_end(sweep: Sweep, board: Board) -> None:
+    """Refresh the table now and then, and at once when the last trial has ended."""
+    pause_s = _FIRST_REFRESH_S
+    while True:
+        with suppress(TimeoutError):  # It is time to refresh.
+            sweep.wait(pause_s)
+        began = time.monotonic()
+        if board.refresh():
+            return
+        pause_s = max(_REFRESH_S, _REST * (time.monotonic() - began))
+
+
 def how_to_pull(sweep: Sweep, bound_as: str | None) -> str:
     """Write the hint on how to pull a trial, with an example that works for this sweep."""
     complete = [row for row in sweep.table() if row["status"] is Status.COMPLETE]
@@ -40,3 +61,18 @@ def how_to_pull(sweep: Sweep, bound_as: str | None) -> str:
     name = next(iter(scores), "NAME")
     call = f'{bound_as}.best("{name}", mode="{mode_for(name) or "min"}").pull()'
     return f'No variable has changed. `{call}` brings those of the best trial; `mode` is "min" or "max".'
+
+
+def details(sweep: Sweep) -> dict[str, Any]:
+    """Give what `get` shows of a sweep. It is Complete only if all of its trials are."""
+    trials = compare([Run(job) for job in sweep.jobs])
+    statuses = {trial["status"] for trial in trials}
+    is_under_way = Status.CREATED in statuses and len(statuses) > 1
+    order = (Status.RUNNING, Status.CREATED, Status.FAILED, Status.STOPPED, Status.COMPLETE)
+    status = Status.RUNNING if is_under_way else next((each for each in order if each in statuses), Status.STOPPED)
+    about = {"name": sweep.name, "work": "sweep", "status": status, "backend": sweep.jobs[-1].backend}
+    return about | {"counts": sweep.counts(), "trials": trials}
+
+
+def details_text(facts: dict[str, Any]) -> str:
+    return f"Sweep {facts['name']} on {facts['backend']}: {facts['counts']}.\n\n{text_of(facts['trials'])}"

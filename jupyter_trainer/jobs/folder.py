@@ -2,8 +2,6 @@
 
 import json
 import os
-import shutil
-from collections.abc import Collection
 from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
@@ -65,7 +63,7 @@ class JobFolder(Layout):
     visiting = Entry("visiting")
     """Exists while an adopted job is only looked at, and its results are left for its own machine."""
     queued = Entry("queued")
-    """Exists while a trial waits for its turn. It names the lock that its sweep's kernel holds."""
+    """Exists while a trial waits for its turn. It names a lock that is held while the trials are being stored."""
     pulled = Entry("pulled")
     """Exists once all of its results have reached a notebook."""
     has_last_copies = Entry("has-last-copies")
@@ -96,8 +94,8 @@ class JobFolder(Layout):
     """What the supervisor has to say about a job whose lead writes the status here itself."""
     source = Entry("source.json")
     """Exists once a remote lead has been reached. It names the one whose journal is being copied."""
-    input_server = Entry("lender")
-    """Names the worker from which a trial's lead can copy its inputs."""
+    dealer = Entry("dealer")
+    """Names the folder of the worker that gives a trial its turn, and keeps its results."""
     pool = Entry("pool")
     """Names the pool whose warm instances the job runs in."""
     entered = Entry("entered")
@@ -168,14 +166,10 @@ class JobFolder(Layout):
         """Return a handle for long work. Once the job is deleted, using any of its paths raises `JobNotFoundError`."""
         return _PinnedFolder(self)
 
-    def link_payload_of(self, other: "JobFolder", but: Collection[str] = ()) -> None:
-        """Give this folder the other's payload, which is never written again, but not its plan."""
-        for name in set(transfer.names_in(other.path)) - {other.plan.name, *but}:
-            (self.path / name).parent.mkdir(exist_ok=True)
-            try:
-                os.link(other.path / name, self.path / name)
-            except OSError:
-                shutil.copyfile(other.path / name, self.path / name)
+    def payload_names(self) -> list[str]:
+        """Name the files that the job was given, but not its plan. Chunks of its results may be among them."""
+        others = {path.name for path in (self.plan, self.results, self.error, *self.returned_archives.values())}
+        return [name for name in transfer.names_in(self.path) if name not in others]
 
     def lock(self) -> FileLock:
         """Make the lock that the process holds that is submitting or supervising the job."""

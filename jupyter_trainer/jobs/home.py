@@ -3,6 +3,8 @@
 import os
 import re
 import secrets
+from collections import defaultdict
+from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from itertools import count
 from pathlib import Path
@@ -56,8 +58,10 @@ def pool_folders() -> list[JobFolder]:
     return [JobFolder(path.parent) for path in sorted((home() / "pools").glob("*/job.json"))]
 
 
-def input_server_folders() -> list[JobFolder]:
-    return [JobFolder(path.parent) for path in (home() / "lenders").glob("*/job.json")]
+def side_worker_folders() -> list[JobFolder]:
+    """List the folders of sweeps' dealers and lanes, and of the workers that hand over left files."""
+    places = ("dealers/*", "dealers/*/lanes/*", "lenders/*")
+    return [JobFolder(path.parent) for place in places for path in home().glob(f"{place}/job.json")]
 
 
 def fresh_name(stem: str) -> str:
@@ -74,9 +78,21 @@ def create(family: str, *, is_fresh: bool = False) -> JobFolder:
 
     A name that `is_fresh` has had no suffix yet, which saves looking through all jobs.
     """
+    return _create_after(family, [] if is_fresh else _suffixed(family))
+
+
+def create_many(families: list[str]) -> Iterator[JobFolder]:
+    """Do as `create` does for each name, with one look through the jobs. Call it while `creating`."""
+    suffixed = defaultdict(list)
+    for name in os.listdir(jobs := private_folder("jobs")):
+        suffixed[name.rpartition("-")[0]].append(name)
+    for family in families:
+        yield _create_after(family, _of_family(family, map(jobs.joinpath, suffixed[family])))
+
+
+def _create_after(family: str, earlier: list[Path]) -> JobFolder:
     jobs = private_folder("jobs")
-    taken = [] if is_fresh else [int(path.name.rpartition("-")[2]) for path in _suffixed(family)]
-    for number in count(max(taken, default=0) + 1):
+    for number in count(max((int(path.name.rpartition("-")[2]) for path in earlier), default=0) + 1):
         folder = JobFolder(jobs / (family if number == 1 else f"{family}-{number}"))
         with suppress(FileExistsError):  # The next number may be free.
             folder.path.mkdir(mode=0o700)
@@ -103,7 +119,10 @@ def discard(folder: JobFolder) -> None:
 
 
 def _suffixed(family: str) -> list[Path]:
-    paths = (home() / "jobs").glob(f"{family}-*")
+    return _of_family(family, (home() / "jobs").glob(f"{family}-*"))
+
+
+def _of_family(family: str, paths: Iterable[Path]) -> list[Path]:
     return [
         path
         for path in paths
@@ -148,7 +167,12 @@ def _is_left_over(folder: JobFolder) -> bool:
     trial = re.fullmatch(r"(.+)-t[0-9]+", _family(folder) or "")
     if not trial or "sweep" not in folder.record.options:
         return False
-    return any(_age(JobFolder(path)) > _age(folder) for path in _suffixed(f"{trial[1]}-t1"))
+    later = [first for first in map(JobFolder, _suffixed(f"{trial[1]}-t1")) if _age(first) > _age(folder)]
+    return any("sweep" in first.record.options and not _are_of_one_sweep(first, folder) for first in later)
+
+
+def _are_of_one_sweep(one: JobFolder, other: JobFolder) -> bool:
+    return bool(one.record.sweep and other.record.sweep and one.record.sweep["id"] == other.record.sweep["id"])
 
 
 def find(name: str | None, *, is_strict: bool = False) -> JobFolder:

@@ -307,6 +307,9 @@ class JobSpec:
     def chosen(self) -> dict[str, Any]:
         """The options that differ from their defaults, by name."""
         ours = {name: getattr(self, name) for name, option in OPTIONS.items() if getattr(self, name) != option.default}
+        for name, value in self.extra.items():  # What one implies must not come back in place of a default.
+            implied = implies(value) if (implies := all_options()[name].implies) else {}
+            ours |= {other: getattr(self, other) for other in implied}
         return ours | {name: value for name, value in self.extra.items() if value != all_options()[name].default}
 
 

@@ -9,13 +9,12 @@ from ..jobs.folder import JobFolder
 from ..options.spec import JobSpec
 from ..runtime.protocol.wire import Channel
 from . import connections, releases
+from .dealing.backend import TrialBackend
 from .pools import PooledBackend
 from .reuse import ReusingBackend
 from .sessions import SessionBackend
 
 _KEEP_WARM_HERE_S = 300
-_AFTER_A_TRIAL_S = 30
-"""A local sweep may have a worker for each core, and each holds its libraries in memory."""
 
 
 def keep_warm_s(backend: Backend) -> float:
@@ -26,8 +25,7 @@ def keep_warm_s(backend: Backend) -> float:
     # Only Linux can fork ranks ahead. And a local worker of the job's own survives the loss of another.
     if sys.platform != "linux" or spec.retries:
         return 0
-    usual_s = _AFTER_A_TRIAL_S if spec.sweep else _KEEP_WARM_HERE_S
-    return usual_s if spec.keep_warm is None else spec.keep_warm
+    return _KEEP_WARM_HERE_S if spec.keep_warm is None else spec.keep_warm
 
 
 def backend_for(spec: JobSpec, notebook_folder: Path | None = None) -> Backend:
@@ -38,6 +36,8 @@ def backend_for(spec: JobSpec, notebook_folder: Path | None = None) -> Backend:
 def backend_of(folder: JobFolder) -> Backend:
     """Make the backend of a stored job, as its supervisor sees it."""
     backend = backends.backend_of(folder)
+    if folder.dealer.exists():
+        return TrialBackend(backend)
     # Another release's local job is in no pool of ours.
     return _with_reuse(backend) if backend.is_remote or folder.spec.session or releases.is_ours(folder) else backend
 

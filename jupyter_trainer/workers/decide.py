@@ -55,7 +55,7 @@ class Facts:
     """Whether the lead's folder outlives its instance."""
     is_past_hold: bool = False
     has_sweep: bool = False
-    """Whether the kernel that is to start it still lives."""
+    """Whether it has a dealer, or the kernel that is sending its sweep still lives."""
     lacks_inputs: bool = False
     """Whether the process that launched it has ended before it had stored them all."""
     end_request: EndRequest | None = None

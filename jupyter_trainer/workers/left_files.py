@@ -13,7 +13,7 @@ from ..jobs.folder import JobFolder
 from ..runtime.folder.layout import from_fields, load
 from ..runtime.folder.plan import Plan, Project
 from ..runtime.protocol.wire import Channel
-from . import connections, input_servers, waking
+from . import connections, side_workers, waking
 
 _HOLD_S = 6 * 3600
 """How long the worker that hands files over lives, should this process be killed meanwhile."""
@@ -41,5 +41,5 @@ def reaching(job: JobFolder) -> Iterator[Callable[[], Channel]]:
         waking.wake(job)
         yield lambda: backend.link().begin("left")
     else:
-        with input_servers.for_a_while(job, _HOLD_S, storage=project_of(job).claim) as worker:
+        with side_workers.left_files_server(job, project_of(job).claim, _HOLD_S) as worker:
             yield partial(connections.call, worker)

@@ -1,16 +1,12 @@
 """Copies a remote job between its folder here and its worker, over one channel."""
 
-import logging
 import threading
 import time
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 
 from .. import console
-from ..backends import backend_of
 from ..backends.base import Backend
-from ..backends.capabilities import Introduces
-from ..errors import TrainerError
 from ..jobs import home
 from ..jobs.folder import JobFolder
 from ..runtime.folder.journal import Journal
@@ -19,7 +15,7 @@ from ..runtime.folder.state import State
 from ..runtime.protocol import ahead, checkpoints, event_files, messages, transfer
 from ..runtime.protocol.wire import Channel, Message
 from ..runtime.status import Status
-from . import connections, file_requests, input_servers
+from . import connections, file_requests
 from .choice import call
 from .reuse import ReusingBackend
 
@@ -28,7 +24,6 @@ _SKEW_S = 5
 """Clocks that differ by less count as alike, as a message's way takes time too."""
 Progress = Callable[[str, int, int], None]
 """Called with what is being done, the bytes done and the total. Without the first, it is only a sign of life."""
-_log = logging.getLogger(__name__)
 
 
 @dataclass
@@ -87,7 +82,8 @@ class Mirror:
         self._news = from_fields(news, messages.News)
         self._small_results = self._channel.receive() if self._news.brings_results else None
         if self.has_new_lead:
-            if source.lead and before.started:
+            # Whether a trial goes on after a loss is for its dealer to say.
+            if source.lead and before.started and not self._folder.dealer.exists():
                 return None
             self.adopt(before.attempt)
         with self._folder.journal.open("ab") as file:
@@ -123,45 +119,16 @@ class Mirror:
         self._source = _Source(self._news.lead, base=folder.journal.stat().st_size, attempt=attempt)
         save(folder.source, self._source)
 
-    def deliver(self) -> bool:
-        """Send the payload, and to a new lead the checkpoints. Returns False while it is too early."""
+    def deliver(self) -> None:
+        """Send the payload, and to a new lead the checkpoints."""
         folder, channel = self._folder, self._channel
-        if folder.input_server.exists() and not self._have_inputs_fetched():
-            return False
         self._ask(messages.Put(attempt=self._source.attempt))
         if self._source.attempt:
             checkpoints.send(channel, folder.checkpoints, self._reporting("Sending checkpoints"))
         size = ahead.send_while(folder.storing, channel, self._reporting(""))
         size += transfer.send(channel, folder.path, self._reporting("Sending"))
-        if folder.spec.keep_warm or folder.spec.session or self._backend.has_storage or folder.input_server.exists():
+        if folder.spec.keep_warm or folder.spec.session or self._backend.has_storage:
             folder.write_record(replace(folder.record, bytes_sent=size))
-        return True
-
-    def _have_inputs_fetched(self) -> bool:
-        """Have the lead fetch a sweep's inputs from its input server. Returns False while it is too early."""
-        server = input_servers.of(self._folder)
-        try:
-            if input_servers.is_being_filled(server):
-                return False
-            if not server.delivered.exists():
-                return True
-            request = self._way_to(server)
-        except (OSError, TrainerError) as error:
-            _log.info("The inputs are sent from here, as the sweep's input server is out of reach: %s", error)
-            return True
-        self._ask(request)
-        while progress := self._channel.receive()[0]:
-            self._progress("Copying the sweep's inputs", progress["done"], progress["total"])
-        return True
-
-    def _way_to(self, server: JobFolder) -> messages.FetchInputs:
-        backend, secret = backend_of(server), server.secret.read_text()
-        if isinstance(self._backend, Introduces) and (host := self._backend.introduce(self._folder, server)):
-            return messages.FetchInputs(host, backend.layout.port, secret)
-        with connections.call(server) as asking:
-            asking.send(messages.GetAddress().encode())
-            address = asking.receive()[0]
-        return messages.FetchInputs(address["host"], address["port"], secret)
 
     def keep_up(self, state: State, *, with_checkpoints: bool) -> None:
         """Copy what grows beside the journal: now and then, and at the end of an attempt."""

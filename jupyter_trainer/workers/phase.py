@@ -9,6 +9,7 @@ from ..runtime.folder import disk
 from ..runtime.folder.layout import from_fields, save
 from ..runtime.folder.state import State
 from ..runtime.status import Status
+from .dealing.deal import deal_of
 
 
 class Phase(Enum):
@@ -51,11 +52,17 @@ def phase_of(folder: JobFolder, state: State) -> Phase:
 
 
 def awaits_its_turn(folder: JobFolder) -> bool:
-    """Whether the job is a trial that its sweep's kernel is still going to start."""
+    """Whether the job is a trial that its sweep is still going to start."""
     try:
-        return folder.is_locked(folder.queued.read_text())
+        lock = folder.queued.read_text()
+        # Twice, as it may have been dealt and the lock let go in between.
+        return _is_dealt(folder) or folder.is_locked(lock) or _is_dealt(folder)
     except FileNotFoundError:
         return False
+
+
+def _is_dealt(trial: JobFolder) -> bool:
+    return (deal := deal_of(trial)) is not None and deal.exists
 
 
 @dataclass

@@ -5,6 +5,7 @@ import threading
 import time
 from collections.abc import Callable
 from concurrent.futures import Future
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 
 from filelock import BaseFileLock, Timeout
@@ -17,11 +18,14 @@ from ..jobs.folder import JobFolder
 from ..runtime.folder.layout import load_if_there
 from ..runtime.folder.state import State
 from .choice import backend_of
+from .dealing import watcher
+from .dealing.backend import WAITING
+from .dealing.deal import Deal, deal_of
 from .phase import EndRequest, Phase, awaits_its_turn, phase_of
 from .supervisor import Supervisor
 
 _FIRST_LOOK_S = 10
-_PHASE_REASONS = {Phase.QUEUED: "Waiting for its turn in the sweep", Phase.RESTARTING: "Starting again"}
+_PHASE_REASONS = {Phase.QUEUED: WAITING, Phase.RESTARTING: "Starting again"}
 
 
 @dataclass(frozen=True)
@@ -43,6 +47,9 @@ def current(folder: JobFolder) -> tuple[Phase, State]:
     state = folder.state()
     if state.status.is_final:
         return Phase.ENDED, state
+    if deal := deal_of(folder):
+        watch(deal)
+        state = folder.state()
     if _key(folder) not in _running and (folder.end_request.exists() or not awaits_its_turn(folder)):
         try:
             _take_over(folder)
@@ -54,9 +61,24 @@ def current(folder: JobFolder) -> tuple[Phase, State]:
     phase = phase_of(folder, state)
     if phase is Phase.ENDED:
         return phase, state
-    if remark := load_if_there(folder.remark, State):
+    if remark := load_if_there(deal.status if deal and phase is Phase.QUEUED else folder.remark, State):
         state = replace(state, reason=remark.reason, is_stuck=remark.is_stuck)
     return phase, replace(state, status=phase.status(state), reason=state.reason or _PHASE_REASONS.get(phase, ""))
+
+
+def watch(deal: Deal, lock: BaseFileLock | None = None) -> None:
+    """See to it that a sweep's deal is watched. Whoever has sent it passes its `lock` on."""
+    with interrupts.held():
+        watcher.watch(deal, watcher.Supervising(current, launch_alone, request_end), lock)
+
+
+def launch_alone(trial: JobFolder, variables: dict[str, str]) -> None:
+    """Take a trial from a deal that has no dealer, and launch it as a job of its own."""
+    with suppress(Timeout), (lock := trial.lock()):  # Someone is stopping it.
+        trial.queued.write_text(lock.lock_file)
+        for mark in (trial.dealer, trial.delivered):
+            mark.unlink(missing_ok=True)
+        launch(trial, backend_of(trial), lock, variables).result()
 
 
 def _take_over(folder: JobFolder) -> None:

@@ -277,8 +277,7 @@ class Supervisor:
             mirror.release()
             self._disconnect()
         elif not mirror.has_payload and not folder.record.is_adopted:
-            if not mirror.deliver():
-                self._show("Waiting for the sweep's inputs to arrive")
+            mirror.deliver()
         else:
             if mirror.has_payload:
                 folder.delivered.touch()

@@ -20,3 +20,23 @@ def test_process_without_a_kernel_runs_the_stored_inputs_again(kernel, folder, h
     assert kernel.value("[data, word]") == [[1, 2, 3], "old"]
     first, second = ({path.name for path in (home / "jobs" / name).glob("data/*")} for name in ("first", "first-2"))
     assert first.isdisjoint(second)
+
+
+def test_commands_run_a_failed_job_again_and_wait_for_several(kernel, cli):
+    cli("submit", "--name", "check", 'test "$READY" = yes')
+    assert "Job check failed" in cli("wait", "check", code=1)
+    assert "Job check-2 is submitted" in cli("rerun", "check", "--env", "READY=yes")
+    kernel.run("%train rerun check --name other --as job")
+    assert cli("wait", "check-2", "other") == "Job check-2 is Complete.\nJob other is Complete.\n"
+    assert kernel.value("job.name") == "other"
+
+
+def test_rerun_refuses_what_would_not_be_the_same_work(kernel):
+    kernel.run("import os; os.environ['SET_HERE'] = '1'")
+    kernel.run("%%train --name first --as job\nx = 1")
+    assert "were packed for the local backend" in kernel.refusal("%train rerun first --backend docker")
+    assert "packed for its own nodes and processes" in kernel.refusal("job.rerun(nproc=2)")
+    assert "cannot be given --include" in kernel.refusal("job.rerun(include='.')")
+    assert "Did you mean gpus?" in kernel.refusal("job.rerun(gpu=1)")
+    assert "had set the environment variable SET_HERE" in kernel.refusal("del os.environ['SET_HERE']; job.rerun()")
+    assert [job["name"] for job in kernel.command("list")] == ["first"]

@@ -1,11 +1,6 @@
 """`--sweep`."""
 
-import json
-
 import pytest
-
-from tests.support.backends import leftovers, selector
-from tests.support.kernel import eventually
 
 SLEEP = "import time; print('up'); time.sleep(600)"
 TRIAL = """
@@ -40,55 +35,6 @@ def test_every_combination_runs_in_turn_and_only_the_best_is_pulled(kernel):
     assert kernel.value("[weights, rate, score, shape is falling]") == [[0.01], 0.01, 100, True]
 
 
-def label_of_input_server(home):
-    (record,) = home.glob("lenders/*/job.json")
-    return f"jupyter-trainer/id={json.loads(record.read_text())['id']}"
-
-
-@pytest.mark.backends("folders", "docker", "podman", "kubernetes", on_hosts=False)
-@pytest.mark.parametrize("nodes", [1, pytest.param(2, marks=pytest.mark.thorough)])
-@pytest.mark.slow
-@pytest.mark.ci_on("folders")
-def test_shared_data_crosses_the_link_once(kernel, backend, home, nodes):
-    kernel.run("import os; data = os.urandom(20_000_000)")
-    line = f"%%train --name big --as sweep --background --sweep at=range(2) --max-parallel 1 --nodes {nodes}"
-    kernel.run(f"{line}\nbyte = data[at]")
-    server = label_of_input_server(home)
-    assert not [job for job in kernel.command("list") if job["name"].startswith("big-data")]
-    assert kernel.value("sweep.wait() or [row['byte'] for row in sweep.table()] == list(data[:2])")
-    assert [kernel.command(f"get big-t{number}")["bytes_sent"] for number in (1, 2)] == [0, 0]
-    eventually(lambda: not leftovers(backend, server) and not any(home.glob("lenders/*")))
-    eventually(lambda: not leftovers(backend, selector(home, "big-t1")))
-
-
-@pytest.mark.backends("folders", "docker", on_hosts=False)
-@pytest.mark.slow
-@pytest.mark.ci_on("folders")
-def test_clean_removes_an_input_server_only_once_its_kernel_has_ended(new_kernel, backend, home, cli):
-    kernel = new_kernel()
-    kernel.run("import os; data = os.urandom(2_000_000)")
-    kernel.run(f"%%train --name big --background --sweep at=range(2) --max-parallel 1\ndata[at]\n{SLEEP}")
-    eventually(lambda: cli("logs", "big-t1") == "up\n")
-    server = label_of_input_server(home)
-    cli("clean")
-    assert leftovers(backend, server)
-    kernel.kill()
-    cli("clean")
-    eventually(lambda: not leftovers(backend, server))
-    assert not any(home.glob("lenders/*"))
-
-
-@pytest.mark.backends("kubernetes")
-@pytest.mark.thorough
-def test_trials_are_sent_their_inputs_if_the_input_server_cannot_start(kernel, tenant):
-    limit = {"spec": {"limits": [{"type": "Container", "max": {"cpu": "200m"}}]}, "metadata": {"name": "small"}}
-    tenant.admin("create", "--filename", "-", manifest={"apiVersion": "v1", "kind": "LimitRange", **limit})
-    kernel.run("import os; data = os.urandom(2_000_000)")
-    kernel.run(f"%%train --name big --as sweep --kubeconfig {tenant.path} --sweep at=range(2)\nbyte = data[at]")
-    assert kernel.value("[row['byte'] for row in sweep.table()] == list(data[:2])")
-    assert kernel.command("get big-t2")["bytes_sent"] > 2_000_000
-
-
 def test_interrupt_stops_the_trials_that_run_and_those_that_wait(kernel, home):
     kernel.start(f"%%train --name long --sweep n=[1, 2, 3] --max-parallel 1\n{SLEEP}")
     kernel.until(lambda cell: "Running" in cell.said("sweep"))
@@ -98,14 +44,23 @@ def test_interrupt_stops_the_trials_that_run_and_those_that_wait(kernel, home):
     assert not (home / "jobs/long-t2/journal.jsonl").exists()
 
 
-@pytest.mark.slow
-def test_trial_whose_kernel_has_died_says_so(new_kernel, cli):
-    kernel = new_kernel()
-    kernel.run(f"%%train --name left --background --sweep n=[1, 2] --max-parallel 1\n{SLEEP}")
-    assert "Waiting for its turn" in cli("get", "left-t2")
-    kernel.kill()
-    assert "The kernel that ran its sweep ended before its turn" in cli("get", "left-t2")
-    eventually(lambda: cli("logs", "left-t1") == "up\n")
+def test_name_stands_for_the_sweep_in_a_shell_and_another_kernel(kernel, cli, folder):
+    cell = "import os; assert n != 2 or os.path.exists('mended'); score = n * 1.5"
+    kernel.run(f"%%train --name grid --sweep n=[1, 2, 3]\n{cell}")
+    assert "Job grid-t2 failed" in cli("wait", "grid", code=1)
+    facts = kernel.command("get grid")
+    assert (facts["status"], [row["params"]["n"] for row in facts["trials"]]) == ("Failed", [1, 2, 3])
+    assert "Name one of its trials, such as grid-t1" in kernel.refusal("%train pull grid")
+    (folder / "mended").touch()
+    kernel.run("%train rerun grid\n%train wait grid")
+    assert [row["name"] for row in kernel.command("compare grid")] == ["grid-t1", "grid-t2-2", "grid-t3"]
+    assert "so none is run again" in kernel.run("%train rerun grid").said("note")
+    kernel.run("%train attach grid --as found\n%train attach grid-t3 --as third\nfound.best('score', 'min').pull()")
+    assert kernel.value("[[row['n'] for row in found.table()], score, third.name]") == [[1, 2, 3], 1.5, "grid-t3"]
+    kernel.run("%%train --name grid --sweep n=[7] --as later\nn")
+    assert kernel.value("[later.name, len(type(later).named('grid-1').jobs)]") == ["grid-2", 3]
+    kernel.run("%train delete grid-1")
+    assert [job["name"] for job in kernel.command("list")] == ["grid-t1-2"]
 
 
 @pytest.mark.parametrize(
@@ -124,9 +79,9 @@ def test_wrong_sweep_starts_nothing(kernel, line, message):
     assert kernel.command("list") == []
 
 
-def test_sweep_that_cannot_start_leaves_no_lock(kernel, home):
+def test_sweep_that_cannot_start_leaves_nothing(kernel, home):
     assert "needs 99 GPUs" in kernel.refusal("%%train --sweep n=[1,2] --gpus 99\nn")
-    assert not list((home / "sweeps").iterdir())
+    assert not [*home.glob("sweeps/*"), *home.glob("dealers/*/")]
 
 
 def test_variable_that_the_cell_never_reads_is_pointed_out(kernel):

@@ -36,7 +36,11 @@ def _one_node_each(hosts: tuple[str, ...]) -> dict[str, Any]:
 
 HOST_OPTIONS = (
     Option.of(
-        "--host HOST", "an SSH host, one per node; or Slurm's login node", _host_name, (), implies=_one_node_each
+        "--host HOST",
+        "an SSH host per node, or more as a pool; or Slurm's login node",
+        _host_name,
+        (),
+        implies=_one_node_each,
     ),
     Option.of("--ssh-config FILE", "as `ssh -F`", values.path),
     Option.of("--python PATH", "the job's Python there, which has its libraries", one_line),

@@ -2,9 +2,9 @@
 
 import base64
 import json
-from contextlib import nullcontext
 from dataclasses import asdict, replace
 from functools import cached_property
+from secrets import token_hex
 from typing import Any
 
 from ...errors import OptionError, TrainerError, did_you_mean
@@ -64,12 +64,13 @@ class KubernetesBackend(Backend):
             has_queue=True,
             has_holder=bool(spec.gpus) and not spec.storage and manifests.holders_hold_s(spec) > QUIET_S,
             default_hold_s=manifests.IN_POD.default_hold_s if spec.gpus or spec.storage else manifests.WEEK_S,
+            longest_hold_s=manifests.WEEK_S,
             starts_early=True,
             gpu_advice="If the cluster's GPU pods need a runtime class, name it with --runtime-class.",
         )
 
     def _disposable_mounts(self) -> tuple[str, ...]:
-        if not (self.spec.keep_warm or self.spec.root):
+        if not (self.spec.keep_warm or self.spec.sweep or self.spec.root):
             return ()
         try:
             return manifests.disposable_mounts(self._dry_launch("warm"))
@@ -108,7 +109,7 @@ class KubernetesBackend(Backend):
         secret = manifests.secret(launch, {}) | {"data": dict.fromkeys([BOOT_SECRET, *self.spec.secret_env], MASK)}
         main, *others = self._kind.objects(launch)
         if launch.holder:
-            job, its_secret, service = holder_manifests.objects(launch, "", "")
+            job, its_secret, service = holder_manifests.objects(launch, "")
             others += [job, its_secret | {"data": {BOOT_SECRET: MASK}}, service]
         return [main, secret, *others]
 
@@ -120,13 +121,11 @@ class KubernetesBackend(Backend):
         if not self.layout.has_holder:
             self._create(api, folder, launch, files)
             return
-        sweep = holders.sweep_of(folder)
-        with holders.sharing if sweep else nullcontext():
-            holder = holders.choose(api, folder.name, sweep)
-            launch = replace(launch, holder=holder.name, home=orphans.home_mark())
-            made = self._create(api, folder, launch, files | holder.boot_files(launch))
-            handle = Handle(asdict(api.target), made["metadata"]["name"])
-            holders.start(api, holder, launch, made, lambda: len(handle.current_pods(folder)) >= self.spec.size)
+        holder = holders.Holder(holder_manifests.name_for(folder.name, token_hex(3)), token_hex(32))
+        launch = replace(launch, holder=holder.name, home=orphans.home_mark())
+        made = self._create(api, folder, launch, files | holder.boot_files(launch))
+        handle = Handle(asdict(api.target), made["metadata"]["name"])
+        holders.start(api, holder, launch, made, lambda: len(handle.current_pods(folder)) >= self.spec.size)
 
     def _create(self, api: Api, folder: JobFolder, launch: Launch, files: dict[str, bytes]) -> Manifest:
         """Make the job's own objects. Returns the one that stands for it."""

@@ -14,7 +14,7 @@ from . import manifests
 from .kinds import PART_LABEL
 from .manifests import HOLDER_LABEL, Launch, Manifest, without_empty
 
-PART, SWEEP_LABEL = "holder", "jupyter-trainer/sweep"
+PART = "holder"
 _OF_THE_JOBS_POD = ("serviceAccountName", "priorityClassName", "securityContext", "imagePullSecrets")
 _OF_THE_JOBS_CONTAINER = ("name", "image", "imagePullPolicy", "securityContext", "terminationMessagePolicy")
 _PLATFORM = ("kubernetes.io/os", "kubernetes.io/arch")
@@ -26,15 +26,15 @@ def name_for(job_name: str, suffix: str) -> str:
     return f"holder-{job_name[:40].rstrip('-')}-{suffix}"
 
 
-def objects(launch: Launch, secret: str, sweep: str) -> list[Manifest]:
+def objects(launch: Launch, secret: str) -> list[Manifest]:
     """Make the holder's Job, and then the Secret and the Service that it is to own."""
     template = manifests.pod(launch, launch.spec.groups[0], "")
     selector = {HOLDER_LABEL: launch.holder, PART_LABEL: PART}
-    labels = _inherited(template["metadata"]["labels"]) | selector | ({SWEEP_LABEL: sweep} if sweep else {})
+    labels = _inherited(template["metadata"]["labels"]) | selector
     annotations = _inherited(template["metadata"].get("annotations", {}))
     pod = {"metadata": {"labels": labels, "annotations": annotations}, "spec": _pod(launch, template)}
     metadata = {"name": launch.holder, "labels": labels}
-    files = {name: base64.b64encode(data).decode() for name, data in _boot_files(launch, secret, sweep).items()}
+    files = {name: base64.b64encode(data).decode() for name, data in _boot_files(launch, secret).items()}
     body = {"backoffLimit": _RESTARTS, "ttlSecondsAfterFinished": 0, "template": pod}
     headless = {"clusterIP": "None", "selector": selector}
     return [
@@ -73,9 +73,9 @@ def _pod(launch: Launch, template: Manifest) -> Manifest:
     return without_empty(body) | {"automountServiceAccountToken": False, "enableServiceLinks": False}
 
 
-def _boot_files(launch: Launch, secret: str, sweep: str) -> dict[str, bytes]:
+def _boot_files(launch: Launch, secret: str) -> dict[str, bytes]:
     hold = Remote(hold_s=manifests.holders_hold_s(launch.spec))
-    plan = Plan(launch.holder, is_holder=True, is_pool=bool(sweep), remote=asdict(hold))
+    plan = Plan(launch.holder, is_holder=True, remote=asdict(hold))
     with zipfile.ZipFile(job := io.BytesIO(), "w") as archive:
         archive.writestr("plan.json", json.dumps(asdict(plan)))
     return {"runtime.zip": bundle.zipped(), BOOT_JOB: job.getvalue(), BOOT_SECRET: secret.encode(), BOOT_ENV: b"{}"}

@@ -1,13 +1,10 @@
 """Starts, finds and removes the *holder*: the pod without GPUs in which a GPU job's results wait.
 
-It is a Job of its own, as an account need not be allowed to create pods. A sweep's trials have one together.
+It is a Job of its own, as an account need not be allowed to create pods.
 """
 
 import base64
-import hashlib
 import json
-import secrets
-import threading
 import time
 from collections.abc import Callable
 from contextlib import suppress
@@ -16,7 +13,6 @@ from functools import lru_cache
 
 from ... import console
 from ...errors import TrainerError
-from ...jobs.folder import JobFolder
 from ...runtime.folder.layout import from_fields
 from ...runtime.protocol import messages, network
 from ...runtime.worker.files.workdir import BOOT_SECRET
@@ -24,23 +20,17 @@ from ...runtime.worker.holder_link import BOOT_HOLDER, HolderLink
 from .. import remote
 from . import diagnosis, holder_manifests
 from .api import Api, ApiError
-from .holder_manifests import SWEEP_LABEL
 from .kinds import PART_LABEL, Kind
 from .manifests import HOLDER_LABEL, Launch, Manifest, owned_by
 from .stream import ForwardStream
 
-sharing = threading.Lock()
-"""Held while a trial joins its sweep's holder, and while a holder is found to be unused and is removed."""
 _ADMISSION_S, _LOOK_S = 1.5, 0.05
-_refused_sweeps: set[str] = set()
 
 
 @dataclass
 class Holder:
     name: str
     secret: str
-    sweep: str = ""
-    exists: bool = False
 
     def boot_files(self, launch: Launch) -> dict[str, bytes]:
         """Give the file that tells the job's first worker of this holder."""
@@ -48,28 +38,13 @@ class Holder:
         return {BOOT_HOLDER: json.dumps(asdict(link)).encode()}
 
 
-def sweep_of(folder: JobFolder) -> str:
-    """Give a label for the sweep that is launching this job, if one is."""
-    return hashlib.sha256(folder.queued.read_bytes()).hexdigest()[:16] if folder.queued.exists() else ""
-
-
-def choose(api: Api, job_name: str, sweep: str) -> Holder:
-    """Find the sweep's holder, or else name a new one."""
-    with suppress(ApiError):  # Then `start` says what the account may not do.
-        for job in api.items("jobs", labelSelector=f"{SWEEP_LABEL}={sweep}") if sweep else ():
-            return Holder(name := job["metadata"]["name"], _secret(api, name), sweep, exists=True)
-    return Holder(holder_manifests.name_for(job_name, secrets.token_hex(3)), secrets.token_hex(32), sweep)
-
-
 def start(api: Api, holder: Holder, launch: Launch, made: Manifest, has_pods: Callable[[], bool]) -> None:
     """Start a holder for the job `made`, which is on its way already. If the cluster refuses that, say so."""
-    if holder.exists or holder.sweep in _refused_sweeps:
-        return
     try:
         if not launch.spec.queue:
             _await(has_pods)  # Where a quota has room for only one of them, the job is to have it.
-        job, *companions = holder_manifests.objects(launch, holder.secret, holder.sweep)
-        job = api.call("POST", "jobs", job if holder.sweep else owned_by(made, job))
+        job, *companions = holder_manifests.objects(launch, holder.secret)
+        job = api.call("POST", "jobs", owned_by(made, job))
         for manifest in companions:
             api.call("POST", f"{manifest['kind'].lower()}s", owned_by(job, manifest))
         _await(lambda: bool(_pods(api, holder.name) or _refusal(api, job)))
@@ -77,7 +52,6 @@ def start(api: Api, holder: Holder, launch: Launch, made: Manifest, has_pods: Ca
     except TrainerError as error:
         why = str(error)
     if why:
-        _refused_sweeps.update(filter(None, [holder.sweep]))
         with suppress(TrainerError):  # It goes with the job.
             _delete(api, holder.name)
         _say_that_it_has_none(why)
@@ -105,19 +79,18 @@ def _say_that_it_has_none(why: str) -> None:
 
 
 def give_way(api: Api, name: str) -> None:
-    """Remove the holder of a job that waits for room in a quota, unless other trials may have results there."""
+    """Remove the holder of a job that waits for room in a quota."""
     with suppress(ApiError):  # The account cannot have made one.
-        if (job := api.find(f"jobs/{name}")) and SWEEP_LABEL not in job["metadata"]["labels"]:
+        if api.find(f"jobs/{name}"):
             _delete(api, name)
             _say_that_it_has_none("the job needs its room in the quota")
 
 
 def remove_if_unused(api: Api, name: str, kind: Kind) -> None:
     """Remove a holder that no job of that kind names any more."""
-    with sharing:
-        users = api.items(kind.plural, labelSelector=f"{HOLDER_LABEL}={name},!{PART_LABEL}")
-        if all("deletionTimestamp" in job["metadata"] for job in users):
-            _delete(api, name)
+    users = api.items(kind.plural, labelSelector=f"{HOLDER_LABEL}={name},!{PART_LABEL}")
+    if all("deletionTimestamp" in job["metadata"] for job in users):
+        _delete(api, name)
 
 
 def _delete(api: Api, name: str) -> None:

@@ -132,8 +132,7 @@ class SlurmBackend(HostBackend):
         return [{"kind": "BatchScript", "host": self.hosts[0].title, "script": text}]
 
     def start(self, folder: JobFolder, secrets: dict[str, str]) -> None:
-        if not self._handle(folder).exists():  # A trial may be in its sweep's array already.
-            self._submit([folder], folder.name, secrets, is_array=False)
+        self._submit([folder], folder.name, secrets, is_array=False)
 
     def start_sweep(self, folders: list[JobFolder], name: str, secrets: dict[str, str]) -> None:
         self._submit(folders, name, secrets, is_array=True)

@@ -1,23 +1,30 @@
 """The SSH backend."""
 
 from collections.abc import Callable
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from functools import cached_property, partial
 from typing import Any
 
+from filelock import FileLock
+
 from ...errors import OptionError, TrainerError
+from ...jobs import home
 from ...jobs.folder import JobFolder
 from ...runtime.protocol.network import LOOPBACK
 from ...runtime.protocol.wire import Stream
 from .. import environment, remote
 from ..base import MASK, Finding, Observation
+from ..capabilities import Place
 from ..capacity import Capacity, Device, Machine
 from ..hosts import installing
 from ..hosts.backend import HONOURS, HostBackend
 from ..hosts.link import Host
 from ..hosts.options import HOST_OPTIONS
 from ..instance_layout import InstanceLayout
-from . import power
+from . import pool, power
+
+_CHOSEN = "chosen-hosts"
+"""The file in which a job notes the hosts that it has taken from a pool."""
 
 
 class SshBackend(HostBackend):
@@ -44,12 +51,26 @@ class SshBackend(HostBackend):
     def is_configured(self) -> bool:
         return bool(self.spec.extra.get("host"))
 
+    @property
+    def _is_pool(self) -> bool:
+        return len(self.hosts) > self.spec.size
+
+    def places(self) -> list[Place]:
+        wish = {"shell": self.shell, "counts_gpus": bool(self.spec.gpus)}
+        return pool.places(self.spec, lambda name: self.link(self._host(name), is_awaited=True).ask("room", **wish))
+
+    def _on_hosts_of(self, folder: JobFolder) -> "SshBackend":
+        """Give the backend that has only those hosts of the pool that the job has taken."""
+        chosen = folder.path / _CHOSEN
+        hosts = chosen.read_text().split() if chosen.exists() else self.spec.extra["host"][: self.spec.size]
+        narrowed = SshBackend(replace(self.spec, extra={**self.spec.extra, "host": tuple(hosts)}))
+        narrowed.notebook_folder = self.notebook_folder
+        return narrowed
+
     def _host_of(self, node: int) -> Host:
         return self.hosts[node % len(self.hosts)]
 
     def review(self, also_noted: frozenset[str] = frozenset()) -> list[str]:
-        if len(self.hosts) > self.spec.size:
-            raise OptionError(f"--nodes {self.spec.nodes} is fewer than the {len(self.hosts)} hosts. Drop --nodes.")
         if "power_off_after" in self.spec.extra and not self.spec.extra.get("power_off"):
             raise OptionError('--power-off-after needs --power-off, as in --power-off "sudo poweroff".')
         return super().review(also_noted)
@@ -69,6 +90,12 @@ class SshBackend(HostBackend):
         ]
 
     def start(self, folder: JobFolder, secrets: dict[str, str]) -> None:
+        if self._is_pool:
+            # Until its workers run there, another job would take the same hosts for free.
+            with FileLock(home.private_folder("places") / "choosing.lock"):
+                (folder.path / _CHOSEN).write_text(" ".join(self.places()[0].options["host"]))
+                self._on_hosts_of(folder).start(folder, secrets)
+            return
         links = [self.link(host, is_awaited=not folder.restarting.exists()) for host in self.hosts]
         self._handle(folder).touch()
         for link in links if self.layout.is_bare else ():
@@ -112,6 +139,8 @@ class SshBackend(HostBackend):
 
     def replace(self, folder: JobFolder) -> bool:
         """Start all workers anew in the folders that they had, where the checkpoints are."""
+        if self._is_pool:
+            return self._on_hosts_of(folder).replace(folder)
         if not self._handle(folder).exists() or not all(self._look(folder, n).get("exists", True) for n in self._nodes):
             return False
         secrets = environment.recall(folder)
@@ -128,6 +157,8 @@ class SshBackend(HostBackend):
         return dict(self.link(self._host_of(node)).ask("look", job_id=folder.record.id, node=node))
 
     def inspect(self, folder: JobFolder) -> Observation:
+        if self._is_pool:
+            return self._on_hosts_of(folder).inspect(folder)
         if not self._handle(folder).exists():
             return Observation(is_over=True, failure="The job has no processes. Run it again.")
         looks = [self._look(folder, node) for node in self._nodes]
@@ -144,10 +175,14 @@ class SshBackend(HostBackend):
         return seen
 
     def connect(self, folder: JobFolder) -> Stream:
+        if self._is_pool:
+            return self._on_hosts_of(folder).connect(folder)
         return self.link().connect("connect", folder.record.id)
 
     def revive(self, folder: JobFolder) -> bool:
         """Start a worker that hands over the results, unless the job's lead has never run."""
+        if self._is_pool:
+            return self._on_hosts_of(folder).revive(folder)
         look = self._look(folder, 0) if self._handle(folder).exists() else {}
         if not look.get("has_run"):
             return False
@@ -155,7 +190,9 @@ class SshBackend(HostBackend):
         return True
 
     def remove(self, folder: JobFolder) -> None:
-        if self._handle(folder).exists():
+        if self._is_pool:
+            self._on_hosts_of(folder).remove(folder)
+        elif self._handle(folder).exists():
             self.remove_labelled(folder.record.id)
             remote.drop_handle(folder, self._handle(folder))
 

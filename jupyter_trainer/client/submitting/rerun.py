@@ -17,7 +17,6 @@ from ...options.spec import OPTIONS, JobSpec, all_options, checked_options, name
 from ...runtime.folder.layout import load
 from ...runtime.folder.members import Archive
 from ...runtime.folder.plan import Plan
-from ...runtime.protocol import transfer
 from ...workers.choice import backend_for
 from . import planning
 from .starter import Starter
@@ -41,11 +40,13 @@ class Rerun(Starter):
 
     def __init__(self, earlier: JobFolder, given: dict[str, Any], *, is_of_sweep: bool = False) -> None:
         _require_inputs(earlier)
-        self._earlier, notebook_folder = earlier, Path(earlier.record.folder)
+        self._earlier = earlier
         self.spec = replace(_changed(earlier, given), sweep=earlier.spec.sweep if is_of_sweep else {})
+        if is_of_sweep and self.spec.keep_warm:
+            self.spec = replace(self.spec, keep_warm=None)
         self.name = self.spec.name if "name" in given and self.spec.name else earlier.record.family
-        self.backend = backend_for(self.spec, notebook_folder)
-        _refuse_what_does_not_fit(earlier, backend_for(earlier.spec, notebook_folder), self.backend)
+        self.backend = backend_for(self.spec, self.notebook_folder)
+        _refuse_what_does_not_fit(earlier, backend_for(earlier.spec, self.notebook_folder), self.backend)
         self.backend.review(also_noted=frozenset({"cpu", "memory"}) & earlier.spec.chosen().keys())
         self.variables = environment.capture(self.backend)
         self.plan = replace(load(earlier.plan, Plan), **planning.fields_for(self.backend), may_ask=False)
@@ -55,11 +56,15 @@ class Rerun(Starter):
             self.plan.preload = []
 
     @property
+    def notebook_folder(self) -> Path:
+        return Path(self._earlier.record.folder)
+
+    @property
     def has_fresh_name(self) -> bool:
         return False
 
     def write_inputs(self, folder: JobFolder) -> Record:
-        folder.link_payload_of(self._earlier, but=_made_by(self._earlier))
+        folder.link_from(self._earlier, _inputs_of(self._earlier))
         return replace(self._earlier.record, sweep=None)
 
     def summary(self) -> InputSummary | None:
@@ -114,9 +119,7 @@ def _refuse_what_does_not_fit(earlier: JobFolder, before: Backend, now: Backend)
     if not now.layout.inherits_environment:
         return
     if record.python and os.path.realpath(sys.prefix) != record.python:
-        raise TrainerError(
-            f"Job {name} ran in the Python of {record.python}, and this is another. Rerun it from there."
-        )
+        raise TrainerError(f"Job {name} ran in the Python of {record.python}, not in this one. Rerun it from there.")
     if lacking := [each for each in record.variables if each not in os.environ and each not in now.spec.env]:
         raise TrainerError(
             f"The notebook of job {name} had set the environment variable {', '.join(lacking)}, which this process "
@@ -129,12 +132,11 @@ def _surroundings(backend: Backend) -> tuple[object, ...]:
     return layout.shares_files, layout.has_project, layout.is_on_users_disk, layout.working_dir
 
 
-def _made_by(job: JobFolder) -> set[str]:
-    """Name those of the job's files that are its results, and no part of its inputs."""
-    archives = list(job.returned_archives.values())
-    made = {path.name for path in (job.results, job.error, *archives)}
-    given = [job.path / name for name in transfer.names_in(job.path) if "/" not in name and name not in made]
-    return made | (_chunks_of(job, [job.results, *archives]) - _chunks_of(job, given))
+def _inputs_of(job: JobFolder) -> set[str]:
+    """Name the files of the job's payload, without the chunks that only its results have."""
+    names = set(job.payload_names())
+    given = _chunks_of(job, [job.path / name for name in names if "/" not in name])
+    return names - (_chunks_of(job, [job.results, *job.returned_archives.values()]) - given)
 
 
 def _chunks_of(job: JobFolder, files: list[Path]) -> set[str]:

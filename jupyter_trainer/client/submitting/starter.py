@@ -4,6 +4,7 @@ import secrets
 import time
 from abc import ABC, abstractmethod
 from dataclasses import replace
+from pathlib import Path
 
 from filelock import BaseFileLock
 
@@ -50,6 +51,10 @@ class Starter(ABC):
 
     def _largest_inputs(self) -> str:
         return ""
+
+    @property
+    def notebook_folder(self) -> Path:
+        return Path.cwd()
 
     @property
     def has_fresh_name(self) -> bool:

@@ -68,6 +68,8 @@ class Submission(Starter):
     ) -> None:
         if spec.session and not self.takes_session:
             spec = replace(spec, session=None)
+        if spec.sweep and spec.keep_warm:  # Its trials have warm instances anyway, which end with them.
+            spec = replace(spec, keep_warm=None)
         notes = backend_for(spec).review(also_noted)
         self.claim = self.claim or spec.storage
         _check_leave(backend_for(spec), self.claim)
@@ -155,9 +157,10 @@ class Submission(Starter):
     def _complete(self) -> None:
         """Add what an image lacks, and say what stays behind."""
         spec, plan = self.spec, self.plan
-        if self.payload and plan.keep_warm_s and (spec.debug or spec.debug_on_error):
+        is_warm = plan.keep_warm_s or (spec.sweep and spec.keep_warm is None)
+        if self.payload and is_warm and (spec.debug or spec.debug_on_error):
             plan.cold_reason = "a job that is to be debugged adjusts torch as that is imported"
-        elif self.payload and plan.keep_warm_s:
+        elif self.payload and is_warm:
             plan.preload, plan.cold_reason = preloads(self.payload)
         if self.payload:
             for warning in self.payload.warnings():

@@ -11,6 +11,7 @@ from ...client.job import Job
 from ...client.registry import find_jobs, stored_jobs
 from ...client.results import saved_jobs
 from ...errors import JobNotFoundError
+from ...sweeps import finding
 from ..comparisons import Board, text_of
 from .dispatch import Call, command
 
@@ -21,7 +22,7 @@ _RECENT = 10
 def _compare(call: Call) -> None:
     """Show runs side by side: the inputs that differ, last metrics, small results and curves."""
     names = call.names(call.arguments.runs)
-    jobs = find_jobs(names, call.options) if names else _recent()
+    jobs = finding.find_all(names, call.options) if names else _recent()
     if console.shell() and not call.arguments.json:
         return Board("Comparison", jobs, "answer").show()
     rows = comparison.compare([comparison.Run(job) for job in jobs])

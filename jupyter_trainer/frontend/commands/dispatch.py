@@ -8,13 +8,14 @@ from typing import Any
 
 from ... import backends, console
 from ...client.job import Job
-from ...client.registry import find_job
 from ...errors import OptionError, did_you_mean
 from ...options import config
 from ...options.parser import HelpRequested, Parser, given_options
 from ...options.spec import names_in
+from ...sweeps import finding
+from ...sweeps.sweep import Sweep
 
-_WHERE = names_in("Where") - {"name"}
+WHERE = names_in("Where") - {"name"}
 _ARGUMENTS: dict[str, tuple[tuple[str, ...], dict[str, Any]]] = {
     "job": (("job",), {"nargs": "?", "metavar": "NAME", "help": "the job (default: the latest)"}),
     "json": (("--json",), {"action": "store_true", "help": "print JSON"}),
@@ -29,6 +30,10 @@ _ARGUMENTS: dict[str, tuple[tuple[str, ...], dict[str, Any]]] = {
     "here": (("--here-only",), {"action": "store_true", "help": "only forget it, as when its cluster is gone"}),
     "jobs": (("jobs",), {"nargs": "*", "metavar": "NAME", "help": "the jobs to compare (default: the latest)"}),
     "runs": (("runs",), {"nargs": "*", "metavar": "NAME", "help": "the jobs (default: this notebook's latest ten)"}),
+    "awaited": (
+        ("awaited",),
+        {"nargs": "*", "metavar": "NAME", "help": "the jobs or sweeps (default: the latest job)"},
+    ),
     "first": (("first",), {"metavar": "A", "help": "a job"}),
     "second": (("second",), {"metavar": "B", "help": "another"}),
     "saved": (("saved",), {"metavar": "FILE", "help": "a file that `save` has written"}),
@@ -60,9 +65,16 @@ class Call:
     expand: Callable[[str], str]
     verbatim: Callable[[str], str]
 
-    def job(self, *, of_anyone: bool = False, is_strict: bool = False) -> Job:
+    def job(self, *, of_anyone: bool = False) -> Job:
         name = self.arguments.job and self.expand(self.arguments.job)
-        return find_job(name, self.options, of_anyone=of_anyone, is_strict=is_strict)
+        found = finding.find(name, self.options, of_anyone=of_anyone)
+        if isinstance(found, Sweep):
+            raise OptionError(f"{name} is a sweep. Name one of its trials, such as {found.jobs[0].name}.")
+        return found
+
+    def job_or_sweep(self, *, is_strict: bool = False) -> Job | Sweep:
+        name = self.arguments.job and self.expand(self.arguments.job)
+        return finding.find(name, self.options, is_strict=is_strict)
 
     def names(self, words: Sequence[str]) -> list[str]:
         """Expand the words, each of which may hold several names between commas."""
@@ -101,7 +113,7 @@ class Command:
 COMMANDS: dict[str, Command] = {}
 
 
-def command(name: str, *arguments: str, options: frozenset[str] = _WHERE) -> Callable[[Callable[[Call], Any]], None]:
+def command(name: str, *arguments: str, options: frozenset[str] = WHERE) -> Callable[[Callable[[Call], Any]], None]:
     return lambda run: COMMANDS.update({name: Command(run, arguments, options)})
 
 

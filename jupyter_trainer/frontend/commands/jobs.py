@@ -13,17 +13,23 @@ from ... import cleaning, console, interrupts
 from ...backends import orphans
 from ...backends.configs import arena_options
 from ...client import warm
+from ...client.job import Job
 from ...client.registry import all_jobs
+from ...client.results import delivery
 from ...client.results.written_files import works_in_place
+from ...client.submitting import rerun
 from ...client.submitting.submission import Submission
-from ...errors import OptionError
+from ...errors import OptionError, TrainerError
 from ...jobs import logs
 from ...options import config, values
 from ...options.spec import OPTIONS, names_in
-from .. import dry_run, tables
+from ...runtime.status import Status
+from ...sweeps import finding
+from ...sweeps.sweep import Sweep
+from .. import dry_run, sweeps, tables
 from ..following import follow
 from ..links import announce_tensorboard
-from .dispatch import Call, command
+from .dispatch import WHERE, Call, command
 
 
 @command("list", "json")
@@ -38,9 +44,13 @@ def _list(call: Call) -> None:
 
 @command("get", "job", "json")
 def _get(call: Call) -> None:
-    """Show a job's details, instances and events."""
-    facts = tables.details(call.job())
-    call.answer(facts, lambda: tables.details_text(facts))
+    """Show a job's details, instances and events, or a sweep's trials."""
+    if isinstance(found := call.job_or_sweep(), Sweep):
+        facts = sweeps.details(found)
+        call.answer(facts, lambda: sweeps.details_text(facts))
+    else:
+        facts = tables.details(found)
+        call.answer(facts, lambda: tables.details_text(facts))
 
 
 @command("logs", "job", "follow", "tail", "instance")
@@ -57,10 +67,69 @@ def _logs(call: Call) -> None:
         sys.stdout.flush()
 
 
-@command("attach", "job")
+@command("attach", "job", options=WHERE | {"bind_as"})
 def _attach(call: Call) -> Any:
-    """Follow a job from its start as if its cell were running here, and bring its results."""
-    return follow(call.job())
+    """Follow a job or a sweep as if its cell were running here, and bring a job's results."""
+    _refuse_binding_in_a_shell(call)
+    _bind(call, found := call.job_or_sweep())
+    if isinstance(found, Job):
+        return follow(found)
+    finding.claim(found)
+    with interrupts.held():
+        sweeps.follow(found)
+    return console.note(sweeps.how_to_pull(found, call.options.get("bind_as"))) if console.shell() else None
+
+
+def _refuse_binding_in_a_shell(call: Call) -> None:
+    if "bind_as" in call.options and not console.shell():
+        raise OptionError("--as binds a notebook variable, and a shell has none. Use --name.")
+
+
+def _bind(call: Call, value: Job | Sweep) -> None:
+    if name := call.options.get("bind_as"):
+        console.shell().user_ns[name] = value
+
+
+@command("wait", "awaited")
+def _wait(call: Call) -> None:
+    """Wait until jobs or sweeps have ended, and fail unless all are Complete."""
+    names: list[str | None] = [*call.names(call.arguments.awaited)]
+    awaited = [finding.find(name, call.options) for name in names or [None]]
+    for found in awaited:
+        finding.claim(found)
+    for found in awaited:
+        found.wait()
+        console.answer(_outcome(found))
+    jobs = [job for found in awaited for job in finding.jobs_of(found) if job.folder.exists]
+    if unfinished := [job for job in jobs if job.status is not Status.COMPLETE]:
+        others = f" {_counted(len(unfinished) - 1, 'other job')} did not complete either." if unfinished[1:] else ""
+        raise TrainerError(f"{delivery.trouble(unfinished[0].folder, unfinished[0].state())}{others}")
+
+
+def _outcome(found: Job | Sweep) -> str:
+    return (
+        f"Sweep {found.name}: {found.counts()}." if isinstance(found, Sweep) else f"Job {found.name} is {found.status}."
+    )
+
+
+@command("rerun", "job", options=frozenset(OPTIONS) - rerun.SETTLED)
+def _rerun(call: Call) -> None:
+    """Run a job's stored cell and inputs again in the background; of a sweep, the trials that are not Complete."""
+    _refuse_binding_in_a_shell(call)
+    found, options = call.job_or_sweep(), {name: value for name, value in call.options.items() if name != "bind_as"}
+    with interrupts.held():
+        if isinstance(found, Sweep):
+            before = set(found.jobs)
+            started = [job for job in found.rerun_with(options).jobs if job not in before]
+            told = f"Sweep {found.name} runs {_counted(len(started), 'trial')} again."
+        else:
+            started = [found := rerun.Rerun(found.folder, options).start()]
+            told = f"Job {found.name} is submitted."
+        _bind(call, found)
+        if started:
+            console.answer(f"{told} {console.command(f'attach {found.name}')} follows it.")
+    if started and options.get("tensorboard") and console.shell():
+        announce_tensorboard(*started)
 
 
 @command("files", "job", "json")
@@ -81,18 +150,16 @@ def _pull(call: Call) -> None:
 
 @command("stop", "job")
 def _stop(call: Call) -> None:
-    """End a job, and keep its log and its variables so far."""
-    job = call.job(is_strict=True)
-    job.stop()
-    console.answer(f"Job {job.name} is {job.status}.")
+    """End a job or a sweep, and keep its log and its variables so far."""
+    (found := call.job_or_sweep(is_strict=True)).stop()
+    console.answer(_outcome(found))
 
 
 @command("delete", "job", "here")
 def _delete(call: Call) -> None:
-    """End a job and remove everything of it."""
-    job = call.job(is_strict=True)
-    job.delete(here_only=call.arguments.here_only)
-    console.answer(f"Job {job.name} is deleted.")
+    """End a job or a sweep, and remove everything of it."""
+    (found := call.job_or_sweep(is_strict=True)).delete(here_only=call.arguments.here_only)
+    console.answer(f"{type(found).__name__} {found.name} is deleted.")
 
 
 @command("clean", "age", "all")
@@ -123,8 +190,7 @@ def _submit(call: Call) -> None:
     line = shlex.join(words) if words[1:] else words[0]
     if not line.strip():
         raise OptionError('submit needs a command, such as "python train.py".')
-    if "bind_as" in options and not console.shell():
-        raise OptionError("--as binds a notebook variable, and a shell has none. Use --name.")
+    _refuse_binding_in_a_shell(call)
     submission = Submission(config.resolve(options), "run")
     submission.take_command(line)
     if submission.spec.dry_run:

@@ -8,10 +8,11 @@ from ...client import gpu_counts, warm
 from ...client.debugging.session import DebugSession
 from ...client.ports import pods
 from ...client.ports.tunnels import reuse_or_open
-from ...client.registry import all_jobs, find_job, find_jobs
+from ...client.registry import all_jobs, find_job
 from ...errors import OptionError
 from ...options import config, values
 from ...sessions import upkeep
+from ...sweeps import finding
 from .. import top
 from ..debugging.cell_debugger import instructions
 from ..links import hand_over
@@ -39,7 +40,7 @@ def _top(call: Call) -> None:
 def _tensorboard(call: Call) -> None:
     """Serve TensorBoard for one job, or to compare several."""
     names = call.names(call.arguments.jobs)
-    first, *others = find_jobs(names, call.options) or [find_job(None, call.options)]
+    first, *others = finding.find_all(names, call.options) or [find_job(None, call.options)]
     hand_over(first.tensorboard(*others))
 
 

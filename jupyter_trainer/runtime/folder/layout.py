@@ -2,7 +2,9 @@
 
 import json
 import os
+import shutil
 import threading
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -61,6 +63,16 @@ class Layout:
         """Those that exist, by node."""
         nodes = sorted(int(path.stem.partition("-")[2] or 0) for path in self.path.glob("returned*.zip"))
         return {node: self.returned_by(node) for node in nodes}
+
+    def link_from(self, other: "Layout", names: Iterable[str]) -> None:
+        """Give this folder those files of the other, which are never written again."""
+        for name in names:
+            if "/" in name:
+                (self.path / name).parent.mkdir(exist_ok=True)
+            try:
+                os.link(f"{other.path}/{name}", f"{self.path}/{name}")
+            except OSError:  # The disk has no hard links.
+                shutil.copyfile(other.path / name, self.path / name)
 
     @property
     def has_chunks(self) -> bool:

@@ -46,7 +46,7 @@ class Remote:
     has_project: bool = False
     """Whether the working folder is the notebook's own, on a shared disk, so that no file of it travels."""
     lends: bool = False
-    """Whether this worker is a sweep's input server. Stored plans have the field under this name."""
+    """Whether this worker only hands over the files that `--leave` has kept."""
 
 
 @dataclass
@@ -215,6 +215,10 @@ class Plan:
     """Whether the instances are to host other jobs, and run nothing themselves."""
     is_holder: bool = False
     """Whether the instance only keeps the results that other workers have left there."""
+    is_dealer: bool = False
+    """Whether the instance only gives a sweep's trials their turns, and keeps their results."""
+    lane: dict[str, Any] | None = None
+    """For instances that run a sweep's trials: their `id`, and the `host` and `port` of their dealer."""
     session: dict[str, Any] | None = None
     """The fields of `InSession`."""
 

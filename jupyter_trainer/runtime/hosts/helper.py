@@ -157,6 +157,7 @@ _REQUESTS: dict[str, Callable[..., Any]] = {
     "reach": workers.reach,
     "spawn": _spawn,
     "look": workers.look,
+    "room": workers.room,
     "end": workers.end,
     "remove": workers.remove,
     "gpus": gpus.listing,

@@ -10,6 +10,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
+from ...errors import TrainerError
 from ..folder import disk
 from ..folder.layout import Layout
 from ..folder.scratch import Scratch
@@ -87,6 +88,15 @@ def look(job_id: str, node: int) -> dict[str, Any]:
     code = text_of(Layout(root / "run").exit_code)
     facts = {"exists": root.exists(), "has_run": has_run(job_id), "code": int(code) if code else None}
     return {"lives": False, "log": text_of(root / "log"), **facts}
+
+
+def room(shell: list[str], counts_gpus: bool) -> dict[str, int]:
+    """Count the host's `cores` and `free_gpus`, and the user's `workers` that run here."""
+    locks = (lock for lock in folders.BASE.glob("jobs/*/*/lock") if machine.has(lock.parent))
+    free_gpus = 0
+    with suppress(TrainerError):  # It has no driver.
+        free_gpus = sum(not gpu["users"] for gpu in gpus.listing(shell)) if counts_gpus else 0
+    return {"cores": os.cpu_count() or 1, "workers": sum(map(is_locked, locks)), "free_gpus": free_gpus}
 
 
 def has_run(job_id: str) -> bool:

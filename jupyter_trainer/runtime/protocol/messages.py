@@ -185,20 +185,6 @@ class GetCell(Typed, kind="cell"):
 
 
 @dataclass
-class GetAddress(Typed, kind="address"):
-    """Answered with the `host` and `port` at which a sweep's trials find their input server."""
-
-
-@dataclass
-class FetchInputs(Typed, kind="inputs"):
-    """Copy them from a sweep's input server. Answered with `done` and `total` as that goes, then emptily."""
-
-    host: str
-    port: int
-    secret: str
-
-
-@dataclass
 class Source(Typed, kind="source"):
     """Where a node will offer the payload to others. Answered with where it is to fetch that itself."""
 

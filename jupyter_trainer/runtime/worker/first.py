@@ -247,12 +247,16 @@ class FirstWorker:
             entry.held.close()
         if self._plan.is_pool:
             node.leave()
-            if not self._instance.tidy() or job.is_restarting:
+            if not self._tidy() or job.is_restarting:
                 self._close(TERMINATED if job.is_restarting else 0)
         with self._changed:
             self._running = None
             self._note_turn(job.task.plan)
             return self._changed.notify_all()
+
+    def _tidy(self) -> bool:
+        """Get the instance ready for another job. Returns whether it is fit for one."""
+        return self._instance.tidy()
 
     def _is_free(self) -> bool:
         """Tell whether the ranks of all nodes may be given work."""
@@ -325,6 +329,7 @@ class FirstWorker:
         network.bear_silence(channel)
         with self._changed:
             self._members.append(channel)
+            self._changed.notify_all()
             if self._running:
                 self._pass_on(channel, self._running.request, self._running.archive)
         try:

@@ -27,8 +27,6 @@ from .first import FirstWorker
 from .holder_link import DISK_LIMIT, masked, room_in, size_of
 
 _LOOK_S = 2
-_FORGOTTEN_S = 30 * 86400
-"""A sweep's holder cannot tell whether more trials will come, and ends when it has been empty for this long."""
 
 
 class _Copy(Layout):
@@ -48,7 +46,7 @@ class _Receipt:
 
 
 class Holder:
-    """If its plan `is_pool`, it serves the trials of a sweep. Otherwise it ends with its one job."""
+    """It serves one job, pool or session, and ends with that."""
 
     def __init__(self, args: WorkerArgs, layout: Layout, plan: Plan) -> None:
         self._args, self._plan, self._secret = args, plan, layout.secret.read_bytes()
@@ -63,12 +61,7 @@ class Holder:
         """Serve until the holder is empty and no more is to come. Returns the exit code."""
         signal.signal(signal.SIGTERM, lambda *details: os._exit(TERMINATED))
         network.serve(self._args.listen(is_shared=True), self._secret, self._answer)
-        used_at = time.time()
         while self._awaits_more or self._has_results():
-            if self._has_results():
-                used_at = time.time()
-            elif self._plan.is_pool and time.time() - used_at > _FORGOTTEN_S:
-                break
             time.sleep(_LOOK_S)
             self._drop_expired()
         return 0
@@ -105,7 +98,7 @@ class Holder:
             case messages.Locate():
                 channel.send(self._locate(self._copy_of(request.job)).encode())
             case messages.Dismiss():
-                self._awaits_more = self._plan.is_pool
+                self._awaits_more = False
                 channel.send({})
             case _:
                 channel.refuse("A holder does not know that request.")
@@ -129,11 +122,11 @@ class Holder:
                 with self._lock:
                     self._drop(copy.path)
             raise
-        self._awaits_more = self._plan.is_pool
+        self._awaits_more = False
         channel.send({})
 
     def _receive(self, request: messages.Deposit, copy: _Copy, channel: Channel) -> None:
-        """Take all files of a deposit, or raise `OSError`. A chunk that several trials have is stored once."""
+        """Take all files of a deposit, or raise `OSError`. A chunk that several jobs have is stored once."""
         files: sync.Files = channel.receive()[0]["files"]
         if not all(disk.is_inside(copy.path / name, copy.path) for name in (*files, *request.checkpoints)):
             raise ConnectionError("the other side offered a file that is no part of a job")

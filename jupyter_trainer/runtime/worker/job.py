@@ -188,8 +188,6 @@ class Job:
                 self.release()
             case messages.Put():
                 self._receive_payload(request, channel)
-            case messages.FetchInputs():
-                self._fetch_inputs(request, channel)
             case messages.Get():
                 if request.payload:
                     self._await_payload(is_whole=True)
@@ -262,15 +260,6 @@ class Job:
                 transfer.receive(node, self._layout.path, self._cache)
         except OSError as error:
             raise ConnectionError(str(error)) from None  # That node reports it, whatever the cause.
-
-    def _fetch_inputs(self, request: messages.FetchInputs, caller: Channel) -> None:
-        def report(done: int, total: int) -> None:
-            caller.send({"done": done, "total": total})
-
-        # What this fails to bring, the caller's `Put` does.
-        with suppress(OSError), network.dial(request.host, request.port, request.secret.encode()) as server:
-            payload_tree.fetch_from(server.open(), self._layout, self._cache, report)
-        caller.send({})
 
     def _sync(self, request: messages.Sync, channel: Channel) -> None:
         """Wait a moment for news, then send the state and the journal from the caller's offset."""

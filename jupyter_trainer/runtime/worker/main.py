@@ -64,9 +64,17 @@ def _run(args: WorkerArgs) -> int:
 
         return OtherWorker(args, layout, plan).run()
     if plan.is_pool and Remote(**plan.remote or {}).lends:
-        from .input_server import serve_inputs
+        from .left_server import serve_left_files
 
-        return serve_inputs(args, layout, plan)
+        return serve_left_files(args, layout, plan)
+    if plan.is_dealer:
+        from ..sweep.dealer import Dealer
+
+        return Dealer(args, layout, plan).run()
+    if plan.lane:
+        from ..sweep.lane import Lane
+
+        return Lane(args, layout, plan).run()
     if plan.is_holder:
         from .holder import Holder
 

@@ -1,0 +1,220 @@
+"""A *deal*: one dealer, its lanes, and the trials that it has been given. To a backend, each worker is one long job."""
+
+import json
+import shutil
+import time
+from collections.abc import Iterable, Iterator
+from contextlib import suppress
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+from filelock import FileLock
+
+from ... import console
+from ...backends import backend_of, covers, environment
+from ...errors import JobNotFoundError, TrainerError
+from ...jobs import home
+from ...jobs.diagnostics import catching_faults
+from ...jobs.folder import JobFolder
+from ...runtime.folder import disk
+from ...runtime.folder.layout import Entry, load, write_atomically
+from ...runtime.folder.state import State
+from ...runtime.protocol.messages import Typed
+from ...runtime.protocol.wire import Message
+from ...runtime.status import Status
+from ...runtime.sweep import requests
+from .. import connections
+
+_DIALLING_S = 10
+
+
+@dataclass
+class Terms:
+    """`deal.json`."""
+
+    sweep: str
+    """The sweep's name."""
+    group: str
+    """The deals that were made together have this in common, and can take each other's trials."""
+    lanes: int
+    """How many trials may run at a time."""
+    lane_options: dict[str, Any]
+
+
+class Deal(JobFolder):
+    """The dealer's folder. The process that holds its lock is sending it, or watching it."""
+
+    terms_file = Entry("deal.json")
+    trial_list = Entry("trials.txt")
+    """Has a line with the name and id of each trial that was ever given to it."""
+    sent = Entry("sent")
+    """Exists once the dealer has all that it needs, and lanes have been started."""
+    no_dealer = Entry("no-dealer")
+    """Exists if a dealer is of no use on this backend, and says why. Whoever watches then launches each trial."""
+
+    @cached_property
+    def terms(self) -> Terms:
+        return load(self.terms_file, Terms)
+
+    def lanes(self) -> list[JobFolder]:
+        return [JobFolder(path.parent) for path in self.path.glob("lanes/*/job.json")]
+
+    def take(self, trials: list[JobFolder]) -> None:
+        """Make those trials this deal's. Its dealer hears of them from whoever sends or watches it."""
+        with self.trial_list.open("a") as lines:
+            lines.writelines(f"{trial.name} {trial.record.id}\n" for trial in trials)
+        for trial in trials:
+            write_atomically(trial.dealer, self.name.encode())
+            trial.delivered.touch()
+
+    def listed(self, *, last_first: bool = False) -> Iterator[JobFolder]:
+        """Yield the trials that it was given and that have not been deleted."""
+        lines = self.trial_list.read_text().splitlines() if self.trial_list.exists() else []
+        for line in reversed(lines) if last_first else lines:
+            with suppress(TrainerError):  # It has been deleted, or cannot be read.
+                yield home.exactly(*line.split())
+
+    def unfinished(self, *, last_first: bool = False) -> Iterator[JobFolder]:
+        """Yield the trials that are still this deal's, and that still need it."""
+        for trial in self.listed(last_first=last_first):
+            with suppress(JobNotFoundError):  # It has just been deleted.
+                if not (trial.state().status.is_final or trial.verdict.exists()) and self._has(trial):
+                    yield trial
+
+    def _has(self, trial: JobFolder) -> bool:
+        return (deal := deal_of(trial)) is not None and deal.name == self.name
+
+    def ask(self, request: Typed, body: bytes = b"") -> Message:
+        """Send the dealer one request. Raises `OSError` or `TrainerError` if it is out of reach."""
+        if not self.exists:
+            raise ConnectionError("the sweep's instances have been removed")
+        with connections.call(self) as channel:
+            channel.send(request.encode(), body)
+            return channel.receive()[0]
+
+    def note_loss(self, lane: JobFolder, failure: str) -> None:
+        """Keep what the backend has said of a lane's end, for the trial that was running there."""
+        (self.path / f"loss-{lane.record.id}").write_text(failure)
+
+    def loss_of(self, lane_id: str) -> str:
+        return path.read_text() if (path := self.path / f"loss-{lane_id}").exists() else ""
+
+    def is_done(self, but: JobFolder | None = None) -> bool:
+        """Tell whether no trial needs it any more, leaving aside one that is being removed."""
+        return not any(not but or trial.path != but.path for trial in self.unfinished(last_first=True))
+
+    def end_if_done(self, but: JobFolder | None = None) -> bool:
+        """Remove it if it `is_done`, and return that. With `--keep-instances`, it waits for `delete`."""
+        if not self.is_done(but):
+            return False
+        with changing():
+            is_done = self.is_done(but)
+            if is_done and self.exists and not self._is_kept():
+                self.remove_instances()
+                environment.forget(self)
+                shutil.rmtree(self.path, ignore_errors=True)
+        return is_done
+
+    def _is_kept(self) -> bool:
+        if not self.terms.lane_options.get("keep_instances"):
+            return False
+        return any(not trial.deleting.exists() for trial in self.listed())
+
+    def remove_instances(self) -> None:
+        for lane in self.lanes():
+            remove_lane(lane)
+        _remove_worker(self)
+
+
+def remove_lane(lane: JobFolder) -> None:
+    with suppress(JobNotFoundError):  # Another thread was first.
+        _remove_worker(lane)
+    shutil.rmtree(lane.path, ignore_errors=True)
+
+
+def _remove_worker(folder: JobFolder) -> None:
+    connections.close(folder)
+    with catching_faults(folder):
+        backend_of(folder).remove(folder)
+
+
+def changing() -> FileLock:
+    """Held while a deal is stored or removed, and while trials move from one to another."""
+    return FileLock(home.private_folder("dealers") / "changing.lock", is_singleton=True)
+
+
+def deal_of(trial: JobFolder) -> Deal | None:
+    """Find the deal that a trial has been given to, which may since have been removed."""
+    try:
+        return Deal(home.home() / "dealers" / trial.dealer.read_text())
+    except FileNotFoundError:
+        return None
+
+
+def all_deals() -> list[Deal]:
+    return [Deal(path.parent) for path in (home.home() / "dealers").glob("*/job.json")]
+
+
+def withdraw(trials: Iterable[JobFolder], status: Status, reason: str) -> None:
+    """End those of the trials that have not begun, so that they never do. Raises if their dealer cannot be told."""
+    by_deal: dict[str, list[JobFolder]] = {}
+    for trial in trials:
+        if trial.queued.exists() and not trial.state().status.is_final and (deal := deal_of(trial)):
+            by_deal.setdefault(deal.name, []).append(trial)
+    for waiting in by_deal.values():
+        deal = deal_of(waiting[0])
+        begun = _drop_waiting(deal, waiting) if deal else []
+        for trial in waiting:
+            if trial.record.id in begun:
+                trial.queued.unlink(missing_ok=True)
+            else:
+                end_unbegun(trial, status, reason)
+        if deal:
+            deal.end_if_done()
+
+
+def _drop_waiting(deal: Deal, trials: list[JobFolder]) -> list[str]:
+    """Returns the ids of those that have begun."""
+    deadline = time.monotonic() + _DIALLING_S
+    while deal.sent.exists() and not deal.no_dealer.exists():
+        try:
+            return list(deal.ask(requests.DropTrials([each.record.id for each in trials], only_waiting=True))["begun"])
+        except (OSError, TrainerError) as error:
+            if time.monotonic() > deadline:
+                raise TrainerError(
+                    f"The instances of sweep {deal.terms.sweep} cannot be reached, so it may still run: {error}"
+                ) from None
+        time.sleep(0.2)
+    return []
+
+
+def end_unbegun(trial: JobFolder, status: Status, reason: str) -> None:
+    """Write the final state of a trial that no worker has, or will get."""
+    with suppress(JobNotFoundError):  # It has just been deleted.
+        if not trial.state().status.is_final:
+            disk.save_state(trial.status, State(status, reason, ended=time.time()))
+
+
+def remove_finished(backend: str | None) -> None:
+    """Remove the deals of that backend, or of all, whose trials have ended with nobody watching."""
+    for deal in all_deals():
+        try:
+            if covers(backend, deal.spec.backend) and not deal.is_locked():
+                deal.end_if_done()
+        except JobNotFoundError:
+            continue
+        except (OSError, TrainerError) as error:
+            console.warn(f"The instances of sweep {deal.terms.sweep} stay. {error}")
+
+
+def trials_request(trials: list[JobFolder], *, is_remote: bool) -> requests.AddTrials:
+    """Describe trials to a dealer. It makes a remote one's plan from the first's, and the fields that differ."""
+
+    def describe(trial: JobFolder) -> dict[str, Any]:
+        if not is_remote:
+            return {"id": trial.record.id, "folder": str(trial.path)}
+        plan = json.loads(trial.plan.read_bytes())
+        return {"id": trial.record.id, "plan": {key: plan[key] for key in ("name", "trial", "folder_in_notebook")}}
+
+    return requests.AddTrials(list(map(describe, trials)))
