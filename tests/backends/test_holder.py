@@ -158,14 +158,13 @@ def test_warm_job_moves_too_and_the_next_gets_new_pods(new_kernel, namespace, tr
 
 
 @thorough
-def test_trials_share_a_holder_and_take_turns_on_a_gpu_with_no_kernel(new_kernel, namespace, train):
+def test_trials_take_turns_on_a_gpu_with_no_kernel_and_then_free_it(new_kernel, namespace, train):
     set_quota(namespace, f"requests.{GPU}=1")
     first = new_kernel()
     first.run(f"{train} --name tried --sweep x=[1,2] --background\nimport time; time.sleep(3); y = 10 * x")
-    eventually(lambda: len(listed(namespace, "secrets", "jupyter-trainer/id")) == 2)
     first.kill()
     await_free_gpus(namespace, pods=2)
-    assert len(listed(namespace, "pods", HOLDER)) == 1
+    assert not listed(namespace, "pods", HOLDER)
     second = new_kernel()
     for number in (1, 2):
         second.run(f"%train attach tried-t{number}")

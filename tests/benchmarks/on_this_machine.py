@@ -92,6 +92,25 @@ def again(bench):
             bench.in_turn(bench.row(name, "submitit", target), back_to_back, theirs, 3 * bench.rounds)
 
 
+def sweep(bench):
+    sixty = bench.row("60 trivial trials, two at a time", "submitit", 0.05)
+    each = bench.row("Each of 1,000 such trials", "each of 60", 1, "ms")
+    in_pairs = "with ThreadPoolExecutor(2) as two: ys = list(two.map(lambda n: submit(lambda: 2 * n), range(60)))"
+
+    def trials_s(count):
+        cell = f"%%train --as sweep --sweep n=range({count}) --max-parallel 2\ny = 2 * n"
+        return cell_s(kernel, cell, f"[row['y'] for row in sweep.table()] == list(range(0, {2 * count}, 2))")
+
+    pool = "from concurrent.futures import ThreadPoolExecutor"
+    with bench.kernel(LOAD) as kernel, bench.kernel(SUBMITIT, pool) as peer:
+        trials_s(2)
+        for _ in range(bench.rounds):
+            sixty.theirs.append(cell_s(peer, in_pairs, "ys == list(range(0, 120, 2))"))
+            sixty.ours.append(trials_s(60))
+        each.theirs = [1000 * took / 60 for took in sixty.ours]
+        each.ours.append(trials_s(1000))
+
+
 def _arrays(megabytes):
     """Cells that make the input, run a job on it, and check its result."""
     make = (

@@ -26,7 +26,7 @@ from tests.support.backends import IMAGE, remove_package_volumes, why_absent
 WORKLOADS = {
     each.__name__: each
     for each in (
-        *(here.first, here.again, here.data, here.scaling, here.logs, here.training, here.listing),
+        *(here.first, here.again, here.sweep, here.data, here.scaling, here.logs, here.training, here.listing),
         *(elsewhere.docker, elsewhere.kubernetes, elsewhere.transfer, elsewhere.far_cluster, elsewhere.narrow_link),
         elsewhere.tenfold_transfer,
         *(on_hosts.ssh_host, on_hosts.bare_host, on_hosts.slurm),

@@ -51,6 +51,14 @@ def machine(new_kernel, folder):
     return kernel
 
 
+def test_trials_take_turns_on_the_free_gpus_and_leave_them_free(machine):
+    machine.run(
+        "%%train --as sweep --sweep n=range(5) --gpus 1 --max-parallel 5" + SHOW + "; import time; time.sleep(0.3)"
+    )
+    assert set(machine.value("[job.logs()[0] for job in sweep.jobs]")) == {"0", "2", "3"}
+    assert machine.run("%%train --gpus 3" + SHOW).stdout == "0,2,3\n"
+
+
 def test_free_gpus_are_picked_and_held(machine):
     assert sorted(machine.run("%%train --nodes 2 --gpus 1" + SHOW).stdout.splitlines()) == ["[rank 0] 2", "[rank 1] 3"]
     assert machine.run("%%train --gpus 3 --nproc gpu" + SHOW).stdout.count("] 0,2,3\n") == 3

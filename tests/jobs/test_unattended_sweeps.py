@@ -8,7 +8,7 @@ import time
 import psutil
 import pytest
 
-from tests.support.backends import leftovers, objects
+from tests.support.backends import kubectl, leftovers, objects
 from tests.support.kernel import eventually
 
 SLEEP = "import time; print('up'); time.sleep(600)"
@@ -158,3 +158,52 @@ def test_sweep_whose_instances_cannot_reach_each_other_says_that_it_needs_a_kern
         kernel.run("patch.stop(); closed.close()")
     assert "goes on only while a kernel or Jupyter's server is running" in cell.warnings
     assert kernel.value("[row['y'] for row in sweep.table()]") == [0, 2, 4]
+
+
+@pytest.mark.backends("kubernetes")
+@pytest.mark.thorough
+def test_results_wait_on_a_claim_when_all_pods_have_ended(new_kernel, backend, home):
+    kernel = new_kernel()
+    kernel.run(
+        "%%train --name kept --background --storage training-data --sweep n=range(3) --max-parallel 1\ny = 2 * n"
+    )
+    kernel.kill()
+    made = [*workers(home), *lanes(home)]
+    eventually(lambda: all(has_left(backend, label, home) for label in made), 120)
+    kernel = new_kernel()
+    kernel.run("%train attach kept --as sweep")
+    assert kernel.value("[row['y'] for row in sweep.table()]") == [0, 2, 4]
+    eventually(lambda: not any(leftovers(backend, label) for label in made))
+
+
+@pytest.mark.backends("kubernetes")
+@pytest.mark.thorough
+def test_cluster_replaces_a_lost_lane_with_no_kernel(new_kernel, backend, home):
+    kernel = new_kernel()
+    kernel.run(f"%%train --name hit --background --sweep n=range(2) --max-parallel 1\nif not n:\n    {SLEEP}")
+    eventually(lambda: kernel.run("%train logs hit-t1").stdout == "up\n")
+    kernel.kill()
+    kubectl("delete", "pods", "--selector", *lanes(home))
+    eventually(lambda: has_left(backend, *lanes(home), home), 120)
+    kernel = new_kernel()
+    kernel.run("%train attach hit --as sweep")
+    assert kernel.value("[job.status for job in sweep.jobs]") == ["Failed", "Complete"]
+
+
+@pytest.mark.backends("kubernetes")
+@pytest.mark.parametrize("kind", ["trainjob", "pytorchjob", "tfjob"])
+@pytest.mark.thorough
+def test_lanes_are_of_the_kind_that_was_asked_for(kernel, crds, kind):
+    with crds:
+        cell = kernel.run(f"%%train --as sweep --kind {kind} --sweep n=range(3) --max-parallel 1\ny = 2 * n")
+    assert (cell.warnings, kernel.value("[row['y'] for row in sweep.table()]")) == ("", [0, 2, 4])
+
+
+@pytest.mark.backends("docker")
+@pytest.mark.thorough
+def test_kept_instances_go_with_the_sweep(kernel, backend, home):
+    kernel.run("%%train --name kept --keep-instances --sweep n=range(2) --max-parallel 1\nn")
+    made = [*workers(home), *lanes(home)]
+    assert [len(leftovers(backend, label)) for label in made] == [1, 1]
+    kernel.run("%train delete kept")
+    assert not any(leftovers(backend, label) for label in made)
