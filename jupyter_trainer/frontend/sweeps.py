@@ -11,7 +11,7 @@ from ..runtime.status import Status
 from ..sweeps.sweep import Sweep, mode_for
 from .comparisons import Board, text_of
 
-_FIRST_REFRESH_S, _REFRESH_S = 0.1, 0.5
+_FIRST_REFRESH_S, _REFRESH_S = 0.1, 1
 _REST = 10
 """How many times as long as a refresh has taken the next one waits, so that the trials have the machine."""
 

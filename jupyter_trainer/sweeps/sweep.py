@@ -63,7 +63,8 @@ class Sweep:
     def wait(self, timeout: float | None = None) -> None:
         """Wait for all trials to end, in whatever way. Raises `TimeoutError` after `timeout` seconds."""
         deadline = time.monotonic() + (math.inf if timeout is None else timeout)
-        for job in self.jobs:
+        # Once the last has ended, few others need more than one look.
+        for job in reversed(self.jobs):
             try:
                 job.wait(None if timeout is None else max(0, deadline - time.monotonic()))
             except JobNotFoundError:

@@ -36,7 +36,7 @@ def main() -> NoReturn:
                 worker.send({"shadow": str(preloading.find_shadow(request["sys_path"]) or "")})
                 os.chdir(own_folder)  # The job's may be removed with it, and later imports ask where they are.
             else:
-                worker.send({"pid": _fork(line, socket.recv_fds(line, 1, 1)[1][0])})
+                worker.send({"pid": _fork(line, socket.recv_fds(line, 1, 1)[1][0], request["has_time"])})
     os._exit(0)
 
 
@@ -54,7 +54,7 @@ def _load(preloader: preloading.Preloader, names: list[str]) -> Message:
     return {"is_fit": is_fit, "has_grown": True}
 
 
-def _fork(line: socket.socket, ranks_line: int) -> int:
+def _fork(line: socket.socket, ranks_line: int, has_time: bool) -> int:
     """Fork twice, so that the worker adopts the rank and can wait for it. Returns the rank's id."""
     reader, writer = os.pipe()
     if not (middle := os.fork()):
@@ -65,7 +65,7 @@ def _fork(line: socket.socket, ranks_line: int) -> int:
                 os._exit(0)
             for descriptor in (reader, writer, line.detach()):
                 os.close(descriptor)
-            _become_rank(socket.socket(fileno=ranks_line))
+            _become_rank(socket.socket(fileno=ranks_line), has_time)
         except SystemExit as leaving:  # Only a child that the cell has forked gets this far.
             os._exit(leaving.code if isinstance(leaving.code, int) else int(leaving.code is not None))
         except BaseException:
@@ -89,9 +89,10 @@ def _copy_shared_pages() -> None:
             advise(ctypes.c_void_p(start), ctypes.c_size_t(end - start), _MADV_POPULATE_WRITE)
 
 
-def _become_rank(line: socket.socket) -> NoReturn:
+def _become_rank(line: socket.socket, has_time: bool) -> NoReturn:
     preloading.reseed()
-    _copy_shared_pages()
+    if has_time:
+        _copy_shared_pages()
     _, pipes, _, _ = socket.recv_fds(line, 1, 2)
     if not pipes:
         os._exit(0)

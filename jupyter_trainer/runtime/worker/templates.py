@@ -98,13 +98,14 @@ class _Template:
         self._channel.send({"sys_path": sys_path, "folder": os.getcwd()})
         return str(self._channel.receive()[0]["shadow"])
 
-    def fork_spares(self, count: int) -> None:
+    def fork_spares(self, count: int, *, has_time: bool = False) -> None:
+        """Fork ranks until there are that many. If they have time before their job, they get ready for it."""
         if len(self._spares) > count or any(spare.has_died for spare in self._spares):
             self.dismiss_spares()
         while len(self._spares) < count:
             ours, theirs = socket.socketpair()
             with theirs:
-                self._channel.send({"forks": True})
+                self._channel.send({"has_time": has_time})
                 socket.send_fds(self._line, [b"."], [theirs.fileno()])
             self._spares.append(ForkedRank(self._channel.receive()[0]["pid"], ours))
 
@@ -138,7 +139,7 @@ class Templates:
         """The latest comes last."""
         self._unfit_until: dict[Hashable, float] = {}
         self._loading: Hashable | None = None
-        self._count = 0
+        self._count, self._is_trial = 0, False
 
     @property
     def pids(self) -> set[int]:
@@ -176,7 +177,7 @@ class Templates:
                 return [], unfit
             if shadow := template.find_shadow(plan.sys_path):
                 return [], f"{shadow} has the name of one of their modules"
-            self._count = plan.nproc
+            self._count, self._is_trial = plan.nproc, bool(plan.trial)
             return template.take(plan.nproc), ""
         except OSError:
             self._drop(key)
@@ -196,7 +197,7 @@ class Templates:
             self._loading = None
         for key in list(self._templates)[-1:]:
             try:
-                self._templates[key].fork_spares(self._count)
+                self._templates[key].fork_spares(self._count, has_time=not self._is_trial)
             except OSError:
                 self._drop(key)
 
