@@ -63,6 +63,9 @@ class Sweep:
     def wait(self, timeout: float | None = None) -> None:
         """Wait for all trials to end, in whatever way. Raises `TimeoutError` after `timeout` seconds."""
         deadline = time.monotonic() + (math.inf if timeout is None else timeout)
+        for job in self._existing():
+            if not job.folder.dealer.exists():  # It has no watcher to see to its supervisor.
+                job.state()
         # Once the last has ended, few others need more than one look.
         for job in reversed(self.jobs):
             try:

@@ -68,8 +68,7 @@ def current(folder: JobFolder) -> tuple[Phase, State]:
 
 def watch(deal: Deal, lock: BaseFileLock | None = None) -> None:
     """See to it that a sweep's deal is watched. Whoever has sent it passes its `lock` on."""
-    with interrupts.held():
-        watcher.watch(deal, watcher.Supervising(current, launch_alone, request_end), lock)
+    watcher.watch(deal, watcher.Supervising(current, launch_alone, request_end), lock)
 
 
 def launch_alone(trial: JobFolder, variables: dict[str, str]) -> None:

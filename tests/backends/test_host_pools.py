@@ -66,6 +66,18 @@ def test_trials_of_a_lost_host_move_once_a_kernel_is_watching(new_kernel, boxes,
     assert kernel.value("[[row['n'], row['where']] for row in sweep.table()]") == [[n, "two"] for n in range(4)]
 
 
+@with_machines
+@pytest.mark.thorough
+def test_trials_move_from_a_host_whose_gpus_have_been_taken(new_kernel, boxes):
+    kernel = new_kernel()
+    cell = f"{WHERE}\nif where == 'two':\n    print(os.getppid()); time.sleep(600)"
+    kernel.run(f"%%train --as sweep --background --gpus 1 --sweep n=range(3) --max-parallel 1\n{cell}")
+    (lane,) = eventually(lambda: kernel.value("sweep.jobs[0].logs()"))
+    (boxes["two"].folder / "bin/nvidia-smi").write_text("#!/bin/sh\nexit 1")
+    subprocess.run(boxes["two"].ssh("box", f"kill -9 {int(lane)}"), check=True)
+    assert kernel.value("sweep.wait() or [row.get('where') for row in sweep.table()]") == [None, "one", "one"]
+
+
 @pytest.mark.backends("ssh")
 @pytest.mark.thorough
 @pytest.mark.skipif(len(BOXES) < 2, reason="needs two hosts")

@@ -93,20 +93,24 @@ def again(bench):
 
 
 def sweep(bench):
-    sixty = bench.row("60 trivial trials, two at a time", "submitit", 0.05)
+    work = "60 trivial trials, two at a time"
+    sixty, polled = bench.row(work, "submitit", 0.05), bench.row(work, "submitit, asked every 5 ms")
     each = bench.row("Each of 1,000 such trials", "each of 60", 1, "ms")
-    in_pairs = "with ThreadPoolExecutor(2) as two: ys = list(two.map(lambda n: submit(lambda: 2 * n), range(60)))"
 
     def trials_s(count):
         cell = f"%%train --as sweep --sweep n=range({count}) --max-parallel 2\ny = 2 * n"
         return cell_s(kernel, cell, f"[row['y'] for row in sweep.table()] == list(range(0, {2 * count}, 2))")
 
+    def in_pairs_s(call):
+        cell = f"with ThreadPoolExecutor(2) as two: ys = list(two.map(lambda n: {call}, range(60)))"
+        return cell_s(peer, cell, "ys == list(range(0, 120, 2))")
+
     pool = "from concurrent.futures import ThreadPoolExecutor"
     with bench.kernel(LOAD) as kernel, bench.kernel(SUBMITIT, pool) as peer:
         trials_s(2)
-        for _ in range(bench.rounds):
-            sixty.theirs.append(cell_s(peer, in_pairs, "ys == list(range(0, 120, 2))"))
-            sixty.ours.append(trials_s(60))
+        sixty.ours = polled.ours = [trials_s(60) for _ in range(bench.rounds)]
+        sixty.theirs.append(in_pairs_s("submitit.LocalExecutor('submitit').submit(lambda: 2 * n).result()"))
+        polled.theirs.append(in_pairs_s("submit(lambda: 2 * n)"))
         each.theirs = [1000 * took / 60 for took in sixty.ours]
         each.ours.append(trials_s(1000))
 

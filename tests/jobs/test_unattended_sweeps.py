@@ -8,6 +8,7 @@ import time
 import psutil
 import pytest
 
+from jupyter_trainer.runtime.processes import free_port
 from tests.support.backends import kubectl, leftovers, objects
 from tests.support.kernel import eventually
 
@@ -207,3 +208,24 @@ def test_kept_instances_go_with_the_sweep(kernel, backend, home):
     assert [len(leftovers(backend, label)) for label in made] == [1, 1]
     kernel.run("%train delete kept")
     assert not any(leftovers(backend, label) for label in made)
+
+
+@pytest.mark.backends("folders")
+@pytest.mark.thorough
+def test_lane_that_is_told_to_end_costs_one_retry_and_keeps_the_log(kernel):
+    cell = f"print('attempt', flush=True){DIES_ONCE.replace('time.sleep(4)', 'pass').replace(', 9)', ', 15)')}"
+    kernel.run(f"%%train --as sweep --sweep n=[0] --retries 1\n{cell}")
+    assert kernel.value("[sweep.table()[0]['resumed'], sweep.jobs[0].logs().count('attempt')]") == [True, 2]
+
+
+@pytest.mark.backends("folders")
+@pytest.mark.slow
+def test_running_trial_is_reached_through_its_dealer(kernel, folder):
+    serve = "import http.server as h; open('page', 'w').write('hi'); print('up')\n"
+    serve += "h.HTTPServer(('127.0.0.1', port), h.SimpleHTTPRequestHandler).serve_forever()"
+    kernel.run(f"%%train --as sweep --background --sweep port=[{free_port()}]\n{serve}")
+    eventually(lambda: kernel.value("sweep.jobs[0].logs()") == ["up"])
+    kernel.run("from urllib.request import urlopen; tunnel = sweep.jobs[0].forward(sweep.table()[0]['port'])")
+    assert kernel.value("urlopen(f'http://127.0.0.1:{tunnel.local_port}/page').read().decode()") == "hi"
+    kernel.run("sweep.jobs[0].pull(files=['page']); sweep.delete()")
+    assert ((folder / "page").read_text(), kernel.command("list")) == ("hi", [])

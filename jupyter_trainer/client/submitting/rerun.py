@@ -17,11 +17,12 @@ from ...options.spec import OPTIONS, JobSpec, all_options, checked_options, name
 from ...runtime.folder.layout import load
 from ...runtime.folder.members import Archive
 from ...runtime.folder.plan import Plan
+from ...workers import releases
 from ...workers.choice import backend_for
 from . import planning
 from .starter import Starter
 
-SETTLED = (names_in("Files", "Variables") - {"storage"}) | {"sweep", "requirements", "background", "dry_run"}
+SETTLED = names_in("Files", "Variables") | {"sweep", "requirements", "background", "dry_run"}
 """The options that a rerun cannot be given, as they have decided what was stored."""
 _OF_ONE_RUN = ("bind_as", "tensorboard", "debug", "debug_on_error", "sweep")
 
@@ -52,6 +53,9 @@ class Rerun(Starter):
         self.plan = replace(load(earlier.plan, Plan), **planning.fields_for(self.backend), may_ask=False)
         self.plan.requirements += "".join(f"{package}\n" for package in given.get("packages", ()))
         self.plan.asks_for_gpus = bool(self.spec.gpus)
+        self.plan.wants_gpu_builds = self.spec.gpus != 0 and not self.spec.no_gpu_check
+        if not self.spec.gpus:
+            self.plan.idle_gpu_advice = ""
         if self.spec.debug or self.spec.debug_on_error:
             self.plan.preload = []
 
@@ -80,6 +84,8 @@ def _require_inputs(job: JobFolder) -> None:
         why = "it came from a file, which does not have all that it was sent"
     elif record.is_adopted:
         why = "another machine has sent it, and has its inputs"
+    elif not releases.is_ours(job):
+        why = "another release of jupyter-trainer has stored it"
     elif job.storing.exists():
         why = "its inputs were not all stored"
     elif not os.path.isdir(record.folder):

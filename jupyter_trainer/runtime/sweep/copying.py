@@ -14,7 +14,6 @@ def send(channel: Channel, trial: Layout) -> None:
     channel.send({"has_checkpoints": trial.checkpoints.exists()}, state)
     if trial.checkpoints.exists():
         checkpoints.send(channel, trial.checkpoints)
-    channel.receive()
 
 
 def receive(channel: Channel, trial: Layout, cache: Cache) -> None:
@@ -30,4 +29,3 @@ def receive(channel: Channel, trial: Layout, cache: Cache) -> None:
     if state:
         write_atomically(trial.status, state)
     trial.delivered.touch()
-    channel.send({})

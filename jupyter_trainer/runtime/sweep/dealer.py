@@ -29,6 +29,8 @@ from .trials import Trial, Trials
 _LOOK_S, _KILL_S = 1, 15
 _LAST_CALL_S = 10
 """How long a dealer whose results are safe on its disk waits for another caller."""
+_SENDER_S = 600
+"""How long a lane keeps its GPUs for a sweep whose sender has fallen silent."""
 _NO_ROOM = "The disk on which its sweep's results wait is full. Bring back less, as with --out, or make room there."
 
 
@@ -71,8 +73,11 @@ class Dealer:
             while True:
                 self._serve(*channel.receive(), channel)
         finally:
-            self._busy_at = time.monotonic()
+            self._note_caller()
             self._callers.discard(channel)
+
+    def _note_caller(self) -> None:
+        self._busy_at = time.monotonic()
 
     def _serve(self, message: Message, body: bytes, channel: Channel) -> None:
         match request := messages.decode(message):
@@ -81,7 +86,7 @@ class Dealer:
                 host = socket.gethostbyname(socket.gethostname()) if is_shared else network.LOOPBACK
                 channel.send(requests.Address(host, self._listener.getsockname()[1]).encode())
             case messages.Put():
-                transfer.receive(channel, self._layout.path, self._cache)
+                transfer.receive(channel, self._layout.path, self._cache, lambda *_: self._note_caller())
                 self._cache.trim(self._plan.store_bytes)
             case requests.AddTrials():
                 with self._changed:
@@ -92,8 +97,8 @@ class Dealer:
                 channel.send({"begun": self._drop(request)})
             case requests.FindTrial():
                 with self._changed:
-                    trial = self._trials.running.get(request.id) or self._trials.ended.get(request.id)
-                channel.send({"has_begun": bool(trial), "lane": trial and trial.lane})
+                    is_running, ended = request.id in self._trials.running, self._trials.ended.get(request.id)
+                channel.send({"has_begun": is_running or bool(ended), "last_lane": ended.lane if ended else ""})
             case requests.GetProgress():
                 channel.send(self._progress(request).encode())
             case messages.Enter():
@@ -126,7 +131,7 @@ class Dealer:
                 if not trial.folder:
                     copying.send(channel, self._trials.lay_out(trial))
                 channel.receive()
-                self._settle(trial, is_handed_in=True)
+                self._settle(trial)
             channel.send({})
         finally:
             with self._changed:
@@ -138,15 +143,15 @@ class Dealer:
 
     def _next_for(self, lane: str) -> Trial | None:
         with self._changed:
-            self._changed.wait_for(lambda: self._trials.known)
+            while not self._trials.known and time.monotonic() - self._busy_at < _SENDER_S:
+                self._changed.wait(_LOOK_S)
             trial = self._trials.take(lane)
             self._note_change()
             return trial
 
     def _settle(self, trial: Trial, *, is_handed_in: bool = False, problem: str = "") -> None:
         with self._changed:
-            if trial.id not in self._trials.ended:
-                self._trials.settle(trial, is_handed_in=is_handed_in, problem=problem)
+            self._trials.settle(trial, is_handed_in=is_handed_in, problem=problem)
             self._note_change()
 
     def _take_back(self, request: requests.HandIn, channel: Channel) -> None:
@@ -164,6 +169,9 @@ class Dealer:
                 disk.remove_tree(layout.path)
                 self._settle(trial, problem=_NO_ROOM)
             raise
+        self._settle(trial, is_handed_in=True)
+        self._cache.trim(self._plan.store_bytes)
+        channel.send({})
 
     def _keep_port(self, lane: str, channel: Channel) -> None:
         ours, theirs = socket.socketpair()

@@ -110,8 +110,13 @@ class Lane(FirstWorker):
             if only_checkpoints and job.is_over:
                 return
             channel.send(requests.HandIn(layout.path.name, only_checkpoints).encode())
-            if channel.receive()[0]["is_wanted"]:
-                checkpoints.send(channel, layout.checkpoints) if only_checkpoints else copying.send(channel, layout)
+            if not channel.receive()[0]["is_wanted"]:
+                return
+            if only_checkpoints:
+                checkpoints.send(channel, layout.checkpoints)
+            else:
+                copying.send(channel, layout)
+                channel.receive()
 
     def _hold(self, entry: Entry) -> None:
         """Leave the trial with the dealer, where any caller that is following it will look next."""

@@ -40,7 +40,7 @@ class DropTrials(Typed, kind="drop trials"):
 
 @dataclass
 class FindTrial(Typed, kind="find trial"):
-    """Answered with whether it `has_begun`, and with the `lane` that has it or has lost it."""
+    """Answered with whether it `has_begun`, and once it has ended with its `last_lane`."""
 
     id: str
 

@@ -78,7 +78,7 @@ class Trials:
 
     def take(self, lane: str) -> Trial | None:
         """Give that lane the next trial, if one waits."""
-        for trial in iter(lambda: next(iter(self.waiting.values()), None), None):
+        while trial := next(iter(self.waiting.values()), None):
             if not _has_been_deleted(trial):
                 self._record(does="begin", id=trial.id, lane=lane)
                 return self.running[trial.id]
@@ -97,8 +97,9 @@ class Trials:
 
     def settle(self, trial: Trial, *, is_handed_in: bool = False, problem: str = "") -> None:
         """Decide on a trial that its lane is done with, or has lost: it has ended, or waits for another attempt."""
-        if trial.id not in self.running:
-            return self.drop(trial)
+        if self.running.get(trial.id) is not trial:  # That has been done, or it has been dropped.
+            is_kept = any(trial.id in each for each in (self.waiting, self.running, self.ended))
+            return None if is_kept else self.drop(trial)
         layout, goes_on = self.layout_of(trial), False
         with suppress(OSError):  # It has been deleted, or the disk is full.
             state = load_if_there(layout.status, State) or State()

@@ -34,7 +34,7 @@ class TrialBackend(ReusingBackend):
         found = deal.ask(requests.FindTrial(folder.record.id)) if deal.sent.exists() else {}
         if not found.get("has_begun"):
             return Observation(is_queued=True, waiting=WAITING)
-        return Observation(is_up=True, gpus=self.spec.total_gpus, failure=deal.loss_of(found["lane"]))
+        return Observation(is_up=True, gpus=self.spec.total_gpus, failure=deal.loss_of(found["last_lane"]))
 
     def remove(self, folder: JobFolder) -> None:
         if not ((deal := deal_of(folder)) and deal.exists):

@@ -4,9 +4,10 @@ import json
 import shutil
 import time
 from collections.abc import Iterable, Iterator
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from dataclasses import dataclass
 from functools import cached_property
+from pathlib import Path
 from typing import Any
 
 from filelock import FileLock
@@ -50,6 +51,8 @@ class Deal(JobFolder):
     """Has a line with the name and id of each trial that was ever given to it."""
     sent = Entry("sent")
     """Exists once the dealer has all that it needs, and lanes have been started."""
+    closed = Entry("closed")
+    """Exists once it is being removed, so that it is given no more trials."""
     no_dealer = Entry("no-dealer")
     """Exists if a dealer is of no use on this backend, and says why. Whoever watches then launches each trial."""
 
@@ -109,12 +112,17 @@ class Deal(JobFolder):
         if not self.is_done(but):
             return False
         with changing():
-            is_done = self.is_done(but)
-            if is_done and self.exists and not self._is_kept():
+            if not (self.exists and self.is_done(but)) or self._is_kept():
+                return self.is_done(but)
+            self.closed.touch()
+        # Its watcher and its last trial's supervisor may both get here.
+        with FileLock(removing := self.path.with_suffix(".removing")):
+            if self.exists:
                 self.remove_instances()
                 environment.forget(self)
                 shutil.rmtree(self.path, ignore_errors=True)
-        return is_done
+            removing.unlink(missing_ok=True)
+        return True
 
     def _is_kept(self) -> bool:
         if not self.terms.lane_options.get("keep_instances"):
@@ -122,9 +130,11 @@ class Deal(JobFolder):
         return any(not trial.deleting.exists() for trial in self.listed())
 
     def remove_instances(self) -> None:
-        for lane in self.lanes():
-            remove_lane(lane)
-        _remove_worker(self)
+        """Try to remove each of them, even if another cannot be."""
+        with ExitStack() as removals:
+            removals.callback(_remove_worker, self)
+            for lane in self.lanes():
+                removals.callback(remove_lane, lane)
 
 
 def remove_lane(lane: JobFolder) -> None:
@@ -140,7 +150,7 @@ def _remove_worker(folder: JobFolder) -> None:
 
 
 def changing() -> FileLock:
-    """Held while a deal is stored or removed, and while trials move from one to another."""
+    """Held while a deal is stored or closed, and while trials move from one to another."""
     return FileLock(home.private_folder("dealers") / "changing.lock", is_singleton=True)
 
 
@@ -158,35 +168,32 @@ def all_deals() -> list[Deal]:
 
 def withdraw(trials: Iterable[JobFolder], status: Status, reason: str) -> None:
     """End those of the trials that have not begun, so that they never do. Raises if their dealer cannot be told."""
-    by_deal: dict[str, list[JobFolder]] = {}
+    by_deal: dict[Path, list[JobFolder]] = {}
     for trial in trials:
         if trial.queued.exists() and not trial.state().status.is_final and (deal := deal_of(trial)):
-            by_deal.setdefault(deal.name, []).append(trial)
-    for waiting in by_deal.values():
-        deal = deal_of(waiting[0])
-        begun = _drop_waiting(deal, waiting) if deal else []
-        for trial in waiting:
-            if trial.record.id in begun:
-                trial.queued.unlink(missing_ok=True)
-            else:
-                end_unbegun(trial, status, reason)
-        if deal:
-            deal.end_if_done()
+            by_deal.setdefault(deal.path, []).append(trial)
+    for path, queued in by_deal.items():
+        for trial in drop_waiting(Deal(path), queued):
+            end_unbegun(trial, status, reason)
+        for trial in queued:
+            trial.queued.unlink(missing_ok=True)
+        Deal(path).end_if_done()
 
 
-def _drop_waiting(deal: Deal, trials: list[JobFolder]) -> list[str]:
-    """Returns the ids of those that have begun."""
+def drop_waiting(deal: Deal, trials: list[JobFolder]) -> list[JobFolder]:
+    """Have the dealer forget those of the trials that wait, and return them."""
     deadline = time.monotonic() + _DIALLING_S
     while deal.sent.exists() and not deal.no_dealer.exists():
         try:
-            return list(deal.ask(requests.DropTrials([each.record.id for each in trials], only_waiting=True))["begun"])
+            begun = deal.ask(requests.DropTrials([each.record.id for each in trials], only_waiting=True))["begun"]
+            return [trial for trial in trials if trial.record.id not in begun]
         except (OSError, TrainerError) as error:
             if time.monotonic() > deadline:
                 raise TrainerError(
                     f"The instances of sweep {deal.terms.sweep} cannot be reached, so it may still run: {error}"
                 ) from None
         time.sleep(0.2)
-    return []
+    return trials
 
 
 def end_unbegun(trial: JobFolder, status: Status, reason: str) -> None:
@@ -198,6 +205,11 @@ def end_unbegun(trial: JobFolder, status: Status, reason: str) -> None:
 
 def remove_finished(backend: str | None) -> None:
     """Remove the deals of that backend, or of all, whose trials have ended with nobody watching."""
+    if (top := home.home() / "dealers").exists():
+        with changing():
+            for path in top.glob("*/"):
+                if not Deal(path).exists:  # It was never stored whole, or a late look has made its folder again.
+                    shutil.rmtree(path, ignore_errors=True)
     for deal in all_deals():
         try:
             if covers(backend, deal.spec.backend) and not deal.is_locked():

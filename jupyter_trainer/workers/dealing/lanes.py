@@ -1,6 +1,7 @@
 """Keeps a watched deal's lanes in order: removes those that have ended, and starts others while trials wait."""
 
 import time
+from contextlib import suppress
 
 from ...backends import Observation, backend_of, environment
 from ...errors import TrainerError
@@ -17,6 +18,7 @@ class Lanes:
     def __init__(self, deal: Deal) -> None:
         self._deal = deal
         self._served_at, self._looked_at, self._may_start_at = time.monotonic(), 0.0, 0.0
+        self._stranded_at: float | None = None
         self._failure = ""
         """Why a lane could not start, so that no other will."""
         self.why_none = ""
@@ -26,11 +28,11 @@ class Lanes:
         """Act on the dealer's news. Returns why the trials that wait can never run, if so."""
         now = time.monotonic()
         if progress.lanes or not progress.waiting:
-            self._served_at, self.why_none = now, ""
+            self._served_at, self._stranded_at, self.why_none = now, None, ""
         if now - self._looked_at < _LOOK_S:
             return ""
         self._looked_at = now
-        kept = [lane for lane in self._deal.lanes() if lane.record.id in progress.lanes or self._keeps(lane, progress)]
+        kept = [lane for lane in self._deal.lanes() if self._counts(lane, progress)]
         if not progress.waiting:
             return ""
         if len(kept) < min(self._deal.terms.lanes, len(progress.lanes) + progress.waiting):
@@ -38,6 +40,21 @@ class Lanes:
         if now - self._served_at > (limit_s := self._deal.spec.start_timeout):
             return f"It did not start within its --start-timeout of {limit_s:g} s. {self.why_none}".strip()
         return "" if kept else self._failure
+
+    def has_been_stranded(self, seconds: float) -> bool:
+        """Tell, once in each such time, whether trials have waited that long with no lane that could be started."""
+        if self._stranded_at is None or time.monotonic() - self._stranded_at < seconds:
+            return False
+        self._stranded_at = None
+        return True
+
+    def _counts(self, lane: JobFolder, progress: Progress) -> bool:
+        try:
+            return lane.record.id in progress.lanes or self._keeps(lane, progress)
+        except sending.NoDealerError:
+            raise
+        except (TrainerError, OSError):  # One of its machines is out of reach, and a later look may find it.
+            return lane.record.id not in progress.past_lanes
 
     def _keeps(self, lane: JobFolder, progress: Progress) -> bool:
         """Look at a lane that is not with the dealer. Returns whether it may yet come, and else removes it."""
@@ -70,19 +87,21 @@ class Lanes:
             environment.check_place(self._deal, backend_of(self._deal))
             if trial := next(self._deal.unfinished(), None):
                 sending.start_lane(self._deal, trial)
-        except TrainerError as error:
+        except (TrainerError, OSError) as error:
             if is_needed and isinstance(error, environment.NotHereError):
                 raise
-            self._failure = str(error) if error.is_permanent else ""
+            self._failure = str(error) if getattr(error, "is_permanent", False) else ""
             self._may_start_at = time.monotonic() + _TRY_AGAIN_S
-            self.why_none = str(error) if is_needed else self.why_none
+            if is_needed:
+                self.why_none, self._stranded_at = str(error), self._stranded_at or time.monotonic()
 
     def remove_all(self) -> None:
         """Remove the lanes of a dealer that has ended, as they cannot find another."""
         for lane in self._deal.lanes():
-            if (seen := _inspect(lane)).failure and not seen.outcome:
-                self._deal.note_loss(lane, seen.failure)
-            remove_lane(lane)
+            with suppress(TrainerError, OSError):  # One of its machines is out of reach.
+                if (seen := _inspect(lane)).failure and not seen.outcome:
+                    self._deal.note_loss(lane, seen.failure)
+                remove_lane(lane)
 
 
 def _inspect(lane: JobFolder) -> Observation:

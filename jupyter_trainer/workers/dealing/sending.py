@@ -26,7 +26,8 @@ from ...runtime.sweep import requests
 from .. import connections, side_workers
 from .deal import Deal, Terms, changing, remove_lane, trials_request
 
-_MOST_QUEUED_LANES = 100
+CANNOT_REACH = "its instances cannot reach each other"
+_MOST_QUEUED_LANES = _MOST_REPLACEMENTS = 100
 _IN_A_QUEUE_S = 7 * 86400
 """How long a dealer waits for lanes that a cluster has no room for."""
 _NOT_FOR_LANES = ("name", "timeout", "retries", "keep_warm")
@@ -62,7 +63,7 @@ def store(backend: Backend, terms: Terms, variables: dict[str, str]) -> tuple[De
     if backend.is_remote:
         hold_s = layout.longest_hold_s if spec.hold is None else spec.hold
         plan.remote = asdict(Remote(hold_s=0 if backend.has_storage else hold_s))
-    options = side_workers.options_beside(terms.lane_options, "storage", "disk", "env", "sweep")
+    options = side_workers.options_beside(terms.lane_options, "storage", "env", "sweep")
     with changing():
         deal = Deal(home.private_folder("dealers") / home.fresh_name(f"{terms.sweep[:30]}-dealer"))
         deal.path.mkdir(mode=0o700)
@@ -78,14 +79,13 @@ def lane_options(backend: Backend, place: Place) -> dict[str, Any]:
     options = {name: value for name, value in spec.chosen().items() if name not in _NOT_FOR_LANES}
     # A cluster then replaces a lane that is lost, with no notebook there.
     is_replaced = backend.layout.has_queue and "retries" in backend.honours and spec.size == 1
-    return options | place.options | {"hold": 0} | ({"retries": _MOST_QUEUED_LANES} if is_replaced else {})
+    return options | place.options | {"hold": 0} | ({"retries": _MOST_REPLACEMENTS} if is_replaced else {})
 
 
 def start_dealer(deal: Deal) -> None:
     """Have the backend start it, without waiting. Raises `NoDealerError` if that is refused."""
     backend, variables = backend_of(deal), environment.recall(deal)
     with catching_faults(deal):
-        backend.wake()
         try:
             backend.start(deal, variables if backend.layout.inherits_environment else {})
         except TrainerError as error:
@@ -121,7 +121,7 @@ def send(deal: Deal, pause: Callable[[float], None] = time.sleep) -> None:
 
 def tell_of(deal: Deal, trials: list[JobFolder]) -> None:
     """Give the dealer those of the trials that it does not know yet."""
-    if trials:
+    if trials := [trial for trial in trials if not trial.end_request.exists()]:
         deal.ask(trials_request(trials, is_remote=backend_of(deal).is_remote), trials[0].plan.read_bytes())
 
 
@@ -190,6 +190,3 @@ def _await_lane(deal: Deal, lane: JobFolder, pause: Callable[[float], None]) -> 
         if seen.is_over or seen.failure:
             raise TrainerError(seen.failure)
         pause(0)
-
-
-CANNOT_REACH = "its instances cannot reach each other"

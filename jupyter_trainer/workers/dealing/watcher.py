@@ -10,10 +10,11 @@ from collections import deque
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
+from functools import partial
 
 from filelock import BaseFileLock, Timeout
 
-from ... import console
+from ... import console, interrupts
 from ...backends import Observation, backend_of, environment
 from ...errors import JobNotFoundError, TrainerError
 from ...jobs import diagnostics
@@ -26,7 +27,7 @@ from .. import connections, releases
 from ..decide import OUT_OF_TOUCH, QUIET_S
 from ..phase import EndRequest
 from . import moving, sending
-from .deal import Deal, end_unbegun
+from .deal import Deal, drop_waiting, end_unbegun
 from .lanes import Lanes
 
 _FIRST_LOOK_S, _ROUND_S, _SHORTEST_ROUND_S = 10, 1, 0.05
@@ -49,16 +50,20 @@ class Supervising:
 def watch(deal: Deal, supervising: Supervising, lock: BaseFileLock | None = None) -> None:
     """Watch the deal unless someone does, and wait a moment for the first news. The sender passes its `lock` on."""
     if not (watcher := _watchers.get(str(deal.path))):
-        if not lock:
-            try:
-                if not (deal.exists and releases.is_ours(deal)):
-                    return
-                (lock := deal.lock()).acquire()
-            except (Timeout, OSError, JobNotFoundError):  # Another process has it, or this one may only read.
+        with interrupts.held():
+            if not (lock := lock or _lock_if_free(deal)):
                 return
-        watcher = _watchers[str(deal.path)] = Watcher(deal, supervising, lock)
-        threading.Thread(target=watcher.run, name=f"sweep {deal.name}", daemon=True).start()
+            watcher = _watchers[str(deal.path)] = Watcher(deal, supervising, lock)
+            threading.Thread(target=watcher.run, name=f"sweep {deal.name}", daemon=True).start()
     watcher.has_looked.wait(max(0, watcher.began + _FIRST_LOOK_S - time.monotonic()))
+
+
+def _lock_if_free(deal: Deal) -> BaseFileLock | None:
+    with suppress(Timeout, OSError, JobNotFoundError):  # Another process has it, or this one may only read.
+        if deal.exists and releases.is_ours(deal):
+            (lock := deal.lock()).acquire()
+            return lock
+    return None
 
 
 class Watcher:
@@ -74,7 +79,8 @@ class Watcher:
                 while self._deal.exists and self._step():
                     pass
         except environment.NotHereError as error:
-            self._show(f"Its sweep needs new instances, and waits for a process that can start them. {error}", True)
+            way = "Its sweep needs new instances. Look at it from a process that can start them, or stop and rerun it."
+            self._show(f"{way} {error}", is_stuck=True)
         except Exception:
             if self._deal.exists:
                 _log.exception("The watcher of a sweep has failed. The next look at a trial starts another.")
@@ -112,9 +118,12 @@ class Watcher:
         elif silent_s > QUIET_S:
             self._show(f"{OUT_OF_TOUCH}: {error}", silent_s > self._deal.spec.start_timeout)
             if silent_s > _LOST_AFTER_S:
-                for other, lock in moving.move_trials(self._deal):
-                    watch(other, self._supervising, lock)
+                self._move(lambda trials: trials)
         time.sleep(min(max(_SHORTEST_ROUND_S, silent_s / 10), 30))
+
+    def _move(self, give_up: Callable[[list[JobFolder]], list[JobFolder]]) -> None:
+        for other, lock in moving.move_trials(self._deal, give_up):
+            watch(other, self._supervising, lock)
 
     def _show(self, reason: str = "", is_stuck: bool = False) -> None:
         """Say why the trials that wait do so, if it is not just for their turn."""
@@ -155,11 +164,10 @@ class Watcher:
         hold = "Nobody came for its results within its --hold, and they are lost. Raise --hold."
         reason = hold if seen.outcome else f"The instance that kept its sweep's results was lost. {seen.failure}"
         is_hopeless = bool(seen.outcome) or deal.restarts.stat().st_size > _MOST_DEALERS
-        keeps_files = not backend_of(deal).is_remote
-        for trial in deal.unfinished():
-            if is_hopeless or not (trial.queued.exists() or trial.spec.retries or keeps_files):
-                self._fail(trial, reason)
         deal.sent.unlink()
+        for trial in deal.unfinished():
+            if is_hopeless or not (trial.queued.exists() or trial.spec.retries):
+                self._fail(trial, reason)
 
     def _fail(self, trial: JobFolder, reason: str) -> None:
         if trial.queued.exists():
@@ -195,7 +203,7 @@ class Watcher:
             while not deal.is_done():
                 if listed != (listed := deal.trial_list.stat().st_size):
                     trials = {trial.record.id: trial for trial in deal.unfinished()}
-                    sending.tell_of(deal, [trial for trial in trials.values() if not trial.end_request.exists()])
+                    sending.tell_of(deal, list(trials.values()))
                 dealer.send(requests.GetProgress(progress.version, offset, 0 if unseen else _ROUND_S).encode())
                 progress = from_fields(dealer.receive()[0], requests.Progress)
                 self._heard_at, offset = time.monotonic(), offset + len(progress.begun)
@@ -203,19 +211,15 @@ class Watcher:
                     trial.queued.unlink(missing_ok=True)
                     unseen.extend([trial] if is_remote else [])
                 if problem := lanes.mend(progress):
-                    self._fail_waiting(problem)
+                    for trial in drop_waiting(deal, list(deal.unfinished())):
+                        self._fail(trial, problem)
+                elif lanes.has_been_stranded(_LOST_AFTER_S):
+                    self._move(partial(drop_waiting, deal))
                 self._show(lanes.why_none)
                 while unseen and time.monotonic() - self._heard_at < _ROUND_S:
                     with suppress(JobNotFoundError):  # It has been deleted.
                         self._supervising.look(unseen.popleft())
                 time.sleep(_SHORTEST_ROUND_S)
-
-    def _fail_waiting(self, problem: str) -> None:
-        trials = list(self._deal.unfinished())
-        begun = self._deal.ask(requests.DropTrials([each.record.id for each in trials], only_waiting=True))["begun"]
-        for trial in trials:
-            if trial.record.id not in begun:
-                self._fail(trial, problem)
 
     def _launch_in_turn(self) -> None:
         """Without a dealer, launch the next trial as a job of its own, if there is room for it."""
