@@ -49,7 +49,7 @@ class InstanceLayout:
     inherits_environment: bool = False
     """Whether `start` is given all of the notebook's environment variables, and not only the `--secret-env` ones."""
     has_queue: bool = False
-    """Whether jobs wait for room by themselves, so that a sweep may start all its trials at once."""
+    """Whether jobs wait for room by themselves, so that a sweep may start many lanes at once."""
     picks_free_gpus: bool = False
     """Whether `start` takes GPUs that no other job has, and raises if there are too few."""
     starts_early: bool = False

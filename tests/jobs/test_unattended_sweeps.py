@@ -226,6 +226,6 @@ def test_running_trial_is_reached_through_its_dealer(kernel, folder):
     kernel.run(f"%%train --as sweep --background --sweep port=[{free_port()}]\n{serve}")
     eventually(lambda: kernel.value("sweep.jobs[0].logs()") == ["up"])
     kernel.run("from urllib.request import urlopen; tunnel = sweep.jobs[0].forward(sweep.table()[0]['port'])")
-    assert kernel.value("urlopen(f'http://127.0.0.1:{tunnel.local_port}/page').read().decode()") == "hi"
+    assert kernel.value("urlopen(tunnel.url + 'page').read().decode()") == "hi"
     kernel.run("sweep.jobs[0].pull(files=['page']); sweep.delete()")
     assert ((folder / "page").read_text(), kernel.command("list")) == ("hi", [])

@@ -110,6 +110,9 @@ def test_training_on_this_machine(kernel):
         assert kernel.value("evaluate(model)") < 0.01
     kernel.run(example("--sweep lr="))
     assert kernel.value("[row['lr'] for row in sweep.table() if row['loss'] < 1e-4]") == [0.1, 0.1]
+    kernel.run("del sweep")
+    assert kernel.run(example("%train rerun grid")).said("answer") == "Sweep grid: 4 Complete."
+    assert kernel.value("len(sweep.jobs)") == 4
 
 
 @pytest.mark.slow
