@@ -1,8 +1,10 @@
 """Starts a sweep: stores its trials, on one copy of the inputs, and leaves them with workers that need no notebook."""
 
 import secrets
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager, suppress
+from contextvars import copy_context
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 
@@ -112,9 +114,24 @@ def _start_dealers(
     for place, lanes in interrupts.allowed(lambda: sending.shares(backend, count)):
         deals.append(sending.store(backend, Terms(name, group, lanes, sending.lane_options(backend, place)), variables))
         try:
-            sending.start_dealer(deals[-1][0])
+            _see_through(sending.start_dealer, deals[-1][0])
         except sending.NoDealerError as error:
             watcher.give_up_dealer(deals[-1][0], str(error))
+
+
+def _see_through(work: Callable[[Deal], None], deal: Deal) -> None:
+    """Do the work in a thread, where no interrupt can cut a request in two. One has it give up as soon as it can."""
+    thread = ThreadPoolExecutor(1)
+    done = thread.submit(copy_context().run, work, deal)
+    thread.shutdown(wait=False)
+    try:
+        interrupts.allowed(done.result)
+    except KeyboardInterrupt:
+        for worker in (deal, *deal.lanes()):
+            with suppress(OSError):  # That lane has just been removed.
+                worker.end_request.touch()
+        interrupts.allowed(done.exception)
+        raise
 
 
 def _deal_out(folders: list[JobFolder], deals: list[Deal]) -> None:
@@ -128,7 +145,7 @@ def _deal_out(folders: list[JobFolder], deals: list[Deal]) -> None:
 def _send(deal: Deal, variables: dict[str, str]) -> None:
     try:
         if not deal.no_dealer.exists():
-            return interrupts.allowed(lambda: sending.send(deal))
+            return _see_through(sending.send, deal)
     except sending.NoDealerError as error:
         watcher.give_up_dealer(deal, str(error))
     supervision.launch_alone(next(deal.unfinished()), variables)  # Trouble that all would have is raised in the cell.

@@ -229,3 +229,36 @@ def test_running_trial_is_reached_through_its_dealer(kernel, folder):
     assert kernel.value("urlopen(tunnel.url + 'page').read().decode()") == "hi"
     kernel.run("sweep.jobs[0].pull(files=['page']); sweep.delete()")
     assert ((folder / "page").read_text(), kernel.command("list")) == ("hi", [])
+
+
+@pytest.mark.backends("folders")
+@pytest.mark.thorough
+def test_server_fetches_many_trials_and_sends_the_files_that_they_ask_for(new_kernel, new_server, folder, home, cli):
+    (folder / "late-7.txt").write_text("found")
+    kernel = new_kernel()
+    cell = "import time; time.sleep(n < 2)\n"
+    cell += "word = open(f'la{chr(116)}e-{n}.txt').read() if n == 7 else ''"
+    kernel.run(f"%%train --name many --background --sweep n=range(150) --max-parallel 2\n{cell}")
+    kernel.kill()
+    new_server()
+    eventually(lambda: not workers(home), 150)
+    rows = json.loads(cli("compare", "many", "--json"))
+    assert ({row["status"] for row in rows}, rows[7]["results"]["word"]) == ({"Complete"}, "found")
+
+
+@pytest.mark.backends("docker", "kubernetes")
+@pytest.mark.thorough
+@pytest.mark.parametrize("ending", ["interrupt", "kill"])
+def test_sweep_that_is_cut_off_while_it_is_sent_leaves_nothing_or_is_resumed(new_kernel, backend, home, ending):
+    kernel = new_kernel()
+    kernel.run("import os; data = os.urandom(150_000_000)")
+    kernel.start("%%train --name cut --sweep n=range(3) --max-parallel 2\nsize = len(data) + n")
+    eventually(lambda: lanes(home))
+    made = [*workers(home), *lanes(home)]
+    getattr(kernel, ending)()
+    if ending == "interrupt":
+        assert kernel.finish().error[0] == "KeyboardInterrupt"
+        assert kernel.command("list") == []
+    else:
+        assert new_kernel().run("%train wait cut").said("answer") == "Sweep cut: 3 Complete."
+    eventually(lambda: not any(leftovers(backend, label) for label in made) and not workers(home))

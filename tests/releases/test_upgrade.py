@@ -110,6 +110,13 @@ def test_stored_job_opens_with_handles_of_other_jobs(old_kernel, kernel):
     assert kernel.value("[[row['rate'] for row in handles[0].table()], handles[1].status]") == [[1, 2], "Complete"]
 
 
+def test_sweep_opens_by_its_name(old_kernel, kernel):
+    old_kernel(SECOND).run("%%train --name grid --sweep rate=[1,2]\nscore = 3 * rate")
+    kernel.run("%train attach grid --as sweep\nsweep.best('score').pull()")
+    assert kernel.value("[[row['rate'] for row in sweep.table()], score]") == [[1, 2], 6]
+    assert "another release of jupyter-trainer has stored it" in kernel.refusal("%train rerun grid-t1")
+
+
 def test_file_from_save_opens(old_kernel, kernel):
     old = old_kernel(SECOND)
     old.run(f"%%train --name night\nprint('one'); {TRAINING}")

@@ -15,7 +15,7 @@ from ... import console
 from ...backends import Backend, backend_of, environment
 from ...backends.capabilities import HasPlaces, Introduces, Place
 from ...backends.resuming import resuming
-from ...errors import TrainerError
+from ...errors import PermanentError, TrainerError
 from ...jobs import home
 from ...jobs.diagnostics import catching_faults
 from ...jobs.folder import JobFolder
@@ -92,11 +92,14 @@ def start_dealer(deal: Deal) -> None:
             raise NoDealerError(str(error)) from None
 
 
-def send(deal: Deal, pause: Callable[[float], None] = time.sleep) -> None:
-    """Give a dealer that has been started its trials and lanes. From then on, it needs no notebook.
+def send(deal: Deal) -> None:
+    """Give a dealer that has been started its trials and lanes. From then on, it needs no notebook."""
 
-    `pause` is called while waiting, and may raise to give up.
-    """
+    def pause(seconds: float) -> None:
+        if deal.end_request.exists():
+            raise PermanentError("The sweep was interrupted.")
+        time.sleep(seconds)
+
     shown = console.LiveText("status")
     try:
         try:
@@ -105,6 +108,7 @@ def send(deal: Deal, pause: Callable[[float], None] = time.sleep) -> None:
             raise NoDealerError(str(error)) from None
         trials = list(deal.unfinished())
         if trials:
+            pause(0)
             first = start_lane(deal, trials[0])  # Before the upload, as it may not be able to have its packages.
             if backend_of(deal).is_remote:
                 _send_payload(deal, trials[0], pause, shown)
