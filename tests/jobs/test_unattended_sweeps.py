@@ -262,3 +262,16 @@ def test_sweep_that_is_cut_off_while_it_is_sent_leaves_nothing_or_is_resumed(new
     else:
         assert new_kernel().run("%train wait cut").said("answer") == "Sweep cut: 3 Complete."
     eventually(lambda: not any(leftovers(backend, label) for label in made) and not workers(home))
+
+
+@pytest.mark.backends("docker", "kubernetes", "ssh")
+@pytest.mark.thorough
+def test_bare_instances_get_the_cells_packages_for_all_trials(new_kernel, backend, home):
+    kernel = new_kernel()
+    kernel.run("import numpy as np; x = np.arange(4)")
+    kernel.run("%%train --name bare --background --sweep n=range(3) --max-parallel 1\ntotal = int(np.sum(x * n))")
+    kernel.kill()
+    eventually(lambda: has_left(backend, *lanes(home), home), 90)
+    kernel = new_kernel()
+    kernel.run("%train attach bare --as sweep")
+    assert kernel.value("[row['total'] for row in sweep.table()]") == [0, 6, 12]
