@@ -71,6 +71,8 @@ class Observation:
     """Whether a queue holds the job, so that `--start-timeout` does not count. If it had begun, `loss` says why."""
     is_permanent: bool = False
     """Whether new instances would be of no use against the `failure`, so that it is not retried."""
+    leaves_no_room: bool = False
+    """Whether the job waits for a quota that it would fill by itself, so that it cannot start beside a dealer."""
     is_false_start: bool = False
     """Whether the job never got into these instances, for a reason that new ones will not have. They cost no retry,
     and the user is told the `loss`."""

@@ -28,6 +28,8 @@ HONOURS = frozenset(
     | {"sync_mode", "sync_source", "sync_ref", "retries", "keep_warm"}
 )
 
+SMALL_CORES, SMALL_BYTES = 0.25, 512 << 20
+"""The most that an instance without ranks asks for, such as a sweep's dealer."""
 NO_PYTHON = re.compile(r"python3.*(not found|no such file)", re.IGNORECASE)
 """How engines say that an image has no `python3`."""
 CARRIED_BYTES = 450_000

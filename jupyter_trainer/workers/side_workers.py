@@ -22,7 +22,6 @@ from ..version import __version__
 from . import connections
 
 _LOOK_S = 0.02
-_CORES, _MEMORY_BYTES = 0.25, 512 << 20
 
 
 def store(
@@ -45,8 +44,8 @@ def options_beside(options: dict[str, Any], *also: str) -> dict[str, Any]:
     extra = {name: value[:1] if all_options()[name].implies else value for name, value in spec.extra.items()}
     small = {
         "image": spec.groups[0].image or (remote.DEFAULT_IMAGE if spec.runtime else None),
-        "cpu": spec.cpu and min(spec.cpu, _CORES),
-        "memory": min(spec.memory or _MEMORY_BYTES, _MEMORY_BYTES),
+        "cpu": spec.cpu and min(spec.cpu, remote.SMALL_CORES),
+        "memory": min(spec.memory or remote.SMALL_BYTES, remote.SMALL_BYTES),
     }
     honoured = {key: value for key, value in small.items() if value and key in backend_class(spec.backend).honours}
     return {key: value for key, value in options.items() if key in same} | extra | honoured

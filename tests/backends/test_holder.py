@@ -173,6 +173,14 @@ def test_trials_take_turns_on_a_gpu_with_no_kernel_and_then_free_it(new_kernel, 
 
 
 @thorough
+def test_trial_that_fills_the_quota_runs_without_a_dealer(kernel, namespace, train):
+    set_quota(namespace, "pods=1")
+    cell = kernel.run(f"{train} --gpus 0 --as sweep --sweep x=[1,2] --max-parallel 1\ny = 10 * x")
+    assert "one trial fills the quota" in cell.warnings
+    assert kernel.value("[row['y'] for row in sweep.table()]") == [10, 20]
+
+
+@thorough
 def test_another_machine_reads_the_log_and_takes_the_results(new_kernel, namespace, train, tmp_path):
     abandon(new_kernel(), f"{train} --name shared --nodes 2\n{BEGUN}x = 5")
     await_free_gpus(namespace, pods=2)

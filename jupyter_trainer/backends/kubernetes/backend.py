@@ -173,6 +173,7 @@ class KubernetesBackend(Backend):
             return self._inspect_holder(handle, folder, pods) or seen
         if handle.holder and "exceeded quota" in seen.waiting and self.spec.gpu_resource not in seen.waiting:
             holders.give_way(handle.api, handle.holder)
+        seen.leaves_no_room = diagnosis.fills_quota(seen.waiting, self.spec.size)
         if seen.is_false_start:
             preflight.note_lacking_handler(handle.api)
         if seen.is_queued and handle.kueue and (why := kueue.why_held(handle.api, handle.kueue, job, folder.record.id)):

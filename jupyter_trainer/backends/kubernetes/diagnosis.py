@@ -327,3 +327,18 @@ def _waiting(pod: Manifest, events: Events) -> str:
     latest = [event for event in events(pod) if "trainer-boot" not in event.get("message", "")][-1:]
     is_news = latest and (latest[0].get("reason") == "Pulling" or latest[0].get("type") == "Warning")
     return str(latest[0]["message"]) if is_news else "Starting its pods"
+
+
+def fills_quota(waiting: str, pods: int) -> bool:
+    """Tell from a quota's refusal whether that many such pods would leave no room for one small pod."""
+    if not (found := re.search(r"requested: (\S+), used: \S+, limited: ([^\s)]+)", waiting)):
+        return False
+    from kubernetes.utils import parse_quantity
+
+    asked, limits = (dict(pair.split("=") for pair in each.split(",")) for each in found.groups())
+    small = {"pods": 1, "cpu": remote.SMALL_CORES, "memory": remote.SMALL_BYTES}
+    return any(
+        pods * float(parse_quantity(amount)) + small[kind] > parse_quantity(limits[name])
+        for name, amount in asked.items()
+        if name in limits and (kind := name.rpartition(".")[2]) in small
+    )

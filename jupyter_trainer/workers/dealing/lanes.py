@@ -61,6 +61,8 @@ class Lanes:
         if lane.released.exists():
             return False
         seen = _inspect(lane)
+        if seen.leaves_no_room and not (progress.lanes or progress.past_lanes):
+            raise sending.NoDealerError(sending.NO_ROOM)
         has_served = lane.record.id in progress.past_lanes
         if has_served and (loss := seen.loss or ("" if seen.outcome else seen.failure)):
             self._deal.note_loss(lane, loss)

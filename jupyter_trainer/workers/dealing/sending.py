@@ -27,6 +27,8 @@ from .. import connections, side_workers
 from .deal import Deal, Terms, changing, remove_lane, trials_request
 
 CANNOT_REACH = "its instances cannot reach each other"
+NO_ROOM = "one trial fills the quota"
+_ADMISSION_S = 2
 _MOST_QUEUED_LANES = _MOST_REPLACEMENTS = 100
 _IN_A_QUEUE_S = 7 * 86400
 """How long a dealer waits for lanes that a cluster has no room for."""
@@ -181,14 +183,16 @@ def _start_further_lane(deal: Deal, trial: JobFolder) -> bool:
 
 
 def _await_lane(deal: Deal, lane: JobFolder, pause: Callable[[float], None]) -> None:
-    """Wait until the lane has reached its dealer, unless it may have to wait for room first."""
-    backend, progress = backend_of(lane), requests.Progress()
-    while not backend.layout.has_queue:
+    """Wait until the lane has reached its dealer; only for a moment, if it may have to wait for room first."""
+    backend, progress, began = backend_of(lane), requests.Progress(), time.monotonic()
+    while not (backend.layout.has_queue and time.monotonic() - began > _ADMISSION_S):
         progress = from_fields(deal.ask(requests.GetProgress(progress.version, wait_s=0.5)), requests.Progress)
         if progress.lanes or progress.past_lanes:
             return
         with catching_faults(lane):
             seen = backend.inspect(lane)
+        if seen.leaves_no_room:
+            raise NoDealerError(NO_ROOM)
         if seen.outcome:
             raise NoDealerError(CANNOT_REACH)
         if seen.is_over or seen.failure:
