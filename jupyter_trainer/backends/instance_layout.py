@@ -49,7 +49,7 @@ class InstanceLayout:
     inherits_environment: bool = False
     """Whether `start` is given all of the notebook's environment variables, and not only the `--secret-env` ones."""
     has_queue: bool = False
-    """Whether jobs wait for room by themselves, so that a sweep may start all its trials at once."""
+    """Whether jobs wait for room by themselves, so that a sweep may start many lanes at once."""
     picks_free_gpus: bool = False
     """Whether `start` takes GPUs that no other job has, and raises if there are too few."""
     starts_early: bool = False
@@ -58,6 +58,8 @@ class InstanceLayout:
     """Whether results that nobody fetches move to an instance without GPUs, so that the job's own can end."""
     default_hold_s: float = 12 * 3600
     """How long the job's own first instance keeps its results, without `--hold`."""
+    longest_hold_s: float = 12 * 3600
+    """How long an instance without GPUs keeps results, such as a sweep's dealer, without `--hold`."""
     gpu_advice: str = ""
     """What to try when an instance starts without its GPUs."""
 
