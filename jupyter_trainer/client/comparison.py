@@ -12,10 +12,11 @@ from typing import Any
 
 from ..errors import JobNotFoundError
 from ..jobs import summaries
+from ..jobs.code import Code, sources_of
 from ..jobs.curves import Curve
 from ..jobs.folder import JobFolder
+from ..jobs.json_types import Change, CodeChange, Difference
 from ..jobs.scalars import ScalarReader
-from ..jobs.summaries import InputSummary
 from ..options.spec import all_options
 from ..runtime.folder.layout import from_fields, load, save
 from .job import Job
@@ -45,7 +46,8 @@ class Run:
 
     def __init__(self, job: Job) -> None:
         self.job = job
-        self.params = (summaries.inputs_of(job.folder) or InputSummary()).params
+        inputs = summaries.inputs_of(job.folder)
+        self.params, self.code = inputs.params if inputs else {}, Code.of(job.folder, inputs)
         self._stored = job.folder.path / "curves.json"
         self._reading = reading = _Reading(job.folder.record.id)
         with suppress(OSError, ValueError, TypeError):  # There is none, or it is damaged, so all is read again.
@@ -110,14 +112,23 @@ class Run:
 
 
 def compare(runs: Sequence[Run]) -> list[dict[str, Any]]:
-    """Return a row for each run that still exists, with only those inputs that differ between them."""
+    """Return a row for each run that still exists, with only those inputs that differ between them.
+
+    A row's `code_differences` name the parts in which its code is not that of the first run whose code is recorded.
+    """
     rows: list[dict[str, Any]] = []
+    codes: list[Code] = []
     for run in runs:
         with suppress(JobNotFoundError):  # It has been deleted.
             state, folder = run.job.state(), run.job.folder
             numbers = {"metrics": run.metrics(), "results": summaries.results_of(folder)}
             about = {"id": folder.record.id, "status": state.status, "reason": state.reason, "work": folder.record.work}
             rows.append({"name": run.job.name, **about, "params": run.params, **numbers})
+            codes.append(run.code)
+    if codes:
+        first = max(codes, key=lambda code: (code.is_whole, bool(code.hashes)))
+        for row, code in zip(rows, codes, strict=True):
+            row.update(code=code.fingerprint, code_differences=first.differences(code))
     names = {name: None for row in rows for name in row["params"]}
     differing = [name for name in names if len({repr(row["params"].get(name, _ABSENT)) for row in rows}) > 1]
     for row in rows:
@@ -126,32 +137,47 @@ def compare(runs: Sequence[Run]) -> list[dict[str, Any]]:
     return rows
 
 
+def difference(one: JobFolder, other: JobFolder) -> Difference:
+    """Return what has changed from one job to the other."""
+    before, after = summaries.inputs_of(one), summaries.inputs_of(other)
+    old, new = sources_of(one, before), sources_of(other, after)
+    differing = Code.of(one, before).differences(Code.of(other, after))
+    return {
+        "options": _changes(_options(one), _options(other)),
+        "inputs": _changes(before.params, after.params) if before and after else [],
+        "code": [_code_change(part, old.get(part, ""), new.get(part, "")) for part in differing],
+        "unrecorded": [folder.name for folder, inputs in ((one, before), (other, after)) if not inputs],
+    }
+
+
 def diff(one: JobFolder, other: JobFolder) -> str:
     """Describe what differs in two jobs' options, small inputs, cells and helpers."""
-    inputs = [summaries.inputs_of(folder) for folder in (one, other)]
-    sections = [*_changes("Options", _options(one), _options(other))]
-    codes = [{"the cell": each.cell.read_text(encoding="utf-8")} if each.cell.exists() else {} for each in (one, other)]
-    if inputs[0] and inputs[1]:
-        sections += _changes("Inputs", inputs[0].params, inputs[1].params)
-        codes = [codes[0] | inputs[0].helpers, codes[1] | inputs[1].helpers]
-    for name in codes[0] | codes[1]:
-        before, after = (code.get(name, "").splitlines() for code in codes)
-        if lines := list(
-            difflib.unified_diff(before, after, f"{one.name}: {name}", f"{other.name}: {name}", lineterm="")
-        ):
-            sections.append("\n".join(lines))
-    if unknown := [folder.name for folder, summary in zip((one, other), inputs, strict=True) if not summary]:
+    found = difference(one, other)
+    sections = [
+        "\n".join([f"{title}:", *(f"  {each['name']}: {each['before']} -> {each['after']}" for each in changes)])
+        for title, changes in (("Options", found["options"]), ("Inputs", found["inputs"]))
+        if changes
+    ]
+    sections += [
+        "\n".join([f"--- {one.name}: {each['part']}", f"+++ {other.name}: {each['part']}", *each["lines"]])
+        for each in found["code"]
+    ]
+    if unknown := found["unrecorded"]:
         sections.append(f"The inputs and helpers of {' and '.join(unknown)} were not recorded, so they may differ too.")
     same = f"Jobs {one.name} and {other.name} have the same cell, helpers, small inputs and options."
     return "\n\n".join(sections) or f"{same} Arrays, models and files are not compared."
 
 
-def _changes(title: str, before: dict[str, Any], after: dict[str, Any]) -> Iterator[str]:
+def _code_change(part: str, before: str, after: str) -> CodeChange:
+    lines = difflib.unified_diff(before.rstrip().splitlines(), after.rstrip().splitlines(), lineterm="")
+    return {"part": part, "lines": list(lines)[2:]}  # The first two would name the files.
+
+
+def _changes(before: dict[str, Any], after: dict[str, Any]) -> list[Change]:
     pairs = {
         name: [repr(side[name]) if name in side else _ABSENT for side in (before, after)] for name in before | after
     }
-    if lines := [f"  {name}: {old} -> {new}" for name, (old, new) in pairs.items() if old != new]:
-        yield "\n".join([f"{title}:", *lines])
+    return [{"name": name, "before": old, "after": new} for name, (old, new) in pairs.items() if old != new]
 
 
 def _options(folder: JobFolder) -> dict[str, Any]:

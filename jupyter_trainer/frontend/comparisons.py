@@ -10,6 +10,7 @@ from .. import console
 from ..client.comparison import Run, compare
 from ..client.job import Job
 from ..jobs.curves import MAX_CHARTS
+from ..runtime.folder.archives import listing
 from ..runtime.status import Status
 from .tables import brief, table
 
@@ -22,7 +23,8 @@ _PARTS = ("params", "metrics", "results")
 def facts_of(runs: Sequence[Run]) -> dict[str, Any]:
     """Return what the view shows, in the form of `json_types.Comparison`."""
     rows = compare(runs)
-    curves = {run.job.name: run.curves() for run in runs if any(row["name"] == run.job.name for row in rows)}
+    existing = {row["name"] for row in rows}
+    curves = {run.job.name: run.curves() for run in runs if run.job.name in existing}
     names = list({name: None for each in curves.values() for name in each})
     charted = names[:MAX_CHARTS]
     most = max(_FEWEST_POINTS, _MOST_POINTS // max(1, len(charted) * len(rows)))
@@ -38,7 +40,16 @@ def facts_of(runs: Sequence[Run]) -> dict[str, Any]:
         for name in charted
     ]
     hints = [f"{len(names) - len(charted)} more metrics are only in the table."] if names != charted else []
-    return {"runs": rows, "columns": _columns(rows), "charts": charts, "hints": hints}
+    return {"runs": rows, "code_note": _code_note(rows), "columns": _columns(rows), "charts": charts, "hints": hints}
+
+
+def _code_note(rows: list[dict[str, Any]]) -> str:
+    """Say where the runs' code differs, or that it may. Otherwise an input would get the credit for an edit."""
+    if parts := list({part: None for row in rows for part in row["code_differences"]}):
+        return f"The code differs between these runs: {listing(parts)}."
+    if len(rows) > 1 and (unknown := [row["name"] for row in rows if row["code"] is None]):
+        return f"The code may differ between these runs, as not all of it was recorded for {listing(unknown)}."
+    return ""
 
 
 def _thinned(points: list[tuple[float, float]], most: int) -> list[tuple[float, float]]:
@@ -56,7 +67,17 @@ def _columns(rows: list[dict[str, Any]]) -> list[tuple[str, str]]:
     return [(part, name) for part, name in columns if part != "results" or not repeats(name)]
 
 
-def text_of(rows: list[dict[str, Any]]) -> str:
+def text_of(rows: list[dict[str, Any]], most: int | None = None) -> str:
+    """Write a table of at `most` that many runs, and below it whether the code differs between any of them."""
+    shown, note = rows[:most], _code_note(rows)
+    if changed := next((row for row in rows if row["code_differences"]), None):
+        first = max(rows, key=lambda row: (not row["code_differences"], bool(row["code"])))
+        note += f" {console.command('diff ' + first['name'] + ' ' + changed['name'])} shows how."
+    more = f"… and {len(rows) - len(shown)} more" if len(rows) > len(shown) else ""
+    return "\n".join(filter(None, [_table_of(shown, has_code=changed is not None), more, note]))
+
+
+def _table_of(rows: list[dict[str, Any]], *, has_code: bool) -> str:
     columns = _columns(rows)
     inputs, outputs = ([each for each in columns if (each[0] == "params") == wanted] for wanted in (True, False))
     has_reasons = any(row["status"] is Status.FAILED for row in rows)
@@ -66,9 +87,15 @@ def text_of(rows: list[dict[str, Any]]) -> str:
             [brief(row[part][name]) if name in row[part] else None for part, name in side] for side in (inputs, outputs)
         )
         reason = [row["reason"][:100] if row["status"] is Status.FAILED else ""] if has_reasons else []
-        return [row["name"], *before, row["status"], *after, *reason]
+        return [row["name"], *before, *([row["code"]] if has_code else []), row["status"], *after, *reason]
 
-    headers = ["name", *(name for _, name in inputs), "status", *(name for _, name in outputs)]
+    headers = [
+        "name",
+        *(name for _, name in inputs),
+        *(["code"] if has_code else []),
+        "status",
+        *(name for _, name in outputs),
+    ]
     return table([*headers, "reason"] if has_reasons else headers, map(cells, rows))
 
 
@@ -99,7 +126,7 @@ class Board:
         rows = facts["runs"]
         has_ended = all(row["status"].is_final for row in rows)
         self._push(facts)
-        text = text_of(rows[:_TEXT_ROWS]) + (f"\n… and {len(rows) - _TEXT_ROWS} more" if rows[_TEXT_ROWS:] else "")
+        text = text_of(rows, _TEXT_ROWS)
         jobs = escape(json.dumps([{"name": row["name"], "id": row["id"]} for row in rows]))
         inner = f'<jupyter-trainer-runs data-title="{escape(self._title)}" data-jobs="{jobs}"><pre>{escape(text)}</pre>'
         classes = f"mathjax_ignore tex2jax_ignore {self._widget.stand_in if self._widget else ''}"

@@ -47,7 +47,14 @@ def _metrics_text(metrics: dict[str, Any], most: int | None = None) -> str:
 
 
 def _duration_s(job: Job, state: State) -> float:
-    return max(0.0, (state.ended or time.time()) - job.folder.record.created)
+    """Return the time since the job was sent; or since a trial has started, as the others decide how long it waits."""
+    began = state.started if _sweep_of(job) else job.folder.record.created
+    return max(0.0, (state.ended or time.time()) - began) if began else 0.0
+
+
+def _sweep_of(job: Job) -> str:
+    record = job.folder.record
+    return record.family.rpartition("-t")[0] if "sweep" in record.options else ""
 
 
 def elapsed(job: Job, state: State) -> str:
@@ -67,10 +74,12 @@ def summary(job: Job) -> Summary:
         "attempt": state.attempt,
         "work": record.work,
         "notebook": record.notebook,
+        "sweep": _sweep_of(job),
         "nodes": spec.size,
         "nproc": spec.processes_per_node,
         "gpus": spec.total_gpus,
         "created": job.creation_timestamp.isoformat(timespec="seconds"),
+        "created_s": record.created,
         "duration_s": round(_duration_s(job, state), 3),
     }
 

@@ -16,7 +16,10 @@ class JobRef(TypedDict):
 
 
 class Summary(JobRef):
-    """A job `is_held` while it waits for a debugger. Its `work` is "cell", "function" or "command"."""
+    """A job `is_held` while it waits for a debugger. Its `work` is "cell", "function" or "command".
+
+    `sweep` names the sweep of which it is a trial, if any.
+    """
 
     status: Status
     backend: str
@@ -26,10 +29,12 @@ class Summary(JobRef):
     attempt: int
     work: str
     notebook: str
+    sweep: str
     nodes: int
     nproc: int
     gpus: int
     created: str
+    created_s: float
     duration_s: float
 
 
@@ -115,20 +120,54 @@ class Fetched(TypedDict):
     said: list[str]
 
 
-class Run(JobRef):
+class RunValues(JobRef):
+    """These tell one run from another. Runs with the same `code` have that label, which is None if it is not known."""
+
     status: Status
-    reason: str
-    work: str
+    code: str | None
     params: dict[str, str | float | bool | None]
     metrics: dict[str, str | float | bool | None]
     results: dict[str, str | float | bool | None]
 
 
+class Run(RunValues):
+    """`code_differences` names the parts in which its code is not that of the comparison's first run."""
+
+    reason: str
+    work: str
+    code_differences: list[str]
+
+
 class Comparison(TypedDict):
+    """The `code_note` says whether the runs' code differs. It is empty if that is known to be the same."""
+
     runs: list[Run]
+    code_note: str
     columns: list[tuple[Literal["params", "metrics", "results"], str]]
     charts: list[Chart]
     hints: list[str]
+
+
+class Change(TypedDict):
+    name: str
+    before: str
+    after: str
+
+
+class CodeChange(TypedDict):
+    """The `lines` are the hunks of a unified diff."""
+
+    part: str
+    lines: list[str]
+
+
+class Difference(TypedDict):
+    """This has changed from one job to another. Of the `unrecorded` jobs, only options and the cell are known."""
+
+    options: list[Change]
+    inputs: list[Change]
+    code: list[CodeChange]
+    unrecorded: list[str]
 
 
 class LaunchConfig(TypedDict):

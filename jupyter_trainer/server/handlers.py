@@ -12,13 +12,14 @@ from jupyter_server.base.handlers import APIHandler
 from tornado.web import authenticated
 
 from .. import console
-from ..client import warm
+from ..client import comparison, warm
 from ..client.debugging import shared_session
 from ..client.job import Job
 from ..client.registry import discover
 from ..errors import JobNotFoundError, OptionError, TrainerError
-from ..frontend import comparisons, file_lists
+from ..frontend import comparisons, file_lists, tables
 from ..frontend.views import JobView
+from ..jobs import home, json_types
 from ..runtime import limits
 from ..runtime.status import Status
 from ..sessions import ending, upkeep
@@ -145,6 +146,13 @@ class Stop(_Handler):
         await self.reply(lambda: self.view(name).job.stop())
 
 
+class Rerun(_Handler):
+    @authenticated
+    @_executes
+    async def post(self, name: str) -> None:
+        await self.reply(lambda: tables.summary(self.view(name).job.rerun()))
+
+
 class Continue(_Handler):
     @authenticated
     @authorized
@@ -186,18 +194,41 @@ class TensorBoard(_Handler):
         return {"port": first.tensorboard(*others).port}
 
 
-class Comparison(_Handler):
-    @authenticated
-    @_reads
-    async def post(self) -> None:
-        """The body lists the jobs, as a sweep has too many for an address."""
-        await self.reply(lambda: comparisons.facts_of(self.job_index.runs(self._references())))
+class _SeveralJobs(_Handler):
+    """The body lists the jobs, as a sweep has too many for an address."""
 
-    def _references(self) -> list[tuple[str, str]]:
+    def references(self) -> list[tuple[str, str]]:
         try:
             return [(str(job["name"]), str(job["id"])) for job in json.loads(self.request.body)[: limits.TRIALS]]
         except (ValueError, TypeError, KeyError):
             raise OptionError("The body needs a list of jobs, each with its `name` and `id`.") from None
+
+
+class Comparison(_SeveralJobs):
+    @authenticated
+    @_reads
+    async def post(self) -> None:
+        await self.reply(lambda: comparisons.facts_of(self.job_index.runs(self.references())))
+
+
+class Values(_SeveralJobs):
+    @authenticated
+    @_reads
+    async def post(self) -> None:
+        await self.reply(lambda: {"runs": self.job_index.values(self.references())})
+
+
+class Difference(_SeveralJobs):
+    @authenticated
+    @_reads
+    async def post(self) -> None:
+        await self.reply(self._difference)
+
+    def _difference(self) -> json_types.Difference:
+        references = self.references()
+        if len(references) != 2:
+            raise OptionError(f"The body needs two jobs, and has {len(references)}.")
+        return comparison.difference(*(home.exactly(name, job_id) for name, job_id in references))
 
 
 class Gpus(_Handler):
@@ -226,11 +257,14 @@ ROUTES = {
     f"{_JOB}/log": Log,
     f"{_JOB}/files": Files,
     f"{_JOB}/stop": Stop,
+    f"{_JOB}/rerun": Rerun,
     f"{_JOB}/continue": Continue,
     f"{_JOB}/debug": Debug,
     f"{_JOB}/vscode": LaunchJson,
     "tensorboard": TensorBoard,
     "comparison": Comparison,
+    "values": Values,
+    "difference": Difference,
     "gpus": Gpus,
     "proxy": Proxy,
 }

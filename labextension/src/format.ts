@@ -24,6 +24,12 @@ export function short(value: number, step = Math.abs(value)): string {
   });
 }
 
+/** In the browser's time zone, as in "2030-01-31 09:05". */
+export function dateText(ms: number): string {
+  const shifted = new Date(ms - new Date(ms).getTimezoneOffset() * 60_000);
+  return shifted.toISOString().slice(0, 16).replace('T', ' ');
+}
+
 export function count(amount: number, noun: string): string {
   return `${amount.toLocaleString('en')} ${noun}${amount === 1 ? '' : noun.endsWith('ch') ? 'es' : 's'}`;
 }

@@ -8,7 +8,7 @@ export type JobRef = {
   id: string;
 };
 
-/** A job `is_held` while it waits for a debugger. Its `work` is "cell", "function" or "command". */
+/** A job `is_held` while it waits for a debugger. Its `work` is "cell", "function" or "command". `sweep` names the sweep of which it is a trial, if any. */
 export type Summary = {
   name: string;
   id: string;
@@ -20,10 +20,12 @@ export type Summary = {
   attempt: number;
   work: string;
   notebook: string;
+  sweep: string;
   nodes: number;
   nproc: number;
   gpus: number;
   created: string;
+  created_s: number;
   duration_s: number;
 };
 
@@ -76,10 +78,12 @@ export type Job = {
   attempt: number;
   work: string;
   notebook: string;
+  sweep: string;
   nodes: number;
   nproc: number;
   gpus: number;
   created: string;
+  created_s: number;
   duration_s: number;
   is_remote: boolean;
   image: string | null;
@@ -117,22 +121,58 @@ export type Fetched = {
   said: Array<string>;
 };
 
-export type Run = {
+/** These tell one run from another. Runs with the same `code` have that label, which is null if it is not known. */
+export type RunValues = {
   name: string;
   id: string;
   status: Status;
-  reason: string;
-  work: string;
+  code: string | null;
   params: Record<string, string | number | boolean | null>;
   metrics: Record<string, string | number | boolean | null>;
   results: Record<string, string | number | boolean | null>;
 };
 
+/** `code_differences` names the parts in which its code is not that of the comparison's first run. */
+export type Run = {
+  name: string;
+  id: string;
+  status: Status;
+  code: string | null;
+  params: Record<string, string | number | boolean | null>;
+  metrics: Record<string, string | number | boolean | null>;
+  results: Record<string, string | number | boolean | null>;
+  reason: string;
+  work: string;
+  code_differences: Array<string>;
+};
+
+/** The `code_note` says whether the runs' code differs. It is empty if that is known to be the same. */
 export type Comparison = {
   runs: Array<Run>;
+  code_note: string;
   columns: Array<['params' | 'metrics' | 'results', string]>;
   charts: Array<Chart>;
   hints: Array<string>;
+};
+
+export type Change = {
+  name: string;
+  before: string;
+  after: string;
+};
+
+/** The `lines` are the hunks of a unified diff. */
+export type CodeChange = {
+  part: string;
+  lines: Array<string>;
+};
+
+/** This has changed from one job to another. Of the `unrecorded` jobs, only options and the cell are known. */
+export type Difference = {
+  options: Array<Change>;
+  inputs: Array<Change>;
+  code: Array<CodeChange>;
+  unrecorded: Array<string>;
 };
 
 export type LaunchConfig = {

@@ -10,6 +10,8 @@ function table(losses: Record<string, Small | undefined>) {
   const runs = Object.entries(losses).map(
     ([name, loss]): Run => ({
       ...summary({ name, id: name }),
+      code: 'abc123',
+      code_differences: [],
       params: {},
       metrics: loss === undefined ? {} : { loss },
       results: {},
@@ -18,7 +20,7 @@ function table(losses: Record<string, Small | undefined>) {
   return show(
     <Runs
       title="grid"
-      comparison={{ runs, columns: [['metrics', 'loss']], charts: [], hints: [] }}
+      comparison={{ runs, code_note: '', columns: [['metrics', 'loss']], charts: [], hints: [] }}
       pull={async () => ''}
     />,
   );

@@ -61,9 +61,7 @@ def test_runs_are_compared_sorted_and_pulled_into_a_new_kernel(new_lab, folder):
     expect(tab.get_by_role("rowheader")).to_have_text(["grid-t3", "grid-t2", "grid-t1"])
     tab.get_by_role("button", name="Pull").first.click()
     expect(tab).to_contain_text("In demo.ipynb: Pulled from job grid-t3")
-    lab.page.evaluate("jupyterapp.commands.execute('apputils:change-theme', {theme: 'JupyterLab Dark'})")
-    expect(lab.page.locator("body")).to_have_attribute("data-jp-theme-light", "false")
-    lab.await_start()
+    lab.go_dark()
     lab.page.screenshot(path=folder.parent / "dark.png")
 
     tab.get_by_role("button", name="grid-t3").click()

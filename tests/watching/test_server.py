@@ -36,7 +36,7 @@ def test_every_route_needs_a_login_and_the_authorizers_leave(cli, new_server, fo
         assert fetch(url, method)[0] == 403, path
         assert fetch(url, method, login | {"X-Stranger": "1"})[0] == 403, path
         # A comparison only reads, and gets as far as missing its body.
-        wanted = 200 if method == "GET" else 400 if path == "comparison" else 403
+        wanted = 200 if method == "GET" else 400 if path in ("comparison", "values", "difference") else 403
         assert fetch(url, method, login)[0] == wanted, path
     assert server.call("jobs/kept")["status"] == "Running"
 

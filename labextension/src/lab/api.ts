@@ -5,6 +5,7 @@ import { ServerConnection } from '@jupyterlab/services';
 import type {
   Comparison,
   Debugging,
+  Difference,
   Fetched,
   FilePage,
   Job,
@@ -13,6 +14,8 @@ import type {
   LogPage,
   LogQuery,
   Place,
+  RunValues,
+  Summary,
 } from '../model';
 
 const NO_EXTENSION =
@@ -72,6 +75,20 @@ export class Api {
   /** Without the jobs that have been deleted. */
   comparison(jobs: JobRef[]): Promise<Comparison> {
     return this.request('POST', 'comparison', {}, JSON.stringify(jobs));
+  }
+
+  /** Without the jobs that have been deleted, or cannot be read. */
+  async values(jobs: JobRef[]): Promise<RunValues[]> {
+    return (await this.request<{ runs: RunValues[] }>('POST', 'values', {}, JSON.stringify(jobs))).runs;
+  }
+
+  difference(from: JobRef, to: JobRef): Promise<Difference> {
+    return this.request('POST', 'difference', {}, JSON.stringify([from, to]));
+  }
+
+  /** Gives the new job. */
+  rerun({ name, id }: JobRef): Promise<Summary> {
+    return this.request('POST', `jobs/${encodeURIComponent(name)}/rerun`, { id });
   }
 
   async delete({ name, id }: JobRef): Promise<void> {

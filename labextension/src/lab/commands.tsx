@@ -2,12 +2,15 @@
 
 import type { JupyterFrontEnd } from '@jupyterlab/application';
 import { Dialog, InputDialog, showDialog, showErrorMessage } from '@jupyterlab/apputils';
-import { messageOf } from '../format';
+import { count, messageOf } from '../format';
 import { hasEnded, type JobRef, refOf, type Summary } from '../model';
+import { RunsPanel } from '../table/panel';
+import type { TableState } from '../table/state';
 import type { Handlers } from '../views/actions';
 import { Attach } from '../views/attach';
 import type { RunsActions } from '../views/comparison';
 import type { Api } from './api';
+import { trainerIcon } from './icons';
 import type { Kernels } from './kernels';
 import { Mount } from './mount';
 import type { Roster } from './roster';
@@ -15,6 +18,7 @@ import type { Tabs } from './tabs';
 
 export const Command = {
   showJobs: 'jupyter-trainer:show-jobs',
+  showRuns: 'jupyter-trainer:show-runs',
   openJob: 'jupyter-trainer:open-job',
   stop: 'jupyter-trainer:stop',
   delete: 'jupyter-trainer:delete',
@@ -26,7 +30,7 @@ export const Command = {
   openPort: 'jupyter-trainer:open-port',
 } as const;
 
-const USUALLY_COMPARED = 10;
+const [USUALLY_COMPARED, MOST_NAMED] = [10, 12];
 
 export class Commands {
   constructor(
@@ -36,6 +40,12 @@ export class Commands {
     private readonly tabs: Tabs,
     private readonly kernels: Kernels,
   ) {
+    app.commands.addCommand(Command.showRuns, {
+      label: ({ isLauncher }) => (isLauncher ? 'Training Runs' : 'Show Table of Runs'),
+      caption: 'Sort, filter and compare all training runs',
+      icon: ({ isPalette }) => (isPalette ? undefined : trainerIcon),
+      execute: ({ state = {} }) => this.showTable(state as Partial<TableState>),
+    });
     this.addForJob(Command.openJob, 'Open Job', (job) => this.openJob(job));
     this.addForJob(
       Command.stop,
@@ -57,9 +67,9 @@ export class Commands {
       (job) => this.resume(job),
       (job) => job.status === 'Running',
     );
-    this.add(Command.sideBySide, 'Compare Jobs…', async () => {
-      const jobs = await this.choose(USUALLY_COMPARED);
-      if (jobs.length) tabs.showRuns(jobs.map(refOf).reverse(), this.runsActions);
+    this.add(Command.sideBySide, 'Compare Jobs…', async (args) => {
+      const jobs = (args.jobs as JobRef[] | undefined) ?? (await this.choose(USUALLY_COMPARED)).map(refOf).reverse();
+      if (jobs.length) await tabs.showRuns(jobs, this.runsActions);
     });
     this.add(Command.compare, 'Compare Jobs in TensorBoard…', async () => {
       const jobs = await this.choose(2);
@@ -117,16 +127,56 @@ export class Commands {
     await showDialog({ title: `Debug job ${job.name}`, body, buttons: [Dialog.okButton({ label: 'Close' })] });
   }
 
-  private async delete(job: JobRef): Promise<void> {
+  private showTable(state: Partial<TableState>): Promise<void> {
+    const actions = {
+      open: (job: Summary) => this.openJob(refOf(job)),
+      pull: (job: Summary) => this.pullWithCare(job),
+      rerun: (job: Summary) => this.rerun(job),
+      delete: (...jobs: Summary[]) => this.delete(...jobs),
+      openTensorBoard: (names: string[]) => this.openTensorBoard(names),
+    };
+    return this.tabs.showTable(() => new RunsPanel(this.api, this.roster, actions, state));
+  }
+
+  /** The table has the jobs of all notebooks, and a pull replaces variables. */
+  private async pullWithCare(job: Summary): Promise<string> {
+    const { notebook } = this.kernels;
+    if (notebook && job.notebook && job.notebook !== notebook) {
+      const { button } = await showDialog({
+        title: `Pull ${job.name} into ${notebook}?`,
+        body: `It was started from ${job.notebook}. To pull it there, bring that notebook to the front first.`,
+        buttons: [Dialog.cancelButton(), Dialog.okButton({ label: 'Pull' })],
+      });
+      if (!button.accept) return '';
+    }
+    return this.kernels.pull(job);
+  }
+
+  private async rerun(job: JobRef): Promise<string> {
+    const { name } = await this.api.rerun(job);
+    await this.roster.refresh();
+    return `Job ${job.name} runs again as ${name}.`;
+  }
+
+  private async delete(...jobs: JobRef[]): Promise<void> {
+    const names = jobs.slice(0, MOST_NAMED).map((job) => job.name);
+    const more = jobs.length > MOST_NAMED ? ` and ${jobs.length - MOST_NAMED} more` : '';
     const { button } = await showDialog({
-      title: `Delete job ${job.name}?`,
-      body: 'It is ended if it runs. Its log, and any results that you have not pulled, are removed for good.',
+      title: jobs.length > 1 ? `Delete ${count(jobs.length, 'job')}?` : `Delete job ${names}?`,
+      body:
+        jobs.length > 1
+          ? `They are ${names.join(', ')}${more}. Those that run are ended. ` +
+            'Their logs, and any results that you have not pulled, are removed for good.'
+          : 'It is ended if it runs. Its log, and any results that you have not pulled, are removed for good.',
       buttons: [Dialog.cancelButton(), Dialog.warnButton({ label: 'Delete' })],
       defaultButton: 0,
     });
     if (!button.accept) return;
-    await this.api.delete(job);
-    await this.roster.refresh();
+    try {
+      for (const job of jobs) await this.api.delete(job);
+    } finally {
+      await this.roster.refresh();
+    }
   }
 
   /** Asks for several jobs, and suggests that many of the latest. */

@@ -2,6 +2,7 @@
 
 import { ILayoutRestorer, type JupyterFrontEnd, type JupyterFrontEndPlugin } from '@jupyterlab/application';
 import { ICommandPalette, Notification } from '@jupyterlab/apputils';
+import { ILauncher } from '@jupyterlab/launcher';
 import type { Bridge } from '../bridge';
 import { span } from '../format';
 import { refOf, type Summary } from '../model';
@@ -26,27 +27,35 @@ function announce(job: Summary, open: () => void): void {
   });
 }
 
-function activate(app: JupyterFrontEnd, palette: ICommandPalette | null, restorer: ILayoutRestorer | null): void {
+function activate(
+  app: JupyterFrontEnd,
+  palette: ICommandPalette | null,
+  restorer: ILayoutRestorer | null,
+  launcher: ILauncher | null,
+): void {
   const api = new Api(app.serviceManager.serverSettings);
   const [roster, tabs] = [new Roster(api), new Tabs(app.shell, api)];
   const kernels = new Kernels(app.shell);
   const commands = new Commands(app, api, roster, tabs, kernels);
-  const compare = () => app.commands.execute(Command.sideBySide);
-  const sidebar = new Sidebar(api, roster, commands.handlersOf, new SessionActions(kernels, api, roster), compare);
+  const run = (command: string) => app.commands.execute(command);
+  const sidebar = new Sidebar(api, roster, commands.handlersOf, new SessionActions(kernels, api, roster), run);
   app.shell.add(sidebar, 'left', { rank: 250 });
   app.commands.addCommand(Command.showJobs, {
     label: 'Show Jobs and GPUs',
     execute: () => app.shell.activateById(sidebar.id),
   });
   for (const command of Object.values(Command).filter((id) => id !== Command.openPort)) {
-    palette?.addItem({ command, category: 'Training Jobs' });
+    palette?.addItem({ command, args: { isPalette: true }, category: 'Training Jobs' });
   }
+  launcher?.add({ command: Command.showRuns, args: { isLauncher: true }, category: 'Other', rank: 10 });
   restorer?.add(sidebar, sidebar.id);
-  void restorer?.restore(tabs.tracker, {
-    command: Command.openJob,
-    args: (tab) => tabs.refs.get(tab) ?? {},
-    name: (tab) => tab.id,
-  });
+  for (const [tracker, command] of [
+    [tabs.trackers.jobs, Command.openJob],
+    [tabs.trackers.comparisons, Command.sideBySide],
+    [tabs.trackers.table, Command.showRuns],
+  ] as const) {
+    void restorer?.restore(tracker, { command, args: (tab) => ({ ...tabs.args.get(tab) }), name: (tab) => tab.id });
+  }
   roster.ended.connect((_, job) => announce(job, () => commands.openJob(refOf(job))));
   reviveWidgets(api, commands);
   globalThis.jupyterTrainer = {
@@ -68,7 +77,7 @@ const plugin: JupyterFrontEndPlugin<void> = {
   id: 'jupyter-trainer:plugin',
   description: 'Jobs, their logs and free GPUs, beside the notebook.',
   autoStart: true,
-  optional: [ICommandPalette, ILayoutRestorer],
+  optional: [ICommandPalette, ILayoutRestorer, ILauncher],
   activate,
 };
 

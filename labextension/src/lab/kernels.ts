@@ -18,6 +18,11 @@ export class Kernels {
     });
   }
 
+  /** The file name of the notebook that `run` and `pull` would use. */
+  get notebook(): string | undefined {
+    return this.latest?.session?.kernel ? this.latest.name : undefined;
+  }
+
   /** Gives what the code has printed. `button` is the one to press again. */
   async run(code: string, button: string): Promise<string> {
     const kernel = this.latest?.session?.kernel;

@@ -4,12 +4,16 @@ import { PanelWithToolbar, refreshIcon, SidePanel, ToolbarButton, tableRowsIcon 
 import { useCallback, useRef, useState } from 'preact/hooks';
 import { count, reason, span } from '../format';
 import { hasEnded, type JobRef, refOf, type Summary } from '../model';
+import { filtered } from '../table/filter';
+import { rowOf } from '../table/rows';
+import { AT_FIRST } from '../table/state';
 import { actionsFor, type Handlers } from '../views/actions';
 import { Button, Hint, Icon, keepFocus, moveFocus } from '../views/controls';
 import { Gpus } from '../views/gpus';
 import { usePolling } from '../views/polling';
 import type { Api } from './api';
-import { trainerIcon } from './icons';
+import { Command } from './commands';
+import { curvesIcon, trainerIcon } from './icons';
 import { Mount } from './mount';
 import type { Roster } from './roster';
 import { type SessionActions, Sessions } from './sessions';
@@ -32,7 +36,7 @@ export class Sidebar extends SidePanel {
     private readonly roster: Roster,
     private readonly handlersOf: HandlersOf,
     private readonly sessionActions: SessionActions,
-    compare: () => void,
+    run: (command: string) => void,
   ) {
     super();
     this.id = 'jupyter-trainer-sidebar';
@@ -46,7 +50,18 @@ export class Sidebar extends SidePanel {
       onClick: () => this.refresh(),
     });
     const { toolbar } = this.addSection('Jobs', this.jobs);
-    toolbar.addItem('compare', new ToolbarButton({ icon: tableRowsIcon, tooltip: 'Compare jobs', onClick: compare }));
+    toolbar.addItem(
+      'table',
+      new ToolbarButton({
+        icon: tableRowsIcon,
+        tooltip: 'Show the table of runs',
+        onClick: () => run(Command.showRuns),
+      }),
+    );
+    toolbar.addItem(
+      'compare',
+      new ToolbarButton({ icon: curvesIcon, tooltip: 'Compare jobs', onClick: () => run(Command.sideBySide) }),
+    );
     toolbar.addItem('refresh', refresh);
     this.addSection('GPUs', new Mount(() => <Places api={api} />));
     roster.changed.connect(() => this.jobs.update());
@@ -80,10 +95,9 @@ export class Sidebar extends SidePanel {
 function Jobs({ roster: { jobs, trouble }, handlersOf }: { roster: Roster; handlersOf: HandlersOf }) {
   const [filter, setFilter] = useState('');
   const [limit, setLimit] = useState(PAGE);
-  const matching = (jobs ?? [])
-    .filter((job) =>
-      [job.name, job.status, job.backend, job.notebook].join(' ').toLowerCase().includes(filter.toLowerCase()),
-    )
+  const rows = (jobs ?? []).map((job) => rowOf(job));
+  const matching = filtered(rows, filter, AT_FIRST.dates)
+    .map((row) => row.job)
     .sort((a, b) => Number(hasEnded(a)) - Number(hasEnded(b)));
   return (
     <div class="jt-jobs">

@@ -1,11 +1,13 @@
-/** Tabs in the main area: a job's logs and details, and pages such as TensorBoard. */
+/** Tabs in the main area: a job's logs and details, the table of runs, comparisons, and pages such as TensorBoard. */
 
 import type { JupyterFrontEnd } from '@jupyterlab/application';
 import { MainAreaWidget, WidgetTracker } from '@jupyterlab/apputils';
 import { IFrame } from '@jupyterlab/ui-components';
+import { Debouncer } from '@lumino/polling';
 import type { Widget } from '@lumino/widgets';
 import { count } from '../format';
 import type { JobRef } from '../model';
+import type { RunsPanel } from '../table/panel';
 import type { Handlers } from '../views/actions';
 import type { RunsActions } from '../views/comparison';
 import type { Api } from './api';
@@ -13,7 +15,7 @@ import { trainerIcon } from './icons';
 import { Mount } from './mount';
 import { ServedCard, ServedRuns } from './served';
 
-const FOLLOW_MS = 4000;
+const [FOLLOW_MS, TYPING_MS] = [4000, 200];
 
 /** TensorBoard's page reloads its data at most every 30 s, and only if told to. Through the proxy, we may press its button. */
 function reloadData(frame: IFrame): boolean {
@@ -24,10 +26,15 @@ function reloadData(frame: IFrame): boolean {
 }
 
 export class Tabs {
-  /** The jobs' tabs, which come back after a reload. */
-  readonly tracker = new WidgetTracker<Widget>({ namespace: 'jupyter-trainer' });
-  readonly refs = new WeakMap<Widget, JobRef>();
-  private readonly open = new Map<string, Widget>();
+  /** The tabs that come back after a reload, by their kind. */
+  readonly trackers = {
+    jobs: new WidgetTracker<Widget>({ namespace: 'jupyter-trainer' }),
+    comparisons: new WidgetTracker<Widget>({ namespace: 'jupyter-trainer-comparison' }),
+    table: new WidgetTracker<Widget>({ namespace: 'jupyter-trainer-table' }),
+  };
+  /** For each of them, the arguments with which its command opens it again. */
+  readonly args = new WeakMap<Widget, object>();
+  private readonly open = new Map<string, MainAreaWidget>();
 
   constructor(
     private readonly shell: JupyterFrontEnd.IShell,
@@ -40,16 +47,24 @@ export class Tabs {
       job.name,
       () => new Mount(() => <ServedCard api={this.api} job={job} handlers={handlers} isTab />),
     );
-    if (!this.tracker.has(tab)) {
-      this.refs.set(tab, job);
-      await this.tracker.add(tab);
-    }
+    await this.remember(this.trackers.jobs, tab, job);
   }
 
-  showRuns(jobs: JobRef[], actions: RunsActions): void {
+  async showTable(create: () => RunsPanel): Promise<void> {
+    const tab = this.show('table', 'Runs', create);
+    if (this.trackers.table.has(tab)) return;
+    const panel = tab.content as RunsPanel;
+    const remember = () => this.remember(this.trackers.table, tab, { state: panel.state });
+    const saving = new Debouncer(() => (tab.isDisposed ? undefined : remember()), TYPING_MS);
+    panel.stateChanged.connect(() => saving.invoke());
+    await remember();
+  }
+
+  async showRuns(jobs: JobRef[], actions: RunsActions): Promise<void> {
     const runs = () => <ServedRuns api={this.api} title="Comparison" jobs={jobs} actions={actions} isTab />;
     const label = `${count(jobs.length, 'job')} compared`;
-    this.show(`runs-${jobs.map((job) => job.id).join('')}`, label, () => new Mount(runs));
+    const tab = this.show(`runs-${jobs.map((job) => job.id).join('')}`, label, () => new Mount(runs));
+    await this.remember(this.trackers.comparisons, tab, { jobs });
   }
 
   async showPort(port: number, title: string): Promise<void> {
@@ -71,7 +86,12 @@ export class Tabs {
     });
   }
 
-  private show(key: string, label: string, content: () => Widget): Widget {
+  private remember(tracker: WidgetTracker<Widget>, tab: Widget, args: object): Promise<void> {
+    this.args.set(tab, args);
+    return tracker.has(tab) ? tracker.save(tab) : tracker.add(tab);
+  }
+
+  private show(key: string, label: string, content: () => Widget): MainAreaWidget {
     let tab = this.open.get(key);
     if (!tab || tab.isDisposed) {
       tab = new MainAreaWidget({ content: content() });

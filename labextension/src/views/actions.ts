@@ -6,6 +6,7 @@ import type { Action } from './controls';
 export const BUTTONS = {
   continue: { label: 'Continue', icon: 'play', hint: 'Let the job go on without a debugger' },
   pull: { label: 'Pull', icon: 'pull', hint: "Bring the job's results into the notebook" },
+  rerun: { label: 'Run again', icon: 'rerun', hint: 'Run the stored cell and inputs again, as a new job' },
   tensorboard: { label: 'TensorBoard', icon: 'chart', hint: 'Open TensorBoard' },
   debug: { label: 'Debug', icon: 'debug', hint: 'Attach a debugger' },
   stop: { label: 'Stop', icon: 'stop', hint: 'Stop the job, and keep its log and its variables so far' },

@@ -42,7 +42,7 @@ export function Charts({ charts, ...rest }: Props) {
 }
 
 /** What has been reported only once, such as a total, is shown as a number. */
-function isCurve(chart: Chart) {
+export function isCurve(chart: Chart) {
   return chart.lines.some((line) => line.points.length > 1);
 }
 

@@ -1,9 +1,11 @@
 /** Runs side by side: a table that sorts, and their curves laid over one another. */
 
+import type { ComponentChildren } from 'preact';
 import { useState } from 'preact/hooks';
 import { count, messageOf, short } from '../format';
-import { type Column, type Comparison, hasEnded, type JobRef, type Run, refOf, type Small } from '../model';
+import { type Comparison, hasEnded, type JobRef, refOf } from '../model';
 import { BUTTONS } from './actions';
+import { cellOf, Heading, type Key, type Order, PartHeadings, sorted, Value } from './cells';
 import { Charts, lineColour } from './chart';
 import { Button, Hint, StatusText } from './controls';
 
@@ -15,45 +17,25 @@ export interface RunsActions {
 }
 
 type Props = RunsActions & { title: string; comparison: Comparison };
-type Key = Column | ['run', 'name' | 'status'];
-type Order = { key: Key; sign: 1 | -1 };
 
-const PARTS = { params: 'Inputs', metrics: 'Metrics', results: 'Results' } as const;
-
-function cellOf(run: Run, [part, name]: Key): Small | undefined {
-  return part === 'run' ? run[name] : run[part][name];
+/** It stands out, as an input would otherwise get the credit for an edit. */
+export function CodeNote({ children }: { children: ComponentChildren }) {
+  return (
+    <p class="jt-code-note" role="note">
+      {children}
+    </p>
+  );
 }
 
-/** In either direction, numbers come before texts such as "nan", and runs that lack the value come last. */
-function sorted(runs: Run[], { key, sign }: Order): Run[] {
-  const kind = (value: unknown) => (typeof value === 'number' ? 0 : value === undefined ? 2 : 1);
-  return [...runs].sort((one, other) => {
-    const [a, b] = [cellOf(one, key), cellOf(other, key)];
-    if (kind(a) !== kind(b)) return kind(a) - kind(b);
-    return sign * (kind(a) ? String(a).localeCompare(String(b), 'en', { numeric: true }) : Number(a) - Number(b));
-  });
-}
-
-function textOf(value: Small | undefined): string {
-  if (typeof value === 'number') return String(Number.isInteger(value) ? value : Number(value.toPrecision(5)));
-  return value === undefined ? '–' : value === null ? 'None' : String(value);
-}
-
-export function Runs({ title, comparison: { runs, columns, charts, hints }, pull, open, openTensorBoard }: Props) {
+export function Runs({ title, comparison, pull, open, openTensorBoard }: Props) {
+  const { runs, code_note, columns, charts, hints } = comparison;
   const [order, setOrder] = useState<Order>();
   const [pointed, setPointed] = useState<string>();
   const [outcome, setOutcome] = useState<unknown>();
   const names = runs.map((run) => run.name);
-  const heading = (key: Key) => {
-    const sign = String(order?.key) === String(key) ? order?.sign : undefined;
-    return (
-      <th key={String(key)} scope="col" aria-sort={sign && (sign > 0 ? 'ascending' : 'descending')}>
-        <button type="button" title="Sort by this" onClick={() => setOrder({ key, sign: sign === 1 ? -1 : 1 })}>
-          {key[1]}
-        </button>
-      </th>
-    );
-  };
+  const hasCode = runs.some((run) => run.code_differences?.length);
+  const rows = runs.map((run) => ({ ...run, run: { name: run.name, status: run.status, code: run.code } }));
+  const heading = (key: Key) => <Heading key={String(key)} column={key} order={order} onSort={setOrder} />;
   return (
     <section class="jt-card jt-runs" aria-label={`Runs of ${title}`}>
       <header class="jt-row">
@@ -64,31 +46,33 @@ export function Runs({ title, comparison: { runs, columns, charts, hints }, pull
         )}
       </header>
       {!!outcome && <Hint isTrouble={outcome instanceof Error}>{messageOf(outcome)}</Hint>}
+      {code_note && (
+        <CodeNote>
+          {code_note}{' '}
+          {hasCode && (
+            <>
+              <code>%train diff</code> with two of their names shows how.
+            </>
+          )}
+        </CodeNote>
+      )}
       <div class="jt-pane">
         <table class="jt-table">
           <thead>
             <tr class="jt-parts">
-              <td colSpan={3} />
-              {Object.entries(PARTS).map(([part, label]) => {
-                const width = columns.filter((column) => column[0] === part).length;
-                return (
-                  width > 0 && (
-                    <th key={part} scope="colgroup" colSpan={width}>
-                      {label}
-                    </th>
-                  )
-                );
-              })}
+              <td colSpan={hasCode ? 4 : 3} />
+              <PartHeadings columns={columns} />
             </tr>
             <tr>
               {heading(['run', 'name'])}
               {heading(['run', 'status'])}
               <td />
+              {hasCode && heading(['run', 'code'])}
               {columns.map(heading)}
             </tr>
           </thead>
           <tbody onPointerLeave={() => setPointed(undefined)}>
-            {(order ? sorted(runs, order) : runs).map((run) => (
+            {(order ? sorted(rows, order) : rows).map((run) => (
               <tr key={run.id} onPointerEnter={() => setPointed(run.name)} onFocusIn={() => setPointed(run.name)}>
                 <th scope="row" class="jt-legend">
                   <span style={lineColour(names.indexOf(run.name))}>
@@ -110,10 +94,13 @@ export function Runs({ title, comparison: { runs, columns, charts, hints }, pull
                     <Button action={{ ...BUTTONS.pull, run: () => pull(refOf(run)) }} onDone={setOutcome} />
                   )}
                 </td>
-                {columns.map((column) => (
-                  <td key={String(column)} class="jt-value" title={String(cellOf(run, column) ?? '')}>
-                    {textOf(cellOf(run, column))}
+                {hasCode && (
+                  <td>
+                    <code>{run.code ?? '–'}</code>
                   </td>
+                )}
+                {columns.map((column) => (
+                  <Value key={String(column)} value={cellOf(run, column)} />
                 ))}
               </tr>
             ))}

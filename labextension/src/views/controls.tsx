@@ -8,6 +8,7 @@ const ICONS = {
   stop: 'M4 4h8v8H4z',
   play: 'M5 3l8 5-8 5z',
   pull: 'M8 2v8M4.5 7 8 10.5 11.5 7M3 13.5h10',
+  rerun: 'M13 8a5 5 0 1 1-1.7-3.8M12 1.5v3.2H8.8',
   chart: 'M2.5 2.5v11h11M5 10l2.5-3.5 2.5 2L13.5 4',
   debug:
     'M5 7a3 3 0 0 1 6 0v3a3 3 0 0 1-6 0zM6 4.5 4.5 2.5M10 4.5l1.5-2M2 8.5h3M11 8.5h3M5.3 11.3 3 13.5M10.7 11.3 13 13.5',
@@ -53,11 +54,12 @@ interface ButtonProps {
   isIconOnly?: boolean;
   /** For an action that was started before this button was drawn. */
   isBusy?: boolean;
+  tabIndex?: number;
   onDone?(outcome: unknown): void;
 }
 
 /** Busy until the action is done. It stays focusable meanwhile, which a disabled button would not. */
-export function Button({ action, isIconOnly, isBusy: wasStarted = false, onDone }: ButtonProps) {
+export function Button({ action, isIconOnly, isBusy: wasStarted = false, tabIndex, onDone }: ButtonProps) {
   const [isPressed, setPressed] = useState(false);
   const isBusy = isPressed || wasStarted;
   const press = async () => {
@@ -74,6 +76,7 @@ export function Button({ action, isIconOnly, isBusy: wasStarted = false, onDone 
       title={action.hint}
       aria-label={action.label}
       aria-busy={isBusy}
+      tabIndex={tabIndex}
       onClick={press}
     >
       {action.icon && <Icon name={isBusy ? 'Running' : action.icon} />}
