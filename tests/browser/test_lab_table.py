@@ -57,7 +57,7 @@ def test_two_runs_show_curves_and_code_and_are_pulled_run_again_and_deleted(new_
     page.screenshot(path=folder.parent / "dark.png")
 
     first.get_by_role("button", name="Pull").click()
-    expect(page.get_by_text("In demo.ipynb: Pulled from job first")).to_be_visible()
+    expect(page.locator(".jt-outcome")).to_contain_text(re.compile("In demo.ipynb: .*Pulled from job first", re.DOTALL))
     lab.command("docmanager:open", path="demo.ipynb")
     expect(lab.start(7).locator(".jp-OutputArea")).to_have_text("1.0")
     expect(lab.start(6).get_by_role("note")).to_contain_text("The code differs")

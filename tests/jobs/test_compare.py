@@ -24,7 +24,10 @@ def test_runs_are_compared_by_what_differs_with_no_pickle(kernel, cli, home, ses
     assert (a["name"], a["status"], a["params"]) == ("a", "Complete", {"rate": 0.1, "config.depth": 2})
     assert (a["metrics"], a["results"]) == ({"loss": 0.1 / 3}, {"step": 2, "score": 4})
     assert (b["params"]["rate"], b["metrics"], b["results"]["extra"]) == ("nan", {"loss": "nan"}, "[1, 2]")
-    assert cli("compare").splitlines()[1].split()[:5] == ["a", "0.1", "2", "Complete", "0.033333"]
+    assert (a["code_differences"], b["code_differences"]) == (["the cell", "scale"], [])
+    _, row, _, note = cli("compare").splitlines()
+    assert row.split()[:6] == ["a", "0.1", "2", a["code"], "Complete", "0.033333"]
+    assert note == "The code differs between these runs: the cell, scale. `jupyter trainer diff a b` shows how."
     assert "loss 0.033333" in cli("list")
     assert "loss 0.033333" in cli("get", "a")
     lines = cli("diff", "a", "b").splitlines()
@@ -33,6 +36,20 @@ def test_runs_are_compared_by_what_differs_with_no_pickle(kernel, cli, home, ses
     assert "have the same cell" in cli("diff", "a", "a")
     (chart,) = kernel.facts(kernel.run("%train compare"))["charts"]
     assert [(line["name"], len(line["points"])) for line in chart["lines"]] == [("a", 3), ("b", 0)]
+
+
+@pytest.mark.parametrize("session", ["", "--session s"])
+@pytest.mark.slow
+def test_same_code_gets_no_note_and_unrecorded_code_a_doubt(kernel, cli, home, session):
+    kernel.run(SETUP)
+    for name, rate in (("a", 1), ("b", 2)):
+        kernel.run(f"rate = {rate}")
+        kernel.run(f"%%train --name {name} {session}{CELL}" + "\n" * rate)
+    assert "code" not in cli("compare") + kernel.run("%train compare").said()
+    (home / "jobs/a/sketch.json").unlink()
+    assert "may differ between these runs, as not all of it was recorded for a." in kernel.run("%train compare").said()
+    (home / "jobs/a/cell.py").write_text("score = 0")
+    assert "The code differs between these runs: the cell. `%train diff b a`" in kernel.run("%train compare").said()
 
 
 @pytest.mark.slow

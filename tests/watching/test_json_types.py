@@ -41,4 +41,8 @@ def test_replies_fit_their_types(new_kernel, new_server, folder):
     assert all([machine["pools"], machine["devices"]])
     comparison = msgspec.convert(server.call("comparison", "POST", sent=listing["jobs"]), json_types.Comparison)
     assert {part for part, _ in comparison["columns"]} >= {"params", "metrics"}
+    values = msgspec.convert(server.call("values", "POST", sent=listing["jobs"])["runs"], list[json_types.RunValues])
+    assert [(run["params"]["rate"], run["metrics"]["loss"]) for run in values] == [(0.5, 0.5), (0.5, 0.5), (1, 1)]
+    changes = msgspec.convert(server.call("difference", "POST", sent=listing["jobs"][::2]), json_types.Difference)
+    assert all([changes["options"], changes["inputs"], changes["code"]])
     assert msgspec.convert(kernel.facts(cell), json_types.CardFacts)["job"]["name"] == "live"

@@ -79,6 +79,20 @@ def test_comparison_drops_a_deleted_job_and_tells_it_from_the_next_of_its_name(c
     assert server.call("discovery", "POST") == {}
 
 
+def test_table_has_the_values_of_all_but_damaged_and_deleted_jobs(cli, new_server, home):
+    server = new_server()
+    for name in ("whole", "damaged", "gone"):
+        cli("submit", "--name", name, "true")
+    eventually(lambda: [job["status"] for job in server.call("jobs")["jobs"]] == ["Complete"] * 3)
+    jobs = server.call("jobs")["jobs"]
+    (home / "jobs/damaged/sketch.json").write_text("{")
+    server.call("jobs/gone", "DELETE")
+    cli("submit", "--name", "gone", "echo another")
+    assert [run["name"] for run in server.call("values", "POST", sent=jobs)["runs"]] == ["whole"]
+    assert "another has its name" in server.call("difference", "POST", 404, jobs[::2])["message"]
+    assert "needs two jobs" in server.call("difference", "POST", 400, jobs)["message"]
+
+
 @pytest.mark.backends("docker", "kubernetes")
 def test_server_collects_the_results_of_a_dead_kernel_and_frees_its_instances(new_kernel, new_server, backend, home):
     new_server()

@@ -11,7 +11,7 @@ export const trainerIcon = new LabIcon({
 /** Two falling curves. */
 export const curvesIcon = new LabIcon({
   name: 'jupyter-trainer:curves',
-  svgstr: `<svg xmlns="http://www.w3.org/2000/svg" viewBox="0 0 24 24" width="16">
-    <path class="jp-icon3" fill="none" stroke="#616161" stroke-width="2" d="M3 3v18h18M7 4c1 9 5 13 14 13M12 4c1 5 4 7 9 7"/>
+  svgstr: `<svg xmlns="http://www.w3.org/2000/svg" viewBox="0 0 24 24" width="16" fill="none">
+    <path class="jp-icon3" stroke="#616161" stroke-width="2" d="M3 3v18h18M7 4c1 9 5 13 14 13M12 4c1 5 4 7 9 7"/>
   </svg>`,
 });

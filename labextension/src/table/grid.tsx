@@ -59,14 +59,16 @@ export function Grid({ rows, columns, order, ticked, actions, onSort, onTick, on
   // A tab that has been hidden may have lost its place without an event.
   useLayoutEffect(() => setTop(box.current?.scrollTop ?? 0));
 
-  const moveTo = (index: number) => {
-    const [row, view] = [rows[index], box.current];
-    if (!row || !view) return;
-    setCurrentId(row.job.id);
-    onPoint(row.job.name);
+  const reveal = (index: number) => {
+    const view = box.current;
+    if (!view) return;
     const lowest = (index + 1) * ROW_PX + HEAD_PX - view.clientHeight;
     view.scrollTop = Math.min(index * ROW_PX, Math.max(view.scrollTop, lowest));
   };
+  // The first tick opens the curves, which may cover its row.
+  useEffect(() => {
+    if (ticked.length) reveal(current.current);
+  }, [ticked.length > 0]);
   const tickUpTo = (index: number, from: number, isOn: boolean) =>
     onTick(
       rows.slice(Math.min(from, index), Math.max(from, index) + 1).map((row) => row.job.id),
@@ -83,8 +85,10 @@ export function Grid({ rows, columns, order, ticked, actions, onSort, onTick, on
     if (!job || event.ctrlKey || event.metaKey || event.altKey) return;
     if (step !== undefined) {
       const next = Math.max(0, Math.min(last, at + step));
+      onPoint(rows[next]?.job.name);
       if (event.shiftKey) tickUpTo(next, at, true);
-      moveTo(next);
+      setCurrentId(rows[next]?.job.id);
+      reveal(next);
       table.current?.focus({ preventScroll: true });
     } else if (event.target !== table.current) return;
     else if (event.key === ' ') onTick([job.id], !colours.has(job.id));
@@ -95,7 +99,14 @@ export function Grid({ rows, columns, order, ticked, actions, onSort, onTick, on
   };
 
   const longest = (name: 'name' | 'notebook') => rows.reduce((most, row) => Math.max(most, row.run[name].length), 0);
-  const facts = { name: longest('name'), date: 14, notebook: longest('notebook'), status: 10, duration: 7, code: 6 };
+  const facts = {
+    name: longest('name'),
+    date: 14,
+    notebook: longest('notebook') - 2,
+    status: 10,
+    duration: 7,
+    code: 6,
+  };
   const widths = [
     ...FACTS.map((name) => widthOf(name, facts[name])),
     ...columns.map(({ column, width }) => widthOf(column[1], width)),
@@ -181,7 +192,7 @@ export function Grid({ rows, columns, order, ticked, actions, onSort, onTick, on
 
 /** In characters, with room for the padding and the arrow that shows the order. */
 function widthOf(heading: string, longest: number): number {
-  return Math.min(30, Math.max(heading.length + 1, longest)) + 2;
+  return Math.min(30, Math.max(4, heading.length + 1, longest)) + 2;
 }
 
 function Gap({ rows }: { rows: number }) {

@@ -18,6 +18,7 @@ export class RunsPanel extends SplitPanel {
   private readonly rows = new Rows((jobs) => this.api.values(jobs));
   private tickedJobs: Summary[] = [];
   private pointed?: string;
+  private isSplit = false;
 
   private readonly table = new Mount(() => (
     <RunsTable
@@ -88,6 +89,7 @@ export class RunsPanel extends SplitPanel {
 
   private change(changes: Partial<TableState>): void {
     this.state = { ...this.state, ...changes };
+    this.pointed = undefined;
     this.redraw();
     this.stateChanged.emit();
   }
@@ -97,6 +99,9 @@ export class RunsPanel extends SplitPanel {
     this.tickedJobs = this.state.ticked.flatMap((id) => jobs.get(id) ?? []);
     if (!this.tickedJobs.length && this.ticked.node.contains(document.activeElement)) this.focusTable();
     this.ticked.setHidden(!this.tickedJobs.length);
+    // Until it has been shown once, Lumino would give it the least room.
+    if (this.tickedJobs.length && !this.isSplit) this.setRelativeSizes([1, 1]);
+    this.isSplit ||= this.tickedJobs.length > 0;
     this.table.update();
     this.ticked.update();
   }

@@ -7,7 +7,7 @@ export type Cells = Pick<RunValues, Column[0]> & { run: Record<string, Small> };
 export type Key = [part: keyof Cells, name: string];
 export type Order = { key: Key; sign: 1 | -1 };
 
-export const PARTS = { params: 'Inputs', metrics: 'Metrics', results: 'Results' } as const;
+export const PARTS = { metrics: 'Metrics', params: 'Inputs', results: 'Results' } as const;
 const COLLATOR = new Intl.Collator('en', { numeric: true });
 
 export function cellOf(cells: Cells, [part, name]: Key): Small | undefined {
