@@ -102,7 +102,7 @@ class Card:
         """Show the state of a job that has not ended."""
         if not self._is_cleared:
             text = self._headline(state) + (f": {state.reason}" if state.reason else "")
-            self._line.show_status(text, self._html(text))
+            self._line.show_status(text, self._html(text, is_unfinished=self._is_awaited))
 
     def conclude(self, state: State, brought: str = "", kept: str = "") -> None:
         outcome = " ".join(filter(None, [brought and f"Brought back {brought}.", kept and f"Kept {kept}."]))
@@ -159,8 +159,10 @@ class Card:
         charts = self._view.charts() if console.in_kernel() else []
         return ", ".join(f"{chart['name'][:40]} {chart['lines'][0]['last']}" for chart in charts[:_SAVED_METRICS])
 
-    def _html(self, text: str, metrics: str = "") -> str:
+    def _html(self, text: str, metrics: str = "", *, is_unfinished: bool = False) -> str:
+        """Write the line. One that `is_unfinished` and is seen in a notebook shows that the cell lacks its end."""
         job, classes = self._job, f"mathjax_ignore tex2jax_ignore {self._widget.stand_in if self._widget else ''}"
         body = escape(text) + (metrics and f"<br><small>{escape(metrics)}</small>")
         marks = f'data-name="{job.name}" data-id="{escape(job.folder.record.id)}"'
+        marks += " data-is-unfinished" * is_unfinished
         return f'<div class="{classes}"><jupyter-trainer-job {marks}>{body}</jupyter-trainer-job></div>'

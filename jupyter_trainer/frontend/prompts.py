@@ -64,6 +64,17 @@ class Prompter:
         return is_open
 
 
+def answer(job: Job, ticket: str, text: str) -> None:
+    """Give a job the answer that was typed into its card. A cell that asks the same then withdraws its prompt."""
+    question = job.state().question
+    if not question or question["ticket"] != ticket:
+        raise TrainerError(f"Job {job.name} no longer asks that, so it was not given the answer.")
+    try:
+        job.answer(question, text)
+    except OSError as error:
+        raise TrainerError(f"Job {job.name} could not be given the answer: {error}. Try again.") from None
+
+
 @contextmanager
 def _withdrawn_unless(is_wanted: Callable[[], bool]) -> Iterator[None]:
     """Raise `_WithdrawnError` in the block once it is not wanted. Only a signal ends a wait for input."""

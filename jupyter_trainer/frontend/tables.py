@@ -61,8 +61,8 @@ def elapsed(job: Job, state: State) -> str:
     return span(_duration_s(job, state))
 
 
-def summary(job: Job) -> Summary:
-    state, spec, record = job.state(), job.folder.spec, job.folder.record
+def summary(job: Job, state: State | None = None) -> Summary:
+    state, spec, record = state or job.state(), job.folder.spec, job.folder.record
     return {
         "name": job.name,
         "id": record.id,

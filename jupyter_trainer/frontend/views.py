@@ -15,10 +15,24 @@ from ..jobs.curves import MAX_LINES, Charts
 from ..jobs.log_window import LINES, LogWindow
 from ..jobs.scalars import ScalarReader
 from ..runtime.folder.journal import JournalReader
+from ..runtime.folder.state import State
 from ..runtime.protocol.wire import Message
 from . import tables
 
 _EVENTS, _WINDOWS = 50, 6
+
+
+def summary(job: Job, state: State) -> json_types.Summary:
+    """Summarize a job for the browser, where a prompt is in sight and needs no advice on how to reach it."""
+    facts = tables.summary(job, state)
+    if state.question and not (state.status.is_final or state.is_stuck):
+        facts["reason"] = "Waiting for input" if state.question["number"] is not None else _pdb_help(state)
+    return facts
+
+
+def _pdb_help(state: State) -> str:
+    where = f" in {state.held['where']}" if state.held and state.held["why"] == "breakpoint" else ""
+    return f"Paused{where}. At the prompt, p x prints x, n runs a line, c continues and q quits."
 
 
 class JobView:
@@ -39,7 +53,7 @@ class JobView:
     def facts(self) -> json_types.Job:
         job, spec = self.job, self.job.folder.spec
         # First, so that a final status never comes with less than the whole journal.
-        summary = tables.summary(job)
+        state = job.state()
         instances = job.instances
         with self._lock:
             hints = self._catch_up()
@@ -48,7 +62,8 @@ class JobView:
             if self._metrics.lines_left_out:
                 hints.append(f"A chart has at most {MAX_LINES} lines. TensorBoard has the other ranks and runs.")
             return {
-                **summary,
+                **summary(job, state),
+                "question": _question_of(state),
                 "is_remote": self._is_remote,
                 "image": spec.image,
                 "bytes_sent": job.folder.record.bytes_sent,
@@ -65,8 +80,19 @@ class JobView:
                 "charts": self._metrics.facts(),
                 "chart_hints": hints,
                 "loads": self._loads.facts(),
-                "events": list(self._events),
+                "events": self._all_events(state),
             }
+
+    def _all_events(self, state: State) -> list[json_types.Event]:
+        """Add what only this side knows: when the job was sent, why it waits, and an end that its worker never saw."""
+        record, events = self.job.folder.record, list(self._events)
+        if state.ended and not any(each["kind"] == state.status for each in events):
+            events.append({"time": state.ended, "kind": state.status, "text": state.reason})
+        elif state.reason and not (state.started or state.ended):
+            events.append(
+                {"time": events[-1]["time"] if events else record.created, "kind": "Waiting", "text": state.reason}
+            )
+        return [{"time": record.created, "kind": "Sent", "text": f"To the {self.job.backend} backend"}, *events]
 
     @cached_property
     def _is_remote(self) -> bool:
@@ -133,6 +159,12 @@ class JobView:
         except ImportError:
             return [f"Its event files cannot be charted. {tensorboards.INSTALL}."]
         return []
+
+
+def _question_of(state: State) -> json_types.Question | None:
+    if not (asked := state.question) or state.status.is_final:
+        return None
+    return {"ticket": asked["ticket"], "text": asked["text"], "is_password": asked["is_password"]}
 
 
 def _gibibytes(size: int | None) -> float | None:

@@ -77,7 +77,16 @@ class Event(TypedDict):
     text: str
 
 
+class Question(TypedDict):
+    """A job waits for a line of input. The answer must name the `ticket`."""
+
+    ticket: str
+    text: str
+    is_password: bool
+
+
 class Job(Summary):
+    question: Question | None
     is_remote: bool
     image: str | None
     bytes_sent: int

@@ -17,7 +17,7 @@ from ..client.debugging import shared_session
 from ..client.job import Job
 from ..client.registry import discover
 from ..errors import JobNotFoundError, OptionError, TrainerError
-from ..frontend import comparisons, file_lists, tables
+from ..frontend import comparisons, file_lists, prompts, tables
 from ..frontend.views import JobView
 from ..jobs import home, json_types
 from ..runtime import limits
@@ -43,6 +43,13 @@ class _Handler(APIHandler):
 
     def view(self, name: str) -> JobView:
         return self.job_index.view(name, self.get_query_argument("id", None))
+
+    def text_of(self, field: str) -> str:
+        """Return a field of the request's JSON body."""
+        with suppress(ValueError, TypeError, KeyError):  # The error below covers these.
+            if isinstance(text := json.loads(self.request.body)[field], str):
+                return text
+        raise OptionError(f"The body needs a text as its `{field}`.")
 
     async def reply(self, work: Callable[[], Any]) -> None:
         def quietly() -> str:
@@ -133,9 +140,8 @@ class Files(_Handler):
         await self.reply(lambda: file_lists.fetch(self.view(name).job, self._path()))
 
     def _path(self) -> str:
-        with suppress(ValueError, TypeError, KeyError):  # The error below covers these.
-            if isinstance(path := json.loads(self.request.body)["path"], str) and path:
-                return path
+        if path := self.text_of("path"):
+            return path
         raise OptionError("The body needs the `path` of a file that the job has written.")
 
 
@@ -158,6 +164,14 @@ class Continue(_Handler):
     @authorized
     async def post(self, name: str) -> None:
         await self.reply(lambda: self.view(name).job.resume())
+
+
+class Answer(_Handler):
+    @authenticated
+    @_executes  # pdb runs what it is given.
+    async def post(self, name: str) -> None:
+        """Answer the prompt whose `ticket` the body has, with its `text`."""
+        await self.reply(lambda: prompts.answer(self.view(name).job, self.text_of("ticket"), self.text_of("text")))
 
 
 class Debug(_Handler):
@@ -258,6 +272,7 @@ ROUTES = {
     f"{_JOB}/files": Files,
     f"{_JOB}/stop": Stop,
     f"{_JOB}/rerun": Rerun,
+    f"{_JOB}/answer": Answer,
     f"{_JOB}/continue": Continue,
     f"{_JOB}/debug": Debug,
     f"{_JOB}/vscode": LaunchJson,

@@ -12,11 +12,12 @@ from itertools import count
 from pathlib import Path
 
 from .. import console
+from ..capture.inputs.source import FIRST_LINE
 from ..client import warm
 from ..client.comparison import Run
 from ..client.job import Job
 from ..errors import JobNotFoundError, TrainerError
-from ..frontend import tables
+from ..frontend import views
 from ..frontend.views import JobView
 from ..jobs import home, summaries
 from ..jobs.code import Code
@@ -37,6 +38,13 @@ class _Ended:
     written: int
     summary: Summary
     values: RunValues | None = None
+
+
+def _is_a_fetch(folder: JobFolder) -> bool:
+    """Tell whether it is the empty cell with which a notebook fetches a session's values, and so none of the user's."""
+    with suppress(FileNotFoundError):  # It has no cell.
+        return bool(folder.spec.session) and folder.cell.read_text(encoding="utf-8") == FIRST_LINE
+    return False
 
 
 class JobIndex:
@@ -78,16 +86,20 @@ class JobIndex:
             self._ended.pop(name, None)
         for name in names:
             with suppress(TrainerError, OSError):  # `list` says why, unless it is not yet a job.
-                yield self._summary(jobs, name)
+                if summary := self._summary(jobs, name):
+                    yield summary
 
-    def _summary(self, jobs: Path, name: str) -> Summary:
+    def _summary(self, jobs: Path, name: str) -> Summary | None:
         """Summarize a job. One that has ended is read only once, and then costs one `stat`."""
         written = 0
         with suppress(FileNotFoundError):  # Its worker has yet to begin.
             written = os.stat(f"{jobs}/{name}/status.json").st_mtime_ns
         if (kept := self._ended.get(name)) and kept.written == written:
             return kept.summary
-        summary = tables.summary(Job(JobFolder(jobs / name)))
+        job = Job(JobFolder(jobs / name))
+        summary = views.summary(job, job.state())
+        if _is_a_fetch(job.folder):
+            return None
         if summary["status"].is_final and written:
             self._ended[name] = _Ended(written, summary)
         return summary

@@ -10,6 +10,7 @@ export interface Bridge {
   fetchFile?(ref: JobRef, path: string): Promise<Fetched>;
   stop(ref: JobRef): Promise<void>;
   resume?(ref: JobRef): Promise<void>;
+  answer?(ref: JobRef, ticket: string, text: string): Promise<void>;
   /** Into the notebook's present kernel. Gives text for the user. */
   pull?(ref: JobRef): Promise<string>;
   /** Without the jobs that the server does not have. */

@@ -7,10 +7,20 @@ export function span(seconds: number): string {
 
 type Four = [number, number, number, number];
 
+/** For files and variables, in the units that the kernel's messages use. */
 export function bytes(size: number): string {
-  const power = Math.min(4, Math.floor(Math.log2(Math.max(size, 1)) / 10));
-  const amount = size / 1024 ** power;
-  return `${amount.toFixed(power && amount < 10 ? 1 : 0)} ${['B', 'KiB', 'MiB', 'GiB', 'TiB'][power]}`;
+  return scaled(size, 1000, ['B', 'kB', 'MB', 'GB', 'TB']);
+}
+
+/** For RAM and GPUs, in the units that `--memory` and nvidia-smi use. */
+export function memorySize(size: number): string {
+  return scaled(size, 1024, ['B', 'KiB', 'MiB', 'GiB', 'TiB']);
+}
+
+function scaled(size: number, base: number, units: string[]): string {
+  const power = units.filter((_, i) => i && size >= base ** i).length;
+  const amount = size / base ** power;
+  return `${amount.toFixed(power && amount < 10 ? 1 : 0)} ${units[power]}`;
 }
 
 /** With enough digits to tell it from a value that is `step` away. */

@@ -67,6 +67,13 @@ export type Event = {
   text: string;
 };
 
+/** A job waits for a line of input. The answer must name the `ticket`. */
+export type Question = {
+  ticket: string;
+  text: string;
+  is_password: boolean;
+};
+
 export type Job = {
   name: string;
   id: string;
@@ -85,6 +92,7 @@ export type Job = {
   created: string;
   created_s: number;
   duration_s: number;
+  question: Question | null;
   is_remote: boolean;
   image: string | null;
   bytes_sent: number;

@@ -11,7 +11,7 @@ const list = async () => ({ files: ['a', 'b'].map((path) => ({ path, bytes: 1, i
 
 function card(files: FileSource | undefined, is_remote = true) {
   const details = { image: null, bytes_sent: 0, instances: [], charts: [], chart_hints: [], loads: [], events: [] };
-  const job: Job = { ...summary(), ...details, is_remote };
+  const job: Job = { ...summary(), ...details, question: null, is_remote };
   return show(<Card job={job} log={log} files={files} actions={[]} pane={null} />);
 }
 

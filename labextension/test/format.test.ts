@@ -1,6 +1,6 @@
 import assert from 'node:assert/strict';
 import { test } from 'node:test';
-import { bytes, count, reason, short, span } from '../src/format';
+import { bytes, count, memorySize, reason, short, span } from '../src/format';
 
 test('a span has its two largest units, and a clock that is behind gives none below zero', () => {
   const spans = [-5, 59.9, 60, 3599, 3660, 90_000].map(span);
@@ -8,8 +8,9 @@ test('a span has its two largest units, and a clock that is behind gives none be
 });
 
 test('sizes have a decimal only below ten, and end at TiB', () => {
-  const sizes = [0, 1023, 1536, 10 * 2 ** 20, 2 ** 50].map(bytes);
+  const sizes = [0, 1023, 1536, 10 * 2 ** 20, 2 ** 50].map(memorySize);
   assert.deepEqual(sizes, ['0 B', '1023 B', '1.5 KiB', '10 MiB', '1024 TiB']);
+  assert.deepEqual([999, 1000, 1_850_000].map(bytes), ['999 B', '1.0 kB', '1.9 MB']);
 });
 
 test('numbers are short', () => {

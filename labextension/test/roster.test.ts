@@ -38,6 +38,19 @@ test('the end of a job is told once, and not for those that ended before the pag
   assert.deepEqual(ended, ['long', 'quick']);
 });
 
+test("a sweep's end is told once, with this sweep's trials and not those of an earlier one of its name", async (t) => {
+  const { roster, ended, request } = rosterFor(t);
+  roster.sweepEnded.connect((_, trials) => ended.push(trials.map((job) => job.id).join('+')));
+  const trial = (id: number, status: Summary['status']) =>
+    summary({ id: `${id}`, created_s: id, sweep: 'grid', status });
+  await (await request())(trial(1, 'Complete'));
+  await (await request())(trial(3, 'Created'), trial(2, 'Complete'), trial(1, 'Complete'));
+  assert.deepEqual(ended, []);
+  await (await request())(trial(3, 'Failed'), trial(2, 'Complete'), trial(1, 'Complete'));
+  await (await request())(trial(3, 'Failed'), trial(2, 'Complete'), trial(1, 'Complete'));
+  assert.deepEqual(ended, ['2+3']);
+});
+
 test('an answer that has been overtaken is dropped', async (t) => {
   const { roster, request } = rosterFor(t);
   await (await request())();

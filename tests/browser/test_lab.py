@@ -185,7 +185,7 @@ def test_sidebar_shows_a_session_and_fetches_and_ends_it(new_lab):
     )
     expect(lab.finish(lab.start(1))).to_contain_text("Kept big, g.")
     session = lab.sidebar().get_by_role("region", name="Session llm")
-    expect(session.locator(".jt-dim")).to_have_text([re.compile(r"localIdle for \d+s"), "big1.8 KiB", "ggenerator"])
+    expect(session.locator(".jt-dim")).to_have_text([re.compile(r"localIdle for \d+s"), "big1.8 kB", "ggenerator"])
     session.get_by_role("button", name="Fetch").click()
     expect(session.locator(".jt-dim")).to_have_count(2)
     expect(lab.start(2).locator(".jp-OutputArea")).to_contain_text("[7,")

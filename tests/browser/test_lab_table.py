@@ -116,7 +116,7 @@ def test_best_of_many_runs_is_found_by_keyboard_and_outlasts_a_reload(new_lab, c
     page.screenshot(path=folder.parent / "three.png")
 
     lab.await_saved(f"{int(wanted[2].removeprefix('run-')):016x}")
-    lab.await_saved("jupyter-trainer-table:jupyter-trainer-table\"]")
+    lab.await_saved('jupyter-trainer-table:jupyter-trainer-table"]')
     lab.reload()
     expect(names).to_have_text(wanted)
     expect(grid.get_by_role("button", name="config.setting3")).to_be_visible()

@@ -6,6 +6,9 @@ import shutil
 import nbformat
 from playwright.sync_api import expect
 
+from tests.support.kernel import eventually
+from tests.support.server import fetch
+
 CHROMIUM = next(filter(None, map(shutil.which, ("chromium", "chromium-browser", "google-chrome"))), None)
 QUIET = ["--disable-background-networking", "--disable-component-update", "--disable-quic", "--disable-sync"]
 expect.set_options(timeout=60_000)
@@ -38,6 +41,7 @@ class Lab:
         kernel = {"kernelspec": {"name": "python3", "display_name": "Python 3", "language": "python"}}
         nbformat.write(nbformat.v4.new_notebook(cells=cells, metadata=kernel), self.folder / name)
         self.command("docmanager:open", path=name)
+        self.page.wait_for_function("name => jupyterapp.shell.currentWidget?.sessionContext?.path === name", arg=name)
         self.page.wait_for_function("jupyterapp.shell.currentWidget?.sessionContext?.kernelDisplayStatus === 'idle'")
         self.finish(self.start(0))
 
@@ -82,6 +86,20 @@ class Lab:
             }""",
             code,
         )
+
+    def reload(self):
+        self.page.goto(f"{self.server.url}lab")
+        self.await_start()
+
+    def await_saved(self, text):
+        """Wait until the workspace on the server has that text. JupyterLab saves it a moment after each change."""
+        login = {"Authorization": f"token {self.server.token}"}
+        eventually(lambda: text.encode() in fetch(f"{self.server.url}lab/api/workspaces/default", headers=login)[1])
+
+    def go_dark(self):
+        self.page.evaluate("jupyterapp.commands.execute('apputils:change-theme', {theme: 'JupyterLab Dark'})")
+        expect(self.page.locator("body")).to_have_attribute("data-jp-theme-light", "false")
+        self.await_start()
 
     def sidebar(self):
         self.command("jupyter-trainer:show-jobs")

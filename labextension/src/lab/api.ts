@@ -72,6 +72,10 @@ export class Api {
     await this.request('POST', `jobs/${encodeURIComponent(name)}/continue`, { id });
   }
 
+  async answer({ name, id }: JobRef, ticket: string, text: string): Promise<void> {
+    await this.request('POST', `jobs/${encodeURIComponent(name)}/answer`, { id }, JSON.stringify({ ticket, text }));
+  }
+
   /** Without the jobs that have been deleted. */
   comparison(jobs: JobRef[]): Promise<Comparison> {
     return this.request('POST', 'comparison', {}, JSON.stringify(jobs));

@@ -69,7 +69,7 @@ export class Commands {
     );
     this.add(Command.sideBySide, 'Compare Jobs…', async (args) => {
       const jobs = (args.jobs as JobRef[] | undefined) ?? (await this.choose(USUALLY_COMPARED)).map(refOf).reverse();
-      if (jobs.length) await tabs.showRuns(jobs, this.runsActions);
+      if (jobs.length) await this.compare(jobs);
     });
     this.add(Command.compare, 'Compare Jobs in TensorBoard…', async () => {
       const jobs = await this.choose(2);
@@ -102,6 +102,10 @@ export class Commands {
 
   openJob(job: JobRef): Promise<void> {
     return this.tabs.showJob(job, { ...this.cardHandlersOf(job), open: undefined });
+  }
+
+  compare(jobs: JobRef[]): Promise<void> {
+    return this.tabs.showRuns(jobs, this.runsActions);
   }
 
   async resume(job: JobRef): Promise<void> {

@@ -27,6 +27,18 @@ function announce(job: Summary, open: () => void): void {
   });
 }
 
+function announceSweep(trials: Summary[], open: () => void): void {
+  const amounts = (['Complete', 'Failed', 'Stopped'] as const)
+    .map((status) => [trials.filter((job) => job.status === status).length, status.toLowerCase()])
+    .filter(([amount]) => amount);
+  const kind = trials.some((job) => job.status === 'Failed') ? 'warning' : 'info';
+  const lasted_s = Date.now() / 1000 - Math.min(...trials.map((job) => job.created_s));
+  Notification.emit(`Sweep ${trials[0]?.sweep} has ended: ${amounts.map((each) => each.join(' ')).join(', ')}.`, kind, {
+    autoClose: lasted_s < TOAST_AFTER_S ? 0 : 8000,
+    actions: [{ label: 'Compare', callback: open }],
+  });
+}
+
 function activate(
   app: JupyterFrontEnd,
   palette: ICommandPalette | null,
@@ -57,6 +69,7 @@ function activate(
     void restorer?.restore(tracker, { command, args: (tab) => ({ ...tabs.args.get(tab) }), name: (tab) => tab.id });
   }
   roster.ended.connect((_, job) => announce(job, () => commands.openJob(refOf(job))));
+  roster.sweepEnded.connect((_, trials) => announceSweep(trials, () => commands.compare(trials.map(refOf))));
   reviveWidgets(api, commands);
   globalThis.jupyterTrainer = {
     job: (job) => api.job(job),
@@ -65,6 +78,7 @@ function activate(
     fetchFile: (job, path) => api.fetchFile(job, path),
     stop: (job) => commands.stop(job),
     resume: (job) => commands.resume(job),
+    answer: (job, ticket, text) => api.answer(job, ticket, text),
     pull: (job) => kernels.pull(job),
     comparison: (jobs) => api.comparison(jobs),
     debug: (job) => commands.debug(job),

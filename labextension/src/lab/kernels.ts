@@ -2,7 +2,7 @@
 
 import type { JupyterFrontEnd } from '@jupyterlab/application';
 import type { ISessionContext } from '@jupyterlab/apputils';
-import type { KernelMessage } from '@jupyterlab/services';
+import type { Kernel, KernelMessage } from '@jupyterlab/services';
 import type { JobRef } from '../model';
 
 export class Kernels {
@@ -12,9 +12,9 @@ export class Kernels {
   constructor(shell: JupyterFrontEnd.IShell) {
     shell.currentChanged?.connect((_, { newValue }) => {
       const context = (newValue as { sessionContext?: ISessionContext } | null)?.sessionContext;
-      if (!context) return;
+      if (!newValue || !context) return;
       this.latest = context;
-      this.guard(context);
+      this.guard(context, newValue.node);
     });
   }
 
@@ -43,14 +43,30 @@ export class Kernels {
     return `In ${this.latest?.name}: ${said}`;
   }
 
-  /** A job's prompt may be withdrawn unanswered, after which JupyterLab would refuse to run any cell. */
-  private guard(context: ISessionContext): void {
+  /** A job's prompt may be withdrawn unanswered. JupyterLab would then keep its box, and refuse to run any cell. */
+  private guard(context: ISessionContext, notebook: HTMLElement): void {
     if (this.guarded.has(context)) return;
     this.guarded.add(context);
-    context.iopubMessage.connect((_, { header, parent_header, content }) => {
+    let asker: string | undefined;
+    const hear = (_: unknown, { msg: { header, parent_header, content } }: Kernel.IAnyMessageArgs) => {
       const isIdle = header.msg_type === 'status' && 'execution_state' in content && content.execution_state === 'idle';
-      if (isIdle && parent_header.msg_type === 'execute_request' && context.pendingInput)
-        context.session?.kernel?.removeInputGuard();
-    });
+      const cause = 'msg_id' in parent_header ? parent_header.msg_id : undefined;
+      if (header.msg_type === 'input_request') {
+        asker = cause;
+        hidePrompts(notebook);
+      } else if (isIdle && asker && cause === asker) {
+        hidePrompts(notebook);
+        if (context.pendingInput) context.session?.kernel?.removeInputGuard();
+      }
+    };
+    context.session?.anyMessage.connect(hear);
+    context.sessionChanged.connect(() => context.session?.anyMessage.connect(hear));
+  }
+}
+
+function hidePrompts(notebook: HTMLElement): void {
+  for (const input of notebook.querySelectorAll<HTMLInputElement>('.jp-Stdin-input')) {
+    input.disabled = true;
+    input.closest('.jp-OutputArea-child')?.classList.add('lm-mod-hidden');
   }
 }

@@ -13,7 +13,11 @@ export class Roster {
   sessions: Session[] = [];
   trouble = '';
   readonly changed = new Signal<this, void>(this);
+  /** Not for a sweep's trials, which are told of together. */
   readonly ended = new Signal<this, Summary>(this);
+  readonly sweepEnded = new Signal<this, Summary[]>(this);
+  /** By sweep: when the first of the trials was sent that have been seen to wait, run or end since it was last told. */
+  private readonly untold = new Map<string, number>();
   private asked = 0;
   private answered = 0;
   private readonly poll = new Poll({
@@ -30,6 +34,20 @@ export class Roster {
     await this.poll.tick;
   }
 
+  private tellEnds(before: Summary[], jobs: Summary[]): void {
+    const known = new Set(before.filter(hasEnded).map((job) => job.id));
+    for (const job of jobs.filter(({ id }) => !known.has(id))) {
+      if (job.sweep) this.untold.set(job.sweep, Math.min(job.created_s, this.untold.get(job.sweep) ?? Infinity));
+      else if (hasEnded(job)) this.ended.emit(job);
+    }
+    for (const [sweep, since] of this.untold) {
+      const trials = jobs.filter((job) => job.sweep === sweep && job.created_s >= since);
+      if (!trials.every(hasEnded)) continue;
+      this.untold.delete(sweep);
+      if (trials.length) this.sweepEnded.emit(trials.reverse());
+    }
+  }
+
   private async fetch(): Promise<void> {
     try {
       const asked = ++this.asked;
@@ -39,10 +57,7 @@ export class Roster {
       this.answered = asked;
       const before = this.jobs;
       [this.jobs, this.warm, this.sessions, this.trouble] = [jobs, warm, sessions, ''];
-      const known = new Set(before?.filter(hasEnded).map((job) => job.id));
-      for (const job of before ? jobs : []) {
-        if (hasEnded(job) && !known.has(job.id)) this.ended.emit(job);
-      }
+      this.tellEnds(before ?? jobs, jobs);
     } catch (error) {
       this.trouble = messageOf(error);
       throw error;

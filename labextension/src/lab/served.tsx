@@ -16,9 +16,11 @@ interface Props {
   job: JobRef;
   handlers: Handlers;
   isTab?: boolean;
+  /** Whether its cell was left, or saved, while it waited for the job. */
+  isCellUnfinished?: boolean;
 }
 
-export function ServedCard({ api, job: ref, handlers, isTab }: Props) {
+export function ServedCard({ api, job: ref, handlers, isTab, isCellUnfinished }: Props) {
   const box = useRef<HTMLDivElement>(null);
   const ask = useCallback(() => api.job(ref), [api, ref]);
   const log = useMemo<LogSource>(() => ({ isWhole: true, read: (query) => api.log(ref, query) }), [api, ref]);
@@ -27,7 +29,8 @@ export function ServedCard({ api, job: ref, handlers, isTab }: Props) {
     [api, ref],
   );
   const { value: job, trouble } = usePolling(ask, (answer) => answer && (hasEnded(answer) ? 3000 : 1000), box);
-  const pane = isTab ? 'Logs' : job?.charts.length ? 'Metrics' : job && hasEnded(job) ? null : 'Logs';
+  const pane =
+    isTab || isCellUnfinished ? 'Logs' : job?.charts.length ? 'Metrics' : job && hasEnded(job) ? null : 'Logs';
   return (
     <div ref={box} class={isTab ? 'jt-tab' : undefined}>
       {job && (
@@ -38,6 +41,8 @@ export function ServedCard({ api, job: ref, handlers, isTab }: Props) {
           actions={actionsFor(job, handlers)}
           pane={pane}
           isTab={isTab}
+          answer={(ticket, text) => api.answer(ref, ticket, text)}
+          remark={isCellUnfinished ? "The cell's own output stops short. The whole of it is under Logs." : undefined}
           trouble={trouble}
         />
       )}

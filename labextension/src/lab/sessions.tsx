@@ -26,13 +26,18 @@ get_ipython().run_line_magic("train", ${JSON.stringify(words.join(' '))})`;
   }
 
   async end({ name, status, kept }: Session): Promise<void> {
-    const canSave = kept.length > 0 && status !== 'Saved' && status !== 'Lost';
+    const canSave = kept.length > 0 && status === 'Idle';
     const discard = Dialog.warnButton({ label: kept.length ? 'Discard' : 'End' });
     const { button } = await showDialog({
       title: `End session ${name}?`,
-      body: kept.length
-        ? `It has ${kept.map((each) => each.name).join(', ')}. What is discarded is gone for good.`
-        : 'Its processes end, with any cell that runs in them.',
+      body: [
+        status === 'Running' && 'A cell is running in it, and would be killed.',
+        kept.length
+          ? `It has ${kept.map((each) => each.name).join(', ')}. What is discarded is gone for good.`
+          : 'Its processes end.',
+      ]
+        .filter(Boolean)
+        .join(' '),
       buttons: [Dialog.cancelButton(), discard, ...(canSave ? [Dialog.okButton({ label: 'Save and End' })] : [])],
       defaultButton: 0,
     });

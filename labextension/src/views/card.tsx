@@ -7,6 +7,7 @@ import { type Action, Bar, Button, Hint, keepFocus, moveFocus, StatusText } from
 import { Events, Instances, Metrics, usageText } from './details';
 import { type FileSource, Files, useFetches } from './files';
 import { Log, type LogSource } from './log';
+import { type Answer, Prompt } from './question';
 
 const PANES = ['Logs', 'Metrics', 'Instances', 'Events', 'Files'] as const;
 export type Pane = (typeof PANES)[number];
@@ -16,6 +17,8 @@ interface Props {
   log: LogSource;
   /** Absent while nothing could answer. */
   files?: FileSource;
+  /** Absent while nothing could pass an answer on. */
+  answer?: Answer;
   actions: Action[];
   /** The one that is open until the user chooses. */
   pane: Pane | null;
@@ -25,7 +28,7 @@ interface Props {
   trouble?: string;
 }
 
-export function Card({ job, log, files, actions, pane: suggested, isTab, remark, trouble }: Props) {
+export function Card({ job, log, files, answer, actions, pane: suggested, isTab, remark, trouble }: Props) {
   const [chosen, choose] = useState<Pane | null>();
   const [outcome, setOutcome] = useState<unknown>();
   const card = useRef<HTMLElement>(null);
@@ -56,6 +59,7 @@ export function Card({ job, log, files, actions, pane: suggested, isTab, remark,
           {reason(job.reason)}
         </p>
       )}
+      {job.question && answer && <Prompt question={job.question} answer={answer} />}
       {remark && <Hint>{remark}</Hint>}
       {typeof outcome === 'string' && outcome && <Hint>{outcome}</Hint>}
       {outcome instanceof Error && <Hint isTrouble>{messageOf(outcome)}</Hint>}

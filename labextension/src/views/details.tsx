@@ -1,6 +1,6 @@
 /** A card's panes, but for the log. */
 
-import { bytes, count, short, span } from '../format';
+import { bytes, count, memorySize, short, span } from '../format';
 import type { Job, Usage } from '../model';
 import { Charts } from './chart';
 import { Hint, StatusText } from './controls';
@@ -16,10 +16,10 @@ export function usageText(usages: (Usage | null)[]): string {
   const gpus = known.flatMap((usage) => usage.gpus);
   const [cpu, memory] = [total(known.map((usage) => usage.cpu)), total(known.map((usage) => usage.memory))];
   const [load, gpuMemory] = [total(gpus.map((gpu) => gpu.load)), total(gpus.map((gpu) => gpu.memory))];
-  const gpu = [load !== null && `${Math.round(load / gpus.length)}%`, gpuMemory !== null && bytes(gpuMemory)];
+  const gpu = [load !== null && `${Math.round(load / gpus.length)}%`, gpuMemory !== null && memorySize(gpuMemory)];
   return [
     cpu !== null && `CPU ${cpu.toFixed(1)}`,
-    memory !== null && `Memory ${bytes(memory)}`,
+    memory !== null && `Memory ${memorySize(memory)}`,
     gpu.some(Boolean) && `GPU ${gpu.filter(Boolean).join(', ')}`,
   ]
     .filter(Boolean)
@@ -81,7 +81,6 @@ export function Instances({ job }: { job: Job }) {
 }
 
 export function Events({ job }: { job: Job }) {
-  if (!job.events.length) return <Hint>No events yet.</Hint>;
   return (
     <table class="jt-table">
       <tbody>

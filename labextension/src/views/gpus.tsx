@@ -1,7 +1,7 @@
 /** The GPUs of this machine or of a cluster: as a table under a cell, and as a list in the sidebar. */
 
 import { useState } from 'preact/hooks';
-import { bytes, count } from '../format';
+import { count, memorySize } from '../format';
 import type { Counts, Device, Machine, Place } from '../model';
 import { Bar, Hint } from './controls';
 
@@ -120,7 +120,7 @@ function Entry({ node }: { node: Machine }) {
 }
 
 function DeviceRow({ device: { index, memory_used: used, memory_total: total, load, users } }: { device: Device }) {
-  const memory = used === null || total === null ? 'memory unknown' : `${bytes(used)} of ${bytes(total)}`;
+  const memory = used === null || total === null ? 'memory unknown' : `${memorySize(used)} of ${memorySize(total)}`;
   return (
     <Hint>
       GPU {index}: {memory}, load {load === null ? 'unknown' : `${load}%`}, {users.join(', ') || 'free'}

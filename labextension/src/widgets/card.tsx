@@ -53,6 +53,7 @@ export function CardWidget({ model }: { model: AnyModel }) {
           job={job}
           log={log}
           files={servedFiles ?? (facts.is_awaited ? undefined : kernelFiles)}
+          answer={lab?.answer?.bind(lab, { name, id })}
           actions={actionsFor(job, handlers)}
           pane={firstPane(job, facts.is_followed)}
           remark={facts.outcome}
