@@ -53,6 +53,22 @@ def test_same_code_gets_no_note_and_unrecorded_code_a_doubt(kernel, cli, home, s
 
 
 @pytest.mark.slow
+def test_code_is_that_of_the_modules_that_the_job_ran(kernel, folder):
+    (folder / "nets").mkdir()
+    (folder / "fit.py").write_text("from nets.small import WIDTH")
+    (folder / "nets/small.py").write_text("WIDTH = 1")
+    cell = "\nimport fit; width = fit.WIDTH"
+    kernel.run(f"%%train --name a --no-return{cell}")
+    (folder / "nets/small.py").write_text("WIDTH = 20")
+    kernel.run(f"%%train --name b --no-return{cell}")
+    kernel.run("import fit")
+    (folder / "nets/small.py").write_text("WIDTH = 300")
+    kernel.run(f"%%train --name c{cell}")
+    differences = [row["code_differences"] for row in kernel.command("compare b a c")]
+    assert (differences, kernel.value("width")) == ([[], ["module nets.small"], []], 20)
+
+
+@pytest.mark.slow
 def test_wide_sweep_drops_nothing_and_a_smaller_rerun_leaves_no_stale_trial(kernel):
     body = "\nthis_job.report(**{f'm{i}': i for i in range(14)}); this_job.report(val_acc=n / 10, m0=1 / n)"
     kernel.run("from jupyter_trainer import this_job")

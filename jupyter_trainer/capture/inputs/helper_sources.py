@@ -2,10 +2,11 @@
 
 from collections.abc import Iterable, Mapping
 from contextlib import suppress
-from pathlib import Path
+from pathlib import Path, PurePosixPath
 from types import FunctionType
 
 from ...runtime.variables import names, own_modules
+from ..files.modules import MOST_FILES, find_modules
 
 _MOST_MODULES, _LARGEST_MODULE_BYTES = 50, 200_000
 
@@ -23,14 +24,22 @@ def function_sources(definitions: Iterable[object], cells: Mapping[str, str]) ->
     return sources
 
 
-def module_sources(used: set[str]) -> dict[str, str]:
-    """Return the text of the user's own modules that belong to those top-level ones."""
-    paths: dict[str, Path] = {
-        name: path for name, path in own_modules.imported().items() if name.partition(".")[0] in used
-    }
+def module_sources(used: set[str], edited: Mapping[str, bytes]) -> dict[str, str]:
+    """Return the text of the user's own modules that those top-level ones lead to, imported here or not.
+
+    `edited` has the texts that the job runs in place of their files.
+    """
+    found, imported = find_modules(Path.cwd(), used, [], MOST_FILES), set(own_modules.imported().values())
+    paths = sorted((path for path in found.sources if path.suffix == ".py"), key=lambda path: path not in imported)
     sources = {}
-    for name, path in list(paths.items())[:_MOST_MODULES]:
-        with suppress(OSError):  # It has been removed since it was imported.
-            if path.suffix == ".py" and path.stat().st_size <= _LARGEST_MODULE_BYTES:
-                sources[f"module {name}"] = path.read_text("utf-8", "replace")
+    for path in paths[:_MOST_MODULES]:
+        name = _module_name(PurePosixPath(found.sources[path]), found.folders)
+        with suppress(OSError):  # It has just been removed.
+            if path.stat().st_size <= _LARGEST_MODULE_BYTES:
+                sources[f"module {name}"] = edited.get(name, path.read_bytes()).decode("utf-8", "replace")
     return sources
+
+
+def _module_name(path: PurePosixPath, folders: list[str]) -> str:
+    home = max((folder for folder in folders if path.is_relative_to(folder)), key=len, default=path.parent)
+    return ".".join(path.relative_to(home).with_suffix("").parts).removesuffix(".__init__")

@@ -157,7 +157,8 @@ class Payload:
     @cached_property
     def _helpers(self) -> dict[str, str]:
         classes = origins.class_sources(self.packer.definitions, self.namespace.get("In"))
-        return function_sources(self.packer.definitions, self.packer.sources) | classes | module_sources(self.libraries)
+        modules = module_sources(self.libraries, self._edited)
+        return function_sources(self.packer.definitions, self.packer.sources) | classes | modules
 
     def begin_writing(self, layout: Layout) -> None:
         """Do the quick part of `write` ahead of a launch, whose imports in another thread could change the settings."""
