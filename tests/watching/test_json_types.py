@@ -21,7 +21,8 @@ def test_replies_fit_their_types(new_kernel, new_server, folder):
     (folder / "pynvml.py").write_text(NVML)
     (folder / "nvidia-smi").write_text("#!/bin/sh\necho '2, GPU-2abc, 87, 2048, 16384'")
     (folder / "nvidia-smi").chmod(0o755)
-    server, kernel = new_server(PYTHONPATH=str(folder)), new_kernel(PATH=f"{folder}{os.pathsep}{os.environ['PATH']}")
+    server = new_server(PYTHONPATH=os.pathsep.join([str(folder), os.environ.get("PYTHONPATH", "")]))
+    kernel = new_kernel(PATH=f"{folder}{os.pathsep}{os.environ['PATH']}")
     kernel.run("rate = 1")
     kernel.run(f"%%train --name kept --session s --keep-above 1k{CELL}")
     kernel.run("rate = 0.5")
@@ -41,4 +42,8 @@ def test_replies_fit_their_types(new_kernel, new_server, folder):
     assert all([machine["pools"], machine["devices"]])
     comparison = msgspec.convert(server.call("comparison", "POST", sent=listing["jobs"]), json_types.Comparison)
     assert {part for part, _ in comparison["columns"]} >= {"params", "metrics"}
+    values = msgspec.convert(server.call("values", "POST", sent=listing["jobs"])["runs"], list[json_types.RunValues])
+    assert [(run["params"]["rate"], run["metrics"]["loss"]) for run in values] == [(0.5, 0.5), (0.5, 0.5), (1, 1)]
+    changes = msgspec.convert(server.call("difference", "POST", sent=listing["jobs"][::2]), json_types.Difference)
+    assert all([changes["options"], changes["inputs"], changes["code"]])
     assert msgspec.convert(kernel.facts(cell), json_types.CardFacts)["job"]["name"] == "live"

@@ -36,7 +36,7 @@ def test_every_route_needs_a_login_and_the_authorizers_leave(cli, new_server, fo
         assert fetch(url, method)[0] == 403, path
         assert fetch(url, method, login | {"X-Stranger": "1"})[0] == 403, path
         # A comparison only reads, and gets as far as missing its body.
-        wanted = 200 if method == "GET" else 400 if path == "comparison" else 403
+        wanted = 200 if method == "GET" else 400 if path in ("comparison", "values", "difference") else 403
         assert fetch(url, method, login)[0] == wanted, path
     assert server.call("jobs/kept")["status"] == "Running"
 
@@ -77,6 +77,20 @@ def test_comparison_drops_a_deleted_job_and_tells_it_from_the_next_of_its_name(c
     assert compared([first, second]) == [second["id"]]
     assert server.call("jobs/run")["id"] == second["id"]
     assert server.call("discovery", "POST") == {}
+
+
+def test_table_has_the_values_of_all_but_damaged_and_deleted_jobs(cli, new_server, home):
+    server = new_server()
+    for name in ("whole", "damaged", "gone"):
+        cli("submit", "--name", name, "true")
+    eventually(lambda: [job["status"] for job in server.call("jobs")["jobs"]] == ["Complete"] * 3)
+    jobs = server.call("jobs")["jobs"]
+    (home / "jobs/damaged/sketch.json").write_text("{")
+    server.call("jobs/gone", "DELETE")
+    cli("submit", "--name", "gone", "echo another")
+    assert [run["name"] for run in server.call("values", "POST", sent=jobs)["runs"]] == ["whole"]
+    assert "another has its name" in server.call("difference", "POST", 404, jobs[::2])["message"]
+    assert "needs two jobs" in server.call("difference", "POST", 400, jobs)["message"]
 
 
 @pytest.mark.backends("docker", "kubernetes")

@@ -2,6 +2,7 @@
 
 import { ILayoutRestorer, type JupyterFrontEnd, type JupyterFrontEndPlugin } from '@jupyterlab/application';
 import { ICommandPalette, Notification } from '@jupyterlab/apputils';
+import { ILauncher } from '@jupyterlab/launcher';
 import type { Bridge } from '../bridge';
 import { span } from '../format';
 import { refOf, type Summary } from '../model';
@@ -26,28 +27,49 @@ function announce(job: Summary, open: () => void): void {
   });
 }
 
-function activate(app: JupyterFrontEnd, palette: ICommandPalette | null, restorer: ILayoutRestorer | null): void {
+function announceSweep(trials: Summary[], open: () => void): void {
+  const amounts = (['Complete', 'Failed', 'Stopped'] as const)
+    .map((status) => [trials.filter((job) => job.status === status).length, status.toLowerCase()])
+    .filter(([amount]) => amount);
+  const kind = trials.some((job) => job.status === 'Failed') ? 'warning' : 'info';
+  const lasted_s = Date.now() / 1000 - Math.min(...trials.map((job) => job.created_s));
+  Notification.emit(`Sweep ${trials[0]?.sweep} has ended: ${amounts.map((each) => each.join(' ')).join(', ')}.`, kind, {
+    autoClose: lasted_s < TOAST_AFTER_S ? 0 : 8000,
+    actions: [{ label: 'Compare', callback: open }],
+  });
+}
+
+function activate(
+  app: JupyterFrontEnd,
+  palette: ICommandPalette | null,
+  restorer: ILayoutRestorer | null,
+  launcher: ILauncher | null,
+): void {
   const api = new Api(app.serviceManager.serverSettings);
   const [roster, tabs] = [new Roster(api), new Tabs(app.shell, api)];
   const kernels = new Kernels(app.shell);
   const commands = new Commands(app, api, roster, tabs, kernels);
-  const compare = () => app.commands.execute(Command.sideBySide);
-  const sidebar = new Sidebar(api, roster, commands.handlersOf, new SessionActions(kernels, api, roster), compare);
+  const run = (command: string) => app.commands.execute(command);
+  const sidebar = new Sidebar(api, roster, commands.handlersOf, new SessionActions(kernels, api, roster), run);
   app.shell.add(sidebar, 'left', { rank: 250 });
   app.commands.addCommand(Command.showJobs, {
     label: 'Show Jobs and GPUs',
     execute: () => app.shell.activateById(sidebar.id),
   });
   for (const command of Object.values(Command).filter((id) => id !== Command.openPort)) {
-    palette?.addItem({ command, category: 'Training Jobs' });
+    palette?.addItem({ command, args: { isPalette: true }, category: 'Training Jobs' });
   }
+  launcher?.add({ command: Command.showRuns, args: { isLauncher: true }, category: 'Other', rank: 10 });
   restorer?.add(sidebar, sidebar.id);
-  void restorer?.restore(tabs.tracker, {
-    command: Command.openJob,
-    args: (tab) => tabs.refs.get(tab) ?? {},
-    name: (tab) => tab.id,
-  });
+  for (const [tracker, command] of [
+    [tabs.trackers.jobs, Command.openJob],
+    [tabs.trackers.comparisons, Command.sideBySide],
+    [tabs.trackers.table, Command.showRuns],
+  ] as const) {
+    void restorer?.restore(tracker, { command, args: (tab) => ({ ...tabs.args.get(tab) }), name: (tab) => tab.id });
+  }
   roster.ended.connect((_, job) => announce(job, () => commands.openJob(refOf(job))));
+  roster.sweepEnded.connect((_, trials) => announceSweep(trials, () => commands.compare(trials.map(refOf))));
   reviveWidgets(api, commands);
   globalThis.jupyterTrainer = {
     job: (job) => api.job(job),
@@ -56,6 +78,7 @@ function activate(app: JupyterFrontEnd, palette: ICommandPalette | null, restore
     fetchFile: (job, path) => api.fetchFile(job, path),
     stop: (job) => commands.stop(job),
     resume: (job) => commands.resume(job),
+    answer: (job, ticket, text) => api.answer(job, ticket, text),
     pull: (job) => kernels.pull(job),
     comparison: (jobs) => api.comparison(jobs),
     debug: (job) => commands.debug(job),
@@ -68,7 +91,7 @@ const plugin: JupyterFrontEndPlugin<void> = {
   id: 'jupyter-trainer:plugin',
   description: 'Jobs, their logs and free GPUs, beside the notebook.',
   autoStart: true,
-  optional: [ICommandPalette, ILayoutRestorer],
+  optional: [ICommandPalette, ILayoutRestorer, ILauncher],
   activate,
 };
 
