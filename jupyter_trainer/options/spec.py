@@ -183,6 +183,8 @@ class JobSpec:
 
     inputs: tuple[str, ...] = variables("--in A,B", read.variables, "send these variables too", ())
     outputs: tuple[str, ...] = variables("--out A,B", read.variables, "bring back only these variables", ())
+    scatter: tuple[str, ...] = variables("--scatter A,B", read.variables, "give each rank one part of these", ())
+    gather: tuple[str, ...] = variables("--gather A,B", read.variables, "join all ranks' values of these", ())
     no_return: bool = variables("--no-return", read.switch, "bring back no variables")
     session: str | None = variables(
         "--session NAME|none", read.session_name, "run in that session's processes, where large values stay"

@@ -197,6 +197,10 @@ class Plan:
     """The Python for each text that a magic is to run, which may itself hold a `!` line."""
     only: list[str] | None = None
     """The names to bring back; None for all."""
+    scatter: list[str] = field(default_factory=list)
+    """The variables of which each rank gets one part."""
+    gather: list[str] = field(default_factory=list)
+    """The variables whose values on all ranks are joined for the notebook."""
     trial: dict[str, int] = field(default_factory=dict)
     """For each variable of a sweep, the index of this job's value."""
     sys_path: list[str] = field(default_factory=list)
