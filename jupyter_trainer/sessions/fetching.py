@@ -15,6 +15,7 @@ from ..capture.results.variables import Results
 from ..capture.session import reach
 from ..capture.session import replica as replicas
 from ..capture.session.placeholder import Kept, Whereabouts, placeholders
+from ..capture.spread import receiving
 from ..client.job import POLL_S, Job
 from ..client.results import delivery
 from ..errors import OptionError, TrainerError, did_you_mean
@@ -24,14 +25,16 @@ from ..options import config
 from ..options.spec import OPTIONS, names_in
 from ..runtime.status import Status
 from ..runtime.variables.inputs import Needs
+from ..runtime.variables.packing import Package
 from ..runtime.variables.store import CHUNK_BYTES
 from ..workers import waking
 from . import closing, replies, saved, submission, upkeep
 
 _NO_CODE = Source(FIRST_LINE, ast.Module([], []), {})
+_CHOOSE_VARIABLES = ("inputs", "outputs", "no_return", "scatter", "gather")
 _PLAIN = {
     name: OPTIONS[name].default
-    for name in (*names_in("Watching"), "inputs", "outputs", "no_return", "background", "dry_run", "name", "timeout")
+    for name in (*names_in("Watching"), *_CHOOSE_VARIABLES, "background", "dry_run", "name", "timeout")
 }
 """An empty cell does without the defaults that the user has set for these."""
 
@@ -52,6 +55,14 @@ def fetch_for(needs: Needs, namespace: dict[str, Any], but_of: str | None = None
         tried |= wanted.keys()
         problems = _fetch(wanted, namespace)
         _raise_first(problems, reach.kept_within_reach(needs.certain, namespace, needs.literals))
+
+
+def fetch_spread(options: dict[str, Any], source: Source, namespace: dict[str, Any]) -> None:
+    """Fetch the kept values that a cell is to scatter, or to add to and gather, as the notebook cuts and joins."""
+    if options.get("scatter") or options.get("gather"):
+        read = reach.needs_of_job(source.tree).certain
+        gathered = [name for name in options.get("gather", ()) if name in read]
+        fetch_for(Needs(certain=[*options.get("scatter", ()), *gathered]), namespace)
 
 
 def fetch(names: Sequence[str], namespace: dict[str, Any], title: str | None = None) -> list[str]:
@@ -251,5 +262,18 @@ def bring_results(job: Job, namespace: dict[str, Any]) -> Results:
         brought = Results(values={name: namespace[name] for name in names if name in namespace})
     else:
         brought = synchronize(session.title, namespace)
+    _take_parts(job, namespace, brought)
     job.folder.pulled.touch()
     return brought
+
+
+def _take_parts(job: Job, namespace: dict[str, Any], brought: Results) -> None:
+    """Add what the job has scattered and gathered, which is in its folder and not in the session."""
+    if not (job.folder.spec.scatter or job.folder.spec.gather):
+        return
+    joined = Results(answers=Package.from_bytes(job.folder.results.read_bytes()).about.get("answers", []))
+    with delivery.reading(job.folder):
+        receiving.receive(job.folder, namespace, joined, None)
+    delivery.bind_values(namespace, joined)
+    brought.values |= joined.values
+    brought.losses += [*joined.failures, *joined.losses]

@@ -108,6 +108,8 @@ def _take_first(replica: Replica) -> Results:
                 receipt = Receipt(replica)
             delivery.take_over(folder, replica.namespace, receipt.results)
             receipt.close(has_failed=folder.state().error is not None)
+            with delivery.reading(folder):
+                delivery.bind_values(replica.namespace, receipt.take_parts())
         except BaseException:
             replica.reset(is_session_newer=False)
             raise

@@ -56,3 +56,26 @@ def ssh_session(bench):
 def cluster_session(bench):
     configure(backend="kubernetes")
     _beside_px(bench, "A trivial cell in a session in a pod", TRIVIAL, 2)
+
+
+ARRAYS = "import numpy as np\ngenerator = np.random.default_rng()"
+NEW_ROWS = "rows = generator.random((250_000, 100)); out = None"
+"""200 MB that differ in each round, so that no store has them."""
+
+
+def scatter(bench):
+    ours = "%%train --session s --nproc 4 --scatter rows --gather out\nout = rows * 2"
+    theirs = (
+        "view.scatter('rows', rows, block=True); view.execute('out = rows * 2', block=True)\n"
+        "out = view.gather('out', block=True)"
+    )
+    engines = IPYPARALLEL.replace("n=1", "n=4")
+
+    def timed(kernel, cell):
+        kernel.run(NEW_ROWS)
+        return cell_s(kernel, cell, "np.array_equal(out, rows * 2)")
+
+    with bench.kernel(LOAD, ARRAYS) as kernel, bench.kernel(engines, ARRAYS, "view = client[:]") as peer:
+        row = bench.row("Scattering and gathering 200 MB over four ranks in a session", "ipyparallel", 0.5)
+        bench.in_turn(row, lambda: timed(kernel, ours), lambda: timed(peer, theirs))
+        peer.run("client.cluster.stop_cluster_sync()")

@@ -31,6 +31,7 @@ WORKLOADS = {
         elsewhere.tenfold_transfer,
         *(on_hosts.ssh_host, on_hosts.bare_host, on_hosts.slurm),
         *(in_a_session.session, in_a_session.new_process, in_a_session.ssh_session, in_a_session.cluster_session),
+        in_a_session.scatter,
         *(on_a_gpu.gpu, on_a_gpu.gpu_session),
         *(real_work.small_objects, real_work.texts, real_work.model, real_work.eight_nodes),
         *(real_work.container_packages, real_work.cluster_packages),

@@ -5,6 +5,7 @@ import inspect
 import os
 import site
 import sys
+from collections import Counter
 from collections.abc import Callable, Collection, Iterable
 from dataclasses import asdict
 from functools import cached_property
@@ -16,6 +17,7 @@ from humanize import naturalsize
 
 from ...errors import OptionError, TrainerError, did_you_mean
 from ...jobs.summaries import InputSummary, without_secrets
+from ...options.spec import JobSpec
 from ...runtime import limits
 from ...runtime.folder.layout import Layout, write_atomically
 from ...runtime.folder.plan import CHOICES, OUTSIDE_MODULES, SITE, STDLIB
@@ -31,6 +33,7 @@ from ...runtime.variables.store import Store
 from ..files.modules import name_in_job
 from ..results import compile_cache
 from ..session.computed_names import reaches_any_variable
+from ..spread.sending import Spread, sent_beside
 from . import autoreload, history, origins, set_order
 from .helper_sources import function_sources, module_sources
 from .module_state import ModuleState
@@ -55,8 +58,12 @@ class Payload:
         extra: dict[str, Any] | None = None,
         *,
         is_portable: bool = False,
+        spec: JobSpec | None = None,
     ) -> None:
+        """The `spec` says what is to be scattered and gathered."""
         self.source, self.namespace = source, namespace
+        is_spread = spec and spec.world_size > 1 and (spec.scatter or spec.gather)
+        self.spread = Spread(spec, namespace) if spec and is_spread else None
         self.needs = needs_of(source.tree)
         for name in also:
             if name not in namespace and name not in (extra or {}):
@@ -67,23 +74,30 @@ class Payload:
             self.needs.possible += _users_variables(namespace)
         self._widen(self.needs)
         self.packer = Packer(namespace, Ledger(keeps_batches=True), is_portable=is_portable)
-        self.sent, self.left_behind = inputs.pack(self.packer, self.needs, extra=extra, done=self._there_already())
+        done = self._there_already().union(self.spread.scatter + self.spread.gather if self.spread else ())
+        self.sent, self.left_behind = inputs.pack(self.packer, self.needs, extra=extra, done=done)
+        self.values = {name: (extra or {}).get(name, namespace.get(name)) for name in self.sent}
+        if self.spread:
+            self.values |= self.spread.pack_beside(self.packer, self.needs, source.tree, done.union(self.sent))
+            self.sent = list(self.values)
         self._module_state = ModuleState(self.packer, self.needs, source.tree, self._session)
         objects = self.packer.ledger.objects.values()
         if of_classes(objects, lambda cls: issubclass(cls, (set, frozenset))):
             set_order.refuse_numbering(source.tree, namespace | (extra or {}), objects, self._arrives_from_notebook)
         edited = filterfalse(autoreload.has_followed, own_modules.edited(self._module_state.imports))
         self._edited = {name: own_modules.imported_text(name) for name in edited}
-        self._sizes = self.packer.sizes()
-        self.size = sum(self._sizes.values())
+        self.sizes = self.packer.sizes() | (self.spread.sizes if self.spread else {})
+        self.size = sum(self.sizes.values())
         if self.size > limits.VARIABLES_BYTES:
             raise TrainerError(
                 f"A job's inputs may have at most {naturalsize(limits.VARIABLES_BYTES)}, and these have more: "
                 f"{self.largest()}. Load them inside the cell, from --data."
             )
         self.device_sizes = self.packer.device_sizes()
-        self.values = {name: (extra or {}).get(name, namespace.get(name)) for name in self.sent}
         self.values |= self._module_state.sent
+        if self.spread:
+            self.device_sizes = dict(Counter(self.device_sizes) + self.spread.device_sizes)
+            self.values |= self.spread.values
         self.submodules = names.submodules(self.values.values(), self.needs.words)
         self._ambient: state.States = {}
 
@@ -125,7 +139,7 @@ class Payload:
         return False
 
     def largest(self) -> str:
-        sizes = sorted(self._sizes.items(), key=lambda item: -item[1])[:3]
+        sizes = sorted(self.sizes.items(), key=lambda item: -item[1])[:3]
         return ", ".join(f"{name} ({naturalsize(size)})" for name, size in sizes)
 
     @property
@@ -182,7 +196,11 @@ class Payload:
             compiled=[store.put(each) for each in compile_cache.kept()] if self._may_compile else [],
             **extras,
         )
-        if self._may_free(packer.ledger):
+        if self.spread:
+            package.about["parts"] = asdict(self.spread.write(packer.ledger, store, packer.is_portable))
+            package.about["devices"] = dict(Counter(package.about["devices"]) + self.spread.device_sizes)
+            sent_beside[packer.ledger] = self.spread.sent
+        elif self._may_free(packer.ledger):
             cell = (self._jobs_names(), self.needs.deleted, self.needs.assigned)
             package.about["pins"] = asdict(holders.pins_of(packer.ledger, self.namespace, self, *cell))
         package.about["edited"] = {name: text.decode("latin-1") for name, text in self._edited.items()}
@@ -210,7 +228,7 @@ class Payload:
     def _store(self, package: Package, layout: Layout) -> int:
         self._write_cell(layout)
         write_atomically(layout.inputs, package.to_bytes())
-        return int(sum(package.about["sizes"].values()))
+        return int(sum(package.about["sizes"].values()) + (self.spread.sizes.total() if self.spread else 0))
 
 
 def _goes_through_variables(source: Source, needs: Needs) -> bool:

@@ -5,17 +5,17 @@ import logging
 import os
 from collections.abc import Mapping
 from contextlib import suppress
-from dataclasses import dataclass, field
 from typing import Any
 
 from ...runtime import libraries
 from ...runtime.folder.layout import Layout
 from ...runtime.variables import models, own_modules
 from ...runtime.variables.bulk import without_collecting
-from ...runtime.variables.definitions import is_definition, is_import
+from ...runtime.variables.definitions import is_definition
 from ...runtime.variables.ledger import Ledger
 from ...runtime.variables.memory import for_each
 from ...runtime.variables.packing import Package
+from ...runtime.variables.parts import OF_THE_PARTS
 from ...runtime.variables.patches import Patch, in_order
 from ...runtime.variables.references import Walker
 from ...runtime.variables.reply import PATCHES, VALUE
@@ -23,68 +23,15 @@ from ...runtime.variables.store import Store
 from ...runtime.variables.successors import SUCCESSORS, put_in_place
 from ...runtime.variables.unpacking import Unpacker
 from ..files import returned
+from ..spread import receiving
 from . import compile_cache
 from .copied_parts import CopiedParts
+from .results import Results as Results
 
 BEFORE_PULL = "_before_pull"
 """The variable that keeps the notebook's values which results have displaced."""
 
 _log = logging.getLogger(__name__)
-
-
-@dataclass
-class Results:
-    """What is to be bound in the notebook. Changes in place have been made already."""
-
-    ledger: Ledger | None = None
-    """The objects that were sent, which the job's exception may refer to."""
-    values: dict[str, Any] = field(default_factory=dict)
-    changed: list[str] = field(default_factory=list)
-    deleted: list[str] = field(default_factory=list)
-    inputs: dict[str, Any] = field(default_factory=dict)
-    """A copy of what was sent, if the results were built on one."""
-    edited: list[str] = field(default_factory=list)
-    """The inputs whose plain data is no longer what was sent."""
-    value: Any = None
-    shown: dict[str, Any] | None = None
-    """The last expression as the job has rendered it, for when `value` did not travel."""
-    settings: dict[str, bytes] = field(default_factory=dict)
-    environment: dict[str, str | None] = field(default_factory=dict)
-    """The variables that the cell has set, or removed."""
-    module_state: dict[str, Any] = field(default_factory=dict)
-    """The changed globals of the user's modules."""
-    refilled: list[str] = field(default_factory=list)
-    """The names in `module_state` that were changed in place."""
-    notes: list[str] = field(default_factory=list)
-    warnings: list[str] = field(default_factory=list)
-    failures: list[str] = field(default_factory=list)
-    """Models and changes that the job's folder has, and that did not arrive. Each is worth an error."""
-    losses: list[str] = field(default_factory=list)
-    """Models and changes that the job could not save. Each is worth an error."""
-    unsent: list[str] = field(default_factory=list)
-    """The variables that the cell has assigned, and whose values could not be saved."""
-    stale: dict[str, bool] = field(default_factory=dict)
-    """The settings that the job has made and could not send back."""
-    is_partial: bool = False
-    """Whether the job's folder has other values that could not be loaded here."""
-    unread: str = ""
-    """A message that names the inputs whose changes were lost with a failed device."""
-    kept: list[str] = field(default_factory=list)
-    """The names in `values` that are placeholders for what stays in a session."""
-    refused: dict[str, str] = field(default_factory=dict)
-    """The reason why each value that was to be fetched from a session has not been."""
-    sizes: dict[str, int] = field(default_factory=dict)
-    unloaded: dict[str, str] = field(default_factory=dict)
-    """The reason why each variable that the job has sent is not among `values`."""
-    patched: set[int] = field(default_factory=set)
-    """The ids of the objects that have been changed in place."""
-    reply: Unpacker | None = None
-    """The unpacker that has loaded these results, for a session's job."""
-
-    @property
-    def variables(self) -> list[str]:
-        """The names of `values` that are worth a mention."""
-        return [name for name, value in self.values.items() if not is_import(value) and name not in self.kept]
 
 
 def in_place(layout: Layout, namespace: dict[str, Any], ledger: Ledger) -> Results:
@@ -149,6 +96,8 @@ def on_a_copy(layout: Layout, namespace: dict[str, Any], *, patch_definitions: b
         elif not isinstance(results.inputs[name], type):
             results.values[name] = results.inputs[name]
     results.changed = []
+    results.inputs.pop(OF_THE_PARTS, None)
+    receiving.receive(layout, namespace, results, None)
     for cls in dict.fromkeys(inputs.classes):
         current = namespace.get(cls.__qualname__, cls)
         is_redefined = current is not cls and is_definition(current) and cls.__qualname__ not in results.values
@@ -179,7 +128,7 @@ def _receive(layout: Layout, namespace: dict[str, Any], results: Results, spared
     if not layout.results.exists():
         return
     package = Package.from_bytes(layout.results.read_bytes())
-    results.shown = package.about.get("shown")
+    results.shown, results.answers = package.about.get("shown"), package.about.get("answers", [])
     if not package.index:
         return
     results.warnings += package.about["warnings"]

@@ -14,6 +14,7 @@ from ...runtime.variables.tracking import Tracker
 from ..inputs import history
 from ..results import variables
 from ..results.variables import Results
+from ..spread import receiving
 from .placeholder import Kept, Whereabouts, placeholders, replace_everywhere
 from .replica import STALE, Pending, Replica, note_displaced
 
@@ -46,6 +47,7 @@ class Receipt:
         self.results = variables.in_place(self._pending.folder, replica.namespace, self._shared.ledger.copy())
         self.results.refused = self._about["refused"]
         replica.pending.pop(0)
+        self._at_sending = dict(self._pending.variables) if self._pending.parts else {}
         self._take_ledger(self.results)
         self._add_placeholders(self.results)
         self._warn_of_overwritten(self.results, self._unsent)
@@ -112,6 +114,19 @@ class Receipt:
                 "and keeps its own."
             )
         pending.variables.clear()
+
+    def take_parts(self) -> Results:
+        """After `close`, take in what was scattered and gathered. To the session, that is a change by the notebook."""
+        pending, namespace, brought = self._pending, self._replica.namespace, self.results
+        if not pending.parts:
+            return Results()
+        joined = replace(brought, values=dict(brought.values), deleted=[], notes=[], warnings=[], module_state={})
+        receiving.receive(pending.folder, namespace, joined, pending.parts)
+        joined.values = {name: value for name, value in joined.values.items() if name not in brought.values}
+        self._spare_newer(joined, replace(pending, variables=self._at_sending), namespace)
+        brought.values |= joined.values
+        brought.value, brought.shown, pending.parts = joined.value, joined.shown, None
+        return joined
 
     def close(self, *, has_failed: bool) -> None:
         replica, shared, brought = self._replica, self._shared, self.results

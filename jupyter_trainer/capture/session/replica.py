@@ -22,6 +22,7 @@ from ...runtime.variables.references import Walker
 from ...runtime.variables.store import Store
 from ..inputs.chunk_names import name_of
 from ..results.variables import Results
+from ..spread.sending import Sent
 from .placeholder import Kept, placeholders
 
 STALE = object()
@@ -58,6 +59,8 @@ class Pending:
     """To go back to if the job never begins."""
     variables: dict[str, Any]
     """The notebook's, when it was sent."""
+    parts: Sent | None = None
+    """What it has scattered, and is to gather."""
 
 
 @dataclass

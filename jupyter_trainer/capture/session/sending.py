@@ -28,6 +28,7 @@ from ..files.sent_files import SentFiles
 from ..inputs import autoreload, history
 from ..inputs.payload import Payload
 from ..inputs.source import Source
+from ..spread.sending import sent_beside
 from . import reach
 from .placeholder import placeholders
 from .replica import STALE, Pending, Replica
@@ -64,7 +65,7 @@ class SessionPayload(Payload):
         self.spared: set[str] = set()
         """The variables that the session is not to delete, although their names have moved on in the notebook."""
         self._files = replica.agreed.files
-        super().__init__(source, replica.namespace, spec.inputs, is_portable=is_portable)
+        super().__init__(source, replica.namespace, spec.inputs, is_portable=is_portable, spec=spec)
 
     def _there_already(self) -> set[str]:
         yielded = {
@@ -141,7 +142,10 @@ class SessionPayload(Payload):
             for name, value in bound.items()
             if own_modules.is_state(name)
         }
-        values = {name: value for name, value in values.items() if not packer.objection(value)} | self.values
+        values = {name: value for name, value in values.items() if not packer.objection(value)}
+        values |= {
+            name: value for name, value in self.values.items() if not (self.spread and name in self.spread.values)
+        }
         # A module that is run again forgets what the session had been sent of its state.
         runs = self._reloads["runs"].items() - self._replica.agreed.runs.items()
         forgotten = tuple(own_modules.variable_for(module, "") for module, _ in runs)
@@ -193,7 +197,9 @@ class SessionPayload(Payload):
 
     def note_sent(self, folder: JobFolder) -> None:
         replica, before = self._replica, self._replica.agreed
-        replica.pending.append(Pending(folder, before.copy(), dict(self.namespace)))
+        replica.pending.append(
+            Pending(folder, before.copy(), dict(self.namespace), sent_beside.pop(self._packer.ledger, None))
+        )
         before.shared.note_sent(self._packer, self._writes)
         before.shared.bind(self._news, self._deleted)
         replica.displaced.difference_update(self._news, self._deleted)
@@ -212,6 +218,7 @@ class SessionPayload(Payload):
         # So that this keeps no object of the ledger alive.
         self.packer = self._packer = Packer({})
         self.values, self._news, self._restoration, self._module_state.sent = {}, {}, None, {}
+        self.spread = None
 
 
 def _contents(ledger: Ledger, writes: dict[int, list[Piece]]) -> list[tuple[Any, Any]]:

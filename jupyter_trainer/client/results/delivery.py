@@ -15,6 +15,7 @@ from ...capture.files import returned
 from ...capture.files.written import Written
 from ...capture.results import exceptions, stale_settings, variables
 from ...capture.results.variables import Results
+from ...capture.spread import receiving, sending
 from ...errors import OptionError, TrainerError, did_you_mean
 from ...jobs import home_size
 from ...jobs.folder import JobFolder
@@ -87,6 +88,7 @@ def listing(names: Sequence[str]) -> str:
 def to_waiting_cell(folder: JobFolder, namespace: dict[str, Any], ledger: Ledger) -> Results:
     with reading(folder):
         brought = variables.in_place(folder, namespace, ledger)
+        receiving.receive(folder, namespace, brought, sending.sent_beside.pop(ledger, None))
     take_over(folder, namespace, brought)
     return brought
 
@@ -169,13 +171,23 @@ def _same(old: Any, new: Any) -> bool:
 
 def _bind(folder: JobFolder, namespace: dict[str, Any], brought: Results) -> None:
     own_modules.apply(brought.module_state, brought.refilled)
-    namespace.update(brought.values)
-    for name in brought.deleted:
-        namespace.pop(name, None)
+    _assign(namespace, brought)
     if (unchanged := bindings.of(folder.path)) is not None:
         unchanged.update(brought.values)
         variables.unbind_outdated(brought, namespace, unchanged)
     stale_settings.note(brought.stale, folder.name, session_of(folder).path if folder.spec.session else None)
+    report(brought)
+
+
+def _assign(namespace: dict[str, Any], brought: Results) -> None:
+    namespace.update(brought.values)
+    for name in brought.deleted:
+        namespace.pop(name, None)
+
+
+def bind_values(namespace: dict[str, Any], brought: Results) -> None:
+    """Bind results that are no more than values, and say what there is to say of them."""
+    _assign(namespace, brought)
     report(brought)
 
 

@@ -1,5 +1,6 @@
 """Hugging Face Datasets. What is said here of its tables was checked against 5.2.0."""
 
+import copy
 import os
 import sys
 from collections.abc import Iterator
@@ -72,6 +73,18 @@ def _is_mapped(obj: Any) -> bool:
 def with_its_rows(obj: Any) -> Reduction | None:
     """Reduce a table so that it needs no file, for an export. None for any other object."""
     return (loaded("datasets.table.InMemoryTable"), (obj.table,)) if _is_mapped(obj) else None
+
+
+def rows_in_memory(dataset: Any, start: int, stop: int) -> Any:
+    """Copy some rows into a `Dataset` that needs no file, and that pickles none of the other rows."""
+    arrow = sys.modules["pyarrow"]
+    rows, sink = dataset.with_format("arrow")[start:stop], arrow.BufferOutputStream()
+    with arrow.ipc.new_stream(sink, rows.schema) as writer:
+        writer.write_table(rows)
+    own = copy.copy(dataset)
+    own._data = loaded("datasets.table.InMemoryTable")(arrow.ipc.open_stream(sink.getvalue()).read_all())
+    own._indices, own._indexes, own._fingerprint = None, {}, os.urandom(8).hex()
+    return own
 
 
 LIBRARY = Library(reducers={"datasets.table.TableBlock": _reduce_table})

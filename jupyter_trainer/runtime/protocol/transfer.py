@@ -84,12 +84,14 @@ def receive(
     cache: Cache,
     progress: Progress = unreported,
     on_lacking_only_chunks: Callable[[], None] = lambda: None,
+    is_wanted: Callable[[str], bool] = lambda name: True,
 ) -> None:
-    """Take those of the offered files that neither the folder nor the cache has.
+    """Take those of the offered files that are wanted, and that neither the folder nor the cache has.
 
     `on_lacking_only_chunks` is called when all is here but chunks of variables.
     """
     offer, _ = receive_past_chunks(channel, folder, cache, progress)
+    offer["files"] = {name: facts for name, facts in offer["files"].items() if is_wanted(name)}
     if not _take_offer(channel, folder, offer, cache, progress, on_lacking_only_chunks):
         raise ConnectionError("the other side broke off its transfer")
     with suppress(OSError):  # All is here, whether or not the other side lives to hear it.

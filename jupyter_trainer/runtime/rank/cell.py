@@ -5,10 +5,11 @@ import os
 import reprlib
 import sys
 import types
+from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from ...errors import TrainerError
 from .. import libraries
@@ -48,6 +49,10 @@ from .idle_gpus import IdleGpuWatch
 from .process_state import ProcessState
 from .shell import Shell
 
+if TYPE_CHECKING:
+    from ..studies.sharing import Studies
+    from .part import Part
+
 
 class Cell:
     def __init__(self, layout: Layout, plan: Plan) -> None:
@@ -57,7 +62,9 @@ class Cell:
         self._releaser: Releaser | None = None
         self._weakly_held: list[Any] = []
         self._value: Any = None
-        self._is_finished = False
+        self._is_finished = self._has_succeeded = False
+        self._part: Part | None = None
+        self._studies: Studies | None = None
         self._words: set[str] = set()
         self._code: list[types.CodeType] = []
         """That of the cell and of the notebook's functions."""
@@ -89,7 +96,8 @@ class Cell:
         self.ledger.drop_temporaries()
         self._choices = namespace.pop(CHOICES, {})
         if link.rank == 0 and plan.only != []:
-            self._reply = Reply(namespace, self.ledger, inputs.built, plan.only, self.is_portable)
+            only = plan.only and [name for name in plan.only if name not in (*plan.scatter, *plan.gather)]
+            self._reply = Reply(namespace, self.ledger, inputs.built, only, self.is_portable)
         self._weakly_held = inputs.weakly_held
         if pins := package.about.get("pins"):
             self._releaser = self._new_releaser(pins)
@@ -138,6 +146,10 @@ class Cell:
         self.is_portable = package.about["python"] != RELEASE
         if self.is_portable and package.about["without_source"]:
             raise cannot_cross(package.about["without_source"], package.about["python"])
+        if "parts" in package.about:
+            from .part import Part
+
+            self._part = Part(self._layout, self._plan, self.namespace, self.is_portable)
         return package
 
     def _settle(self, arrival: libraries.Arrival, library: libraries.Library) -> None:
@@ -162,18 +174,44 @@ class Cell:
             tree.body[-1] = ast.copy_location(ast.Assign([ast.Name(VALUE, ast.Store())], last.value), last)
         if self._releaser:
             freeing.prepare(tree, self.namespace)
-        flags = self._plan.future_flags | ast.PyCF_ALLOW_TOP_LEVEL_AWAIT
-        code = compile(ast.fix_missing_locations(tree), path, "exec", flags, dont_inherit=True)
+        code = self._compile(tree)
         self._words = names.words(code) | {text for text in names.literals(code) if text.startswith("__")}
         self._code = [code, *self._helpers]
         words, is_lasting = set().union(*map(names.words, self._code)), bool(self._plan.session)
+        if self._part:
+            self._part.enter(self.ledger)
         try:
-            with self._watching_gpus(), freeing.during_cell(self._releaser), unfinished.awaited(is_lasting=is_lasting):
-                event_loop.run(code, self.namespace, words)
+            with (
+                self._watching_gpus(),
+                self._sharing_studies(words),
+                freeing.during_cell(self._releaser),
+                unfinished.awaited(is_lasting=is_lasting),
+            ):
+                if self._part and self._part.lacks_items:
+                    # A session's later cells need what the other statements make.
+                    for statement in tree.body:
+                        with self._part.bearing_errors():
+                            event_loop.run(self._compile(ast.Module([statement], [])), self.namespace, words)
+                else:
+                    event_loop.run(code, self.namespace, words)
+            self._has_succeeded = True
         finally:
             self._value, self._releaser = self.namespace.pop(VALUE, None), None
             if not is_lasting:
                 left_running.report(words)
+
+    def _compile(self, tree: ast.Module) -> types.CodeType:
+        flags = self._plan.future_flags | ast.PyCF_ALLOW_TOP_LEVEL_AWAIT
+        code: types.CodeType = compile(ast.fix_missing_locations(tree), self.filename, "exec", flags, dont_inherit=True)
+        return code
+
+    def _sharing_studies(self, words: set[str]) -> AbstractContextManager[None]:
+        if self._plan.world_size == 1 or not sys.modules.get("optuna"):
+            return nullcontext()
+        from ..studies.sharing import Studies
+
+        self._studies = Studies(self.ledger, words)
+        return self._studies.shared()
 
     def _watching_gpus(self) -> AbstractContextManager[None]:
         is_watched = self._plan.idle_gpu_advice and link.rank == 0 and this_job.role == "worker"
@@ -187,14 +225,23 @@ class Cell:
             sharding.gather(self.namespace, has_succeeded)
         self._is_finished = True
 
+    def leave_part(self) -> None:
+        """Pack what this rank has to say of the scattered and gathered variables, if there are any."""
+        if self._part:
+            store = Store(self._layout.data, self._cache, write=self._writer())
+            self._part.leave(store, has_succeeded=self._has_succeeded)
+
+    def _writer(self) -> Callable[[Path, bytes | memoryview], None]:
+        return disk.patient_writer(self._plan.disk_wait_s, lambda is_full: link.tell(messages.Disk(is_full=is_full)))
+
     def save(self) -> None:
         """Write `results`. Only rank 0 has any."""
         displays.show_figures(trailing=True)
         self.finish(has_succeeded=False)
+        self.leave_part()
         if link.rank:
             return
-        package = Package({"sizes": {}}, b"")
-        write = disk.patient_writer(self._plan.disk_wait_s, lambda is_full: link.tell(messages.Disk(is_full=is_full)))
+        package, write = Package({"sizes": {}}, b""), self._writer()
         if self._reply:
             store = Store(self._layout.data, self._cache, write=write)
             artifacts = None if self._plan.session else compiler_cache.save()
@@ -212,7 +259,11 @@ class Cell:
             travels = VALUE in package.about["sizes"]
             bundle = ({"text/plain": _brief(self._value)}, {}) if travels else displays.render(self._value)
             package.about["shown"] = displays.as_json(bundle)
+        if self._part and self._plan.only != []:
+            package.about["answers"] = self._part.answers()
         write(self._layout.results, package.to_bytes())
+        if self._studies:
+            self._studies.wait_for_guests()
 
     def _describe_process(self, about: dict[str, Any]) -> None:
         literals = {text for code in self._code for text in names.literals(code)}

@@ -12,7 +12,7 @@ _OTHER_MEANS = ("mpi4py", "horovod", "tensorflow")
 
 def warnings(namespace: dict[str, Any], changed: list[str], words: set[str]) -> list[str]:
     """Return one warning, unless the ranks were joined, or the code knows of ranks and so may mean it."""
-    if this_job.world_size == 1 or _were_joined() or any("rank" in word.lower() for word in words):
+    if this_job.world_size == 1 or were_joined() or any("rank" in word.lower() for word in words):
         return []
     trained = [name for name in changed if models.weights_in([namespace.get(name)], namespace)]
     if not trained:
@@ -23,7 +23,8 @@ def warnings(namespace: dict[str, Any], changed: list[str], words: set[str]) -> 
     ]
 
 
-def _were_joined() -> bool:
+def were_joined() -> bool:
+    """Tell whether this process has, or has had, a process group or the like."""
     groups = sys.modules.get("torch.distributed.distributed_c10d")
     # The name of the backend stays when the group is destroyed.
     if groups and (groups.is_initialized() or getattr(groups, "_backend", "unknown")):

@@ -27,10 +27,11 @@ from ..folder.plan import Plan
 from ..libraries.pytorch import collectives
 from ..processes import describe_exit, kill_descendants, unseen_thread
 from ..protocol import messages
+from ..protocol.letters import Letter
 from ..protocol.wire import Channel, Message
 from ..variables import models
 from ..variables.references import living
-from . import failures, leftovers, link, live, unfinished
+from . import failures, leftovers, link, live, mail, unfinished
 from .cell import Cell
 from .debug_waits import DebugWaits
 from .job_interrupts import JobInterrupts
@@ -125,6 +126,9 @@ def run_cell(cell: Cell, debug_waits: DebugWaits, stalls: Stalls, interrupts: In
                 with suppress(Exception):  # Rank 0 names what it then lacks.
                     collectives.recover(has_failed=True)
                     cell.finish(has_succeeded=False)
+            if is_prepared:
+                with suppress(Exception):  # The notebook names what it then lacks.
+                    cell.leave_part()
             # At once, as ranks that wait for this one in a collective wake when its sockets close.
             link.tell(messages.Saved())
             os._exit(1)
@@ -172,9 +176,11 @@ def take_orders(obey: Callable[[Message], None], check: Callable[[], None]) -> N
         orders = Channel(lifeline)
         orders.send(messages.Lifeline(rank=link.rank).encode())
         while True:
-            if select.select([lifeline], [], [], CHECK_S)[0]:
-                obey(orders.receive()[0])
-            else:
+            if not select.select([lifeline], [], [], CHECK_S)[0]:
                 check()
+            elif (order := orders.receive()[0])["kind"] == Letter.kind:
+                mail.box.deliver(order)
+            else:
+                obey(order)
     kill_descendants()
     os.killpg(0, signal.SIGKILL)

@@ -16,9 +16,9 @@ _PIECE_BYTES = 4 << 20
 _POLL_S = 0.02
 
 
-def send(parts: Iterable[bytes | memoryview]) -> None:
-    """Have the lead write those bytes to this rank's file."""
-    name = _name_of(link.rank)
+def send(parts: Iterable[bytes | memoryview], name: str = "") -> None:
+    """Have the lead write those bytes to the file of that name, or else to this rank's."""
+    name = name or _name_of(link.rank)
     for part in parts:
         for start in range(0, len(part), _PIECE_BYTES):
             piece = bytes(part[start : start + _PIECE_BYTES])

@@ -19,7 +19,7 @@ from ..libraries.pytorch import collectives
 from ..processes import unseen_thread
 from ..protocol import messages
 from ..protocol.wire import Message
-from ..rank import leftovers, link
+from ..rank import leftovers, link, mail
 from ..rank.cell import Cell
 from ..rank.debug_waits import DebugWaits
 from ..rank.main import leave, run_cell, take_orders
@@ -87,6 +87,7 @@ class _LastingRank:
     def _obey(self, order: Message) -> None:
         if order["kind"] == messages.NextJob.kind:
             self._has_begun.clear()
+            mail.begin_job()
             self._answered = self._interrupts.is_answered
         if order["kind"] in (messages.NextJob.kind, messages.Save.kind, messages.Leave.kind):
             self._work.put(messages.decode(order))

@@ -10,6 +10,7 @@ from ..folder.plan import CHOICES
 from . import names, own_modules
 from .definitions import is_shells_own
 from .packing import Packer, UnsendableError
+from .parts import OF_THE_PARTS
 
 _PICKLERS = {"pickle", "torch", "joblib", "dill", "cloudpickle"}
 
@@ -83,7 +84,7 @@ def pack(
                 needs.possible += names.identifiers([value])
     refused = [f'Cannot send "{_label(name)}": {why}.' for name, why in left_behind.items() if name in certain]
     if strict and refused:
-        place = "function" if extra and CHOICES not in extra else "cell"
+        place = "function" if extra and not extra.keys() <= {CHOICES, OF_THE_PARTS} else "cell"
         advice = f" Create {'them' if refused[1:] else 'it'} inside the {place}."
         raise TrainerError(" ".join(refused) + advice)
     return list(sent), left_behind

@@ -62,6 +62,8 @@ class Store:
         self._write = write
         self.borrowed: dict[str, int] = {}
         """The sizes of the chunks that `put` has found in the cache."""
+        self.names: list[str] = []
+        """The names of the chunks that have been put, each as often as it was."""
 
     def put(self, data: bytes | memoryview) -> Blob:
         if self.is_inline(len(data)):
@@ -74,7 +76,7 @@ class Store:
 
     def put_chunk(self, chunk: memoryview) -> str:
         """Store one chunk, and return its name."""
-        name = self._name_of(chunk)
+        self.names.append(name := self._name_of(chunk))
         if not self._find(name, len(chunk), self._cache):
             self._write(self.path_of(name), chunk)
             self._cache.keep(name, self.path_of(name))

@@ -5,7 +5,7 @@ import os
 import queue
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from contextlib import suppress
 from dataclasses import asdict
 from functools import partial
@@ -16,12 +16,13 @@ from ..folder.layout import Layout, load, write_atomically
 from ..folder.plan import Plan
 from ..folder.state import State
 from ..processes import free_port
-from ..protocol import event_files, messages
+from ..protocol import event_files, letters, messages
 from ..protocol.wire import Message
 from ..status import Status
 from . import endings
 from .debug_coordinator import DebugCoordinator
 from .endings import Ending
+from .ranks import numbers_on
 
 STOP_GRACE_S = 10
 """How long the cell gets to end, after `stop` or a timeout has interrupted it."""
@@ -283,6 +284,8 @@ class Lead:
                 self._on_exited(event)
             case messages.Finished():
                 self._on_finished(event)
+            case letters.Letter():
+                self._direct(event.as_order(body))
             case messages.Interrupt():
                 self._on_interrupt()
             case messages.Stop():
@@ -348,12 +351,20 @@ class Lead:
         with suppress(OSError):  # Its node's `Lost` event follows.
             self.order_rank(messages.ToRank(order))
 
+    def _note_gone(self, ranks: Iterable[int]) -> None:
+        """Wake those who wait for a letter from these ranks."""
+        for rank in ranks if self.state.started else ():
+            for letter in letters.farewells(rank, self._plan.world_size):
+                self._direct(letter.as_order())
+
     def _on_unfit(self, event: messages.Unfit) -> None:
+        self._note_gone(numbers_on(event.node, self._plan))
         self._pending.discard(event.node)
         self._fail(event.node, Ending(Status.FAILED, event.problem))
 
     def _on_lost(self, event: messages.Lost) -> None:
         if event.node in self._pending:
+            self._note_gone(numbers_on(event.node, self._plan))
             self._pending.discard(event.node)
             self.state.has_lost_rank |= bool(self._plan.session and self.state.started)
             ending = endings.of_lost_node(event.node)
@@ -397,6 +408,7 @@ class Lead:
             self._fail(event.node, ending)
 
     def _on_exited(self, event: messages.Exited) -> None:
+        self._note_gone([event.rank])
         self.state.has_lost_rank |= event.is_loss
         if event.is_crash:
             if not self.state.started:  # It was loading ahead, and fails as it would have after a quicker upload.

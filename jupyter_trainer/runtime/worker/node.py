@@ -30,7 +30,7 @@ from .files.project_copy import ProjectCopy
 from .files.sources import Source
 from .files.workdir import Workdir
 from .instance import Instance, Task
-from .ranks import GONE, Process, Rank, Ranks
+from .ranks import GONE, Process, Rank, Ranks, numbers_on
 from .templates import ForkedRank
 from .usage import Meter
 from .watching import Watcher
@@ -247,8 +247,7 @@ class Node:
     def _start(self, order: messages.Start) -> None:
         plan, ranks, environments = self._plan, self._ranks, {}
         self._watcher = Watcher(self._emit, self._logdir, is_with_lead=not self._sends_events)
-        for local_rank in range(plan.nproc):
-            number = self._args.node * plan.nproc + local_rank
+        for local_rank, number in enumerate(numbers_on(self._args.node, plan)):
             env = frameworks.environment(plan, self._args, local_rank, order, self._python)
             environments[number] = env | self._links(number) | self._python_on_path(env)
         is_first_job, others = not ranks.by_number, self._instance.lasting_processes - ranks.pids

@@ -160,14 +160,15 @@ class OtherWorker:
         layout, plan, cache = task.layout, task.plan, Cache(task.args.cache)
         if layout.delivered.exists() and not plan.retries:
             return
+        is_wanted = payload_tree.choose(layout, plan, task.args.node, partial(self._call, job))
         if payload_tree.is_worthwhile(plan.nodes) and not task.args.is_batch:
             listener = network.listen(0, is_shared=self._address != network.LOOPBACK)
             until_end.callback(network.stop_serving, listener)
             place = payload_tree.Place(self._address, self._secret, partial(self._call, job))
-            payload_tree.fetch(layout, cache, listener, place)
+            payload_tree.fetch(layout, cache, listener, place, is_wanted)
         else:
             with self._call(job) as lead:
-                payload_tree.fetch_from(lead, layout, cache)
+                payload_tree.fetch_from(lead, layout, cache, is_wanted=is_wanted)
         if plan.retries and not task.args.storage:
             with self._call(job) as lead:
                 lead.send(messages.GetCheckpoints().encode())

@@ -14,6 +14,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Protocol
 
+from ..folder.plan import Plan
 from ..folder.scratch import Scratch
 from ..processes import describe_exit, signal_group
 from ..protocol import messages, network
@@ -24,6 +25,11 @@ GONE = "exit"
 """The kind of the record that gives the `code` of a rank whose process has ended."""
 _BACKLOG_BYTES = 4 << 20
 Listener = Callable[[Message, bytes], None]
+
+
+def numbers_on(node: int, plan: Plan) -> range:
+    """Give the numbers of a node's ranks."""
+    return range(node * plan.nproc, (node + 1) * plan.nproc)
 
 
 class Process(Protocol):

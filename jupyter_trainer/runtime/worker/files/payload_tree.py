@@ -13,12 +13,17 @@ from pathlib import Path
 
 from ...folder.cache import Cache
 from ...folder.layout import Layout
+from ...folder.plan import Plan
 from ...protocol import messages, network, transfer
 from ...protocol.sync import Progress, unreported
 from ...protocol.wire import Channel
+from ..ranks import numbers_on
 
 LARGE_BYTES = 8 << 20
 _CHILDREN = 2
+
+Wanted = Callable[[str], bool]
+"""Tells by its name whether a file is needed."""
 
 
 def is_worthwhile(nodes: int) -> bool:
@@ -50,7 +55,7 @@ class Tree:
             return self._places[(len(self._places) - 2) // _CHILDREN]
 
 
-def fetch(layout: Layout, cache: Cache, listener: socket.socket, place: Place) -> None:
+def fetch(layout: Layout, cache: Cache, listener: socket.socket, place: Place, is_wanted: Wanted) -> None:
     """Get the payload, and pass it on to the children that call on `listener`."""
     has_tried = threading.Event()
 
@@ -66,13 +71,31 @@ def fetch(layout: Layout, cache: Cache, listener: socket.socket, place: Place) -
             parent = messages.decode(lead.receive()[0])
         if isinstance(parent, messages.Source) and parent.port:
             with suppress(OSError), network.dial(parent.host, parent.port, place.secret) as source:  # The lead has it.
-                fetch_from(source.open(), layout, cache)
+                fetch_from(source.open(), layout, cache, is_wanted=is_wanted)
         with place.call_lead() as lead:
-            fetch_from(lead, layout, cache)
+            fetch_from(lead, layout, cache, is_wanted=is_wanted)
     finally:
         has_tried.set()
 
 
-def fetch_from(source: Channel, layout: Layout, cache: Cache, progress: Progress = unreported) -> None:
+def choose(layout: Layout, plan: Plan, node: int, call_lead: Callable[[], Channel]) -> Wanted:
+    """Find out which files of the payload a node needs: all but other nodes' parts of what is scattered."""
+    if not plan.scatter:
+        return lambda name: True
+    from ...variables.parts import Parts
+
+    with call_lead() as lead:
+        fetch_from(lead, layout, Cache(), is_wanted=lambda name: name == layout.inputs.name)
+    others = Parts.of(layout).chunks_of_others(numbers_on(node, plan))
+    return lambda name: name.removeprefix("data/") not in others
+
+
+def fetch_from(
+    source: Channel,
+    layout: Layout,
+    cache: Cache,
+    progress: Progress = unreported,
+    is_wanted: Wanted = lambda name: True,
+) -> None:
     source.send(messages.Get(payload=True).encode())
-    transfer.receive(source, layout.path, cache, progress)
+    transfer.receive(source, layout.path, cache, progress, is_wanted=is_wanted)

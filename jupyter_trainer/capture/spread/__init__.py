@@ -1,0 +1,1 @@
+"""`--scatter` and `--gather` in the notebook. `runtime/variables/parts.py` says how their values travel."""
