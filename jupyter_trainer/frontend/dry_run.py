@@ -17,7 +17,7 @@ def describe(submission: Submission) -> str:
 
     sections, payload = ["Dry run: nothing was started."], submission.payload
     if payload:
-        sizes = payload.packer.sizes()
+        sizes = payload.sizes
         variables = [(name, type(payload.values[name]).__name__, humanize.naturalsize(sizes[name])) for name in sizes]
         sections.append(table(["VARIABLE", "TYPE", "SIZE"], variables) if variables else "No variables.")
     else:

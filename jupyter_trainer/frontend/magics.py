@@ -95,10 +95,10 @@ def _run_cell(shell: Any, line: str, cell: str) -> Any:
         return _run_in_session(title, given, files, _source_of(cell, shell), shell)
     spec, source = JobSpec.of(files.options(given)), _source_of(cell, shell)
     submission = Submission(_fitted(spec, source, shell))
-    _fetch_for(source, spec.inputs, namespace)
+    _fetch_for(source, (*spec.inputs, *spec.scatter), namespace)
     choices = scheduler.choices_of(spec, namespace)
     also, extra = ([*spec.inputs, CHOICES], {CHOICES: choices}) if choices else (list(spec.inputs), None)
-    payload = Payload(source, namespace, also, extra, is_portable=submission.backend.is_remote)
+    payload = Payload(source, namespace, also, extra, is_portable=submission.backend.is_remote, spec=spec)
     if unread := [name for name in choices if name not in {*payload.needs.certain, *payload.needs.possible}]:
         console.warn(f"The cell never reads the {', '.join(unread)} that --sweep sets, so its trials may all be alike.")
     submission.take_cell(payload)
@@ -140,6 +140,7 @@ def _run_in_session(title: str, given: dict[str, Any], files: config.Files, sour
         waking.for_session(session)
     if not (options.get("background") or options.get("dry_run")):
         catch_up(title)
+    fetching.fetch_spread(options, source, namespace)
     with ExitStack() as turn:
         turn.enter_context(sessions.turn(title))
         submission = SessionSubmission(title, given, files, namespace, lambda spec: _fitted(spec, source, shell))

@@ -37,6 +37,10 @@ class Inputs:
         if folder.storing.exists():
             raise TrainerError(f"The inputs of job {folder.name} have not all been stored. Run its cell again.")
         package = Package.from_bytes(folder.inputs.read_bytes())
+        if "parts" in package.about:
+            raise TrainerError(
+                "An export cannot scatter or gather. Run the cell without those options, and export that."
+            )
         self.values: dict[str, Any] = {"__name__": "__main__"}
         unpacker = Unpacker(package, Store(folder.data), self.values)
         for name, value in unpacker.load():

@@ -162,11 +162,15 @@ class Submission:
     def _refuse_sweep(self) -> None:
         if self.spec.sweep:
             raise OptionError("--sweep sets the variables of a %%train cell. Here, start one job for each value.")
+        if (self.spec.scatter or self.spec.gather) and self.spec.world_size > 1:
+            raise OptionError("--scatter and --gather name the variables of a %%train cell. Drop them here.")
 
     def take_cell(self, payload: Payload) -> None:
         source, plan = payload.source, self.plan
         plan.future_flags, plan.shows_value, plan.timed = source.future_flags, source.shows_value, source.timed
         plan.only = [] if self.spec.no_return else list(self.spec.outputs) or None
+        if payload.spread:
+            plan.scatter, plan.gather = payload.spread.scatter, payload.spread.gather
         plan.is_of_kernel, plan.may_ask = console.in_kernel(), console.can_ask()
         plan.is_solitary = plan.world_size == 1 and not payload.mentions_ranks
         if plan.world_size > 1:
