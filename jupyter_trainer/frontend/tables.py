@@ -53,8 +53,8 @@ def _duration_s(job: Job, state: State) -> float:
 
 
 def _sweep_of(job: Job) -> str:
-    record = job.folder.record
-    return record.family.rpartition("-t")[0] if "sweep" in record.options else ""
+    member = membership.of(job.folder)
+    return member.name if member else ""
 
 
 def elapsed(job: Job, state: State) -> str:
