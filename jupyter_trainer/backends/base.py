@@ -19,7 +19,7 @@ from .instance_layout import InstanceLayout
 _NEED_NO_BACKEND = names_in("Variables", "Watching") | {
     *("backend", "profile", "name", "nodes", "nproc", "ps", "chief", "packages", "requirements", "env", "secret_env"),
     *("background", "bind_as", "dry_run", "timeout", "start_timeout", "hold", "sweep", "max_parallel"),
-    *("store_size", "home_size", "root", "leave"),
+    *("store_size", "home_size", "root", "leave", "notify"),
 }
 _ONLY_NOTED = names_in("Where", "Placement") | {
     "image",

@@ -7,10 +7,10 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any
 
+from ..runtime.folder.journal import take_metrics
 from ..runtime.folder.layout import load_if_there, save
 from .folder import JobFolder
 
-_METRICS_MARK = json.dumps({"kind": "metrics"})[1:-1].encode()
 _WORTH_A_BOOKMARK_BYTES = 1 << 16
 _SECRET_NAME = re.compile(r"(key|token|secret|password|passwd|credentials?)$", re.IGNORECASE)
 _LOGIN_IN_URL = re.compile(r"(?<=://)[^/@\s]+@")
@@ -70,19 +70,10 @@ def last_metrics(folder: JobFolder) -> dict[str, Any]:
             if not line.endswith(b"\n"):
                 break
             mark.offset += len(line)
-            if _METRICS_MARK in line[:24]:
-                _take(line, mark.values)
+            take_metrics(line, mark.values)
         if mark.offset - start > _WORTH_A_BOOKMARK_BYTES:
             save(path, mark)
     return {name: value for name, (_, value) in mark.values.items()}
-
-
-def _take(line: bytes, values: dict[str, Any]) -> None:
-    with suppress(ValueError):  # Its writer was killed in mid-record.
-        record = json.loads(line)
-        for name, value in record["values"].items():
-            if name not in values or record["rank"] <= values[name][0]:
-                values[name] = (record["rank"], value)
 
 
 def for_json(values: dict[str, Any]) -> dict[str, Any]:

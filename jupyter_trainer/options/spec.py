@@ -60,8 +60,8 @@ class Option:
             try:
                 found.append(self.read(value))
             except ValueError as expected:
-                # What was given for an environment variable may be a secret.
-                shown = "" if self.name in ("env", "secret_env") else f" {value!r:.80}"
+                # What was given for these may be a secret.
+                shown = "" if self.name in ("env", "secret_env", "notify") else f" {value!r:.80}"
                 label = f"{where}: {self.flag[2:]} ={shown}" if where else f"{self.flag}{shown}"
                 ending = "" if str(expected).endswith("?") else "."
                 raise OptionError(f"{label.removesuffix(' =')} {expected}{ending}") from None
@@ -216,6 +216,7 @@ class JobSpec:
     store_size: int = running("--store-size SIZE", read.size, "the most that the data store may hold", 10**10)
     sweep: Mapping[str, str] = running("--sweep NAME=PYTHON_LIST", read.pair, "run once per value", {})
     max_parallel: int | None = running("--max-parallel N", read.at_least(1), "trials of a sweep at a time")
+    notify: str | None = running("--notify URL", read.secret_url, "post a notice there when the job or sweep ends")
 
     tensorboard: bool = watching("--tensorboard", read.switch, "start TensorBoard with the job, and show its address")
     logdir: str | None = watching("--logdir PATH", read.text, "where the job writes event files")
@@ -307,8 +308,9 @@ class JobSpec:
         return f"{self.group_of(node).role}-{node - self.group_of(node).first}"
 
     def chosen(self) -> dict[str, Any]:
-        """The options that differ from their defaults, by name."""
+        """The options that differ from their defaults, by name. They get stored and shown, so `notify` is left out."""
         ours = {name: getattr(self, name) for name, option in OPTIONS.items() if getattr(self, name) != option.default}
+        ours.pop("notify", None)
         for name, value in self.extra.items():  # What one implies must not come back in place of a default.
             implied = implies(value) if (implies := all_options()[name].implies) else {}
             ours |= {other: getattr(self, other) for other in implied}

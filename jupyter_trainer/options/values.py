@@ -3,7 +3,9 @@
 import keyword
 import re
 from collections.abc import Callable
+from contextlib import suppress
 from typing import Any
+from urllib.parse import urlsplit
 
 from ..errors import did_you_mean
 
@@ -34,6 +36,15 @@ def text(value: Any) -> str:
 def path(value: Any) -> str:
     """Text that a config file gives relative to itself."""
     return text(value)
+
+
+def secret_url(value: Any) -> str:
+    with suppress(ValueError):  # Its message may quote the URL.
+        parts = urlsplit(url := text(value).strip())
+        is_plain = re.fullmatch("[!-~]+", url) and "@" not in parts.netloc and parts.port != 0
+        if is_plain and parts.scheme in ("http", "https") and (parts.hostname or "").encode("idna"):
+            return url
+    raise ValueError("needs a URL that begins with https:// or http://, in ASCII, without spaces or a login")
 
 
 def switch(value: Any) -> bool:

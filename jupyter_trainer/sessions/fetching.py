@@ -34,7 +34,7 @@ _NO_CODE = Source(FIRST_LINE, ast.Module([], []), {})
 _CHOOSE_VARIABLES = ("inputs", "outputs", "no_return", "scatter", "gather")
 _PLAIN = {
     name: OPTIONS[name].default
-    for name in (*names_in("Watching"), *_CHOOSE_VARIABLES, "background", "dry_run", "name", "timeout")
+    for name in (*names_in("Watching"), *_CHOOSE_VARIABLES, "background", "dry_run", "name", "timeout", "notify")
 }
 """An empty cell does without the defaults that the user has set for these."""
 

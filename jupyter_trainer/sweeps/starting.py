@@ -20,7 +20,7 @@ from ..jobs import home, home_size
 from ..jobs.diagnostics import catching_faults
 from ..jobs.folder import JobFolder
 from ..jobs.summaries import InputSummary
-from ..workers import supervision
+from ..workers import notifying, supervision
 from ..workers.dealing import sending, watcher
 from ..workers.dealing.deal import Deal, Terms, remove_finished
 from .membership import Membership
@@ -94,6 +94,8 @@ def _store(starter: Starter, trials: list[Trial], mark: str, folders: list[JobFo
             starter.plan.trial = trial.choice
             own = replace(record, family=trial.member.trial_name, sweep=asdict(trial.member))
             starter.complete(folders[-1], replace(own, bytes_sent=0) if index else own, trial.summary)
+    if starter.spec.notify:
+        notifying.store(folders, starter.spec.notify, trials[0].member.name)
     home_size.enforce(starter.spec.home_size)
 
 

@@ -17,6 +17,7 @@ from ..jobs import diagnostics
 from ..jobs.folder import JobFolder
 from ..runtime.folder.layout import load_if_there
 from ..runtime.folder.state import State
+from . import notifying
 from .choice import backend_of
 from .dealing import watcher
 from .dealing.backend import WAITING
@@ -44,6 +45,13 @@ def _key(folder: JobFolder) -> tuple[str, str]:
 
 def current(folder: JobFolder) -> tuple[Phase, State]:
     """Return the job's phase and state now, and supervise it if nobody does."""
+    phase, state = _look_at(folder)
+    if phase is Phase.ENDED:
+        notifying.see_to(folder)
+    return phase, state
+
+
+def _look_at(folder: JobFolder) -> tuple[Phase, State]:
     state = folder.state()
     if state.status.is_final:
         return Phase.ENDED, state
@@ -126,6 +134,7 @@ def _in_thread(folder: JobFolder, supervisor: Supervisor, work: Callable[[], Non
         try:
             with diagnostics.about(folder):
                 work()
+                notifying.see_to(folder)
         finally:
             if _running.get(key) is running:
                 del _running[key]

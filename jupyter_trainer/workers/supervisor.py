@@ -24,9 +24,10 @@ from ..backends.base import Backend, Observation
 from ..errors import JobNotFoundError, TrainerError
 from ..jobs import diagnostics
 from ..jobs.folder import JobFolder
-from ..runtime.folder import disk
+from ..runtime.folder import disk, notebooks
 from ..runtime.folder.journal import Journal
 from ..runtime.folder.layout import load, save
+from ..runtime.folder.plan import Plan
 from ..runtime.folder.state import State
 from ..runtime.retries import RetryPolicy
 from ..runtime.status import Status
@@ -367,9 +368,18 @@ class Supervisor:
                 disk.remove_tree(part) if part.is_dir() else part.unlink()
             if is_asked or not (folder.spec.keep_instances and state.started):
                 self._remove_instances(backend.release if is_in_order else backend.remove)
+        self._write_notebook()
         self._write(state)
         folder.verdict.unlink(missing_ok=True)
         raise _DoneError
+
+    def _write_notebook(self) -> None:
+        """Put a submitted notebook in its file, unless the path is another machine's."""
+        folder = self._folder
+        with suppress(OSError):  # On a full disk the job must still be able to end.
+            if not folder.record.is_adopted and (plan := load(folder.plan, Plan)).notebook_output:
+                with Journal(folder.journal) as journal:
+                    notebooks.write_out(folder, journal, plan)
 
     def _remove_instances(self, remove: Callable[[JobFolder], None]) -> bool:
         """Returns whether that has worked. Trouble in cleaning up never changes how a job has ended."""

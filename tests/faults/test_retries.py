@@ -16,6 +16,7 @@ from jupyter_trainer.client.registry import stored_jobs
 from jupyter_trainer.runtime.folder.layout import Layout, save
 from jupyter_trainer.runtime.folder.plan import Plan
 from jupyter_trainer.runtime.folder.state import State
+from jupyter_trainer.runtime.notices import Notifier
 from jupyter_trainer.runtime.processes import pid_in
 from jupyter_trainer.runtime.protocol import checkpoints
 from jupyter_trainer.runtime.protocol.wire import Channel
@@ -254,6 +255,6 @@ def test_mirror_has_links_and_any_name(tmp_path):
 )
 def test_lead_that_goes_on_from_a_lost_ones_folder_never_asks_to_be_let_go(tmp_path, left):
     save((layout := Layout(tmp_path)).status, left)
-    with closing(Lead(layout, Plan("long", retries=1))) as lead:
+    with closing(Lead(layout, Plan("long", retries=1), Notifier(layout, None))) as lead:
         assert lead.take_over(may_retry=True)
         assert (lead.published[1]["attempt"], lead.published[1]["is_restarting"]) == (1, False)

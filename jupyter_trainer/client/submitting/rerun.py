@@ -3,6 +3,7 @@
 import os
 import re
 import sys
+import time
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -52,6 +53,7 @@ class Rerun(Starter):
         self.variables = environment.capture(self.backend)
         self.plan = replace(load(earlier.plan, Plan), **planning.fields_for(self.backend), may_ask=False)
         self.plan.requirements += "".join(f"{package}\n" for package in given.get("packages", ()))
+        self.plan.notebook_read_at = time.time()
         self.plan.asks_for_gpus = bool(self.spec.gpus)
         if not self.spec.gpus:
             self.plan.idle_gpu_advice = ""
@@ -139,7 +141,7 @@ def _surroundings(backend: Backend) -> tuple[object, ...]:
 
 def _inputs_of(job: JobFolder) -> set[str]:
     """Name the files of the job's payload, without the chunks that only its results have."""
-    names = set(job.payload_names())
+    names = set(job.payload_names()) - {job.notice.name}
     given = _chunks_of(job, [job.path / name for name in names if "/" not in name])
     return names - (_chunks_of(job, [job.results, *job.returned_archives.values()]) - given)
 

@@ -20,7 +20,7 @@ from ...runtime.folder.layout import save
 from ...runtime.folder.plan import Plan
 from ...runtime.folder.state import State
 from ...version import __version__
-from ...workers import pools, supervision
+from ...workers import notifying, pools, supervision
 from ..job import Job
 from . import launching
 
@@ -78,6 +78,8 @@ class Starter(ABC):
     def _store(self, folder: JobFolder) -> None:
         try:
             record = interrupts.allowed(lambda: self.write_inputs(folder))
+            if self.spec.notify:
+                notifying.store([folder], self.spec.notify)
             folder.launching.touch()  # If this process dies from here on, the job has failed.
             self.complete(folder, replace(record, family=self.name), self.summary())
             home_size.enforce(self.spec.home_size)

@@ -1,10 +1,13 @@
 """The commands that start, show and end jobs."""
 
 import json
+import os
 import shlex
+import shutil
 import sys
 from collections import deque
 from itertools import islice
+from pathlib import Path
 from typing import Any
 
 import humanize
@@ -181,9 +184,9 @@ def _counted(number: int, noun: str) -> str:
     return f"1 {noun}" if number == 1 else f"{number} {noun}s"
 
 
-@command("submit", "command", options=frozenset(OPTIONS) - names_in("Variables"))
+@command("submit", "command", "parameters", "notebook", options=frozenset(OPTIONS) - names_in("Variables"))
 def _submit(call: Call) -> None:
-    """Run a shell command as a background job."""
+    """Run a shell command or a notebook's file as a background job."""
     words, options = [call.verbatim(word) for word in call.arguments.command], call.options
     if words[1:] and (arenas := arena_options(words[0])):
         words, options = words[1:], arenas | options
@@ -191,8 +194,30 @@ def _submit(call: Call) -> None:
     if not line.strip():
         raise OptionError('submit needs a command, such as "python train.py".')
     _refuse_binding_in_a_shell(call)
-    submission = Submission(config.resolve(options), "run")
+    spec, output = config.resolve(options), call.value("--output", values.path)
+    parameters = list(map(call.expand, call.arguments.param))
+    if path := _notebook_in(call):
+        from ...client.submitting.notebook_jobs import submission_of  # nbformat is slow to import.
+
+        with submission_of(path, spec, parameters, output) as submission:
+            return _start(submission)
+    if parameters or output:
+        raise OptionError("--param and -o are for a FILE.ipynb. Put a command in quotes, with all of its own options.")
+    submission = Submission(spec, "run")
     submission.take_command(line)
+    return _start(submission)
+
+
+def _notebook_in(call: Call) -> Path | None:
+    """Find the notebook that `submit` was given. A command, such as "papermill a.ipynb b.ipynb", may end like one."""
+    first, *others = call.arguments.command
+    if others or not call.verbatim(first).lower().endswith(".ipynb"):
+        return None
+    path = Path(call.verbatim(first)).expanduser()
+    return path if os.path.exists(path) or not shutil.which(str(path).split()[0]) else None
+
+
+def _start(submission: Submission) -> None:
     if submission.spec.dry_run:
         return console.answer(dry_run.describe(submission))
     with interrupts.held():
@@ -200,6 +225,8 @@ def _submit(call: Call) -> None:
         if submission.spec.bind_as and console.shell():
             console.shell().user_ns[submission.spec.bind_as] = job
         console.answer(f"Job {job.name} is submitted. {console.command(f'logs {job.name} -f')} follows it.")
+        if output := submission.plan.notebook_output:
+            console.note(f"The notebook with its outputs will be {output}.")
     if not submission.spec.tensorboard:
         return None
     if console.shell():

@@ -8,6 +8,7 @@ from ...backends.base import Finding
 from ...client.submitting import package_checks, trial
 from ...errors import OptionError, TrainerError
 from ...jobs.diagnostics import catching_faults
+from ...jobs.summaries import HIDDEN
 from ...options import config
 from ...options.spec import OPTIONS, JobSpec, all_options, names_in
 from .. import tables
@@ -28,6 +29,7 @@ def _config(call: Call) -> None:
         config.kernel_defaults = config.merge(stack)
     layers = config.Files().layers({})
     merged = {"backend": JobSpec().backend} | config.merge(layers)
+    merged |= {"notify": HIDDEN} if merged.get("notify") else {}
     sources = {name: layer.source for layer in layers for name in layer.options}
     rows = [
         (all_options()[name].flag, json.dumps(value, ensure_ascii=False).strip('"'), sources.get(name, "default"))

@@ -13,6 +13,7 @@ Each record has a `kind` and a `time`, and a `rank` if one caused it:
 - `note`: `text` for the user from the runtime, which may have `is_warning`
 - `unreturned`: the `names` of files that a `node` has written and that stay behind, and the `reason`
 - `relay`: an `order` that the notebook is to carry out for a `library`
+- `notebook`: a part of a notebook that runs as the job, as `notebooks.py` says
 - `event`: a change of state, with `status` and `text`
 """
 
@@ -22,10 +23,22 @@ import time
 from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
+from typing import Any
 
 from ..protocol.wire import Message
 
 _MOST_WAITING_BYTES = 64 << 20
+_METRICS_MARK = json.dumps({"kind": "metrics"})[1:-1].encode()
+
+
+def take_metrics(line: bytes, last: dict[str, Any]) -> None:
+    """If the line has metrics, note each one's rank and value in `last`. A lower rank's value stays."""
+    if _METRICS_MARK in line[:24]:
+        with suppress(ValueError):  # Its writer was killed in mid-record.
+            record = json.loads(line)
+            for name, value in record["values"].items():
+                if name not in last or record["rank"] <= last[name][0]:
+                    last[name] = (record["rank"], value)
 
 
 class Journal:

@@ -26,6 +26,7 @@ class Layout:
     plan = Entry("plan.json")
     cell = Entry("cell.py")
     inputs = Entry("inputs")
+    notice = Entry("notice.json")
     journal = Entry("journal.jsonl")
     status = Entry("status.json")
     results = Entry("results")

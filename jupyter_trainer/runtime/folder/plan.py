@@ -189,6 +189,10 @@ class Plan:
     debug_timeout_s: float = 600
     command: str | None = None
     """A shell command. Without one, the job runs `cell.py` on its `inputs`."""
+    notebook_output: str = ""
+    """Where a notebook that runs as the job is to be written with its outputs, on the notebook's machine."""
+    notebook_read_at: float = 0
+    """When that job was sent. A file that has changed since is not replaced."""
     is_solitary: bool = False
     """Whether it is one process that never mentions ranks. Then it gets no `LOCAL_RANK`, which misleads libraries."""
     is_of_kernel: bool = False

@@ -33,6 +33,8 @@ class State:
     """Whether waiting for the job is of no use until the trouble in `reason` is mended. The job itself may run on."""
     is_fetching: bool = False
     """Whether the job's code has ended, and its results are on their way here."""
+    is_notified: bool = False
+    """Whether its lead has posted the notice of `--notify`."""
     progress: float | None = None
     """The share of a transfer that is done, while one is under way."""
     held: dict[str, Any] | None = None

@@ -16,7 +16,9 @@ from .wire import Channel, Message
 _RESULTS, _SMALL_BYTES = ("error", "returned.zip", "results"), 256 << 10
 _DIGEST = "[0-9a-f]{64}"
 _CHUNK = re.compile(f"(data|packs)/{_DIGEST}")
-_NAME = re.compile(rf"{_CHUNK.pattern}|(plan|listing)\.json|cell\.py|inputs|results|error|(sent|returned(-\d+)?)\.zip")
+_NAME = re.compile(
+    rf"{_CHUNK.pattern}|(plan|listing|notice)\.json|cell\.py|inputs|results|error|(sent|returned(-\d+)?)\.zip"
+)
 
 
 def is_chunk(name: str) -> bool:

@@ -16,6 +16,7 @@ from ..folder import disk
 from ..folder.cache import Cache
 from ..folder.layout import Layout, load
 from ..folder.plan import Plan, Remote
+from ..notices import tally_in
 from ..protocol import checkpoints, messages, network, transfer, tunnels
 from ..protocol.connection import Connection
 from ..protocol.wire import Channel, Message, RefusedError
@@ -107,6 +108,10 @@ class Dealer:
                 self._keep_lane(request.lane, channel)
             case requests.OfferPort():
                 self._keep_port(request.lane, channel)
+            case requests.Tally():
+                with self._changed:
+                    outcomes = tally_in(self._layout.path, request.notice_id, request.trials, request.outcome)
+                channel.send({"outcomes": outcomes})
             case requests.HandIn():
                 self._take_back(request, channel)
             case _:

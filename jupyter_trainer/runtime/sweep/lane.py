@@ -11,6 +11,7 @@ from ..folder import disk
 from ..folder.cache import Cache
 from ..folder.layout import Layout, from_fields
 from ..folder.plan import Plan
+from ..notices import Outcome
 from ..protocol import checkpoints, messages, network, tunnels
 from ..protocol.connection import Connection
 from ..protocol.wire import Channel, Message
@@ -87,9 +88,14 @@ class Lane(FirstWorker):
                 for_members.write(layout.plan, layout.plan.name)
         with self._changed:
             job = self._admit(request, archive.getvalue(), self._instance.receive(request, b""))
-            self._is_taking = False
+            job.notifier.tally, self._is_taking = self._tally, False
             self._changed.notify_all()
         return job
+
+    def _tally(self, notice_id: str, trials: int, outcome: Outcome) -> list[Outcome]:
+        with self._dealer.open() as channel:
+            channel.send(requests.Tally(notice_id, trials, outcome).encode())
+            return list(channel.receive()[0]["outcomes"])
 
     def _await_end(self, job: Job) -> None:
         """Meanwhile, keep the dealer's copy of the checkpoints up to date, if another attempt may need them."""

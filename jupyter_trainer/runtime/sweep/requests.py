@@ -86,6 +86,15 @@ class OfferPort(Typed, kind="lane's port"):
 
 
 @dataclass
+class Tally(Typed, kind="tally"):
+    """Has the arguments of a `notices.Tally`, and is answered with its `outcomes`."""
+
+    notice_id: str
+    trials: int
+    outcome: dict[str, str]
+
+
+@dataclass
 class HandIn(Typed, kind="hand in"):
     """Answered with whether the trial `is_wanted`. If so, a copy of it follows, or one of its checkpoints alone."""
 

@@ -5,6 +5,7 @@ import os
 import time
 from contextlib import closing, suppress
 from dataclasses import dataclass, field, replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -12,6 +13,7 @@ from ..folder import disk
 from ..folder.layout import Layout, from_fields, load, load_if_there, save, write_atomically
 from ..folder.plan import Plan
 from ..folder.state import State
+from ..notices import Notifier, tally_in
 from ..protocol import transfer
 from ..status import Status
 from ..worker.lead import Lead
@@ -106,7 +108,8 @@ class Trials:
             if not (trial.folder or is_handed_in or state.status.is_final):
                 state = _note_loss(self.lay_out(trial), state, problem)
             if not state.status.is_final:
-                with closing(Lead(layout, load(layout.plan, Plan))) as lead:
+                notifier = Notifier(layout, partial(tally_in, self._dealer.path))
+                with closing(Lead(layout, load(layout.plan, Plan), notifier)) as lead:
                     goes_on = lead.take_over(may_retry=True)
         return self._record(does="retry" if goes_on else "drop" if trial.folder else "end", id=trial.id)
 

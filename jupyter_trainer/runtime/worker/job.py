@@ -5,11 +5,14 @@ import threading
 import time
 from collections.abc import Callable
 from contextlib import suppress
+from functools import partial
+from pathlib import Path
 
 from ..folder import disk
 from ..folder.cache import Cache
 from ..folder.layout import from_fields
 from ..folder.plan import Project
+from ..notices import Notifier, tally_in
 from ..protocol import ahead, checkpoints, event_files, messages, network, transfer
 from ..protocol.connection import SharedChannel
 from ..protocol.tunnels import Switchboard
@@ -34,7 +37,11 @@ class Job:
 
     def __init__(self, task: Task, *, may_run: bool, on_call_off: Callable[[], None]) -> None:
         self.task, self._layout, self._on_call_off = task, task.layout, on_call_off
-        self._cache, self._lead = Cache(task.args.cache), Lead(task.layout, task.plan)
+        # The trials of a job array have only their host's disk in common.
+        self.notifier = Notifier(
+            task.layout, partial(tally_in, Path(task.args.home)) if task.args.home else None, task.env
+        )
+        self._cache, self._lead = Cache(task.args.cache), Lead(task.layout, task.plan, self.notifier)
         self.is_over = not self._lead.take_over(may_retry=may_run)
         """Whether its lead has had the last word on this attempt."""
         self.is_called_off = self.is_released = self._is_leaving = False

@@ -7,14 +7,15 @@ import threading
 import time
 from collections.abc import Callable, Iterable
 from contextlib import suppress
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from functools import partial
 
-from ..folder import disk, shards
+from ..folder import disk, notebooks, shards
 from ..folder.journal import Journal
 from ..folder.layout import Layout, load, write_atomically
 from ..folder.plan import Plan
 from ..folder.state import State
+from ..notices import Notifier
 from ..processes import free_port
 from ..protocol import event_files, letters, messages
 from ..protocol.wire import Message
@@ -44,8 +45,8 @@ Send = Callable[[messages.Typed], None]
 class Lead:
     """Nodes and callers may tell it things from any thread; `run` handles them one at a time."""
 
-    def __init__(self, layout: Layout, plan: Plan) -> None:
-        self._layout, self._plan, self._policy = layout, plan, plan.retry_policy
+    def __init__(self, layout: Layout, plan: Plan, notifier: Notifier) -> None:
+        self._layout, self._plan, self._policy, self._notifier = layout, plan, plan.retry_policy, notifier
         self._journal = Journal(layout.journal)
         self._inbox: queue.SimpleQueue[Callable[[], None]] = queue.SimpleQueue()
         self._nodes: dict[int, Send] = {}
@@ -57,7 +58,7 @@ class Lead:
         self._timers: list[tuple[float, Callable[[], None]]] = []
         self._endings: list[Ending] = []
         self._clean_exit: Ending | None = None
-        self._is_interrupted = self._is_terminating = self._is_told_to_end = False
+        self._is_interrupted = self._is_terminating = self._is_told_to_end = self._is_killed = False
         self._preparing = "Installing packages" if plan.requirements else "Starting"
         self._debugging = DebugCoordinator(plan, self._direct, self._note)
         self._is_retrying = self._is_delivered = False
@@ -163,7 +164,16 @@ class Lead:
             ending.reason = f"{ending.reason} The job's disk was full, so part of its log is missing.".lstrip()
         if ending.lost_node is not None:
             ending.reason = self._policy.explain(ending.reason, self.state.attempt)
+        if self._plan.notebook_output and not self._plan.remote:
+            notebooks.write_out(self._layout, self._journal, self._plan)
+        self._post_notice(replace(self.state, status=ending.status, reason=ending.reason))
         return self._set(ending.status, ending.reason)
+
+    def _post_notice(self, state: State) -> None:
+        """It is left to the notebook if that may yet queue the job again, or may end it without hearing from here."""
+        plan, is_remote = self._plan, bool(self._plan.remote)
+        if not (is_remote and (self._is_killed or (state.lost_node is not None and not state.started))):
+            self.state.is_notified = self._notifier.announce(plan.name, state, plan.secret_env, is_remote=is_remote)
 
     def close(self) -> None:
         self._journal.close()
@@ -448,6 +458,7 @@ class Lead:
 
     def _on_kill(self) -> None:
         self._call_off_retry()
+        self._is_killed = True
         self._endings.append(Ending(Status.STOPPED, "Killed on request"))
         self._order(messages.Kill(even_if_saving=True))
 
