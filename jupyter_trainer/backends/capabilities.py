@@ -34,6 +34,12 @@ class ChecksPackages(Protocol):
 
 
 @runtime_checkable
+class InstallsAhead(Protocol):
+    def install_ahead(self, folder: JobFolder, secrets: dict[str, str]) -> None:
+        """Install the job's packages before a session or a warm worker starts for it, as they decide its Python."""
+
+
+@runtime_checkable
 class IsConfigured(Protocol):
     def is_configured(self) -> bool:
         """Tell, without any request, whether a cluster or host is set up here. The sidebar then shows its GPUs."""

@@ -16,6 +16,7 @@ from ..runtime.folder.state import State
 from ..runtime.protocol import transfer
 
 FORMAT = 1
+_MUCH_BYTES = 32 << 20
 
 
 class DamagedJobError(TrainerError):
@@ -170,6 +171,11 @@ class JobFolder(Layout):
         """Name the files that the job was given, but not its plan. Chunks of its results may be among them."""
         others = {path.name for path in (self.plan, self.results, self.error, *self.returned_archives.values())}
         return [name for name in transfer.names_in(self.path) if name not in others]
+
+    @property
+    def has_much_to_send(self) -> bool:
+        """Whether its upload is to wait until its packages are known to install."""
+        return self.storing.exists() or self.record.bytes_sent > _MUCH_BYTES
 
     def lock(self) -> FileLock:
         """Make the lock that the process holds that is submitting or supervising the job."""

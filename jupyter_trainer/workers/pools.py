@@ -143,6 +143,7 @@ class PooledBackend(ReusingBackend):
         lease.local_job = folder.name if self.layout.shares_files else ""
         if pool := _take_idle_pool(folder, plan, shape, lease):
             return pool, False
+        self._install_ahead(folder, secrets)
         make_room(self.spec)
         with _leasing():
             pool = _new_pool(folder, plan, options, shape, lease)

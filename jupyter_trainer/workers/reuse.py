@@ -6,6 +6,7 @@ from functools import cached_property
 from typing import Any
 
 from ..backends import Backend, Finding, InstanceLayout, Observation, backend_of, remote
+from ..backends.capabilities import InstallsAhead
 from ..jobs.folder import JobFolder
 from ..runtime.protocol import messages
 from ..runtime.protocol.wire import Channel, GoneError, Stream
@@ -50,6 +51,10 @@ class ReusingBackend(Backend):
     def connect(self, folder: JobFolder) -> Stream:
         worker = self.worker_of(folder)
         return backend_of(worker).connect(worker)
+
+    def _install_ahead(self, folder: JobFolder, secrets: dict[str, str]) -> None:
+        if isinstance(self._inner, InstallsAhead):
+            self._inner.install_ahead(folder, secrets)
 
     def _queue_here(self, folder: JobFolder, environments: list[dict[str, str]] | None) -> None:
         """Give a local job to its worker. A remote one is brought there by its supervisor."""

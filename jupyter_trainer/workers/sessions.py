@@ -35,6 +35,7 @@ class SessionBackend(ReusingBackend):
             hosts = InSession(own.name, own.folder, idle_s=own.idle_s, hold_s=own.hold_s, can_save=own.can_save)
             settings = {key: getattr(job, key) for key in same}
             save(session.plan, Plan(session.name, is_pool=True, session=asdict(hosts), **settings))
+            self._install_ahead(folder, secrets)
             backend_of(session).start(session, secrets)
         return session
 

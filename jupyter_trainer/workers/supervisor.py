@@ -277,7 +277,7 @@ class Supervisor:
             self._show(state.reason)
             mirror.release()
             self._disconnect()
-        elif not mirror.has_payload and not folder.record.is_adopted:
+        elif not (mirror.has_payload or folder.record.is_adopted or (state.is_installing and folder.has_much_to_send)):
             mirror.deliver()
         else:
             if mirror.has_payload:

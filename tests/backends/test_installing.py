@@ -155,6 +155,38 @@ def test_private_index_wins_and_its_password_stays_here(new_kernel, folder, tmp_
     assert "hunter2" not in message + kernel.run("%train logs").stdout
 
 
+@pytest.mark.backends("folders", "docker", "kubernetes", "ssh", on_hosts=False)
+@pytest.mark.parametrize("session", ["none", "s"])
+@pytest.mark.slow
+@pytest.mark.ci_on("folders", "ssh")
+def test_large_inputs_stay_here_if_a_package_cannot_be_installed(new_kernel, session):
+    kernel = new_kernel()
+    kernel.run("""
+import os
+from jupyter_trainer.runtime.protocol import sync
+data, offered, send = os.urandom(40_000_000), [], sync.send
+def noting(channel, folder, files, *others, **named):
+    offered.extend(files)
+    return send(channel, folder, files, *others, **named)
+sync.send = noting
+""")
+    line, chunks = f"%%train --session {session} -e PIP_RETRIES=0", "sum(name.startswith('data/') for name in offered)"
+    assert "could not be installed" in kernel.refusal(f"{line} --packages jt-no-such\nn = len(data)")
+    assert kernel.value(chunks) == 0
+    kernel.run(f"{line} --packages six\nn = len(data)")
+    assert kernel.value(f"[n, {chunks} > 0]") == [40_000_000, True]
+
+
+@on_ssh
+def test_each_job_says_which_dependency_it_has_at_another_version(kernel_with_site, site, tmp_path):
+    install(site, "jt_top", "import jt_low", requires=["jt-low"])
+    install(site, "jt_low", version="2.0", tag=MAC)
+    wheel(tmp_path / "wheels", "jt_low", "1.0", tag=LINUX)
+    kernel = kernel_with_site(PIP_FIND_LINKS=str(tmp_path / "wheels"))
+    for _ in range(2):
+        assert "other versions than the notebook: jt-low 1.0 for 2.0." in kernel.run("%%train\nimport jt_top").said()
+
+
 @on_ssh
 def test_doctor_lists_what_a_host_would_install(kernel_with_site, site, there):
     install(site, "jt_used", "#" * 5000)

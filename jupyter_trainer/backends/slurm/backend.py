@@ -184,11 +184,13 @@ class SlurmBackend(HostBackend):
 
     def prepare(self, folder: JobFolder, secrets: dict[str, str]) -> None:
         """Install the job's packages from the login node, also for a session or a warm worker."""
-        base = self.link().facts["base"]
+        base = self.link(is_awaited=True).facts["base"]
         program = [*self.program(base, self.python, "install"), base]
         command = script.installing(self.setup, self.spec, self._binds(base), program)
         where = self.layout.working_dir if self._is_in_place else None
         self.install(self.link(), folder, command, secrets, where)
+
+    install_ahead = prepare
 
     def _look(self, folder: JobFolder) -> dict[str, Any]:
         if not self._handle(folder).exists():

@@ -97,13 +97,18 @@ class SshBackend(HostBackend):
             return
         links = [self.link(host, is_awaited=not folder.restarting.exists()) for host in self.hosts]
         self._handle(folder).touch()
-        for link in links if self.layout.is_bare else ():
-            command = [*self.shell, *self.program(base := link.facts["base"], self.python, "install"), base]
-            self.install(link, folder, command, secrets)
+        self.install_ahead(folder, secrets)
         for index, link in enumerate(links):
             lead = None if index else self.worker_args(link.facts["base"], folder.record.id, 0).folder
             self.stage(self.hosts[index], folder, list(range(index, self.spec.size, len(links))), lead)
         self._spawn_all(folder, secrets)
+
+    def install_ahead(self, folder: JobFolder, secrets: dict[str, str]) -> None:
+        """With a `--python` and little to send, it is quicker to leave that to the worker."""
+        if not self._is_pool and (self.layout.is_bare or folder.has_much_to_send):
+            for link in (self.link(host, is_awaited=not folder.restarting.exists()) for host in self.hosts):
+                command = [*self.shell, *self.program(base := link.facts["base"], self.python, "install"), base]
+                self.install(link, folder, command, secrets)
 
     def _spawn_all(self, folder: JobFolder, secrets: dict[str, str]) -> None:
         spec, job_id = self.spec, folder.record.id

@@ -31,6 +31,8 @@ class State:
     """Whether the job waits for room in the home, as `reason` says."""
     is_stuck: bool = False
     """Whether waiting for the job is of no use until the trouble in `reason` is mended. The job itself may run on."""
+    is_installing: bool = False
+    """Whether the first node is at its packages, and needs no payload for that."""
     is_fetching: bool = False
     """Whether the job's code has ended, and its results are on their way here."""
     is_notified: bool = False

@@ -382,6 +382,10 @@ class Ready(NodeEvent, kind="ready"):
     """Whether chunks of its payload are still to come. Its ranks may then begin to load, but the job does not begin."""
 
 
+class Installed(NodeEvent, kind="installed"):
+    """The node has the job's packages."""
+
+
 class Delivered(NodeEvent, kind="delivered"):
     """The lead's own node has all of its payload."""
 

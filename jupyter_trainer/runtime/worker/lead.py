@@ -23,6 +23,7 @@ from ..status import Status
 from . import endings
 from .debug_coordinator import DebugCoordinator
 from .endings import Ending
+from .package_sources import names_files
 from .ranks import numbers_on
 
 STOP_GRACE_S = 10
@@ -129,6 +130,7 @@ class Lead:
 
     def run(self) -> None:
         """Returns when no rank is left. The job has ended only after `conclude`."""
+        self.state.is_installing = bool(self._plan.requirements) and not names_files(self._plan.requirements)
         self._set(Status.CREATED, self._preparing)
         self._after(2, self._say_who_is_missing)
         self._after(self._plan.start_timeout_s, self._give_up_starting)
@@ -272,6 +274,9 @@ class Lead:
         match event:
             case messages.Ready():
                 self._on_ready(event)
+            case messages.Installed(node=0):
+                self.state.is_installing = False
+                self._save()
             case messages.Delivered():
                 self._on_delivered()
             case messages.Unfit():

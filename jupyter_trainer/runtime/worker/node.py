@@ -111,6 +111,7 @@ class Node:
                 self._receive()
             if plan.requirements:
                 self._install()
+                self._tell(messages.Installed(self._args.node))
             if templates:
                 templates.begin(plan, self._python)
             if not needs_files_first:
@@ -144,16 +145,18 @@ class Node:
 
         def advise() -> None:
             if self._workdir and self._args.node == 0:
-                text = "Installing is slow. An --image or a --python with these packages starts at once."
+                ready = "A --python" if self._args.home else "An --image"
+                text = f"Installing is slow. {ready} with these packages starts at once."
                 self._emit({"kind": "note", "text": text})
 
         advice = self._after(_SLOW_INSTALL_S, advise)
         try:
-            self._python = str(
-                packages.environment(Path(self._args.environments), self._plan, log, self._files) / "bin/python"
-            )
+            environment = packages.environment(Path(self._args.environments), self._plan, log, self._files)
         finally:
             advice.cancel()
+        self._python = str(environment / "bin/python")
+        if self._args.node == 0 and (others := packages.other_versions(environment)):
+            self._emit({"kind": "note", "text": f"The job has other versions than the notebook: {', '.join(others)}."})
 
     def obey(self, order: messages.Typed) -> None:
         match order:

@@ -125,6 +125,8 @@ class Workdir:
     def out_of_memory(self) -> str | None:
         """Say so if Linux has killed a process for want of memory since the last call."""
         before, self._kills = self._kills, _oom_kills()
+        if self._kills > before and self._args.home and not self._args.is_batch:  # It has no limit of its own.
+            return "The host ran out of memory. Use a smaller batch, or end what else runs there."
         return describe_out_of_memory(self.remote.memory) if self._kills > before else None
 
 

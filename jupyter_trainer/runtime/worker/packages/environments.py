@@ -2,12 +2,13 @@
 
 import hashlib
 import os
+import re
 import shutil
 import sys
 from collections.abc import Callable
 from pathlib import Path
 
-from ...folder.plan import Plan
+from ...folder.plan import AS_IN_NOTEBOOK, Plan, normal_name
 from ...processes import hold_lock
 from .. import package_sources
 from ..files.sources import Source
@@ -16,6 +17,7 @@ from .filling import Filling, unfit_torch
 from .machines import Machine
 from .pip_runs import Pip
 
+_OTHER_VERSIONS = "other-versions"
 LASTING_ROOM_BYTES = 10 * 10**9
 """A volume with less free space is left to the user's data and the job's results."""
 
@@ -43,6 +45,7 @@ def environment(
                     seeding.from_earlier(folder, contents, would_do)
                     Filling(folder, plan, machine, Pip(folder, plan, log, lock), notebook, log).run()
                     seeding.note(folder, contents)
+                    _note_other_versions(folder, plan)
                 except BaseException:
                     shutil.rmtree(folder, ignore_errors=True)
                     raise
@@ -53,6 +56,21 @@ def environment(
     cache.mkdir(parents=True, exist_ok=True)
     # A login node has had to guess, and hosts that share a home may have different GPUs.
     return common if would_do(common := made()) else made(machine.driver, machine.capabilities)
+
+
+def _note_other_versions(folder: Path, plan: Plan) -> None:
+    """Another build of the same release does not count, and neither does what the user's own lines ask for."""
+    present = folders.distributions(folder) if plan.distributions else {}
+    asked = {normal_name(word) for word in re.findall(r"^[\w.-]+(?!.*" + AS_IN_NOTEBOOK + ")", plan.requirements, re.M)}
+    with (folder / _OTHER_VERSIONS).open("w") as file:
+        for name, ours in ((each["name"], each["version"].partition("+")[0]) for each in plan.distributions):
+            if name in present and name not in asked and (theirs := present[name].version.partition("+")[0]) != ours:
+                print(f"{name} {theirs} for {ours}", file=file)
+
+
+def other_versions(folder: Path) -> list[str]:
+    """List the notebook's packages that an environment has at another version, as in "numpy 2.2.6 for 2.4.1"."""
+    return (folder / _OTHER_VERSIONS).read_text().splitlines() if (folder / _OTHER_VERSIONS).exists() else []
 
 
 def lasting_cache(prefix: str) -> str | None:

@@ -68,7 +68,6 @@ class Filling:
             self._install_best(releases | {"torch": torch.version.partition("+")[0]})
         if torch := self._unfit_torch():
             raise TrainerError(self._no_build(torch.version, builds.cuda_of_installed(torch)))
-        self._log_other_versions()
         if self._has_new_sources:
             self.pip.compile_all()
 
@@ -165,12 +164,6 @@ class Filling:
             self.log(f"The notebook has sent no packages: {error}\n")
             return f"{error}\n"
         return ""
-
-    def _log_other_versions(self) -> None:
-        present = folders.distributions(self.folder) if self._wanted else {}
-        for each in self._wanted:
-            if each.name in present and (version := present[each.name].version) != each.version:
-                self.log(f"The job has {each.name} {version}, where the notebook has {each.version}.\n")
 
 
 def unfit_torch(environment: Path, machine: Machine) -> metadata.Distribution | None:
