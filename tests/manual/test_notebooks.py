@@ -8,6 +8,8 @@ from pathlib import Path
 import nbformat
 import pytest
 
+from tests.support.backends import configure
+
 NOTEBOOKS = Path(__file__).parents[2] / "notebooks"
 
 
@@ -40,3 +42,13 @@ def accuracy(name):
 )
 def test_notebook_trains_and_evaluates(name, least, folder):
     assert accuracy(shutil.copy(NOTEBOOKS / f"{name}.ipynb", folder)) > least
+
+
+@pytest.mark.backends("docker", "kubernetes", "ssh", "slurm", on_hosts=False)
+@pytest.mark.outside
+@pytest.mark.thorough
+@pytest.mark.skipif(not find_spec("trl"), reason="trl is not installed")
+@pytest.mark.timeout(900)
+def test_fine_tune_runs_on_a_machine_that_has_only_python(backend, folder):
+    configure(env=["PIP_NO_INDEX=1"], **{"memory": "4G"} if backend == "slurm" else {})
+    assert accuracy(shutil.copy(NOTEBOOKS / "fine_tune.ipynb", folder)) > 75

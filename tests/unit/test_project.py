@@ -31,6 +31,7 @@ def imports(path):
 
 def test_runtime_needs_only_the_standard_library_and_cloudpickle():
     paths = list((ROOT / "jupyter_trainer/runtime").rglob("*.py"))
+    paths = [path for path in paths if path.parent.name != "studies"]  # That is imported only beside Optuna.
     needed = {name[0] for path in paths for name, at_import in imports(path) if at_import}
     assert needed - set(sys.stdlib_module_names) == {"cloudpickle", "jupyter_trainer"}
 

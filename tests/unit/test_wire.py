@@ -153,7 +153,9 @@ def test_node_whose_parent_is_gone_gets_the_payload_from_the_lead(tmp_path):
     lead.inputs.write_bytes(b"the inputs")
     network.serve(listener := network.listen(0, is_shared=False), b"secret", answer)
     with network.listen(0, is_shared=False) as own:
-        payload_tree.fetch(node, Cache(), own, payload_tree.Place(network.LOOPBACK, b"secret", call_lead))
+        payload_tree.fetch(
+            node, Cache(), own, payload_tree.Place(network.LOOPBACK, b"secret", call_lead), lambda name: True
+        )
     assert node.inputs.read_bytes() == b"the inputs"
 
 
