@@ -16,7 +16,7 @@ from .jobs import home, sessions
 from .jobs.diagnostics import catching_faults
 from .jobs.folder import JobFolder
 from .runtime.folder import disk
-from .runtime.processes import is_locked
+from .runtime.system import is_locked
 from .sessions import upkeep
 from .workers import side_workers
 from .workers.choice import backend_of

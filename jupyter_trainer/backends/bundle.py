@@ -14,7 +14,7 @@ import cloudpickle
 from ..jobs.home import private_folder
 
 _SHIPPED = ("__init__.py", "earlier_names.py", "errors.py", "version.py", "runtime")
-_ONLY_FOR_HOSTS = "jupyter_trainer/runtime/hosts/"
+_NOT_FOR_INSTANCES = ("jupyter_trainer/runtime/hosts/", "jupyter_trainer/runtime/system/windows.py")
 _FIND_THE_REST = b"""
 
 # This copy has only the runtime. A job that uses the client finds that where the package is installed.
@@ -43,7 +43,7 @@ def zipped(*, for_a_host: bool = False) -> bytes:
     data = io.BytesIO()
     with zipfile.ZipFile(data, "w", zipfile.ZIP_DEFLATED) as archive:
         for name, source in files().items():
-            if for_a_host or not name.startswith(_ONLY_FOR_HOSTS):
+            if for_a_host or not name.startswith(_NOT_FOR_INSTANCES):
                 archive.writestr(name, source)
     return data.getvalue()
 

@@ -5,7 +5,8 @@ import os
 import shutil
 import socket
 import sys
-from contextlib import nullcontext
+import time
+from contextlib import nullcontext, suppress
 from dataclasses import asdict, dataclass, field
 from functools import cached_property
 from pathlib import Path
@@ -17,11 +18,12 @@ from filelock import FileLock
 from ..errors import OptionError, TrainerError, last_line
 from ..jobs import home, sessions
 from ..jobs.folder import JobFolder
+from ..runtime import system
 from ..runtime.folder.layout import load, load_if_there, save
 from ..runtime.folder.plan import Plan
-from ..runtime.processes import detach, hold_lock, is_locked, python_command, unseen_by_debugger
+from ..runtime.processes import python_command, unseen_by_debugger
 from ..runtime.protocol.network import LOOPBACK
-from ..runtime.protocol.wire import Stream
+from ..runtime.system import detach, hold_lock, is_locked
 from ..runtime.worker.arguments import WorkerArgs
 from . import bundle, gpu_room, gpus, processes
 from .base import MASK, SILENCE_S, Backend, Finding, Observation
@@ -70,12 +72,14 @@ class LocalBackend(Backend):
         ]
 
     def start(self, folder: JobFolder, secrets: dict[str, str]) -> None:
-        if os.name != "posix":
-            raise TrainerError("The local backend needs Linux or macOS. Use WSL, or another --backend.")
         with socket.create_server((LOOPBACK, 0)) as listener:
-            port = listener.getsockname()[1]
+            port, inherited = listener.getsockname()[1], system.hand_over(listener)
             for node, env in enumerate(self._claim(folder, secrets, port, has_gpus=True)):
-                self._spawn(folder, node, env, port, None if node else listener.fileno())
+                self._spawn(folder, node, env, port, inherited)
+        while inherited is None and _worker_lives(folder, 0):
+            with suppress(OSError), self.connect(folder):  # It does not listen yet.
+                break
+            time.sleep(0.02)
 
     def prepare(self, folder: JobFolder, secrets: dict[str, str]) -> list[dict[str, str]]:
         """Pick a warm job's GPUs, and return each node's environment. A session has its GPUs already."""
@@ -106,9 +110,9 @@ class LocalBackend(Backend):
                 node=node,
                 lead_host=LOOPBACK,
                 lead_port=port,
-                lead_listens=True,
-                listener=listener,
-                lock=lock.fileno(),
+                lead_listens=listener is not None,
+                listener=None if node else listener,
+                lock=system.descriptor_of(lock),
                 environments=str(home.private_folder("environments")),
                 cache=str(home.cache_folder()),
             )
@@ -126,7 +130,7 @@ class LocalBackend(Backend):
             raise
 
     def _environment(self, inherited: dict[str, str], node: int, picked: list[str]) -> dict[str, str]:
-        env = {"GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo"} | inherited
+        env = ({"GLOO_SOCKET_IFNAME": system.LOOPBACK_INTERFACE} if system.LOOPBACK_INTERFACE else {}) | inherited
         if picked or self.spec.gpus == 0:
             group = self.spec.group_of(node)
             count, index = group.gpus, node - group.first
@@ -145,7 +149,7 @@ class LocalBackend(Backend):
             return Observation(waiting="Node 0 was lost, and the other nodes have a moment to save a checkpoint")
         return Observation(is_over=True, failure=_describe_death(folder))
 
-    def connect(self, folder: JobFolder) -> Stream:
+    def connect(self, folder: JobFolder) -> socket.socket:
         workers = _workers(folder)
         if not workers or not _worker_lives(folder, 0):
             raise ConnectionError("the job's worker is not running")
@@ -164,8 +168,6 @@ class LocalBackend(Backend):
         processes.end_strays(folder.path)
 
     def check(self) -> list[Finding]:
-        if os.name != "posix":
-            return [Finding("needs Linux or macOS", "Use WSL, or another --backend.")]
         free = shutil.disk_usage(home.private_folder("jobs")).free
         remedy = "" if free > 1 << 30 else home.MORE_ROOM
         try:

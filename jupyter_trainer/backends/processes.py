@@ -4,15 +4,16 @@ Unlike a process id, a lock cannot outlive its owner or be reused.
 """
 
 import os
-import signal
 import time
 from contextlib import suppress
 from glob import glob
 from pathlib import Path
 
 from ..errors import TrainerError
+from ..runtime import system
 from ..runtime.folder.scratch import Scratch
-from ..runtime.processes import INSTANCE_MARK, detach, hold_lock, is_locked, pid_in, unseen_by_debugger
+from ..runtime.processes import INSTANCE_MARK, pid_in, unseen_by_debugger
+from ..runtime.system import detach, hold_lock, is_locked
 
 __all__ = ["end_instance", "end_strays", "end_worker", "is_locked", "start_agent"]
 
@@ -38,8 +39,8 @@ def end_worker(lock: Path) -> None:
     while is_locked(lock):
         # While its lock is held the process lives, so the id cannot have passed to another.
         if pid := pid_in(lock):
-            with suppress(ProcessLookupError):  # It has just ended.
-                os.kill(pid, signal.SIGKILL)
+            with suppress(OSError):  # It has just ended.
+                os.kill(pid, system.SIGKILL)
         if time.monotonic() > deadline:
             raise TrainerError(f"The process that holds {lock} does not end. Try again later.")
         time.sleep(0.01)

@@ -10,6 +10,7 @@ from pathlib import Path, PurePosixPath
 from ..errors import OptionError, last_line
 from ..jobs.folder import JobFolder
 from ..options.spec import Group, JobSpec
+from ..runtime.folder import disk
 from ..runtime.folder.layout import Layout
 from ..runtime.protocol import transfer
 from ..runtime.status import EXIT_CODES, Status
@@ -115,7 +116,7 @@ def boot_files(folder: JobFolder, secrets: dict[str, str], *, may_carry: bool = 
 def drop_handle(folder: JobFolder, handle: Path) -> None:
     """Forget where a job's instances were, unless a request that makes one may still be on its way."""
     if not (folder.launching.exists() or folder.restarting.exists()):
-        handle.unlink(missing_ok=True)
+        disk.remove_file(handle)
 
 
 def environment(spec: JobSpec, group: Group) -> dict[str, str]:

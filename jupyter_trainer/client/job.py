@@ -1,7 +1,6 @@
 """`Job`: a handle on one job's folder, and through it on the job."""
 
 import math
-import os
 import time
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
@@ -384,8 +383,7 @@ class Job:
         bindings.forget(self.folder.path)
         if kept := deletions.kept_by(self.folder):
             console.note(f"With job {self.name} go the last copies of what it had deleted: {archives.listing(kept)}.")
-        # Out of a supervisor's way first.
-        doomed = self.folder.path.rename(self.folder.path.with_name(f".deleted-{os.urandom(4).hex()}"))
+        doomed = home.set_aside(self.folder)
         chunks = [path.name for path in JobFolder(doomed).data.glob("*")]
         disk.remove_tree(doomed)
         home.cache().drop_unused(chunks)

@@ -11,6 +11,7 @@ from filelock import FileLock, Timeout
 
 from ..errors import JobNotFoundError, TrainerError
 from ..options.spec import OPTIONS, JobSpec, all_options
+from ..runtime import system
 from ..runtime.folder.layout import Entry, Layout, from_fields, save
 from ..runtime.folder.state import State
 from ..runtime.protocol import transfer
@@ -179,7 +180,7 @@ class JobFolder(Layout):
 
     def lock(self) -> FileLock:
         """Make the lock that the process holds that is submitting or supervising the job."""
-        return FileLock(self.path / "lock", timeout=0, thread_local=False)
+        return FileLock(system.lock_for(self.path), timeout=0, thread_local=False)
 
     def is_locked(self, other: str | None = None) -> bool:
         """Whether a process holds the job's own lock, or the one at the path `other`."""
@@ -191,7 +192,7 @@ class JobFolder(Layout):
 
     def _load(self, name: str, cls: type[Any]) -> Any:
         try:
-            with open(f"{self.path}/{name}", "rb", buffering=0) as file:
+            with system.patiently(open, f"{self.path}/{name}", "rb", buffering=0) as file:
                 fields = json.loads(file.read())
             # Before anything else is made of it, as a newer format may have other fields.
             if fields.get("format", FORMAT) > FORMAT:

@@ -14,6 +14,7 @@ from jupyter_core.paths import jupyter_data_dir
 
 from .. import console
 from ..errors import JobNotFoundError, TrainerError, did_you_mean
+from ..runtime import system
 from ..runtime.folder import disk
 from ..runtime.folder.cache import Cache
 from .folder import JobFolder
@@ -115,7 +116,12 @@ def create_locked(family: str, *, is_fresh: bool = False) -> tuple[JobFolder, Ba
 def discard(folder: JobFolder) -> None:
     """Remove a job's folder. Its name is free at once, even where NFS keeps the folder of an open lock for `clean`."""
     with suppress(FileNotFoundError):  # It has been removed already.
-        disk.remove_tree(folder.path.rename(folder.path.with_name(f".deleted-{secrets.token_hex(4)}")))
+        disk.remove_tree(set_aside(folder))
+
+
+def set_aside(folder: JobFolder) -> Path:
+    """Move a job's folder out of its supervisor's way, and return where it is."""
+    return system.patiently(folder.path.rename, folder.path.with_name(f".deleted-{secrets.token_hex(4)}"))
 
 
 def _suffixed(family: str) -> list[Path]:

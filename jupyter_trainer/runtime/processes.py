@@ -5,14 +5,15 @@ import os
 import signal
 import socket
 import stat
-import subprocess
 import sys
 import threading
 from collections.abc import Collection
 from contextlib import AbstractContextManager, nullcontext, suppress
 from glob import glob
 from pathlib import Path
-from typing import IO, Any
+from typing import Any
+
+from .system import is_locked
 
 _PR_SET_CHILD_SUBREAPER = 36
 _PROGRAMS = {
@@ -67,11 +68,6 @@ def describe_exit(code: int) -> str:
     return f"was killed by {name} (signal {-code})"
 
 
-def signal_group(leader: int, number: int) -> None:
-    with suppress(ProcessLookupError, PermissionError):  # The group has ended.
-        os.killpg(leader, number)
-
-
 def adopt_orphans() -> None:
     """On Linux, keep even the descendants that detach themselves within reach of `kill_descendants`."""
     if sys.platform == "linux":
@@ -110,52 +106,10 @@ def catches(process: int, number: int) -> bool:
     return False
 
 
-def hold_lock(path: Path) -> IO[str]:
-    """Lock a file until the returned one is closed, here and in each process that has been given it."""
-    import fcntl  # Not on Windows, where a notebook may still use the other backends.
-
-    lock = path.open("a")
-    fcntl.flock(lock, fcntl.LOCK_EX)
-    lock.truncate(0)
-    return lock
-
-
-def is_locked(path: Path, *, wait: bool = False) -> bool:
-    """Whether a process holds that file's lock; with `wait`, False once none does."""
-    try:
-        with path.open() as lock:
-            import fcntl
-
-            fcntl.flock(lock, fcntl.LOCK_SH | (0 if wait else fcntl.LOCK_NB))
-    except BlockingIOError:
-        return True
-    except (FileNotFoundError, NotADirectoryError):
-        pass
-    return False
-
-
 def pid_in(lock: Path) -> int | None:
     """Read the id of the process that holds the lock."""
     first, is_whole, _ = lock.read_text().partition("\n") if is_locked(lock) else ("", "", "")
     return int(first) if is_whole else None
-
-
-def detach(
-    command: list[str], env: dict[str, str], folder: Path | str, log: IO[bytes], lock: IO[str], *inherited: int
-) -> None:
-    """Start a process that outlives this one. It holds `lock` while it lives, and its id is written there."""
-    process = subprocess.Popen(
-        command,
-        env=env,
-        cwd=folder,
-        stdin=subprocess.DEVNULL,
-        stdout=log,
-        stderr=log,
-        pass_fds={lock.fileno(), *inherited},
-        start_new_session=True,
-    )
-    threading.Thread(target=process.wait, daemon=True).start()
-    os.write(lock.fileno(), b"%d\n" % process.pid)
 
 
 def children() -> set[int]:

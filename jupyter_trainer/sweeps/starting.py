@@ -20,6 +20,7 @@ from ..jobs import home, home_size
 from ..jobs.diagnostics import catching_faults
 from ..jobs.folder import JobFolder
 from ..jobs.summaries import InputSummary
+from ..runtime.folder import disk
 from ..workers import notifying, supervision
 from ..workers.dealing import sending, watcher
 from ..workers.dealing.deal import Deal, Terms, remove_finished
@@ -105,7 +106,7 @@ def _start_as_one(backend: Backend, name: str, folders: list[JobFolder], variabl
         backend.start_sweep(folders, name, variables)
     for folder in folders:
         environment.remember(folder, backend, variables)
-        folder.queued.unlink()
+        disk.remove_file(folder.queued)
 
 
 def _start_dealers(

@@ -14,6 +14,7 @@ from ..errors import JobNotFoundError
 from ..jobs import home
 from ..jobs.folder import JobFolder
 from ..runtime import notices
+from ..runtime.folder import disk
 from ..runtime.folder.layout import load_if_there, save
 from ..runtime.notices import Notice
 
@@ -46,7 +47,7 @@ def see_to(folder: JobFolder) -> None:
             if notice and not any(each.state().is_notified for each in ended):
                 _post(notice, ended)
             for each in ended:
-                each.notice.unlink(missing_ok=True)
+                disk.remove_file(each.notice)
 
 
 def _all_if_ended(folder: JobFolder) -> list[JobFolder]:

@@ -174,6 +174,6 @@ def remove(session: SessionFolder) -> None:
         release(session)
     chunks = [path.name for path in session.data.glob("*")]
     with session.changing():
-        (session.path / "job.json").unlink(missing_ok=True)
+        disk.remove_file(session.path / "job.json")
         disk.remove_tree(session.path)
     home.cache().drop_unused(chunks)

@@ -15,6 +15,7 @@ from ..backends.base import Backend
 from ..errors import JobNotFoundError, TrainerError
 from ..jobs import diagnostics
 from ..jobs.folder import JobFolder
+from ..runtime.folder import disk
 from ..runtime.folder.layout import load_if_there
 from ..runtime.folder.state import State
 from . import notifying
@@ -84,7 +85,7 @@ def launch_alone(trial: JobFolder, variables: dict[str, str]) -> None:
     with suppress(Timeout), (lock := trial.lock()):  # Someone is stopping it.
         trial.queued.write_text(lock.lock_file)
         for mark in (trial.dealer, trial.delivered):
-            mark.unlink(missing_ok=True)
+            disk.remove_file(mark)
         launch(trial, backend_of(trial), lock, variables).result()
 
 
@@ -173,4 +174,4 @@ def claim(folder: JobFolder) -> None:
         if visitor := _running.get(_key(folder)):
             visitor.supervisor.wake.set()
             visitor.is_over.wait()
-        folder.status.unlink(missing_ok=True)
+        disk.remove_file(folder.status)

@@ -102,7 +102,7 @@ class Supervisor:
                 self._write(self._ended(End(Status.FAILED, str(error))))
             raise
         _log.info("Launched on %s.", folder.spec.backend)
-        folder.queued.unlink(missing_ok=True)
+        disk.remove_file(folder.queued)
         folder.launching.unlink()
         self._has_launched, self._unstarted_at = True, time.time()
         self._watches.note_contact()
@@ -370,7 +370,7 @@ class Supervisor:
                 self._remove_instances(backend.release if is_in_order else backend.remove)
         self._write_notebook()
         self._write(state)
-        folder.verdict.unlink(missing_ok=True)
+        disk.remove_file(folder.verdict)
         raise _DoneError
 
     def _write_notebook(self) -> None:
@@ -417,7 +417,7 @@ class Supervisor:
             if reason:
                 save(self._folder.remark, State(reason=reason, is_stuck=is_stuck))
             else:
-                self._folder.remark.unlink(missing_ok=True)
+                disk.remove_file(self._folder.remark)
         else:
             if state.status.is_final or (self._has_revived and not self._mirror):
                 state = replace(state, status=Status.RUNNING, ended=None, error=None, is_fetching=True)

@@ -13,7 +13,7 @@ import pytest
 from jupyter_trainer.backends import backend_of
 from jupyter_trainer.jobs import sessions
 from jupyter_trainer.jobs.folder import JobFolder
-from jupyter_trainer.runtime.processes import is_locked
+from jupyter_trainer.runtime.system import is_locked
 from jupyter_trainer.workers import pools
 from tests.support.backends import HOSTS, IS_REQUIRED, REMOTE, configure, leftovers, selector
 from tests.support.kernel import eventually

@@ -82,7 +82,8 @@ class Kernel:
         self.folder = folder
         self.widgets, self._replies, self._cells = {}, [], {}
         # Not TCP, whose ports another process may take between being chosen and being bound.
-        self.manager = KernelManager(transport="ipc", ip=f"/tmp/kernel-{os.urandom(8).hex()}")
+        sockets = {} if os.name == "nt" else {"transport": "ipc", "ip": f"/tmp/kernel-{os.urandom(8).hex()}"}
+        self.manager = KernelManager(**sockets)
         argv = [sys.executable, "-m", "ipykernel_launcher", "-f", "{connection_file}"]
         self.manager._kernel_spec = KernelSpec(
             argv=[*argv, "--HistoryManager.enabled=False", "--log-level=ERROR"], language="python"
@@ -192,7 +193,8 @@ class Kernel:
         self.manager.interrupt_kernel()
 
     def kill(self):
-        os.killpg(self.manager.provisioner.pgid, signal.SIGKILL)
+        if os.name != "nt":  # There, closing kills it.
+            os.killpg(self.manager.provisioner.pgid, signal.SIGKILL)
         self.close()
 
     def close(self):

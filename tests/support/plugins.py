@@ -5,7 +5,7 @@ from pathlib import Path
 
 import psutil
 
-_PAGE = (Path(__file__).parents[2] / "docs/backends.md").read_text()
+_PAGE = (Path(__file__).parents[2] / "docs/backends.md").read_text("utf-8")
 EXAMPLE, ENTRY_POINT = re.findall(r"```\w*\n(.*?)```", _PAGE, re.DOTALL)
 
 

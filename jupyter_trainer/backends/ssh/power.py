@@ -11,6 +11,7 @@ from ... import console
 from ...errors import PermanentError, TrainerError, last_line
 from ...options import values
 from ...options.spec import JobSpec, Option
+from ...runtime import system
 from ...runtime.processes import unseen_by_debugger
 from .. import bundle
 from ..hosts.link import Host, Link
@@ -94,7 +95,7 @@ class Power:
                     stdin=subprocess.DEVNULL,
                     stdout=output,
                     stderr=output,
-                    start_new_session=True,
+                    **system.OWN_GROUP,
                 )
             try:
                 while process.poll() is None:

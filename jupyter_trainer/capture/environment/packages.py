@@ -1,9 +1,11 @@
 """Finds the packages and environment variables that the kernel has and a bare image lacks."""
 
+import inspect
 import os
 import re
 import sys
 from collections.abc import Iterable
+from functools import cache
 from types import FunctionType, ModuleType
 
 from ...runtime import libraries
@@ -46,8 +48,10 @@ def named_by_user(plan: Plan) -> set[str]:
     return named_in("\n".join(users_lines(plan.requirements)))
 
 
-def add_to(plan: Plan, modules: Iterable[str]) -> list[str]:
+def add_to(plan: Plan, modules: Iterable[str], pickled: Iterable[str] = ()) -> list[str]:
     """Have a job get the notebook's distributions for those modules. Returns those that the plan did not name yet.
+
+    `pickled` has the full names of the modules that its inputs are loaded with.
 
     They become lines of its requirements, which a session's later cells begin with. For a distribution that no index
     has, the line is only a comment.
@@ -58,6 +62,8 @@ def add_to(plan: Plan, modules: Iterable[str]) -> list[str]:
     if not (names := (_providing(modules) | earlier) - users):
         return []
     names |= installed.used_with(names) - users
+    if undeclared := _providing(name for module in pickled for name in _always_imported_by(module)) - names - users:
+        names |= undeclared - {each.name for each in installed.with_dependencies(names, but=users)}
     everything = [each for each in installed.with_dependencies(names, but=users) if not each.editable_folder]
     plan.distributions = [vars(each.described) for each in everything]
     new = [each.described for each in everything if each.name in names - earlier]
@@ -65,6 +71,20 @@ def add_to(plan: Plan, modules: Iterable[str]) -> list[str]:
         f"{'' if each.source is not None else each.requirement}{AS_IN_NOTEBOOK}{each.name}\n" for each in new
     )
     return [f"{each.name}=={each.version.partition('+')[0]}" for each in new]
+
+
+@cache
+def _always_imported_by(module: str) -> set[str]:
+    """Name what a module cannot be imported without, whatever its distribution declares.
+
+    The table of progress in a Trainer from a notebook needs IPython in that way.
+    """
+    try:
+        source = inspect.getsource(sys.modules[module])
+    except (KeyError, OSError, TypeError):  # It is compiled, or has no file.
+        return set()
+    top_level = re.sub(r'""".*?"""', "", source, flags=re.DOTALL)
+    return set(re.findall(r"^(?:import|from) (\w+)", top_level, re.MULTILINE)) & sys.modules.keys()
 
 
 def modules_in_use(namespace: dict[str, object]) -> set[str]:

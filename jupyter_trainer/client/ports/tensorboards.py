@@ -10,6 +10,7 @@ from pathlib import Path
 
 from ...errors import TrainerError, last_line
 from ...jobs.folder import JobFolder
+from ...runtime import system
 from ...runtime.processes import unseen_by_debugger
 from .tunnels import Opened
 
@@ -51,7 +52,7 @@ class TensorBoard(Opened):
         command = [sys.executable, "-P", "-m", "jupyter_trainer.client.ports.tensorboard_process", *map(str, paths)]
         with unseen_by_debugger(), tempfile.TemporaryFile() as log:
             self._process = subprocess.Popen(
-                command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, stderr=log, start_new_session=True
+                command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, stderr=log, **system.OWN_GROUP
             )
             assert self._process.stdout
             with self._process.stdout as announcement:

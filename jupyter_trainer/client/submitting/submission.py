@@ -206,7 +206,7 @@ class Submission(Starter):
     def _add_what_is_lacking(self) -> None:
         lack = what_is_not_given(self.backend)
         imports = self.sent_files.imports if self.sends_files else self.payload.libraries if self.payload else set()
-        if lack and (pins := packages.add_to(self.plan, imports)):
+        if lack and (pins := packages.add_to(self.plan, imports, self.payload.packer.modules if self.payload else ())):
             console.note(
                 f"Without {lack}, the job installs what it needs at this Python's versions: {', '.join(pins)}."
             )

@@ -10,6 +10,7 @@ from collections.abc import Callable
 from dataclasses import asdict, replace
 from pathlib import Path
 
+from ..system import patiently
 from .layout import save, write_atomically
 from .state import State
 
@@ -43,12 +44,17 @@ def remove_tree(folder: Path) -> None:
                 if not path.is_symlink():
                     path.chmod(0o700)
         try:
-            shutil.rmtree(folder)
+            patiently(shutil.rmtree, folder)
         except OSError as error:
             shutil.rmtree(folder, ignore_errors=True)
             names = (name for _, _, names in os.walk(folder) for name in names)
             if error.errno not in (errno.EBUSY, errno.ENOTEMPTY) or not all(map(is_removed, names)):
                 raise
+
+
+def remove_file(path: Path) -> None:
+    """Remove a file that others read, if it is there."""
+    patiently(path.unlink, missing_ok=True)
 
 
 def save_state(path: Path, state: State) -> None:

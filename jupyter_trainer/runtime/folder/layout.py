@@ -8,6 +8,8 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import Any, TypeVar
 
+from ..system import patiently
+
 Record = TypeVar("Record")
 
 
@@ -91,7 +93,7 @@ def write_atomically(path: Path, data: bytes | memoryview) -> None:
     try:
         with open(partial, "wb") as file:
             file.write(data)
-        os.replace(partial, path)
+        patiently(os.replace, partial, path)
     except BaseException:
         Path(partial).unlink(missing_ok=True)
         raise
@@ -103,7 +105,7 @@ def save(path: Path, record: Any) -> None:
 
 
 def load(path: Path, cls: type[Record]) -> Record:
-    return from_json(path.read_bytes(), cls)
+    return from_json(patiently(path.read_bytes), cls)
 
 
 def load_if_there(path: Path, cls: type[Record]) -> Record | None:

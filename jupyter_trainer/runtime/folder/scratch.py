@@ -5,9 +5,12 @@ The worker's folder links to it while it exists, so that someone else can tidy u
 
 import os
 import shutil
+import sys
 import tempfile
 from contextlib import suppress
 from pathlib import Path
+
+from .. import system
 
 SHARED_MEMORY = "shm-"
 """Begins the name of an empty file for each block of shared memory that the job has made."""
@@ -19,8 +22,9 @@ def hold_mark(scratch: str) -> None:
 
     Its file loses its name at once, so that no process that looks through the folder comes to have it open.
     """
-    os.open(path := Path(scratch, _HELD), os.O_RDONLY | os.O_CREAT, 0o600)
-    path.unlink(missing_ok=True)
+    if sys.platform == "linux":
+        os.open(path := Path(scratch, _HELD), os.O_RDONLY | os.O_CREAT, 0o600)
+        path.unlink(missing_ok=True)
 
 
 class Scratch:
@@ -29,8 +33,7 @@ class Scratch:
 
     @classmethod
     def create(cls, workers_folder: Path, node: int) -> "Scratch":
-        # A socket's path may have only about 100 bytes.
-        path = Path(tempfile.mkdtemp(prefix="trainer-", dir="/tmp" if os.access("/tmp", os.W_OK) else None))
+        path = Path(tempfile.mkdtemp(prefix="trainer-", dir=system.SHORT_TEMPORARY))
         link = workers_folder / f"node-{node}.scratch"
         with suppress(OSError):  # The links matter only if the worker is killed.
             (path / _OWNER).symlink_to(workers_folder)

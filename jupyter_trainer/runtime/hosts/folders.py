@@ -20,9 +20,9 @@ from ...errors import PermanentError
 from ..folder import disk
 from ..folder.cache import Cache
 from ..folder.layout import Layout
-from ..processes import hold_lock, is_locked
 from ..protocol import transfer
 from ..protocol.wire import Channel
+from ..system import hold_lock, is_locked
 
 NAME, LEFT, IMAGES, POWER = ".jupyter-trainer", "left", "images", "power"
 _CACHES = ("runtimes", "environments", "data", "data-trees", IMAGES)

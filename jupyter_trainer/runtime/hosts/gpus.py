@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any, TypedDict
 
 from ...errors import TrainerError, last_line
-from ..processes import is_locked
+from ..system import is_locked
 from . import folders, machine
 
 

@@ -16,7 +16,8 @@ from typing import Any
 
 from ...errors import PermanentError, last_line
 from ..folder.layout import write_atomically
-from ..processes import detach, hold_lock, is_locked, python_command
+from ..processes import python_command
+from ..system import detach, hold_lock, is_locked
 from . import activity, folders, machine, workers
 
 _LOOK_S, _EXPECTING_S = 2, 60

@@ -17,8 +17,8 @@ from typing import Any
 
 from ...errors import PermanentError, TrainerError
 from ..folder.layout import write_atomically
-from ..processes import hold_lock
 from ..session.time_limit import CLOSING
+from ..system import hold_lock
 from . import folders, workers
 
 CHANGED = "queue.changed"

@@ -14,8 +14,9 @@ from ...errors import TrainerError
 from ..folder import disk
 from ..folder.layout import Layout
 from ..folder.scratch import Scratch
-from ..processes import INSTANCE_MARK, descendants, detach, hold_lock, is_locked, pid_in
+from ..processes import INSTANCE_MARK, descendants, pid_in
 from ..protocol import network
+from ..system import detach, hold_lock, is_locked
 from . import folders, gpus, machine
 
 _DEATH_S = 10

@@ -18,6 +18,7 @@ from datetime import timedelta
 from types import FrameType
 from typing import TYPE_CHECKING, Any
 
+from .. import system
 from ..folder.plan import Plan
 from ..imports import when_imported
 from ..processes import unseen_thread
@@ -32,8 +33,6 @@ if TYPE_CHECKING:
     from .pdb_prompt import PdbPrompt
 
 _LOOK_S = 0.05
-_NUDGE = signal.SIGURG
-"""This signal is never sent. Its handler is how another thread has code run in the main one."""
 _PATIENCE = timedelta(days=1)
 
 
@@ -54,7 +53,7 @@ class DebugWaits:
         self._questions = Questions(plan)
         self._questions.install()
         sys.breakpointhook = self._at_breakpoint
-        signal.signal(_NUDGE, lambda *_: self._debuggee.trace_this_thread() if self._debuggee else None)
+        signal.signal(system.NUDGE, lambda *_: self._debuggee.trace_this_thread() if self._debuggee else None)
         if plan.debug or plan.debug_on_error:
             when_imported("torch.distributed.distributed_c10d", _make_patient)
 
@@ -192,7 +191,7 @@ class DebugWaits:
             facts: Message = {"problem": f"{type(error).__name__}: {error}"}
         else:
             facts = {"port": self._debuggee.port, **self._places}
-            _thread.interrupt_main(_NUDGE)
+            _thread.interrupt_main(system.NUDGE)
             unseen_thread(self._report_clients).start()
         link.tell(messages.Listening(facts), in_order=False)
 

@@ -16,6 +16,7 @@ from pathlib import Path
 from types import FrameType
 from typing import Any
 
+from .. import system
 from ..processes import unseen_thread
 from ..protocol.wire import Message
 from . import link
@@ -47,7 +48,7 @@ class Debuggee:
         _know_cells(sys.modules["pydevd_file_utils"], lambda: self.cell)
         self._engine.add_dap_messages_listener(self)
         self.heard_at = time.monotonic()
-        os.register_at_fork(after_in_child=self._forget_breakpoints)
+        system.after_fork(self._forget_breakpoints)
 
     @property
     def is_attached(self) -> bool:

@@ -6,6 +6,7 @@ from contextlib import suppress
 from typing import Any
 
 from ...errors import TrainerError
+from .. import system
 from ..protocol import messages
 from ..protocol.wire import Channel, Message
 from . import link
@@ -15,7 +16,7 @@ root = ""
 """The project's folder here, with a separator at its end."""
 _idle: list[Channel] = []
 """A question has its channel to itself, as a thread or a signal's handler may ask another meanwhile."""
-os.register_at_fork(after_in_child=_idle.clear)
+system.after_fork(_idle.clear)
 
 
 def ask(call: Call, action: str, *, follows: bool = True) -> Message:

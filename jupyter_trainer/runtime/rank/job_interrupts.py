@@ -1,10 +1,11 @@
 """Brings an interrupt to the code of a rank that lives for one job."""
 
-import os
 import signal
+import socket
 import threading
 from types import FrameType
 
+from .. import system
 from ..libraries.pytorch import collectives
 from ..processes import unseen_thread
 from ..protocol import messages
@@ -27,11 +28,11 @@ class JobInterrupts:
         signal.signal(signal.SIGINT, self._handle if self._has_peers else signal.default_int_handler)
         if self._has_peers:
             # Python runs a handler only when the main thread is back from the GPU, but writes here at once.
-            signals, wakeup = os.pipe()
-            os.set_blocking(wakeup, False)
-            signal.set_wakeup_fd(wakeup, warn_on_full_buffer=False)
+            signals, wakeup = socket.socketpair()
+            wakeup.setblocking(False)
+            signal.set_wakeup_fd(wakeup.detach(), warn_on_full_buffer=False)
             unseen_thread(self._free_if_stuck, signals).start()
-        signal.pthread_sigmask(signal.SIG_UNBLOCK, {signal.SIGINT})
+        system.allow_interrupts()
 
     def before_code(self) -> None:
         pass
@@ -44,9 +45,9 @@ class JobInterrupts:
         self._is_answered.set()
         raise KeyboardInterrupt
 
-    def _free_if_stuck(self, signals: int) -> None:
+    def _free_if_stuck(self, signals: socket.socket) -> None:
         """A rank that waits for its GPU, behind a collective that nobody will match, never sees the interrupt."""
-        while os.read(signals, 1)[0] != signal.SIGINT:
+        while signals.recv(1)[0] != signal.SIGINT:
             pass
         if not self._is_answered.wait(_GLANCE_S) and collectives.is_blocked(_GLANCE_S):
             link.tell(messages.Ended(), in_order=False)  # Or it would be killed before it could save.

@@ -5,12 +5,14 @@ import os
 from pathlib import Path
 from typing import Any
 
+from .. import system
 from ..folder.scratch import SHARED_MEMORY, hold_mark
 from ..imports import when_imported
 from . import link
 
 
 def install() -> None:
+    system.begin_rank()
     # A child that is forked keeps the mark, as one that is started keeps the environment.
     hold_mark(link.scratch())
     when_imported("multiprocessing.shared_memory", _mark_shared_memory)

@@ -7,6 +7,7 @@ import time
 from collections import deque
 from typing import TYPE_CHECKING
 
+from .. import system
 from ..protocol.wire import Channel, Message
 
 if TYPE_CHECKING:
@@ -36,7 +37,7 @@ def read_environment() -> None:
     _address, rank, process = os.environ.get(ADDRESS, ""), int(os.environ.get(RANK, 0)), os.getpid()
     is_remote = bool(os.environ.get(REMOTE))
     if _address:
-        os.register_at_fork(after_in_child=_forget_parents)
+        system.after_fork(_forget_parents)
 
 
 def in_job() -> bool:
@@ -50,9 +51,7 @@ def scratch() -> str:
 
 def dial() -> socket.socket:
     """The socket lies in a folder that only the job's user can enter."""
-    connection = socket.socket(socket.AF_UNIX)
-    connection.connect(_address)
-    return connection
+    return system.dial_at(_address)
 
 
 def tell(record: "Message | RankEvent", body: bytes = b"", *, in_order: bool = True) -> None:

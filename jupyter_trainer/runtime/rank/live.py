@@ -1,11 +1,11 @@
 """Sends changes of bars and widgets at a bounded rate, so that a million updates make a few records."""
 
-import os
 import threading
 import time
 from collections.abc import Callable, Hashable
 from contextlib import suppress
 
+from .. import system
 from ..processes import unseen_thread
 
 _SHORTEST_S, _LONGEST_S = 0.1, 2.0
@@ -54,5 +54,4 @@ def _forget_parents() -> None:
     _waiting.clear()
 
 
-if hasattr(os, "register_at_fork"):  # A notebook imports this too, and may be on Windows.
-    os.register_at_fork(after_in_child=_forget_parents)
+system.after_fork(_forget_parents)

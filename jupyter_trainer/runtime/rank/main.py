@@ -4,7 +4,6 @@ A rank tells its worker `Ended` when that code is over, and `Saved` when nothing
 """
 
 import atexit
-import ctypes
 import gc
 import io
 import os
@@ -19,7 +18,7 @@ from pathlib import Path
 from typing import NoReturn, Protocol
 
 from ...errors import TrainerError
-from .. import libraries
+from .. import libraries, system
 from ..context import this_job
 from ..folder import disk
 from ..folder.layout import Layout, load
@@ -65,13 +64,13 @@ def leave() -> NoReturn:
         with suppress(Exception):  # Python's own exit passes over such errors too.
             file.flush()
     _flush()
-    ctypes.CDLL(None).fflush(None)
+    system.flush_c_streams()
     # Daemon threads are about to miss their globals, and in a notebook they never would.
     for descriptor in (1, 2):
         os.dup2(os.open(os.devnull, os.O_WRONLY), descriptor)
     vars(sys.modules["__main__"]).clear()
     gc.collect()
-    ctypes.CDLL(None).fflush(None)
+    system.flush_c_streams()
     os._exit(0)
 
 
@@ -164,7 +163,7 @@ def _run_command(command: str) -> None:
     # The command, which shares this process group, decides what a signal means.
     for number in (signal.SIGINT, signal.SIGTERM):
         signal.signal(number, lambda *_: None)
-    signal.pthread_sigmask(signal.SIG_UNBLOCK, {signal.SIGINT})
+    system.allow_interrupts()
     code = subprocess.call(command, shell=True)
     problem = f"The command {describe_exit(code)}. Its log may say why." if code else ""
     link.tell(messages.Ended(problem=problem))
@@ -183,4 +182,4 @@ def take_orders(obey: Callable[[Message], None], check: Callable[[], None]) -> N
             else:
                 obey(order)
     kill_descendants()
-    os.killpg(0, signal.SIGKILL)
+    system.kill_own_group()

@@ -11,6 +11,7 @@ from pathlib import Path
 from types import FrameType
 from typing import NoReturn
 
+from .. import system
 from ..context import this_job
 from ..folder.layout import Layout, load
 from ..folder.plan import Plan
@@ -121,7 +122,7 @@ class _Interrupts:
 
     def install(self) -> None:
         signal.signal(signal.SIGINT, self._handle)
-        signal.pthread_sigmask(signal.SIG_UNBLOCK, {signal.SIGINT})
+        system.allow_interrupts()
 
     def reset(self) -> None:
         self._is_waiting, self.is_answered = False, threading.Event()
@@ -155,7 +156,7 @@ def _follow_environment(earlier: dict[str, str], job: messages.NextJob) -> None:
     os.environ.update(job.env.items() - earlier.items())
     os.chdir(job.folder)
     this_job.read_environment()
-    for packages in map(str, Path(job.packages).glob("lib/*/site-packages")) if job.packages else ():
+    for packages in map(str, Path(job.packages).glob(system.PACKAGES)) if job.packages else ():
         if packages not in sys.path:
             first_site = next((i for i, entry in enumerate(sys.path) if entry.endswith("-packages")), len(sys.path))
             sys.path.insert(first_site, packages)

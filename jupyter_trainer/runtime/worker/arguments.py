@@ -61,11 +61,6 @@ class WorkerArgs:
             if path := getattr(self, name):
                 setattr(self, name, os.path.abspath(path))
 
-    def sign_lock(self) -> None:
-        """Put this process's id in its lock, if the process that started it was killed before it could."""
-        if self.lock is not None and not os.fstat(self.lock).st_size:
-            os.write(self.lock, b"%d\n" % os.getpid())
-
     def listen(self, *, is_shared: bool) -> socket.socket:
         """Open the lead's port, and publish it. `is_shared` if others than the notebook are to call."""
         if self.listener is not None:

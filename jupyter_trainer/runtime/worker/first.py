@@ -22,11 +22,11 @@ from ..folder import shards
 from ..folder.layout import Layout, load_if_there
 from ..folder.plan import Plan, Remote
 from ..folder.state import State
-from ..processes import hold_lock
 from ..protocol import messages, network
 from ..protocol.connection import Connection, SharedChannel
 from ..protocol.wire import Channel, GoneError, Message
 from ..status import EXIT_CODES, TERMINATED
+from ..system import hold_lock
 from .arguments import WorkerArgs
 from .holder_link import BOOT_HOLDER, QUIET_S, HolderLink
 from .instance import Instance, Task

@@ -5,13 +5,13 @@ For a cold job's next attempt, a worker that has survived runs itself anew, and 
 
 import json
 import os
-import signal
 import sys
 from contextlib import suppress
 from dataclasses import asdict
 from pathlib import Path
 from typing import NoReturn
 
+from .. import system
 from ..folder.layout import Layout, from_json, load, write_atomically
 from ..folder.plan import Plan, Remote
 from ..processes import RUNTIME_ROOT, adopt_orphans, kill_descendants, python_command
@@ -24,13 +24,16 @@ from .first import AGAIN, FirstWorker
 def main() -> NoReturn:
     args = from_json(sys.argv[1], WorkerArgs)
     args.settle()
-    args.sign_lock()
+    if args.lock is not None:
+        system.sign_lock(args.lock)
     if args.is_restarted and _last_exit_code(args).exists():
         sys.exit(int(_last_exit_code(args).read_text()))
     code = _run(args)
     kill_descendants()
     if code == AGAIN:
-        _begin_again(args)
+        system.run_anew(
+            [*python_command(sys.executable, RUNTIME_ROOT, "worker"), json.dumps(asdict(args))], args.descriptors
+        )
     if args.boot and not args.node:
         with suppress(OSError):  # The disk is full, and the exit code itself says the same.
             write_atomically(_last_exit_code(args), b"%d" % code)
@@ -56,8 +59,7 @@ def _run(args: WorkerArgs) -> int:
         args.lasting_environments = None
     if args.is_restarted and args.node and not plan.retries:
         write_atomically(_last_exit_code(args), b"0")  # How the job ends is the lead's to say.
-    # Ranks inherit this, and lift it when they are ready to be interrupted.
-    signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGINT})
+    system.hold_interrupts()
     adopt_orphans()
     if args.node:
         from .other import OtherWorker
@@ -84,9 +86,3 @@ def _run(args: WorkerArgs) -> int:
 
         return SessionWorker(args, layout, plan).run()
     return FirstWorker(args, layout, plan).run()
-
-
-def _begin_again(args: WorkerArgs) -> NoReturn:
-    for descriptor in args.descriptors:
-        os.set_inheritable(descriptor, True)
-    os.execv(sys.executable, [*python_command(sys.executable, RUNTIME_ROOT, "worker"), json.dumps(asdict(args))])

@@ -6,6 +6,7 @@ and last `Finished`; or `Unfit` if it cannot go on.
 
 import os
 import queue
+import shutil
 import signal
 import socket
 import subprocess
@@ -19,6 +20,7 @@ from functools import partial
 from pathlib import Path
 
 from ...errors import TrainerError
+from .. import system
 from ..folder.layout import Layout
 from ..processes import RUNTIME_ROOT, catches, free_port, kill_descendants, kill_helpers, python_command
 from ..protocol import messages
@@ -154,7 +156,7 @@ class Node:
             environment = packages.environment(Path(self._args.environments), self._plan, log, self._files)
         finally:
             advice.cancel()
-        self._python = str(environment / "bin/python")
+        self._python = str(environment / system.PYTHON)
         if self._args.node == 0 and (others := packages.other_versions(environment)):
             self._emit({"kind": "note", "text": f"The job has other versions than the notebook: {', '.join(others)}."})
 
@@ -174,7 +176,7 @@ class Node:
             case messages.Kill():
                 for rank, progress in self._live_ranks(even_if_saving=order.even_if_saving):
                     progress.was_killed = True
-                    rank.signal(signal.SIGKILL)
+                    rank.signal(system.SIGKILL)
             case messages.Terminate():
                 self._terminate(order.or_interrupt)
             case messages.ToRank() if order.order["rank"] in self._progress:
@@ -221,9 +223,9 @@ class Node:
         self._is_closed = True
         for rank, _ in self._live_ranks(even_if_saving=True):
             self._ranks.loss = self._ranks.loss or "the job that was running in it was cut off"
-            rank.signal(signal.SIGKILL)
+            rank.signal(system.SIGKILL)
         for number in self._progress:
-            self._note_end(number, -signal.SIGKILL)
+            self._note_end(number, -system.SIGKILL)
         for timer in self._timers:
             timer.cancel()
         if not self._instance.kept:
@@ -274,12 +276,12 @@ class Node:
             return self._forked.pop().launch(env, stdout, stderr)
         command = python_command(self._python, RUNTIME_ROOT, "lasting rank" if self._instance.kept else "rank")
         return subprocess.Popen(
-            command, env=env, stdin=subprocess.DEVNULL, stdout=stdout, stderr=stderr, start_new_session=True
+            command, env=env, stdin=subprocess.DEVNULL, stdout=stdout, stderr=stderr, **system.OWN_GROUP
         )
 
     def _python_on_path(self, env: dict[str, str]) -> dict[str, str]:
         """Put a `python` on a command's `PATH`, as Debian has only `python3`."""
-        if not self._plan.command or Path(self._python).with_name("python").exists():
+        if not self._plan.command or shutil.which("python", path=os.path.dirname(self._python)):
             return {}
         if not (alias := self._ranks.scratch.path / "bin/python").exists():
             alias.parent.mkdir()
@@ -341,7 +343,7 @@ class Node:
         if not self._progress[number].is_over:
             text = f"Rank {number} was ended, as its threads still ran {EXIT_GRACE_S} s after the cell."
             self._emit({"kind": "note", "text": text})
-            self._ranks.by_number[number].signal(signal.SIGKILL)
+            self._ranks.by_number[number].signal(system.SIGKILL)
 
     def _see_out(self) -> None:
         """Report the end of each rank, and then pack the job's files."""

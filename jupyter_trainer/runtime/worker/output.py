@@ -2,12 +2,12 @@
 
 import codecs
 import os
-import select
 import threading
 import time
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
+from .. import system
 from ..protocol.wire import Message
 
 _READ_BYTES = 1 << 16
@@ -37,8 +37,7 @@ class Output:
 
     def open(self, rank: int, stream: str) -> int:
         """Make a pipe, and return the end that the rank writes to."""
-        ours, theirs = os.pipe()
-        os.set_blocking(ours, False)
+        ours, theirs = system.make_pipe()
         self._pipes[ours] = _Pipe(rank, stream)
         return theirs
 
@@ -57,7 +56,7 @@ class Output:
         while self._pipes and self._has_room.wait():
             with self._lock:
                 descriptors, is_holding = list(self._pipes), any(pipe.held for pipe in self._pipes.values())
-            select.select(descriptors, [], [], self._hold_s / 2 if is_holding else None)
+            system.await_pipes(descriptors, self._hold_s / 2 if is_holding else None)
             with self._lock:
                 sizes = [self._read(descriptor, self._hold_s) for descriptor in list(self._pipes)]
                 for descriptor in [each for each, pipe in self._pipes.items() if pipe.is_closed]:
@@ -70,7 +69,7 @@ class Output:
     def _read(self, descriptor: int, hold_s: float) -> int:
         pipe = self._pipes[descriptor]
         try:
-            data = os.read(descriptor, 16 * _READ_BYTES)
+            data = system.read_now(descriptor, 16 * _READ_BYTES)
             pipe.is_closed = not data
         except BlockingIOError:
             data = b""

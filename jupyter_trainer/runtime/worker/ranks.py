@@ -5,7 +5,6 @@ A session's ranks last from job to job. What they send between two jobs waits fo
 
 import os
 import queue
-import signal
 import socket
 import threading
 from collections.abc import Callable
@@ -14,9 +13,10 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Protocol
 
+from .. import system
 from ..folder.plan import Plan
 from ..folder.scratch import Scratch
-from ..processes import describe_exit, signal_group
+from ..processes import describe_exit
 from ..protocol import messages, network
 from ..protocol.wire import Channel, Message
 from .output import Output
@@ -46,7 +46,7 @@ class Rank:
 
     def signal(self, number: int) -> None:
         if not self.is_gone.is_set():
-            signal_group(self.process.pid, number)
+            system.signal_group(self.process.pid, number)
 
 
 class Ranks:
@@ -68,7 +68,7 @@ class Ranks:
         self._backlog_bytes = 0
         self._heard_in_save: queue.SimpleQueue[Message] = queue.SimpleQueue()
         self._output = Output(self._pass_on, 0.5 if world_size > 1 else 0.02, self._has_room)
-        self._calls = socket.socket(socket.AF_UNIX)
+        self._calls = system.listen_at(self.scratch.socket)
 
     @property
     def pids(self) -> set[int]:
@@ -76,8 +76,6 @@ class Ranks:
 
     def start(self, launchers: dict[int, Callable[[int, int], Process]]) -> None:
         """Start a rank for each number. Its launcher is given the descriptors for its stdout and stderr."""
-        self._calls.bind(self.scratch.socket)
-        self._calls.listen(128)
         try:
             for number, launch in launchers.items():
                 pipes = [self._output.open(number, stream) for stream in ("stdout", "stderr")]
@@ -129,7 +127,7 @@ class Ranks:
     def close(self) -> None:
         """Kill the ranks, and leave no socket or shared memory behind. May be repeated."""
         for rank in self.by_number.values():
-            rank.signal(signal.SIGKILL)
+            rank.signal(system.SIGKILL)
             rank.orders.put(None)
         self.report_to(lambda record, body: None)
         network.stop_serving(self._calls)
@@ -148,11 +146,12 @@ class Ranks:
     def _accept(self) -> None:
         with suppress(OSError):  # `close` has been called.
             while True:
-                threading.Thread(target=self._listen, args=(Channel(self._calls.accept()[0]),), daemon=True).start()
+                threading.Thread(target=self._listen, args=(self._calls.accept()[0],), daemon=True).start()
 
-    def _listen(self, channel: Channel) -> None:
+    def _listen(self, caller: socket.socket) -> None:
         """Hear one process, which is a rank or a child of one."""
-        with channel, suppress(OSError):  # That process has ended.
+        with Channel(caller) as channel, suppress(OSError):  # That process has ended.
+            system.admit(caller, self.scratch.socket)
             while self._has_room.wait():
                 record, body = channel.receive()
                 event, number = messages.decode(record), record["rank"]
@@ -178,9 +177,9 @@ class Ranks:
     def _await_exit(self, number: int) -> None:
         rank = self.by_number[number]
         code = rank.process.wait()
-        rank.signal(signal.SIGKILL)  # For its children.
+        rank.signal(system.SIGKILL)  # For its children.
         rank.is_gone.set()
-        cause = ", probably for want of memory" if code == -signal.SIGKILL else ""
+        cause = ", probably for want of memory" if code == -system.SIGKILL else ""
         self.loss = self.loss or f"the process of rank {number} {describe_exit(code)}{cause}"
         self._output.drain(number)
         self._pass_on({"kind": GONE, "rank": number, "code": code})

@@ -176,7 +176,7 @@ def withdraw(trials: Iterable[JobFolder], status: Status, reason: str) -> None:
         for trial in drop_waiting(Deal(path), queued):
             end_unbegun(trial, status, reason)
         for trial in queued:
-            trial.queued.unlink(missing_ok=True)
+            disk.remove_file(trial.queued)
         Deal(path).end_if_done()
 
 

@@ -19,6 +19,7 @@ from ...backends import Observation, backend_of, environment
 from ...errors import JobNotFoundError, TrainerError
 from ...jobs import diagnostics
 from ...jobs.folder import JobFolder
+from ...runtime.folder import disk
 from ...runtime.folder.layout import from_fields, save
 from ...runtime.folder.state import State
 from ...runtime.status import Status
@@ -208,7 +209,7 @@ class Watcher:
                 progress = from_fields(dealer.receive()[0], requests.Progress)
                 self._heard_at, offset = time.monotonic(), offset + len(progress.begun)
                 for trial in (trials[each] for each in progress.begun if each in trials):
-                    trial.queued.unlink(missing_ok=True)
+                    disk.remove_file(trial.queued)
                     unseen.extend([trial] if is_remote else [])
                 if problem := lanes.mend(progress):
                     for trial in drop_waiting(deal, list(deal.unfinished())):

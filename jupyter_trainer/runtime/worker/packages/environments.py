@@ -9,7 +9,7 @@ from collections.abc import Callable
 from pathlib import Path
 
 from ...folder.plan import AS_IN_NOTEBOOK, Plan, normal_name
-from ...processes import hold_lock
+from ...system import hold_lock
 from .. import package_sources
 from ..files.sources import Source
 from . import builds, folders, machines, seeding

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import IO
 
 from ....errors import without_secrets
+from ... import system
 from ...folder.plan import Plan
 from . import folders
 
@@ -18,9 +19,9 @@ class Pip:
     """pip is given the environment's `lock` too. If we are killed, the next job then waits until it has ended."""
 
     def __init__(self, folder: Path, plan: Plan, log: Callable[[str], None], lock: IO[str]) -> None:
-        self._folder, self._log, self._python = folder, log, [str(folder / "bin/python"), "-I"]
+        self._folder, self._log, self._python = folder, log, [str(folder / system.PYTHON), "-I"]
         self._secrets = [os.environ.get(name, "") for name in plan.secret_env]
-        self._lock = [lock.fileno()]
+        self._lock = system.inheriting([system.descriptor_of(lock)])
         # A job that can turn to its notebook should not wait long to find that it has no index.
         self._patience = ["--retries", "1", "--timeout", "15"] if plan.remote else []
         self._why_offline = ""
@@ -30,7 +31,7 @@ class Pip:
         if find_spec("pip") or (folders.site_of(self._folder) / "pip").exists():
             return True
         ensurepip = [*self._python, "-m", "ensurepip"]
-        return not subprocess.run(ensurepip, capture_output=True, pass_fds=self._lock).returncode
+        return not subprocess.run(ensurepip, capture_output=True, **self._lock).returncode
 
     def install(self, requirements: Sequence[str], constraints: Sequence[str] = ()) -> str:
         """Returns the lines that say why it has failed, if it has."""
@@ -47,8 +48,8 @@ class Pip:
             stdin=subprocess.DEVNULL,
             stdout=subprocess.PIPE,
             stderr=subprocess.STDOUT,
-            pass_fds=self._lock,
             errors="replace",
+            **self._lock,
         ) as pip:
             for line in pip.stdout or ():
                 lines.append(without_secrets(line, self._secrets))
@@ -64,4 +65,4 @@ class Pip:
     def compile_all(self) -> None:
         """pip would spend four fifths of its time on this, with one core. Like pip, this passes over invalid files."""
         command = [*self._python, "-m", "compileall", "-qq", "-j", str(min(os.cpu_count() or 1, _MOST_COMPILERS))]
-        subprocess.run([*command, folders.site_of(self._folder)], capture_output=True, pass_fds=self._lock, check=False)
+        subprocess.run([*command, folders.site_of(self._folder)], capture_output=True, check=False, **self._lock)
