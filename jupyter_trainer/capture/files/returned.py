@@ -59,6 +59,10 @@ def bring_files(folder: JobFolder) -> Returned:
         f"Node {node}'s is in {folder.path / written.CLASHES / str(node)}. Give each rank a name of its own."
         for node, names in made.clashes.items()
     )
+    if pairs := [f"{old} is {new}" for old, new in made.renamed.items()]:
+        outcome.warnings.append(
+            f"This machine cannot have some names, or tell them from others, so {archives.listing(pairs)}."
+        )
     return outcome
 
 

@@ -1,9 +1,12 @@
 """What the nodes of a remote job have written and deleted, as one set of files."""
 
+import posixpath
+import zlib
 from dataclasses import dataclass, field
 from pathlib import Path
 
 from ...jobs.folder import JobFolder
+from ...runtime import system
 from ...runtime.folder.layout import from_json
 from ...runtime.folder.listings import CHANGES, Changes
 from ...runtime.folder.members import Archive, Member, Pack
@@ -19,6 +22,8 @@ class Written:
     changes: Changes = field(default_factory=Changes)
     clashes: dict[int, list[str]] = field(default_factory=dict)
     """For each node, the files of its own that go to `CLASHES`."""
+    renamed: dict[str, str] = field(default_factory=dict)
+    """The new name of each file that cannot have its own on this machine. Only its member has that."""
 
     @property
     def in_project(self) -> dict[str, Member]:
@@ -44,7 +49,22 @@ def by(folder: JobFolder, archives: dict[int, Path] | None = None) -> Written:
     # One node may delete what another writes.
     made = {f"{name}/" if each.is_folder else name for name, each in whole.in_project.items()}
     whole.changes.deleted = sorted(set(whole.changes.deleted) - made)
+    if system.IGNORES_CASE:
+        _rename_unfit(whole)
     return whole
+
+
+def _rename_unfit(whole: Written) -> None:
+    taken: set[str] = set()
+    for key, member in whole.members.items():
+        name = system.fitting_name(key)
+        if name.lower() in taken and not member.is_folder:
+            stem, suffix = posixpath.splitext(name)
+            name = f"{stem}~{zlib.crc32(key.encode(errors='replace')):08x}{suffix}"
+        taken.add(name.lower())
+        whole.members[key] = member._replace(name=name)
+        if name != key.replace("\\", "/") and not member.is_folder:
+            whole.renamed[key.removeprefix("work/")] = name.removeprefix("work/")
 
 
 def _clashes(member: Member, earlier: Member | None, folder: JobFolder) -> bool:

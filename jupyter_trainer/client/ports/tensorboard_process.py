@@ -1,7 +1,6 @@
 """The process that runs TensorBoard for the job folders in its arguments. It prints its port, and nothing else."""
 
 import os
-import select
 import signal
 import sys
 import tempfile
@@ -10,6 +9,7 @@ from pathlib import Path
 from typing import Any
 from urllib.parse import urlsplit
 
+from ...runtime import system
 from ...runtime.folder.journal import JournalReader
 from ...runtime.folder.layout import Layout
 
@@ -72,7 +72,7 @@ def main() -> None:
         for job in jobs:
             job.logdir.mkdir(exist_ok=True)
             (folder := Path(scratch, job.path.name)).mkdir()
-            (folder / "logs").symlink_to(job.logdir)
+            system.link_folder(folder / "logs", job.logdir)
             reported.append(_Reported(job, folder))
             reported[-1].catch_up()
         board, is_loaded = TensorBoard(), _first_load()
@@ -89,10 +89,12 @@ def main() -> None:
         is_loaded.wait(_FIRST_LOAD_S)
         with announcement:
             print(port, file=announcement)
+        (listening := threading.Thread(target=os.read, args=(0, 1), daemon=True)).start()
         while any(job.path.exists() for job in jobs):
             for each in reported:
                 each.catch_up()
-            if select.select([sys.stdin], [], [], _RELOAD_S)[0]:
+            listening.join(_RELOAD_S)
+            if not listening.is_alive():
                 break
 
 

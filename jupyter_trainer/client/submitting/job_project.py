@@ -1,5 +1,6 @@
 """Lays the project out for one job: its root, the files that it is sent, and where its instances have them."""
 
+import locale
 import os
 import posixpath
 import re
@@ -65,7 +66,7 @@ class JobProject:
         places = [archives.rebased(real, source, path) for path, source in self._mounted_folders.items()]
         own_paths = [text]
         if Path(text).is_relative_to(self._wanted_root):
-            own_paths.append(posixpath.normpath(f"{self.working_dir}/{os.path.relpath(text)}"))
+            own_paths.append(posixpath.normpath(f"{self.working_dir}/{Path(os.path.relpath(text)).as_posix()}"))
         # A folder that is mounted there and that lacks the file is no help.
         volumes = [mount.path for mount in self._mounts if mount.path not in self._mounted_folders]
         places += [path for path in own_paths if archives.is_mounted(PurePosixPath(path), volumes)]
@@ -102,6 +103,7 @@ class JobProject:
             patience_s=PATIENCE_S,
             file_count=len(sent.files),
             leave=list(self.spec.leave),
+            encoding=locale.getpreferredencoding(False) if os.name == "nt" else "",
         )
 
     def _would_be_moved(self, text: str) -> bool:

@@ -72,8 +72,19 @@ def partial_for(target: Path) -> Path:
 
 
 def rebased(text: str, old: str, new: str) -> str | None:
-    """Put the folder `new` in the place of `old`, if the path is under that."""
-    return new + text[len(old) :] if text == old or text.startswith(old + "/") else None
+    """Put the folder `new` in the place of `old`, if the path is under that. Either may be one of Windows."""
+    if is_of_windows(old):
+        text = text.replace("\\", "/")
+        is_under = f"{text}/".lower().startswith(old.replace("\\", "/").lower() + "/")
+    else:
+        is_under = text == old or text.startswith(old + "/")
+    rest = text[len(old) :]
+    return new + (rest.replace("/", "\\") if is_of_windows(new) else rest) if is_under else None
+
+
+def is_of_windows(text: str) -> bool:
+    """Tell whether it is an absolute path there."""
+    return text[1:3] in (":\\", ":/") or text[:2] == "\\\\"
 
 
 def is_mounted(path: PurePath, mounts: Iterable[str]) -> bool:
@@ -113,15 +124,15 @@ def scan(
     start = os.path.abspath(seen_from or root)
     others = [] if passed_over is None else passed_over
     for folder in pending:
-        prefix = os.path.join(os.path.relpath(folder, start), "").removeprefix(f".{os.sep}")
-        is_above = prefix.endswith(os.pardir + os.sep)  # One of its entries leads back down to the start.
+        prefix = f"{_name_from(start, folder)}/".removeprefix("./")
+        is_above = prefix.endswith("../")  # One of its entries leads back down to the start.
         if not os.access(folder, os.R_OK | os.X_OK):
             others.append(folder)
             continue
         unwanted = {"__pycache__", *(each.name for each in skipped if each.parent == folder)}
         with _entries(folder, is_lenient) as entries:
             for entry in entries:
-                relative = os.path.relpath(folder / entry.name, start) if is_above else prefix + entry.name
+                relative = _name_from(start, folder / entry.name) if is_above else prefix + entry.name
                 if entry.name in unwanted:
                     others.append(folder / entry.name)
                 elif patterns and is_excluded(relative, patterns):
@@ -139,6 +150,10 @@ def scan(
                     yield relative, ()
                 else:
                     others.append(folder / entry.name)
+
+
+def _name_from(start: str, path: Path) -> str:
+    return os.path.relpath(path, start).replace(os.sep, "/")
 
 
 @contextmanager

@@ -16,6 +16,8 @@ from itertools import accumulate
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from ..system import patiently
+
 TABLE = "/packs.jsonl"
 """The zip's member that has a line for each pack. No file has such a name."""
 REPLACED = b" replaced"
@@ -100,7 +102,7 @@ class Member(NamedTuple):
             except FileNotFoundError:
                 target.parent.mkdir(parents=True, exist_ok=True)
                 self.create(partial)
-            os.replace(partial, target)
+            patiently(os.replace, partial, target)
         except BaseException:
             with suppress(OSError):  # It was not made.
                 os.unlink(partial)

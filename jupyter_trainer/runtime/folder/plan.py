@@ -81,6 +81,12 @@ class Project:
     """The project's folder among such files, if the job has a place for them."""
     claim: str = ""
     """The claim that is that place, unless it is a host."""
+    encoding: str = ""
+    """The one in which the notebook opens a text file, if it is on Windows."""
+
+    @property
+    def on_windows(self) -> tuple[str, str] | None:
+        return (self.root, self.encoding) if self.encoding else None
 
     def root_around(self, working_dir: Path) -> Path:
         return working_dir.parents[self.depth - 1] if self.depth else working_dir

@@ -10,6 +10,7 @@ import shutil
 from contextlib import suppress
 from pathlib import Path, PurePosixPath
 
+from .. import system
 from ..folder import archives
 from ..folder.disk import is_inside
 from ..processes import files_being_written
@@ -55,17 +56,18 @@ def receive(channel: Channel, root: Path, progress: Progress = unreported, *, de
     offered: dict[str, list[int]] = offer["files"]
     if any(PurePosixPath(name).is_absolute() or ".." in PurePosixPath(name).parts for name in (*offered, *links)):
         raise ConnectionError("the other side offered a file outside its checkpoints")
+    here = {name: system.fitting_name(name) for name in (*offered, *offer["busy"])}
     # Named after the file's version, so that a transfer that was cut goes on only with the same one.
     partials = {
         name: staging / hashlib.sha256(os.fsencode(f"{name} {facts}")).hexdigest()
         for name, facts in offered.items()
-        if facts and facts != have.get(name)
+        if facts and not _is_same(facts, have.get(here[name]))
     }
     for outdated in set(staging.glob("*")) - set(partials.values()):
         outdated.unlink()
     arrived = list(sync.receive(channel, offered, partials, progress))
     is_complete = len(arrived) == len(partials)
-    for name in have.keys() - offered.keys() - set(offer["busy"]) if deletes and is_complete else ():
+    for name in have.keys() - here.values() if deletes and is_complete else ():
         with suppress(FileNotFoundError):
             (Path.unlink if have[name] else shutil.rmtree)(root / name)
     for name, target in old_links.items():
@@ -73,13 +75,18 @@ def receive(channel: Channel, root: Path, progress: Progress = unreported, *, de
         if is_complete and (is_replaced or (deletes and name not in links)):
             (root / name).unlink(missing_ok=True)
     for name in arrived:
-        (root / name).parent.mkdir(parents=True, exist_ok=True)
+        (path := root / here[name]).parent.mkdir(parents=True, exist_ok=True)
         os.utime(partials[name], ns=(offered[name][1],) * 2)
-        partials[name].replace(root / name)
+        system.patiently(partials[name].replace, path)
     for name, target in links.items() if is_complete else ():
         _link(root, name, target)
     shutil.rmtree(staging, ignore_errors=True)
     channel.send({})
+
+
+def _is_same(offered: list[int], have: list[int] | None) -> bool:
+    """Windows keeps times to 100 ns."""
+    return bool(have and offered[0] == have[0] and offered[1] // 100 == have[1] // 100)
 
 
 def _link(root: Path, name: str, target: str) -> None:
@@ -88,4 +95,7 @@ def _link(root: Path, name: str, target: str) -> None:
         raise ConnectionError("the other side offered a link that leads out of its checkpoints")
     if not os.path.lexists(path):
         path.parent.mkdir(parents=True, exist_ok=True)
-        path.symlink_to(target)
+        try:
+            path.symlink_to(target)
+        except OSError:  # Windows lets only an administrator. The next round makes the copy anew.
+            (shutil.copytree if (path.parent / target).is_dir() else shutil.copy2)(path.parent / target, path)

@@ -124,7 +124,8 @@ class Cell:
         sys.path[:] = search_path(self._plan.sys_path)
         paths.begin_job(self._layout, self._plan, os.environ[link.CHECKPOINTS])
         if self._layout.listing.exists():
-            project_files.watch(str(Project(**self._plan.project or {}).root_around(Path.cwd())))
+            project = Project(**self._plan.project or {})
+            project_files.watch(str(project.root_around(Path.cwd())), project.on_windows)
         if self._plan.hub_commits:
             hub_cache.watch(self._plan.hub_commits)
         shell = self._shell = Shell(self.namespace, self._plan.timed)

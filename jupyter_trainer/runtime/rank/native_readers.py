@@ -13,7 +13,7 @@ from ...errors import TrainerError
 from ..folder.listings import is_secret
 from ..imports import when_imported
 from ..variables import scans
-from . import callers, file_questions
+from . import callers, file_questions, windows_paths
 from .file_questions import ask_about, before, open_as
 from .wrapping import Around, Call, wrap
 
@@ -23,7 +23,7 @@ _WORD = re.compile(r"""'([^']+)'|"([^"]+)"|([^\s=;&|<>()'"]+)""")
 
 def watch() -> None:
     for module, arounds in _COMPILED_READERS.items():
-        when_imported(module, partial(wrap, arounds=arounds))
+        when_imported(module, partial(wrap, arounds=windows_paths.over(arounds)))
     wrap(os, {"system": _run_in_shell})
     subprocess.Popen.__init__ = _bringing_arguments(subprocess.Popen.__init__)  # type: ignore[method-assign]
 

@@ -9,7 +9,7 @@ from typing import Any
 from ...errors import TrainerError
 from ..folder import notebooks
 from ..folder.layout import Layout, load
-from ..folder.plan import Plan
+from ..folder.plan import Plan, Project
 from . import file_questions, hub_cache, link, project_files
 
 _KERNEL = "from jupyter_trainer.runtime.rank.notebook import be_kernel; be_kernel()"
@@ -96,7 +96,7 @@ def be_kernel() -> None:
     _, connection_file, root, *sys.path[:] = sys.argv
     plan = load(Layout(Path(os.environ[link.FOLDER])).plan, Plan)
     if root:
-        project_files.watch(root)
+        project_files.watch(root, Project(**plan.project or {}).on_windows)
     if plan.hub_commits:
         hub_cache.watch(plan.hub_commits)
     sys.argv = ["ipykernel_launcher.py", "-f", connection_file]

@@ -17,17 +17,22 @@ from typing import Any
 from ..folder.listings import FOLDER, Entries, Entry
 from ..imports import when_imported
 from ..processes import RUNTIME_ROOT
-from . import file_questions, native_readers
+from . import file_questions, native_readers, windows_paths
 from .file_questions import after_a_miss, ask, ask_about, error_for, open_as
 from .wrapping import Around, Call, wrap
 
 
-def watch(root: str) -> None:
-    """From now on, ask about the paths in that folder; also in the processes that this one forks or spawns."""
+def watch(root: str, on_windows: tuple[str, str] | None = None) -> None:
+    """From now on, ask about the paths in that folder; also in the processes that this one forks or spawns.
+
+    `on_windows` has the arguments of `windows_paths.watch`, if that is where the notebook is.
+    """
+    if on_windows:
+        windows_paths.watch(*on_windows)
     is_first, file_questions.root = not file_questions.root, os.path.join(root, "")
     if is_first:
-        wrap(os, _IN_OS)
-        wrap(sys.modules["builtins"], {"open": _open})
+        wrap(os, windows_paths.over(_IN_OS))
+        wrap(sys.modules["builtins"], windows_paths.over({"open": _open}))
         native_readers.watch()
         for module in ("multiprocessing.spawn", "joblib.externals.loky.backend.spawn"):
             when_imported(module, partial(wrap, arounds={"get_preparation_data": _pass_on}))
@@ -61,7 +66,7 @@ def _open(call: Call) -> Any:
     mode = str(call.argument(1, "mode", default="r"))
     if call.argument(7, "opener"):  # That calls `os.open`, and maybe for another path.
         return call.run()
-    return open_as(call, may_create="r" not in mode, truncates="w" in mode)
+    return open_as(windows_paths.with_encoding(call), may_create="r" not in mode, truncates="w" in mode)
 
 
 def _open_descriptor(call: Call) -> Any:
@@ -198,7 +203,7 @@ class _Watching:
     def __reduce__(self) -> tuple[Any, ...]:
         # By then the process has only its `PYTHONPATH`, which the cell may have changed.
         importing = f"import sys; sys.path.append({RUNTIME_ROOT!r}); import {__name__} as it"
-        return exec, (f"{importing}; it.watch({file_questions.root!r})", {})
+        return exec, (f"{importing}; it.watch({file_questions.root!r}, {windows_paths.notebook!r})", {})
 
 
 def _pass_on(call: Call) -> Any:

@@ -10,6 +10,7 @@ from typing import Any
 
 _ALIASES = {"_builtin_open", "bltn_open"}
 """Other names under which the standard library keeps `open`."""
+_NAMES_OF_PATHS = (("path", "file", "src", "database", "source", "filename", "input_file"), ("dst", "start"))
 
 
 class Call:
@@ -28,7 +29,21 @@ class Call:
 
     @property
     def path(self) -> Any:
-        return self.argument(0, "path", "file", "src", "database", "source", "filename", "input_file")
+        return self.argument(0, *_NAMES_OF_PATHS[0])
+
+    def with_argument(self, index: int, name: str, value: Any) -> "Call":
+        if index >= len(self._arguments):
+            return Call(self._function, self._arguments, self.options | {name: value})
+        return Call(self._function, (*self._arguments[:index], value, *self._arguments[index + 1 :]), self.options)
+
+    def with_paths(self, change: Callable[[str], str], count: int) -> "Call":
+        """Make the same call with its first paths changed."""
+        call = self
+        for index, names in enumerate(_NAMES_OF_PATHS[:count]):
+            path = self.argument(index, *names)
+            if isinstance(path, str | pathlib.PurePath) and (changed := change(str(path))) != str(path):
+                call = call.with_argument(index, next((name for name in names if name in self.options), ""), changed)
+        return call
 
 
 Around = Callable[[Call], Any]

@@ -24,6 +24,8 @@ OWN_GROUP: dict[str, Any] = {"start_new_session": True}
 LOOPBACK_INTERFACE = "lo0" if sys.platform == "darwin" else "lo"
 PYTHON, PACKAGES = "bin/python", "lib/*/site-packages"
 """Where a virtual environment has them."""
+IGNORES_CASE = sys.platform == "darwin"
+"""Whether its usual disks take names that differ only in case for the same."""
 SHORT_TEMPORARY = "/tmp" if os.access("/tmp", os.W_OK) else None
 """The temporary folder for sockets, whose paths may have only about 100 bytes."""
 
@@ -59,6 +61,15 @@ def is_locked(path: Path, *, wait: bool = False) -> bool:
     except (FileNotFoundError, NotADirectoryError):
         pass
     return False
+
+
+def fitting_name(name: str) -> str:
+    """Give the relative path under which this system can have a file that a job has written."""
+    return name
+
+
+def link_folder(link: Path, target: Path) -> None:
+    link.symlink_to(target)
 
 
 def create_environment(folder: Path) -> None:

@@ -1,17 +1,20 @@
 """The names of `posix.py`, for Windows."""
 
+import _winapi
 import ctypes
 import functools
 import hashlib
 import hmac
 import msvcrt
 import os
+import re
 import signal
 import socket
 import subprocess
 import sys
 import tempfile
 import time
+import zlib
 from collections.abc import Callable, Collection
 from contextlib import suppress
 from pathlib import Path
@@ -33,10 +36,12 @@ SIGKILL, NUDGE = 9, signal.SIGBREAK
 OWN_GROUP: dict[str, Any] = {"creationflags": subprocess.CREATE_NEW_PROCESS_GROUP | subprocess.CREATE_NO_WINDOW}
 LOOPBACK_INTERFACE = ""
 PYTHON, PACKAGES = "Scripts/python.exe", "Lib/site-packages"
+IGNORES_CASE = True
 SHORT_TEMPORARY = None
 
 _PATIENCE_S, _LOOK_S = 20, 0.01
 _PIPE_BYTES, _TOKEN_BYTES = 1 << 20, 32
+_UNFIT = re.compile(r'[<>:"|?*\0-\x1f]|[. ]$|^(?P<device>con|prn|aux|nul|com\d|lpt\d)(?=\.|$)', re.IGNORECASE)
 _interrupts: dict[int, Any] = {}
 """The event of each rank that has been interrupted. It exists only while some process has it open."""
 _kept: list[Any] = []
@@ -93,6 +98,23 @@ def is_locked(path: Path, *, wait: bool = False) -> bool:
             time.sleep(_LOOK_S)
         handle.Close()
     return False
+
+
+def fitting_name(name: str) -> str:
+    """A name that has had to change gets a mark, so that it is no other file's."""
+
+    def fitting(part: str) -> str:
+        if part in (".", "..") or not _UNFIT.search(part):
+            return part
+        stem, suffix = os.path.splitext(_UNFIT.sub(lambda found: f"{found['device'] or ''}_", part))
+        return f"{stem}~{zlib.crc32(part.encode(errors='replace')):08x}{suffix}"
+
+    return "/".join(map(fitting, name.replace("\\", "/").split("/")))
+
+
+def link_folder(link: Path, target: Path) -> None:
+    """A symbolic link would need an administrator."""
+    _winapi.CreateJunction(str(target), str(link))
 
 
 def create_environment(folder: Path) -> None:

@@ -8,7 +8,7 @@ import os
 import shutil
 import tempfile
 from dataclasses import dataclass, field
-from pathlib import Path, PurePath
+from pathlib import Path, PurePath, PureWindowsPath
 from typing import Any
 
 from ..folder import archives
@@ -20,6 +20,7 @@ from .references import living
 LONGEST = 1024
 _MOST_BYTES_OF_VOLUMES = 100_000_000
 """The most bytes of mounted files to bring back with values. Larger files are mounted so as not to be copied."""
+_IS_WINDOWS = os.name == "nt"
 _NOT_THE_PROJECTS = ("/.", "/site-packages/", "/ipykernel_")
 
 
@@ -55,8 +56,9 @@ def begin_job(layout: Layout, plan: Plan, checkpoints: str) -> None:
     _job = _Job(layout, project, Remote(**plan.remote or {}), str(work), str(project.root_around(work)), earlier)
     _job.data = data
     if plan.folder_in_notebook:
-        theirs = Layout(Path(plan.folder_in_notebook))
-        _job.own_folders = {checkpoints: str(theirs.checkpoints), str(layout.logdir): str(theirs.logdir)}
+        theirs = (PureWindowsPath if project.on_windows else Path)(plan.folder_in_notebook)
+        places = {checkpoints: layout.checkpoints, str(layout.logdir): layout.logdir}
+        _job.own_folders = {ours: str(theirs / place.name) for ours, place in places.items()}
     lasting = Layout(Path(plan.session["folder"])) if plan.session else layout
     for path, name in project.value_files.items():
         _job.value_files[path] = str(archives.place_of(name, work, lasting))
@@ -69,9 +71,16 @@ def stands_on(out: Outbound, path: str, *, is_writable: bool = False) -> None:
 
 
 def reduce_path(path: PurePath, out: Outbound) -> Reduction | None:
-    """Pickle it as one text, where it would be its parts."""
+    """Pickle it as one text, where it would be its parts; and as a `Path`, which every system has."""
+    if type(path) is type(Path()):
+        return Path, (str(path) if path.is_absolute() else path.as_posix(),)
     is_plain = type(path).__reduce__ is PurePath.__reduce__
     return (type(path), (str(path),)) if is_plain and path.is_absolute() else None
+
+
+def may_be_one(text: str) -> bool:
+    """Tell whether a text may be an absolute path."""
+    return text[:1] == "/" or (_IS_WINDOWS and archives.is_of_windows(text))
 
 
 def here(text: str) -> str:

@@ -244,7 +244,7 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
             sys.setrecursionlimit(limit)
 
     def persistent_id(self, obj: Any) -> Any:
-        if type(obj) is str and (obj[:1] == "/" or obj in self.out.files) and len(obj) < paths.LONGEST:
+        if type(obj) is str and (paths.may_be_one(obj) or obj in self.out.files) and len(obj) < paths.LONGEST:
             return self.own.get(id(obj)) or (paths.in_notebook(obj) if self.out.is_reply else obj)
         key = id(obj)
         number = self.ledger.numbers.get(key, self.own.get(key))
@@ -259,8 +259,8 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
 
     def _special_texts(self, texts: list[str]) -> list[str]:
         """Return the texts that `persistent_id` may have a say on: paths and passwords."""
-        if self.out.files or passwords.typed or "\0/" in "\0".join(["", *texts]):
-            return [text for text in texts if text[:1] == "/" or text in self.out.files or id(text) in self.own]
+        if self.out.files or passwords.typed or os.name == "nt" or "\0/" in "\0".join(["", *texts]):
+            return [text for text in texts if paths.may_be_one(text) or text in self.out.files or id(text) in self.own]
         return []
 
     def reducer_override(self, obj: Any) -> Any:
