@@ -11,6 +11,7 @@ from ..client.job import Job
 from ..jobs import summaries
 from ..jobs.json_types import Summary
 from ..runtime.folder.state import State
+from ..sweeps import membership
 
 _LISTED_METRICS = 3
 
