@@ -24,6 +24,10 @@ class InputSummary:
     params: dict[str, Any] = field(default_factory=dict)
     helpers: dict[str, str] = field(default_factory=dict)
     """The source of the notebook's functions and classes, and of the user's modules."""
+    module_files: dict[str, list[str]] = field(default_factory=dict)
+    """The path and the SHA-256 of the file of each of those modules, by which a rerun tells that one has changed."""
+    imported: list[str] = field(default_factory=list)
+    """The modules that the job imports ahead of its cell, as the notebook had."""
 
 
 @dataclass

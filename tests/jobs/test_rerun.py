@@ -42,3 +42,35 @@ def test_rerun_refuses_what_would_not_be_the_same_work(kernel):
     assert "Did you mean gpus?" in kernel.refusal("job.rerun(gpu=1)")
     assert "had set the environment variable SET_HERE" in kernel.refusal("del os.environ['SET_HERE']; job.rerun()")
     assert [job["name"] for job in kernel.command("list")] == ["first"]
+
+
+@pytest.mark.backends("local", "folders", "slurm")
+@pytest.mark.plain_on("local")
+@pytest.mark.ci_on("local")
+def test_rerun_has_the_code_that_its_job_had(kernel, folder):
+    (folder / "tools").mkdir()
+    (folder / "tools/__init__.py").touch()
+    (folder / "tools/words.py").write_text("def word(): return 'früh'", encoding="utf-8")
+    kernel.run("import tools.words")
+    kernel.run("%%train --name first --as job\nsaid = [tools.words.word(), hasattr(tools, 'added')]")
+    (folder / "tools/__init__.py").write_text("added = 1")
+    (folder / "tools/words.py").write_text("def word(): return 'late'")
+    for _ in range(2):
+        kernel.run("del said; job = job.rerun(); job.wait(); job.pull()")
+        assert kernel.value("said") == ["früh", False]
+
+
+def test_rerun_refuses_a_changed_module_that_it_cannot_replace(kernel, folder):
+    (module := folder / "late.py").write_text("word = 'old'")
+    kernel.run("%%train --name first --as job\nfrom late import word")
+    module.write_text("word = 'newer'")
+    assert "Module late has changed since job first" in kernel.refusal("job.rerun()")
+    module.unlink()
+    assert "Module late has been removed" in kernel.refusal("job.rerun()")
+    module.write_text("word = 'old'")
+    kernel.run("del word; again = job.rerun(); again.wait(); again.pull()")
+    assert kernel.value("[word, again.name]") == ["old", "first-2"]
+    kernel.run("import late, subprocess, sys")
+    kernel.run("%%train --as job\nlate.word; subprocess.run([sys.executable, '-c', 'import late'])")
+    module.write_text("word = 'newer'")
+    assert "Module late has changed" in kernel.refusal("job.rerun()")

@@ -1,7 +1,10 @@
 """Collects the source of a job's functions and modules, which `diff` reads without unpickling anything."""
 
+import hashlib
 from collections.abc import Iterable, Mapping
 from contextlib import suppress
+from functools import lru_cache
+from itertools import islice
 from pathlib import Path, PurePosixPath
 from types import FunctionType
 
@@ -24,20 +27,39 @@ def function_sources(definitions: Iterable[object], cells: Mapping[str, str]) ->
     return sources
 
 
-def module_sources(used: set[str], edited: Mapping[str, bytes]) -> dict[str, str]:
-    """Return the text of the user's own modules that those top-level ones lead to, imported here or not.
-
-    `edited` has the texts that the job runs in place of their files.
-    """
+def module_files(used: set[str]) -> dict[str, Path]:
+    """Find the user's own modules that those top-level ones lead to. Those that are imported here come first."""
     found, imported = find_modules(Path.cwd(), used, [], MOST_FILES), set(own_modules.imported().values())
     paths = sorted((path for path in found.sources if path.suffix == ".py"), key=lambda path: path not in imported)
+    return {_module_name(PurePosixPath(found.sources[path]), found.folders): path for path in paths}
+
+
+def module_sources(files: Mapping[str, Path], edited: Mapping[str, bytes]) -> dict[str, str]:
+    """Return the text of those modules. `edited` has the texts that the job runs in place of their files."""
     sources = {}
-    for path in paths[:_MOST_MODULES]:
-        name = _module_name(PurePosixPath(found.sources[path]), found.folders)
+    for name, path in islice(files.items(), _MOST_MODULES):
         with suppress(OSError):  # It has just been removed.
             if path.stat().st_size <= _LARGEST_MODULE_BYTES:
                 sources[f"module {name}"] = edited.get(name, path.read_bytes()).decode("utf-8", "replace")
     return sources
+
+
+def module_digests(files: Mapping[str, Path]) -> dict[str, list[str]]:
+    """Give the path and the digest of each of those modules' files."""
+    return {name: [str(path), digest] for name, path in files.items() if (digest := digest_of(path))}
+
+
+def digest_of(path: Path) -> str | None:
+    """Return the SHA-256 of a file, or None if it cannot be read."""
+    with suppress(OSError):  # It has been removed.
+        status = path.stat()
+        return _digest(path, status.st_ctime_ns, status.st_size)
+    return None
+
+
+@lru_cache(4096)
+def _digest(path: Path, changed_at: int, size: int) -> str:
+    return hashlib.sha256(path.read_bytes()).hexdigest()
 
 
 def _module_name(path: PurePosixPath, folders: list[str]) -> str:

@@ -35,7 +35,7 @@ from ..results import compile_cache
 from ..session.computed_names import reaches_any_variable
 from ..spread.sending import Spread, sent_beside
 from . import autoreload, history, origins, set_order
-from .helper_sources import function_sources, module_sources
+from .helper_sources import function_sources, module_digests, module_files, module_sources
 from .module_state import ModuleState
 from .scope import needs_of, surely_assigned
 from .source import Source
@@ -166,12 +166,20 @@ class Payload:
         params = small_values.among({name: value for name, value in values.items() if name not in chosen})
         for name, value in chosen.items():
             params |= small_values.among({name: value}) or {name: small_values.label(value)}
-        return InputSummary(without_secrets(params), self._helpers)
+        return InputSummary(without_secrets(params), self._helpers, self._module_digests, self._module_state.imports)
+
+    @cached_property
+    def _module_files(self) -> dict[str, Path]:
+        return module_files(self.libraries)
+
+    @cached_property
+    def _module_digests(self) -> dict[str, list[str]]:
+        return module_digests(self._module_files)
 
     @cached_property
     def _helpers(self) -> dict[str, str]:
         classes = origins.class_sources(self.packer.definitions, self.namespace.get("In"))
-        modules = module_sources(self.libraries, self._edited)
+        modules = module_sources(self._module_files, self._edited)
         return function_sources(self.packer.definitions, self.packer.sources) | classes | modules
 
     def begin_writing(self, layout: Layout) -> None:

@@ -1,5 +1,6 @@
 """`rerun`: a new job with the cell, inputs and files that an earlier one has stored."""
 
+import hashlib
 import os
 import re
 import sys
@@ -7,16 +8,20 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from ... import console
 from ...backends import Backend, environment
+from ...capture.inputs.helper_sources import digest_of
 from ...errors import OptionError, TrainerError, did_you_mean
 from ...jobs import home_size, summaries
+from ...jobs.code import sources_of
 from ...jobs.folder import JobFolder, Record
 from ...jobs.summaries import InputSummary
 from ...options import config
 from ...options.spec import OPTIONS, JobSpec, all_options, checked_options, names_in
-from ...runtime.folder.layout import load
+from ...runtime.folder.layout import load, write_atomically
 from ...runtime.folder.members import Archive
 from ...runtime.folder.plan import Plan
+from ...runtime.variables.packing import Package
 from ...workers import releases
 from ...workers.choice import backend_for
 from . import planning
@@ -25,6 +30,8 @@ from .starter import Starter
 SETTLED = names_in("Files", "Variables") | {"sweep", "requirements", "background", "dry_run"}
 """The options that a rerun cannot be given, as they have decided what was stored."""
 _OF_ONE_RUN = ("bind_as", "tensorboard", "debug", "debug_on_error", "sweep")
+_READS_MODULE_FILES = re.compile(r"\b(spawn|forkserver|joblib|n_jobs|subprocess|system|reload|jit|getsource)\b")
+"""Code with these words may read a module's file again, in a new process or for its source."""
 
 
 def checked(options: dict[str, Any]) -> dict[str, Any]:
@@ -48,6 +55,8 @@ class Rerun(Starter):
         self.name = self.spec.name if "name" in given and self.spec.name else earlier.record.family
         self.backend = backend_for(self.spec, self.notebook_folder)
         _refuse_what_does_not_fit(earlier, backend_for(earlier.spec, self.notebook_folder), self.backend)
+        is_in_place = not self.backend.is_remote or self.backend.layout.has_project
+        self._stored_modules = _texts_of_changed_modules(earlier) if is_in_place else {}
         self.backend.review(also_noted=frozenset({"cpu", "memory"}) & earlier.spec.chosen().keys())
         self.variables = environment.capture(self.backend)
         self.plan = replace(load(earlier.plan, Plan), **planning.fields_for(self.backend), may_ask=False)
@@ -68,6 +77,14 @@ class Rerun(Starter):
 
     def write_inputs(self, folder: JobFolder) -> Record:
         folder.link_from(self._earlier, _inputs_of(self._earlier))
+        if self._stored_modules:
+            package = Package.from_bytes(folder.inputs.read_bytes())
+            package.about["edited"] |= self._stored_modules
+            write_atomically(folder.inputs, package.to_bytes())
+            console.note(
+                f"The rerun has the code of {', '.join(self._stored_modules)} that job {self._earlier.name} had. "
+                "To use what has been edited since, run the cell again."
+            )
         return replace(self._earlier.record, sweep=None)
 
     def summary(self) -> InputSummary | None:
@@ -130,6 +147,28 @@ def _refuse_what_does_not_fit(earlier: JobFolder, before: Backend, now: Backend)
             f"The notebook of job {name} had set the environment variable {', '.join(lacking)}, which this process "
             "lacks. Rerun it from that notebook, or give the value with --env."
         )
+
+
+def _texts_of_changed_modules(job: JobFolder) -> dict[str, str]:
+    """Give the job's text of each of the user's modules whose file has changed, with a character for each byte.
+
+    Raises where a new job would import the changed file all the same.
+    """
+    summary = summaries.inputs_of(job) or InputSummary()
+    now = {name: digest_of(Path(path)) for name, (path, _) in summary.module_files.items()}
+    changed = {name: file for name, file in summary.module_files.items() if now[name] != file[1]}
+    given = Package.from_bytes(job.inputs.read_bytes()).about["edited"] if changed else {}
+    texts, reads_files = {}, changed and any(map(_READS_MODULE_FILES.search, sources_of(job, summary).values()))
+    for name, (path, digest) in changed.items():
+        text = summary.helpers.get(f"module {name}", "").encode()
+        is_stored = name in given or hashlib.sha256(text).hexdigest() == digest
+        if reads_files or not (now[name] and is_stored and name in summary.imported):
+            raise TrainerError(
+                f"Module {name} has {'changed' if now[name] else 'been removed'} since job {job.name} was submitted, "
+                f"so a rerun would not run the same code. Put {path} back as it was, or run the cell again."
+            )
+        texts[name] = given.get(name, text.decode("latin-1"))
+    return texts
 
 
 def _surroundings(backend: Backend) -> tuple[object, ...]:

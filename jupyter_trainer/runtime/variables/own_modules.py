@@ -153,7 +153,7 @@ def as_in_notebook(texts: dict[str, str]) -> Iterator[None]:
 
     def get_code(self: SourceFileLoader, name: str) -> Any:
         text = _notebooks_texts.get(name)
-        return self.source_to_code(text, self.path) if text else from_file(self, name)
+        return self.source_to_code(text, self.path) if text is not None else from_file(self, name)
 
     # Each character stands for a byte, so that the file's own encoding holds.
     _notebooks_texts.update({name: text.encode("latin-1") for name, text in texts.items()})
