@@ -1,6 +1,7 @@
 """`--scatter` and `--gather` give the plain cell's result, or say why they cannot."""
 
 import random
+import re
 
 import pytest
 
@@ -158,11 +159,39 @@ from jupyter_trainer.capture.spread import cutting
 from jupyter_trainer.runtime.variables.packing import Packer
 columns = {"n": np.arange(40_000), "text": [f"a text of some length, {i}" for i in range(40_000)]}
 table, tensor = np.ones((40_000, 4)), torch.ones(40_000, 4)
-wholes = [table, np.asfortranarray(table), np.array(columns["text"], object), tensor, torch.utils.data.TensorDataset(tensor)]
-wholes += [pd.DataFrame(columns), pd.DataFrame(columns).set_index("text"), pl.DataFrame(columns), datasets.Dataset.from_dict(columns)]
+wholes = [table, np.asfortranarray(table), np.array(columns["text"], object)]
+wholes += [tensor, torch.utils.data.TensorDataset(tensor)]
+wholes += [pd.DataFrame(columns), pd.DataFrame(columns).set_index("text")]
+wholes += [pl.DataFrame(columns), datasets.Dataset.from_dict(columns)]
 shares = [Packer({}).measure(cutting.cut(whole, 4)[1]) / Packer({}).measure(whole) for whole in wholes]
 """)
     assert [round(share * 4) for share in kernel.value("shares")] == [1] * 9
+
+
+@pytest.mark.slow
+@pytest.mark.backends("local", "folders", "kubernetes")
+@pytest.mark.ci_on("local", "folders")
+def test_trials_and_reruns_gather_from_their_own_ranks(kernel):
+    kernel.run("import os; xs = list(range(5)); log = ['first']")
+    line = "%%train --nodes 2 --scatter xs --gather log --env K=0 "
+    cell = "\nlog += [x * k // int(os.environ['K']) for x in xs]; xs[:] = [-x for x in xs]"
+    kernel.run(f"{line}--background --as sweep --sweep k=[2, 4]{cell}")
+    kernel.attempt("sweep.wait()")
+    kernel.run("sweep.rerun(env={'K': '2'}).wait()")
+    assert kernel.value("[xs, log]") == [[0, 1, 2, 3, 4], ["first"]]
+    for trial in (1, 0):
+        kernel.run(f"sweep.jobs[{trial}].pull()")
+        assert kernel.value("[xs, log]") == [[0, -1, -2, -3, -4], ["first", *(x * (trial + 1) for x in range(5))]]
+    assert kernel.attempt(f"{line}--as job{cell}").error[0] == "ZeroDivisionError"
+    kernel.run("again = job.rerun(env={'K': '1'}); again.wait(); again.pull()")
+    assert kernel.value("[xs, log]") == [[0, 1, 2, 3, 4], ["first", 0, 1, 2, 3, 4, 0, -2, -4, -6, -8]]
+
+
+def test_dry_run_lists_the_parts_and_starts_nothing(kernel):
+    kernel.run("xs = [bytes([n]) * 1_000_000 for n in range(4)]; log = []")
+    said = kernel.run("%%train --nproc 2 --dry-run --scatter xs --gather log\nlog += map(len, xs)").said()
+    assert re.search(r"xs +list +4.0 MB\n", said)
+    assert not home.folders()
 
 
 def test_options_change_nothing_with_one_rank(kernel):
