@@ -51,6 +51,16 @@ def test_ranks_run_one_study(kernel, options):
     assert kernel.value("[len(study.trials), counts, states()]") == [48, [48] * 3, ["COMPLETE", "PRUNED"]]
 
 
+@pytest.mark.thorough
+@pytest.mark.timeout(400)
+@pytest.mark.backends("kubernetes", "ssh", "slurm")
+@pytest.mark.parametrize("session", ["none", "s"])
+def test_two_real_nodes_run_one_study(kernel, libraries, session):
+    kernel.run(STUDY + "together = 2")
+    kernel.run(f"%%train --nodes 2 --session {session} --packages optuna\nstudy.optimize(objective, n_trials=40)")
+    assert kernel.value("[len(alias.trials), ranks(), states()]") == [40, [0, 1], ["COMPLETE", "PRUNED"]]
+
+
 @pytest.mark.backends("folders", "docker")
 @pytest.mark.ci_on("folders")
 def test_study_in_a_database_on_two_nodes(kernel):

@@ -109,6 +109,14 @@ def test_random_notebook_agrees_wherever_its_cells_run(kernel, seed):
         assert kernel.value("repr((rows, log, sizes, step))") == state, code
 
 
+def test_gathered_value_replaces_one_that_the_session_has(kernel):
+    kernel.run("xs = [1, 2, 3]; out = []")
+    kernel.run(THREE + "--session s\nout.append(len(xs))")
+    cell = kernel.run(THREE + "--session s --scatter xs --gather out\nout = [-x for x in xs]")
+    assert kernel.value("out") == [-1, -2, -3]
+    assert cell.said().endswith("Brought back out.")
+
+
 def test_later_cells_of_a_session_see_whole_values_in_every_rank(kernel):
     line = "%%train --nproc 2 --session s --keep-above 1k "
     kernel.run(line + "\nxs = list(range(2000))")

@@ -122,8 +122,8 @@ class Receipt:
             return Results()
         joined = replace(brought, values=dict(brought.values), deleted=[], notes=[], warnings=[], module_state={})
         receiving.receive(pending.folder, namespace, joined, pending.parts)
-        joined.values = {name: value for name, value in joined.values.items() if name not in brought.values}
-        self._spare_newer(joined, replace(pending, variables=self._at_sending), namespace)
+        joined.values = {n: value for n, value in joined.values.items() if brought.values.get(n, STALE) is not value}
+        self._spare_newer(joined, replace(pending, variables=self._at_sending | brought.values), namespace)
         brought.values |= joined.values
         brought.value, brought.shown, pending.parts = joined.value, joined.shown, None
         return joined

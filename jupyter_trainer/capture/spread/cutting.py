@@ -104,6 +104,4 @@ def _put_rows_back(whole: Any, parts: list[Any]) -> None:
         target[stop - len(part) : stop] = part.detach() if is_tensor else part
     if is_tensor and whole.is_leaf:
         whole.requires_grad_(parts[0].requires_grad)
-        torch = sys.modules["torch"]
-        grads = [torch.zeros_like(part) if part.grad is None else part.grad for part in parts]
-        whole.grad = joining.join(grads) if any(part.grad is not None for part in parts) else None
+        whole.grad = joining.gradient_of(parts)

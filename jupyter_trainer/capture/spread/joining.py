@@ -77,7 +77,17 @@ def _join_tensors(pieces: list[Any]) -> Any:
     joined = sys.modules["torch"].cat([piece.detach().to(first.device) for piece in pieces])
     if home := displaced.home_of(first):
         displaced.mark(joined, home)
+    joined.grad = gradient_of(pieces)
     return joined.requires_grad_(first.requires_grad)
+
+
+def gradient_of(tensors: list[Any]) -> Any:
+    """Join the tensors' gradients, with zeros for those that have none. Returns None if none has one."""
+    grads = [each.grad if each.is_leaf else None for each in tensors]
+    if all(grad is None for grad in grads):
+        return None
+    zeros_like = sys.modules["torch"].zeros_like
+    return join([zeros_like(each) if grad is None else grad for each, grad in zip(tensors, grads, strict=True)])
 
 
 def _join_torch_datasets(pieces: list[Any]) -> Any:

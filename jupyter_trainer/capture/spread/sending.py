@@ -141,7 +141,9 @@ class Spread:
             package.about.update(about)
             return parts.put(package, store), packer.ledger
 
-        base, branch = pack(self.sent.bases | {parts.SHARED: self._shared}, branch, branch=numbers)
+        # A rank may have dropped some of the inputs' objects, such as the insides of a class that it has rebuilt.
+        shared = [obj for obj in self._shared if branch.number_of(obj) is None]
+        base, branch = pack(self.sent.bases | {parts.SHARED: shared}, branch, branch=numbers)
         lengths = {name: list(map(len, each)) for name, each in self.sent.parts.items()}
         about = Parts(base, [], [], lengths, self._private, self._stored_only, self._kept)
         common = _chunks_in(store)

@@ -172,6 +172,8 @@ class Cell:
         last = tree.body[-1] if tree.body else None
         if self._plan.shows_value and isinstance(last, ast.Expr):
             tree.body[-1] = ast.copy_location(ast.Assign([ast.Name(VALUE, ast.Store())], last.value), last)
+        if self._part:  # A releaser would take the names that stand for the parts for assigned.
+            self._releaser = None
         if self._releaser:
             freeing.prepare(tree, self.namespace)
         code = self._compile(tree)
