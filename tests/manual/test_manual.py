@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 
 from jupyter_trainer.backends.remote import DEFAULT_IMAGE
-from tests.support import devices
+from tests.support import devices, tiers
 from tests.support.backends import BOXES, HOST_PYTHON, IMAGE
 from tests.support.cluster import on_test_bed
 from tests.support.kernel import eventually
@@ -113,6 +113,17 @@ def test_training_on_this_machine(kernel):
     kernel.run("del sweep")
     assert kernel.run(example("%train rerun grid")).said("answer") == "Sweep grid: 4 Complete."
     assert kernel.value("len(sweep.jobs)") == 4
+
+
+@tiers.needs("optuna")
+def test_work_split_among_ranks(kernel):
+    kernel.run("texts = ['one', 'and two', 'and then three']")
+    kernel.run(example("--scatter texts"))
+    kernel.run(
+        "import optuna; study = optuna.create_study()\ndef objective(trial): return trial.suggest_int('n', 0, 9)"
+    )
+    kernel.run(example("study.optimize("))
+    assert kernel.value("[lengths, len(study.trials)]") == [[1, 2, 3], 40]
 
 
 @pytest.mark.slow

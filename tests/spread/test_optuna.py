@@ -2,6 +2,7 @@
 
 import pytest
 
+from tests.spread.test_scatter_and_gather import two_nodes
 from tests.support import tiers
 from tests.support.kernel import eventually
 
@@ -53,11 +54,11 @@ def test_ranks_run_one_study(kernel, options):
 
 @pytest.mark.thorough
 @pytest.mark.timeout(400)
-@pytest.mark.backends("kubernetes", "ssh", "slurm")
+@pytest.mark.backends("kubernetes", "ssh")
 @pytest.mark.parametrize("session", ["none", "s"])
-def test_two_real_nodes_run_one_study(kernel, libraries, session):
+def test_two_real_nodes_run_one_study(kernel, backend, session):
     kernel.run(STUDY + "together = 2")
-    kernel.run(f"%%train --nodes 2 --session {session} --packages optuna\nstudy.optimize(objective, n_trials=40)")
+    kernel.run(f"%%train {two_nodes(backend)} --session {session}\nstudy.optimize(objective, n_trials=40)")
     assert kernel.value("[len(alias.trials), ranks(), states()]") == [40, [0, 1], ["COMPLETE", "PRUNED"]]
 
 

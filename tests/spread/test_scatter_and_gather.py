@@ -7,7 +7,7 @@ import pytest
 
 from jupyter_trainer.jobs import home
 from tests.support import tiers
-from tests.support.backends import REMOTE
+from tests.support.backends import BOXES, REMOTE
 from tests.support.kernel import eventually
 
 CASES = tiers.read_cases("spread.toml")
@@ -24,6 +24,10 @@ def describe(value):
     return repr(value)
 """
 THREE = "%%train --nproc 3 "
+
+
+def two_nodes(backend):
+    return "--nodes 2" + "".join(f" --host {box}" for box in BOXES[:2] if backend == "ssh")
 
 
 def compare(kernel, case, line, count, *, is_pulled=False):
@@ -73,10 +77,11 @@ def test_libraries_agree_in_jobs_on_two_nodes(kernel, libraries, backend, name):
 @pytest.mark.slow
 @pytest.mark.backends("folders", *REMOTE, "slurm")
 @pytest.mark.ci_on("folders", "docker")
-def test_two_nodes_agree_as_a_job_and_in_a_session(kernel):
-    compare(kernel, CASES["objects_keep_their_classes_and_identity"], "%%train --nodes 2 --nproc 2", 7)
+def test_two_nodes_agree_as_a_job_and_in_a_session(kernel, backend):
+    line = f"%%train {two_nodes(backend)} --nproc 2"
+    compare(kernel, CASES["objects_keep_their_classes_and_identity"], line, 7)
     for name, count in zip(PURE, (7, 3, 9, 7, 1, 7), strict=True):
-        compare(kernel, CASES[name], "%%train --nodes 2 --nproc 2 --session s", count)
+        compare(kernel, CASES[name], f"{line} --session s", count)
 
 
 STEPS = [
@@ -145,7 +150,7 @@ def test_new_kernel_gets_what_a_job_and_a_session_have_gathered(new_kernel):
 
 
 @pytest.mark.slow
-@pytest.mark.backends("folders", "docker")
+@pytest.mark.backends("folders", "docker", "kubernetes", on_hosts=False)
 @pytest.mark.ci_on("folders")
 @pytest.mark.parametrize("options", ["--nodes 2 --session s", "--nodes 4"])
 def test_other_nodes_get_only_their_own_parts(kernel, options):
@@ -179,9 +184,9 @@ shares = [Packer({}).measure(cutting.cut(whole, 4)[1]) / Packer({}).measure(whol
 @pytest.mark.slow
 @pytest.mark.backends("local", "folders", "kubernetes")
 @pytest.mark.ci_on("local", "folders")
-def test_trials_and_reruns_gather_from_their_own_ranks(kernel):
+def test_trials_and_reruns_gather_from_their_own_ranks(kernel, backend):
     kernel.run("import os; xs = list(range(5)); log = ['first']")
-    line = "%%train --nodes 2 --scatter xs --gather log --env K=0 "
+    line = f"%%train {two_nodes(backend)} --scatter xs --gather log --env K=0 "
     cell = "\nlog += [x * k // int(os.environ['K']) for x in xs]; xs[:] = [-x for x in xs]"
     kernel.run(f"{line}--background --as sweep --sweep k=[2, 4]{cell}")
     kernel.attempt("sweep.wait()")
