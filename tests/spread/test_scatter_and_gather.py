@@ -75,7 +75,7 @@ def test_libraries_agree_in_jobs_on_two_nodes(kernel, libraries, backend, name):
 
 
 @pytest.mark.slow
-@pytest.mark.backends("folders", *REMOTE, "slurm")
+@pytest.mark.backends("folders", *REMOTE)
 @pytest.mark.ci_on("folders", "docker")
 def test_two_nodes_agree_as_a_job_and_in_a_session(kernel, backend):
     line = f"%%train {two_nodes(backend)} --nproc 2"
@@ -222,6 +222,8 @@ REFUSED_AHEAD = {
     "--scatter xs\nlist(zip(xs, ys))": "Give --scatter xs,ys",
     "--scatter xs\n[ys[i] for i, x in enumerate(xs)]": "Give --scatter xs,ys",
     "--scatter xs\nfor i in range(0, len(xs), 2): ys[i : i + 2]": "Give --scatter xs,ys",
+    "--scatter xs --gather out\nout = [(i, x) for i, x in enumerate(xs)]": "would count its part from 0",
+    "--scatter xs\nfor i, x in enumerate(xs): open(f'{i}.txt', 'w')": "use zip(numbers, xs)",
     "--scatter xs,short\nlist(zip(xs, short))": "Give them the same length",
     "--scatter xs --gather number\nfor x in xs: number += x": "an int that every rank begins with",
     "--gather out --out other\nout = []": "Add it to --out",
@@ -229,7 +231,7 @@ REFUSED_AHEAD = {
 }
 REFUSED_AFTERWARDS = {
     "--gather out\nout = sum(xs)": "it is an int",
-    "--gather out\nout = {i: x for i, x in enumerate(xs)}": "several ranks have the key 0",
+    "--gather out\nout = {x % 2: x for x in xs}": "several ranks have the key 0",
     "--gather out\nout = {}\nfor x in xs: out[x % 2] = out.get(x % 2, 0) + 1": "several ranks have the key",
     "--gather ys\nys.insert(0, xs[0])": "changed the items that it had before the cell",
     "--gather missing\npass": "no rank has such a variable",

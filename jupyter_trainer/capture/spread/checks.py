@@ -1,6 +1,7 @@
 """Refuses, before a job starts, the uses of `--scatter` and `--gather` that cannot give the plain cell's result."""
 
 import ast
+import re
 from collections.abc import Iterator
 from itertools import combinations
 from typing import Any
@@ -12,6 +13,8 @@ from . import cutting
 from .kinds import Kind, kind_of, type_name
 
 _GROW_IN_PLACE = (Kind.LIST, Kind.DICT, Kind.SET, Kind.PANDAS, Kind.POLARS)
+_SHOWS = re.compile(r"print|display|report|debug|info|warn|warning|error|exception|set_description|set_postfix\w*")
+"""The names of the functions that only show their arguments."""
 
 
 def check_options(spec: JobSpec, namespace: dict[str, Any]) -> None:
@@ -98,6 +101,40 @@ def _indexed_by(counter: str, loop: ast.AST) -> Iterator[str]:
                 match index.elts[0] if isinstance(index, ast.Tuple) and index.elts else index:
                     case ast.Name(used) | ast.Slice(ast.Name(used)) if used == counter:
                         yield name
+
+
+def check_positions(tree: ast.Module, scattered: list[str]) -> None:
+    """Refuse a cell that puts the numbers from `enumerate` into its results or file names, as each rank begins at 0."""
+    for node in ast.walk(tree):
+        for loop in [node] if isinstance(node, ast.For) else getattr(node, "generators", ()):
+            match loop.target, loop.iter:
+                case ast.Tuple([ast.Name(counter), _]), ast.Call(
+                    ast.Name("enumerate"), [ast.Name(name) | ast.Call(ast.Name("tqdm"), [ast.Name(name)])], []
+                ) if name in scattered and _is_kept(counter, node):
+                    raise OptionError(
+                        f"Line {loop.iter.lineno} numbers the items of {name}, but each rank would count its part from "
+                        f"0. Make `numbers = range(len({name}))` in an earlier cell, give --scatter "
+                        f"{','.join(scattered)},numbers, and use zip(numbers, {name})."
+                    )
+
+
+def _is_kept(counter: str, node: ast.AST, *, is_stored: bool = False) -> bool:
+    """Tell whether the name goes into a collection or a text, other than as an index or in a message."""
+    children = list(ast.iter_child_nodes(node))
+    match node:
+        case ast.Name(name, ast.Load()):
+            return is_stored and name == counter
+        case ast.Call(ast.Name(called) | ast.Attribute(attr=called)) if _SHOWS.fullmatch(called):
+            return False
+        case ast.Raise() | ast.Assert():
+            return False
+        case ast.Subscript(value):
+            children = [value]
+        case ast.ListComp() | ast.SetComp() | ast.DictComp() | ast.GeneratorExp() | ast.JoinedStr():
+            is_stored = True
+        case ast.Call(ast.Attribute(attr="append" | "add" | "extend" | "format")):
+            is_stored = True
+    return any(_is_kept(counter, child, is_stored=is_stored) for child in children)
 
 
 def is_only_stored_in(name: str, tree: ast.Module, needs: Needs) -> bool:

@@ -87,6 +87,7 @@ class Spread:
         checks.check_gathered(self.sent.bases, tree, needs)
         others = {name: namespace[name] for name in packer.names if name in namespace and name not in needs.assigned}
         checks.check_pairings(tree, self.sent.wholes, others)
+        checks.check_positions(tree, self.scatter)
         self._stored_only = [name for name in self.gather if checks.is_only_stored_in(name, tree, needs)]
         self._private = [*self.values, *(name for name in self.gather if name in needs.assigned)]
         self._kept = [name for name in needs.certain if name in done and name not in {*packer.names, *self._private}]
