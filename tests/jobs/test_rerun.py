@@ -60,6 +60,7 @@ def test_rerun_has_the_code_that_its_job_had(kernel, folder):
         assert kernel.value("said") == ["früh", False]
 
 
+@pytest.mark.slow
 def test_rerun_refuses_a_changed_module_that_it_cannot_replace(kernel, folder):
     (module := folder / "late.py").write_text("word = 'old'")
     kernel.run("%%train --name first --as job\nfrom late import word")
@@ -74,3 +75,15 @@ def test_rerun_refuses_a_changed_module_that_it_cannot_replace(kernel, folder):
     kernel.run("%%train --as job\nlate.word; subprocess.run([sys.executable, '-c', 'import late'])")
     module.write_text("word = 'newer'")
     assert "Module late has changed" in kernel.refusal("job.rerun()")
+
+
+@pytest.mark.slow
+def test_waiting_trial_has_the_code_that_its_sweep_was_sent_with(kernel, folder):
+    (module := folder / "words.py").write_text("def word(): return 'old'")
+    kernel.run("import os, time, words")
+    cell = "while not os.path.exists('go'): time.sleep(0.01)\nsaid = words.word() * n"
+    kernel.run(f"%%train --background --as sweep --sweep n=[1, 2] --max-parallel 1\n{cell}")
+    module.write_text("def word(): return 'newer'")
+    (folder / "go").touch()
+    kernel.run("sweep.wait()")
+    assert kernel.value("[row['said'] for row in sweep.table()]") == ["old", "oldold"]

@@ -30,6 +30,7 @@ def ranks(): return sorted({trial.user_attrs["rank"] for trial in study.trials})
 
 
 @pytest.mark.backends("local", "folders")
+@pytest.mark.ci_on("local")
 @pytest.mark.parametrize("options", ["--nproc 3", "--nodes 3 --session s"])
 def test_ranks_run_one_study(kernel, options):
     kernel.run(STUDY + "together = 3; ended = []; study.enqueue_trial({'x': 5})")
@@ -62,8 +63,8 @@ def test_two_real_nodes_run_one_study(kernel, backend, session):
     assert kernel.value("[len(alias.trials), ranks(), states()]") == [40, [0, 1], ["COMPLETE", "PRUNED"]]
 
 
+@pytest.mark.thorough
 @pytest.mark.backends("folders", "docker")
-@pytest.mark.ci_on("folders")
 def test_study_in_a_database_on_two_nodes(kernel):
     kernel.run(STUDY + "together = 2; study = new(storage='sqlite:///study.db', study_name='a')")
     kernel.run("%%train --nodes 2 --gather counts\nstudy.optimize(objective, n_trials=8); counts = [len(study.trials)]")

@@ -76,7 +76,7 @@ def test_libraries_agree_in_jobs_on_two_nodes(kernel, libraries, backend, name):
 
 @pytest.mark.slow
 @pytest.mark.backends("folders", *REMOTE)
-@pytest.mark.ci_on("folders", "docker")
+@pytest.mark.ci_on("folders")
 def test_two_nodes_agree_as_a_job_and_in_a_session(kernel, backend):
     line = f"%%train {two_nodes(backend)} --nproc 2"
     compare(kernel, CASES["objects_keep_their_classes_and_identity"], line, 7)
@@ -114,6 +114,7 @@ def test_random_notebook_agrees_wherever_its_cells_run(kernel, seed):
         assert kernel.value("repr((rows, log, sizes, step))") == state, code
 
 
+@pytest.mark.slow
 def test_gathered_value_replaces_one_that_the_session_has(kernel):
     kernel.run("xs = [1, 2, 3]; out = []")
     kernel.run(THREE + "--session s\nout.append(len(xs))")
@@ -134,7 +135,7 @@ def test_later_cells_of_a_session_see_whole_values_in_every_rank(kernel):
     assert "holder holds all of xs" in kernel.attempt(line + "--scatter xs --gather out\nout = list(holder)").error[1]
 
 
-@pytest.mark.slow
+@pytest.mark.thorough
 def test_new_kernel_gets_what_a_job_and_a_session_have_gathered(new_kernel):
     first = new_kernel()
     first.run("xs = list(range(5)); log = ['first']")
@@ -164,7 +165,7 @@ def test_other_nodes_get_only_their_own_parts(kernel, options):
     assert kernel.value("list(map(len, blobs))") == [3_000_000] * 4
 
 
-@tiers.needs("polars datasets")
+@tiers.needs("polars datasets", "thorough")
 def test_part_takes_none_of_the_other_items_along(kernel):
     kernel.run("""
 import datasets, numpy as np, pandas as pd, polars as pl, torch
@@ -183,7 +184,7 @@ shares = [Packer({}).measure(cutting.cut(whole, 4)[1]) / Packer({}).measure(whol
 
 @pytest.mark.slow
 @pytest.mark.backends("local", "folders", "kubernetes")
-@pytest.mark.ci_on("local", "folders")
+@pytest.mark.ci_on("local")
 def test_trials_and_reruns_gather_from_their_own_ranks(kernel, backend):
     kernel.run("import os; xs = list(range(5)); log = ['first']")
     line = f"%%train {two_nodes(backend)} --scatter xs --gather log --env K=0 "
@@ -258,12 +259,13 @@ def test_what_cannot_be_joined_is_an_error_that_loses_nothing(kernel):
         assert reason in kernel.refusal("%%train --nproc 2 " + ("--scatter xs " * ("--gather" in cell)) + cell)
     assert kernel.value("[out, ys, stats.count]") == ["earlier", list("abcd"), 0]
     assert kernel.value("_by_rank") == {"ys": {"0": [0, *"abcd"], "1": [2, *"abcd"]}}
-    cell = kernel.run("%%train --nproc 2 --scatter xs\nout = [x * 2 for x in xs]")
-    assert "Only rank 0's out came back" in cell.warnings
+    cell = kernel.run("%%train --nproc 2 --scatter xs\nout = [x * 2 for x in xs]; best = max(xs); other = 1")
+    assert "Only rank 0's out, best came back" in cell.warnings
 
 
 @pytest.mark.slow
 @pytest.mark.backends("local", "folders")
+@pytest.mark.ci_on("local")
 @pytest.mark.parametrize("session", ["none", "s"])
 def test_failure_or_interrupt_leaves_no_value_with_holes(kernel, session, tmp_path):
     line = f"%%train --nodes 2 --session {session} --scatter rows --gather out\n"

@@ -86,6 +86,7 @@ class Payload:
             set_order.refuse_numbering(source.tree, namespace | (extra or {}), objects, self._arrives_from_notebook)
         edited = filterfalse(autoreload.has_followed, own_modules.edited(self._module_state.imports))
         self._edited = {name: own_modules.imported_text(name) for name in edited}
+        self._unedited: dict[str, bytes] = {}
         self.sizes = self.packer.sizes() | (self.spread.sizes if self.spread else {})
         self.size = sum(self.sizes.values())
         if self.size > limits.VARIABLES_BYTES:
@@ -127,6 +128,11 @@ class Payload:
             f"importlib.reload({name}) or %autoreload brings the new."
             for name in self._edited
         ]
+
+    def pin_modules(self) -> None:
+        """Send the text of the user's imported modules, for a job that would read their files only once it begins."""
+        names = own_modules.imported().keys() & self._module_state.imports
+        self._unedited = {name: own_modules.source_of(sys.modules[name]) for name in sorted(names)}
 
     def replaces_unread(self, name: str) -> bool:
         """Tell whether the cell surely assigns that variable before it, or a function that it calls, can read it."""
@@ -212,7 +218,8 @@ class Payload:
         elif self._may_free(packer.ledger):
             cell = (self._jobs_names(), self.needs.deleted, self.needs.assigned)
             package.about["pins"] = asdict(holders.pins_of(packer.ledger, self.namespace, self, *cell))
-        package.about["edited"] = {name: text.decode("latin-1") for name, text in self._edited.items()}
+        texts = self._unedited | self._edited
+        package.about["edited"] = {name: text.decode("latin-1") for name, text in texts.items()}
         package.about.update(left_behind=self.left_behind, of_helpers=sorted(self.needs.of_helpers))
         package.about.update(on_the_cpu=self._left_on_the_cpu())
         classes = origins.class_sources(self.packer.ledger.objects.values(), self.namespace.get("In"))

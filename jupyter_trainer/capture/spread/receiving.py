@@ -1,7 +1,7 @@
 """Takes in the ranks' answers: makes their changes to what was scattered, and joins what is gathered."""
 
 import ast
-from collections.abc import Iterator
+from collections.abc import Container, Iterator
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
@@ -73,6 +73,15 @@ def _load_sent(layout: Layout, namespace: dict[str, Any], results: Results) -> S
     # New keys belong after all the old ones, and only now are those known.
     sent.wholes = {name: joining.join(each) for name, each in sent.parts.items() if kind_of(each[0]) is Kind.DICT}
     return sent
+
+
+def _assigned_from(tree: ast.Module, names: Container[str]) -> Iterator[str]:
+    """Find the variables that the cell's outermost statements compute from those names, as in `best = max(xs)`."""
+    for statement in tree.body:
+        match statement:
+            case ast.Assign([ast.Name(target)], value):
+                if any(isinstance(node, ast.Name) and node.id in names for node in ast.walk(value)):
+                    yield target
 
 
 class _Reception:
@@ -237,12 +246,13 @@ class _Reception:
         results, about = self._results, self._about
         lengths = {first for first, *others in about.lengths.values() if any(others)}
         variables = {name: self._namespace.get(name) for name in results.changed} | results.values
-        summed = {getattr(node.target, "id", "") for node in ast.walk(self._tree) if isinstance(node, ast.AugAssign)}
+        derived = {getattr(node.target, "id", "") for node in ast.walk(self._tree) if isinstance(node, ast.AugAssign)}
+        derived |= set(_assigned_from(self._tree, about.lengths.keys()))
         partial = [
             name
             for name, value in variables.items()
             if lengths and name not in self._names and not name.startswith("_")
-            if name in summed or (not cutting.objection(value) and (name in results.changed or len(value) in lengths))
+            if name in derived or (not cutting.objection(value) and (name in results.changed or len(value) in lengths))
         ]
         if partial and not self._unfinished:
             is_all = variables.keys().isdisjoint(self._names)

@@ -182,6 +182,8 @@ class Submission(Starter):
                 console.note(note)
             if self.backend.is_remote:
                 library_checks.note_missing_secrets(self.payload, plan.own_env)
+            if not (self.sends_files or spec.session) and (spec.sweep or spec.background or self.backend.is_remote):
+                self.payload.pin_modules()
             plan.device_bytes, plan.asks_for_gpus = self.payload.device_sizes, bool(spec.gpus)
             plan.idle_gpu_advice = gpu_checks.review(spec, self.payload)
         if self.backend.is_remote:
