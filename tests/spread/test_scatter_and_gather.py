@@ -70,8 +70,10 @@ def test_libraries_agree_in_a_session(kernel, name):
 def test_libraries_agree_in_jobs_on_two_nodes(kernel, libraries, backend, name):
     if backend == "docker" and name in ("polars", "hugging_face_datasets"):
         pytest.skip("the tests' image lacks that library")
-    compare(kernel, CASES[name], "%%train --nodes 2", 7)
-    compare(kernel, CASES[name], "%%train --nodes 2", 7, is_pulled=True)
+    # Where pandas finds Arrow, it keeps its texts in that.
+    line = "%%train --nodes 2" + " --packages pyarrow" * (backend == "docker" and name == "pandas")
+    compare(kernel, CASES[name], line, 7)
+    compare(kernel, CASES[name], line, 7, is_pulled=True)
 
 
 @pytest.mark.slow

@@ -245,7 +245,7 @@ class _Reception:
         """Name the other results that look as if they were made of rank 0's items alone."""
         results, about = self._results, self._about
         lengths = {first for first, *others in about.lengths.values() if any(others)}
-        variables = {name: self._namespace.get(name) for name in results.changed} | results.values
+        variables: dict[str, Any] = {name: self._namespace.get(name) for name in results.changed} | results.values
         derived = {getattr(node.target, "id", "") for node in ast.walk(self._tree) if isinstance(node, ast.AugAssign)}
         derived |= set(_assigned_from(self._tree, about.lengths.keys()))
         partial = [
