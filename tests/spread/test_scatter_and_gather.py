@@ -1,12 +1,13 @@
 """`--scatter` and `--gather` give the plain cell's result, or say why they cannot."""
 
 import random
+import re
 
 import pytest
 
 from jupyter_trainer.jobs import home
 from tests.support import tiers
-from tests.support.backends import REMOTE
+from tests.support.backends import BOXES, REMOTE
 from tests.support.kernel import eventually
 
 CASES = tiers.read_cases("spread.toml")
@@ -23,6 +24,10 @@ def describe(value):
     return repr(value)
 """
 THREE = "%%train --nproc 3 "
+
+
+def two_nodes(backend):
+    return "--nodes 2" + "".join(f" --host {box}" for box in BOXES[:2] if backend == "ssh")
 
 
 def compare(kernel, case, line, count, *, is_pulled=False):
@@ -65,17 +70,20 @@ def test_libraries_agree_in_a_session(kernel, name):
 def test_libraries_agree_in_jobs_on_two_nodes(kernel, libraries, backend, name):
     if backend == "docker" and name in ("polars", "hugging_face_datasets"):
         pytest.skip("the tests' image lacks that library")
-    compare(kernel, CASES[name], "%%train --nodes 2", 7)
-    compare(kernel, CASES[name], "%%train --nodes 2", 7, is_pulled=True)
+    # Where pandas finds Arrow, it keeps its texts in that.
+    line = "%%train --nodes 2" + " --packages pyarrow" * (backend == "docker" and name == "pandas")
+    compare(kernel, CASES[name], line, 7)
+    compare(kernel, CASES[name], line, 7, is_pulled=True)
 
 
 @pytest.mark.slow
-@pytest.mark.backends("folders", *REMOTE, "slurm")
-@pytest.mark.ci_on("folders", "docker")
-def test_two_nodes_agree_as_a_job_and_in_a_session(kernel):
-    compare(kernel, CASES["objects_keep_their_classes_and_identity"], "%%train --nodes 2 --nproc 2", 7)
+@pytest.mark.backends("folders", *REMOTE)
+@pytest.mark.ci_on("folders")
+def test_two_nodes_agree_as_a_job_and_in_a_session(kernel, backend):
+    line = f"%%train {two_nodes(backend)} --nproc 2"
+    compare(kernel, CASES["objects_keep_their_classes_and_identity"], line, 7)
     for name, count in zip(PURE, (7, 3, 9, 7, 1, 7), strict=True):
-        compare(kernel, CASES[name], "%%train --nodes 2 --nproc 2 --session s", count)
+        compare(kernel, CASES[name], f"{line} --session s", count)
 
 
 STEPS = [
@@ -108,6 +116,15 @@ def test_random_notebook_agrees_wherever_its_cells_run(kernel, seed):
         assert kernel.value("repr((rows, log, sizes, step))") == state, code
 
 
+@pytest.mark.slow
+def test_gathered_value_replaces_one_that_the_session_has(kernel):
+    kernel.run("xs = [1, 2, 3]; out = []")
+    kernel.run(THREE + "--session s\nout.append(len(xs))")
+    cell = kernel.run(THREE + "--session s --scatter xs --gather out\nout = [-x for x in xs]")
+    assert kernel.value("out") == [-1, -2, -3]
+    assert cell.said().endswith("Brought back out.")
+
+
 def test_later_cells_of_a_session_see_whole_values_in_every_rank(kernel):
     line = "%%train --nproc 2 --session s --keep-above 1k "
     kernel.run(line + "\nxs = list(range(2000))")
@@ -120,7 +137,7 @@ def test_later_cells_of_a_session_see_whole_values_in_every_rank(kernel):
     assert "holder holds all of xs" in kernel.attempt(line + "--scatter xs --gather out\nout = list(holder)").error[1]
 
 
-@pytest.mark.slow
+@pytest.mark.thorough
 def test_new_kernel_gets_what_a_job_and_a_session_have_gathered(new_kernel):
     first = new_kernel()
     first.run("xs = list(range(5)); log = ['first']")
@@ -136,7 +153,7 @@ def test_new_kernel_gets_what_a_job_and_a_session_have_gathered(new_kernel):
 
 
 @pytest.mark.slow
-@pytest.mark.backends("folders", "docker")
+@pytest.mark.backends("folders", "docker", "kubernetes", on_hosts=False)
 @pytest.mark.ci_on("folders")
 @pytest.mark.parametrize("options", ["--nodes 2 --session s", "--nodes 4"])
 def test_other_nodes_get_only_their_own_parts(kernel, options):
@@ -150,7 +167,7 @@ def test_other_nodes_get_only_their_own_parts(kernel, options):
     assert kernel.value("list(map(len, blobs))") == [3_000_000] * 4
 
 
-@tiers.needs("polars datasets")
+@tiers.needs("polars datasets", "thorough")
 def test_part_takes_none_of_the_other_items_along(kernel):
     kernel.run("""
 import datasets, numpy as np, pandas as pd, polars as pl, torch
@@ -158,11 +175,39 @@ from jupyter_trainer.capture.spread import cutting
 from jupyter_trainer.runtime.variables.packing import Packer
 columns = {"n": np.arange(40_000), "text": [f"a text of some length, {i}" for i in range(40_000)]}
 table, tensor = np.ones((40_000, 4)), torch.ones(40_000, 4)
-wholes = [table, np.asfortranarray(table), np.array(columns["text"], object), tensor, torch.utils.data.TensorDataset(tensor)]
-wholes += [pd.DataFrame(columns), pd.DataFrame(columns).set_index("text"), pl.DataFrame(columns), datasets.Dataset.from_dict(columns)]
+wholes = [table, np.asfortranarray(table), np.array(columns["text"], object)]
+wholes += [tensor, torch.utils.data.TensorDataset(tensor)]
+wholes += [pd.DataFrame(columns), pd.DataFrame(columns).set_index("text")]
+wholes += [pl.DataFrame(columns), datasets.Dataset.from_dict(columns)]
 shares = [Packer({}).measure(cutting.cut(whole, 4)[1]) / Packer({}).measure(whole) for whole in wholes]
 """)
     assert [round(share * 4) for share in kernel.value("shares")] == [1] * 9
+
+
+@pytest.mark.slow
+@pytest.mark.backends("local", "folders", "kubernetes")
+@pytest.mark.ci_on("local")
+def test_trials_and_reruns_gather_from_their_own_ranks(kernel, backend):
+    kernel.run("import os; xs = list(range(5)); log = ['first']")
+    line = f"%%train {two_nodes(backend)} --scatter xs --gather log --env K=0 "
+    cell = "\nlog += [x * k // int(os.environ['K']) for x in xs]; xs[:] = [-x for x in xs]"
+    kernel.run(f"{line}--background --as sweep --sweep k=[2, 4]{cell}")
+    kernel.attempt("sweep.wait()")
+    kernel.run("sweep.rerun(env={'K': '2'}).wait()")
+    assert kernel.value("[xs, log]") == [[0, 1, 2, 3, 4], ["first"]]
+    for trial in (1, 0):
+        kernel.run(f"sweep.jobs[{trial}].pull()")
+        assert kernel.value("[xs, log]") == [[0, -1, -2, -3, -4], ["first", *(x * (trial + 1) for x in range(5))]]
+    assert kernel.attempt(f"{line}--as job{cell}").error[0] == "ZeroDivisionError"
+    kernel.run("again = job.rerun(env={'K': '1'}); again.wait(); again.pull()")
+    assert kernel.value("[xs, log]") == [[0, 1, 2, 3, 4], ["first", 0, 1, 2, 3, 4, 0, -2, -4, -6, -8]]
+
+
+def test_dry_run_lists_the_parts_and_starts_nothing(kernel):
+    kernel.run("xs = [bytes([n]) * 1_000_000 for n in range(4)]; log = []")
+    said = kernel.run("%%train --nproc 2 --dry-run --scatter xs --gather log\nlog += map(len, xs)").said()
+    assert re.search(r"xs +list +4.0 MB\n", said)
+    assert not home.folders()
 
 
 def test_options_change_nothing_with_one_rank(kernel):
@@ -180,6 +225,8 @@ REFUSED_AHEAD = {
     "--scatter xs\nlist(zip(xs, ys))": "Give --scatter xs,ys",
     "--scatter xs\n[ys[i] for i, x in enumerate(xs)]": "Give --scatter xs,ys",
     "--scatter xs\nfor i in range(0, len(xs), 2): ys[i : i + 2]": "Give --scatter xs,ys",
+    "--scatter xs --gather out\nout = [(i, x) for i, x in enumerate(xs)]": "would count its part from 0",
+    "--scatter xs\nfor i, x in enumerate(xs): open(f'{i}.txt', 'w')": "use zip(numbers, xs)",
     "--scatter xs,short\nlist(zip(xs, short))": "Give them the same length",
     "--scatter xs --gather number\nfor x in xs: number += x": "an int that every rank begins with",
     "--gather out --out other\nout = []": "Add it to --out",
@@ -187,7 +234,7 @@ REFUSED_AHEAD = {
 }
 REFUSED_AFTERWARDS = {
     "--gather out\nout = sum(xs)": "it is an int",
-    "--gather out\nout = {i: x for i, x in enumerate(xs)}": "several ranks have the key 0",
+    "--gather out\nout = {x % 2: x for x in xs}": "several ranks have the key 0",
     "--gather out\nout = {}\nfor x in xs: out[x % 2] = out.get(x % 2, 0) + 1": "several ranks have the key",
     "--gather ys\nys.insert(0, xs[0])": "changed the items that it had before the cell",
     "--gather missing\npass": "no rank has such a variable",
@@ -214,12 +261,13 @@ def test_what_cannot_be_joined_is_an_error_that_loses_nothing(kernel):
         assert reason in kernel.refusal("%%train --nproc 2 " + ("--scatter xs " * ("--gather" in cell)) + cell)
     assert kernel.value("[out, ys, stats.count]") == ["earlier", list("abcd"), 0]
     assert kernel.value("_by_rank") == {"ys": {"0": [0, *"abcd"], "1": [2, *"abcd"]}}
-    cell = kernel.run("%%train --nproc 2 --scatter xs\nout = [x * 2 for x in xs]")
-    assert "Only rank 0's out came back" in cell.warnings
+    cell = kernel.run("%%train --nproc 2 --scatter xs\nout = [x * 2 for x in xs]; best = max(xs); other = 1")
+    assert "Only rank 0's out, best came back" in cell.warnings
 
 
 @pytest.mark.slow
 @pytest.mark.backends("local", "folders")
+@pytest.mark.ci_on("local")
 @pytest.mark.parametrize("session", ["none", "s"])
 def test_failure_or_interrupt_leaves_no_value_with_holes(kernel, session, tmp_path):
     line = f"%%train --nodes 2 --session {session} --scatter rows --gather out\n"

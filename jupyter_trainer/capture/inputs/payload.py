@@ -35,7 +35,7 @@ from ..results import compile_cache
 from ..session.computed_names import reaches_any_variable
 from ..spread.sending import Spread, sent_beside
 from . import autoreload, history, origins, set_order
-from .helper_sources import function_sources, module_sources
+from .helper_sources import function_sources, module_digests, module_files, module_sources
 from .module_state import ModuleState
 from .scope import needs_of, surely_assigned
 from .source import Source
@@ -86,6 +86,7 @@ class Payload:
             set_order.refuse_numbering(source.tree, namespace | (extra or {}), objects, self._arrives_from_notebook)
         edited = filterfalse(autoreload.has_followed, own_modules.edited(self._module_state.imports))
         self._edited = {name: own_modules.imported_text(name) for name in edited}
+        self._unedited: dict[str, bytes] = {}
         self.sizes = self.packer.sizes() | (self.spread.sizes if self.spread else {})
         self.size = sum(self.sizes.values())
         if self.size > limits.VARIABLES_BYTES:
@@ -128,6 +129,11 @@ class Payload:
             for name in self._edited
         ]
 
+    def pin_modules(self) -> None:
+        """Send the text of the user's imported modules, for a job that would read their files only once it begins."""
+        names = own_modules.imported().keys() & self._module_state.imports
+        self._unedited = {name: own_modules.source_of(sys.modules[name]) for name in sorted(names)}
+
     def replaces_unread(self, name: str) -> bool:
         """Tell whether the cell surely assigns that variable before it, or a function that it calls, can read it."""
         body = self.source.tree.body
@@ -166,12 +172,20 @@ class Payload:
         params = small_values.among({name: value for name, value in values.items() if name not in chosen})
         for name, value in chosen.items():
             params |= small_values.among({name: value}) or {name: small_values.label(value)}
-        return InputSummary(without_secrets(params), self._helpers)
+        return InputSummary(without_secrets(params), self._helpers, self._module_digests, self._module_state.imports)
+
+    @cached_property
+    def _module_files(self) -> dict[str, Path]:
+        return module_files(self.libraries)
+
+    @cached_property
+    def _module_digests(self) -> dict[str, list[str]]:
+        return module_digests(self._module_files)
 
     @cached_property
     def _helpers(self) -> dict[str, str]:
         classes = origins.class_sources(self.packer.definitions, self.namespace.get("In"))
-        modules = module_sources(self.libraries, self._edited)
+        modules = module_sources(self._module_files, self._edited)
         return function_sources(self.packer.definitions, self.packer.sources) | classes | modules
 
     def begin_writing(self, layout: Layout) -> None:
@@ -204,7 +218,8 @@ class Payload:
         elif self._may_free(packer.ledger):
             cell = (self._jobs_names(), self.needs.deleted, self.needs.assigned)
             package.about["pins"] = asdict(holders.pins_of(packer.ledger, self.namespace, self, *cell))
-        package.about["edited"] = {name: text.decode("latin-1") for name, text in self._edited.items()}
+        texts = self._unedited | self._edited
+        package.about["edited"] = {name: text.decode("latin-1") for name, text in texts.items()}
         package.about.update(left_behind=self.left_behind, of_helpers=sorted(self.needs.of_helpers))
         package.about.update(on_the_cpu=self._left_on_the_cpu())
         classes = origins.class_sources(self.packer.ledger.objects.values(), self.namespace.get("In"))

@@ -87,6 +87,7 @@ class Spread:
         checks.check_gathered(self.sent.bases, tree, needs)
         others = {name: namespace[name] for name in packer.names if name in namespace and name not in needs.assigned}
         checks.check_pairings(tree, self.sent.wholes, others)
+        checks.check_positions(tree, self.scatter)
         self._stored_only = [name for name in self.gather if checks.is_only_stored_in(name, tree, needs)]
         self._private = [*self.values, *(name for name in self.gather if name in needs.assigned)]
         self._kept = [name for name in needs.certain if name in done and name not in {*packer.names, *self._private}]
@@ -141,7 +142,9 @@ class Spread:
             package.about.update(about)
             return parts.put(package, store), packer.ledger
 
-        base, branch = pack(self.sent.bases | {parts.SHARED: self._shared}, branch, branch=numbers)
+        # A rank may have dropped some of the inputs' objects, such as the insides of a class that it has rebuilt.
+        shared = [obj for obj in self._shared if branch.number_of(obj) is None]
+        base, branch = pack(self.sent.bases | {parts.SHARED: shared}, branch, branch=numbers)
         lengths = {name: list(map(len, each)) for name, each in self.sent.parts.items()}
         about = Parts(base, [], [], lengths, self._private, self._stored_only, self._kept)
         common = _chunks_in(store)
