@@ -8,9 +8,11 @@ from filelock import FileLock
 
 from .. import backends, console
 from ..backends.capabilities import DiscoveredJob, IsConfigured
+from ..capture.inputs.source import FIRST_LINE
 from ..errors import JobNotFoundError, TrainerError
 from ..jobs import home
 from ..jobs.diagnostics import catching_faults
+from ..jobs.folder import JobFolder
 from ..options import config, values
 from ..options.spec import names_in
 from .job import Job
@@ -32,8 +34,16 @@ def stored_jobs(backend: str | None = None) -> list[Job]:
 
 
 def all_jobs(options: dict[str, Any], backend: str | None) -> list[Job]:
+    """The user's jobs, here and on clusters, oldest first."""
     discover(options, backend)
-    return stored_jobs(backend)
+    return [job for job in stored_jobs(backend) if not is_a_fetch(job.folder)]
+
+
+def is_a_fetch(folder: JobFolder) -> bool:
+    """Tell whether it is the empty cell with which a notebook fetches a session's values, and so none of the user's."""
+    with suppress(FileNotFoundError):  # It has no cell.
+        return bool(folder.spec.session) and folder.cell.read_text(encoding="utf-8") == FIRST_LINE
+    return False
 
 
 def find_job(name: str | None, options: dict[str, Any], *, of_anyone: bool = False, is_strict: bool = False) -> Job:

@@ -16,6 +16,7 @@ from ..backends import backend_of
 from ..client.debugging import shared_session
 from ..client.job import Job
 from ..client.ports import tensorboards
+from ..client.ports.tensorboard_link import TensorBoardLink
 from ..errors import JobNotFoundError, TrainerError
 from ..jobs import home
 from ..jobs.json_types import CardFacts
@@ -48,6 +49,13 @@ def pull_for_button(name: str, job_id: str) -> None:
     print("\n".join(said))
 
 
+def run_for_button(line: str) -> None:
+    """Run a `%train` command and print the notes about it. JupyterLab's Fetch button has a kernel run this."""
+    with console.collected() as said:
+        console.shell().run_line_magic("train", line)
+    print("\n".join(said))
+
+
 def is_over_at_once(job: Job) -> bool:
     """Give a job that has just been started a moment to end."""
     if console.has_front_end():  # ipywidgets is slow to import, and a kernel's first job is slow to start.
@@ -72,6 +80,7 @@ class Card:
         self._was_awaited = is_awaited
         self._pushing = threading.Lock()
         self._is_cleared = False
+        self._link: TensorBoardLink | None = None
         if has_widget and console.has_front_end():
             from .widgets import Action, Widget
 
@@ -96,6 +105,8 @@ class Card:
         elif console.in_kernel() and not state.status.is_final:
             self.report(state)  # So that the line comes straight after the widget.
         if self._widget:
+            if tensorboards.is_installed() and not state.status.is_final:
+                self._link = TensorBoardLink(self._job.tensorboard)
             console.start_thread(self._push_until_over, name="card")
 
     def report(self, state: State) -> None:
@@ -133,11 +144,18 @@ class Card:
                 if not self._was_awaited:
                     self._describe(state)
                 if state.status.is_final and not self._is_awaited:
+                    self._withdraw_link()
                     return self._push()
                 self._push()
                 time.sleep(max(_PUSH_S, 4 * (time.monotonic() - began)))
+        self._withdraw_link()
         self._widget.facts = self._widget.facts | {"is_deleted": not self._job.folder.exists}
         return None
+
+    def _withdraw_link(self) -> None:
+        link, self._link = self._link, None
+        if link:
+            link.withdraw()
 
     def _push(self, outcome: str = "") -> None:
         with self._pushing, suppress(JobNotFoundError):  # The card keeps what it showed last.
@@ -149,7 +167,7 @@ class Card:
             "log": self._view.log(size=_PUSHED_LINES),
             "is_awaited": self._is_awaited,
             "is_followed": self._was_awaited,
-            "tensorboard_port": tensorboards.port_of(self._job.folder),
+            "tensorboard_link": {"port": link.port, "key": link.key} if (link := self._link) else None,
         }
 
     def _headline(self, state: State) -> str:

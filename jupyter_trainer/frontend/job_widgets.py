@@ -6,9 +6,10 @@ from html import escape
 from typing import Any
 
 import ipywidgets
-from ipywidgets.widgets.widget import _instances, _put_buffers
+from ipywidgets.widgets.widget import _put_buffers
 
 from .. import console
+from ..runtime.libraries.ipywidgets import open_widgets
 from ..runtime.protocol.wire import Message
 
 _log = logging.getLogger(__name__)
@@ -32,7 +33,7 @@ class StandIn(ipywidgets.Widget):  # type: ignore[misc]
 
 
 def draw_widget(record: Message) -> None:
-    state, widget = record["state"], _instances.get(record["id"])
+    state, widget = record["state"], open_widgets().get(record["id"])
     _put_buffers(state, record["paths"], [base64.b64decode(each) for each in record["buffers"]])
     if widget is None:
         if record["action"] == "open":
@@ -59,15 +60,16 @@ def _update(widget: Any, state: dict[str, Any]) -> None:
 
 def draw_bar(bar: Message, text: str, shown: set[str]) -> None:
     """Draw a tqdm bar. `shown` has the ids of those that this cell has displayed."""
-    if bar["style"] == "closed" and bar["id"] not in _instances:
+    if bar["style"] == "closed" and bar["id"] not in open_widgets():
         return
-    box = _instances.get(bar["id"]) or ipywidgets.HBox(
+    box = open_widgets().get(bar["id"]) or ipywidgets.HBox(
         [ipywidgets.HTML(), ipywidgets.FloatProgress(), ipywidgets.HTML()], model_id=bar["id"]
     )
     # One that tqdm has made here is shown by its own cell.
     if type(box) is ipywidgets.HBox and bar["id"] not in shown:
         shown.add(bar["id"])
-        console.shell().display_pub.publish(box._repr_mimebundle_() | {"text/plain": text.strip()})
+        view = {"application/vnd.jupyter.widget-view+json": box.get_view_spec()}
+        console.shell().display_pub.publish({"text/plain": text.strip()} | view)
     if bar["style"] == "closed":
         box.layout.display = "none"
         box.close()

@@ -12,6 +12,7 @@ from ..errors import TrainerError
 from ..runtime.folder.state import State
 from ..runtime.protocol.wire import Message
 from ..runtime.variables import passwords
+from . import card_answers
 
 _LOOK_S = 0.1
 
@@ -35,11 +36,17 @@ class Prompter:
         if not question or question["ticket"] == self._answered or not console.can_ask():
             return
         key = question["ticket"] if question["number"] is None else (question["number"], question["text"])
+
+        def keep(answer: str | None) -> None:
+            answer = self._answers.setdefault(key, answer)
+            if question["is_password"]:
+                passwords.remember(question["ticket"], answer or "")
+
         with suppress(_WithdrawnError, OSError):  # If the lead was out of reach, the next look sends it again.
             if key not in self._answers:
-                self._answers[key] = self._ask(question)
-            if question["is_password"]:
-                passwords.remember(question["ticket"], self._answers[key] or "")
+                with card_answers.listening(self._job.folder, question["ticket"], keep):
+                    keep(self._ask(question))
+            keep(self._answers[key])
             self._job.answer(question, self._answers[key])
             self._answered = question["ticket"]
 
@@ -69,6 +76,7 @@ def answer(job: Job, ticket: str, text: str) -> None:
     question = job.state().question
     if not question or question["ticket"] != ticket:
         raise TrainerError(f"Job {job.name} no longer asks that, so it was not given the answer.")
+    card_answers.tell(job.folder, ticket, text)
     try:
         job.answer(question, text)
     except OSError as error:

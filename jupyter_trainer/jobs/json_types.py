@@ -249,6 +249,8 @@ class Kept(TypedDict):
     type: str
     job: str
     obstacle: str
+    shared_bytes: int
+    shared_with: str
 
 
 class Session(TypedDict):
@@ -269,6 +271,13 @@ class Listing(TypedDict):
     sessions: list[Session]
 
 
+class TensorBoardLink(TypedDict):
+    """A port that starts TensorBoard for a request with this key, even while the kernel is busy."""
+
+    port: int
+    key: str
+
+
 class CardFacts(TypedDict):
     """While a card `is_awaited`, the kernel hears no clicks. If it `is_followed`, its cell shows the log."""
 
@@ -276,6 +285,6 @@ class CardFacts(TypedDict):
     log: LogPage
     is_awaited: bool
     is_followed: bool
-    tensorboard_port: int | None
+    tensorboard_link: TensorBoardLink | None
     is_deleted: NotRequired[bool]
     outcome: NotRequired[str]

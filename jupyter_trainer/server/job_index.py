@@ -12,10 +12,10 @@ from itertools import count
 from pathlib import Path
 
 from .. import console
-from ..capture.inputs.source import FIRST_LINE
 from ..client import warm
 from ..client.comparison import Run
 from ..client.job import Job
+from ..client.registry import is_a_fetch
 from ..errors import JobNotFoundError, TrainerError
 from ..frontend import views
 from ..frontend.views import JobView
@@ -38,13 +38,6 @@ class _Ended:
     written: int
     summary: Summary
     values: RunValues | None = None
-
-
-def _is_a_fetch(folder: JobFolder) -> bool:
-    """Tell whether it is the empty cell with which a notebook fetches a session's values, and so none of the user's."""
-    with suppress(FileNotFoundError):  # It has no cell.
-        return bool(folder.spec.session) and folder.cell.read_text(encoding="utf-8") == FIRST_LINE
-    return False
 
 
 class JobIndex:
@@ -98,7 +91,7 @@ class JobIndex:
             return kept.summary
         job = Job(JobFolder(jobs / name))
         summary = views.summary(job, job.state())
-        if _is_a_fetch(job.folder):
+        if is_a_fetch(job.folder):
             return None
         if summary["status"].is_final and written:
             self._ended[name] = _Ended(written, summary)

@@ -178,7 +178,8 @@ def _fetch_from(folder: Path, wanted: list[Whereabouts], namespace: dict[str, An
         return {}
     if session.about.ending:
         return _fetch_saved(session, names, namespace)
-    return synchronize(session.title, namespace, names, sum(where.facts.bytes for where in wanted)).refused
+    size = sum(where.facts.bytes - where.facts.shared_bytes * (where.facts.shared_with in names) for where in wanted)
+    return synchronize(session.title, namespace, names, size).refused
 
 
 def _fetch_saved(session: SessionFolder, names: list[str], namespace: dict[str, Any]) -> dict[str, str]:

@@ -173,6 +173,7 @@ def _row(session: SessionFolder) -> dict[str, Any]:
         "jobs": [job.name for job in jobs],
         "kept": [
             {"name": name, "bytes": each.bytes, "type": each.type, "job": each.job, "obstacle": each.obstacle}
+            | {"shared_bytes": each.shared_bytes, "shared_with": each.shared_with}
             for name, each in session.kept.items()
         ],
     }

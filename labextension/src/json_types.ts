@@ -257,6 +257,8 @@ export type Kept = {
   type: string;
   job: string;
   obstacle: string;
+  shared_bytes: number;
+  shared_with: string;
 };
 
 /** The `reason` says why it has ended. */
@@ -276,13 +278,19 @@ export type Listing = {
   sessions: Array<Session>;
 };
 
+/** A port that starts TensorBoard for a request with this key, even while the kernel is busy. */
+export type TensorBoardLink = {
+  port: number;
+  key: string;
+};
+
 /** While a card `is_awaited`, the kernel hears no clicks. If it `is_followed`, its cell shows the log. */
 export type CardFacts = {
   job: Job;
   log: LogPage;
   is_awaited: boolean;
   is_followed: boolean;
-  tensorboard_port: number | null;
+  tensorboard_link: TensorBoardLink | null;
   is_deleted?: boolean;
   outcome?: string;
 };

@@ -165,7 +165,7 @@ def test_card_shows_only_what_works_without_the_server_extension(new_lab):
     card = lab.start(1).get_by_role("region")
     card.get_by_role("tab", name="Logs").click()
     expect(card.get_by_role("log")).to_have_text("up")
-    expect(card.get_by_role("button")).to_have_count(0)
+    expect(card.get_by_role("button")).to_have_text(["TensorBoard", "Debug"])
     lab.command("notebook:interrupt-kernel")
     lab.finish(lab.cell(1))
     card = lab.start(2).get_by_role("region")
@@ -201,12 +201,14 @@ def test_sidebar_shows_a_session_and_fetches_and_ends_it(new_lab):
     expect(session).to_have_count(0)
 
 
-def test_fetch_button_takes_the_value_on_its_row(new_lab):
+def test_fetch_button_takes_the_value_on_its_row_and_a_discarded_one_says_so(new_lab):
     lab = new_lab()
     lab.open_notebook(
         *(f"%%train --session {title} --keep-above 1k\nmodel = ['of {title}'] * 900" for title in "ab"),
         "model[0]",
         "model[1]",
+        "%%train --session a\nmore = [1] * 900",
+        "more",
     )
     for number in (1, 2):
         expect(lab.finish(lab.start(number))).to_contain_text("Kept model.")
@@ -215,3 +217,10 @@ def test_fetch_button_takes_the_value_on_its_row(new_lab):
         (button := sidebar.get_by_role("region", name=f"Session {title}").get_by_role("button", name="Fetch")).click()
         expect(button).to_have_count(0)
         expect(lab.start(number).locator(".jp-OutputArea-executeResult")).to_contain_text(f"of {title}")
+
+    lab.finish(lab.start(5))
+    expect(session := sidebar.get_by_role("region", name="Session a")).to_contain_text("more")
+    session.get_by_role("button", name="End").click()
+    lab.page.get_by_role("button", name="Discard").click()
+    expect(session).to_have_count(0)
+    expect(lab.start(6).locator(".jp-OutputArea")).to_contain_text("lost with session a")

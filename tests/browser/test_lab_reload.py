@@ -1,5 +1,6 @@
 """What a reloaded page still shows and takes, and what a card says of prompts and waits."""
 
+import json
 import re
 
 import pytest
@@ -10,13 +11,14 @@ from tests.support.kernel import eventually
 pytestmark = pytest.mark.browser
 
 
-def test_reloaded_card_shows_bars_and_output_and_takes_answers(new_lab, folder):
+def test_reloaded_card_shows_bars_and_output_and_takes_answers(new_lab, folder, home):
     lab = new_lab()
     lab.open_notebook(
         "%%train --name talk\nfrom tqdm.auto import trange\nfrom jupyter_trainer import this_job\n"
         "for i in trange(3, desc='fit'):\n    this_job.report(loss=i)\n"
-        "    if i == 1: name = input('Name? '); print('hello', name); breakpoint()",
-        "print(name)",
+        "    if i == 1: name = input('Name? '); print('hello', name); breakpoint()\n"
+        "import getpass; word = getpass.getpass('Word? ')",
+        "print(name, word[::-1])",
         "%%train --name stopped\ninput('Never? ')",
         "print(input('Plain? '))",
     )
@@ -39,8 +41,10 @@ def test_reloaded_card_shows_bars_and_output_and_takes_answers(new_lab, folder):
     expect(card.get_by_role("status")).to_have_text(re.compile("Paused in .*c continues"))
     card.get_by_label("(Pdb)").press_sequentially("c\n")
     expect(card.get_by_role("log")).to_contain_text("3/3")
+    card.get_by_label("Word?").press_sequentially("open sesame\n")
     expect(card).to_have_attribute("data-status", "Complete")
-    expect(lab.start(2).locator(".jp-OutputArea")).to_have_text("Ada")
+    expect(lab.start(2).locator(".jp-OutputArea")).to_have_text("Ada emases nepo")
+    assert not [path for path in home.rglob("*") if path.is_file() and b"open sesame" in path.read_bytes()]
     expect(card).to_contain_text("The cell's own output stops short")
     lab.page.evaluate("jupyterapp.shell.currentWidget.sessionContext.restartKernel()")
     lab.reload()
@@ -56,7 +60,7 @@ def test_reloaded_card_shows_bars_and_output_and_takes_answers(new_lab, folder):
     expect(lab.finish(lab.cell(4)).locator(".jp-RenderedText").last).to_have_text("yes")
 
 
-def test_sweep_and_session_tell_of_their_waits_and_ends(new_lab, folder, home):
+def test_sweep_and_session_tell_of_their_waits_and_ends(new_lab, folder, home, cli):
     lab = new_lab()
     page, waits = lab.page, "import os, time\nwhile not os.path.exists('go'): time.sleep(0.05)"
     lab.open_notebook(
@@ -91,9 +95,27 @@ def test_sweep_and_session_tell_of_their_waits_and_ends(new_lab, folder, home):
     lab.start(3)
     eventually(lambda: list(home.glob("jobs/fetch-*/job.json")))
     assert [job["name"] for job in lab.server.call("jobs")["jobs"]] == ["made", "grid-t2", "grid-t1"]
+    assert {job["name"] for job in json.loads(cli("list", "--json"))} == {"made", "grid-t2", "grid-t1"}
     session = lab.sidebar().get_by_role("region", name="Session s")
     expect(session).to_contain_text("Running")
     session.get_by_role("button", name="End").click()
     expect(page.get_by_role("dialog")).to_contain_text("A cell is running in it, and would be killed.")
     page.get_by_role("button", name="Discard").click()
     expect(session).to_have_count(0)
+
+
+def test_fetch_works_in_a_new_kernel_and_says_what_it_replaces(new_lab):
+    lab = new_lab()
+    lab.open_notebook(
+        "%%train --session s --keep-above 1k\nimport numpy\nbig = numpy.full(500_000, 7); pair = [big, big + 1]",
+        "big = 'mine'",
+        "int(big[0]), _before_pull",
+    )
+    lab.finish(lab.start(1))
+    session = lab.sidebar().get_by_role("region", name="Session s")
+    expect(session.locator(".jt-dim")).to_contain_text(["big4.0 MB", "pair8.0 MB, 4.0 MB of it in big"])
+    lab.page.evaluate("jupyterapp.shell.currentWidget.sessionContext.restartKernel()")
+    lab.finish(lab.start(2))
+    session.get_by_role("button", name="Fetch").click()
+    expect(session).to_contain_text("Replacing the notebook's big.")
+    expect(lab.start(3).locator(".jp-OutputArea")).to_contain_text("(7, {'big': 'mine'})")

@@ -2,6 +2,7 @@
 
 import time
 
+import IPython
 import psutil
 import pytest
 
@@ -34,7 +35,7 @@ def test_traceback_has_the_jobs_frames_and_none_of_ours(kernel):
     assert cell.error == ("ZeroDivisionError", "division by zero")
     assert "----> 4 ratio(x, 0)" in cell.traceback
     assert "----> 2     return a / b" in cell.traceback
-    assert cell.traceback.count("Cell In[") == 2
+    assert cell.traceback.count("Cell In[" if IPython.version_info >= (8,) else "/ipykernel_") == 2
     for ours in ("hunter2", "jupyter_trainer", "jupyter-trainer", "run_cell_magic"):
         assert ours not in cell.traceback
     assert not cell.stderr

@@ -23,6 +23,23 @@ NEED_TORCH_WITHOUT_SAYING = {
     "test_old_jobs_lose_their_data_and_keep_the_rest",
     "test_format_1_opens_whole",
 }
+# From pip-freeze.txt in https://github.com/googlecolab/backend-info, of August 2026: all that we need and it has.
+COLAB = """
+anywidget==0.9.21 cloudpickle==3.1.2 debugpy==1.8.15 filelock==3.32.3 google-auth==2.49.0 humanize==4.16.0
+ipykernel==6.17.1 ipython==7.34.0 ipywidgets==7.7.1 jupyter_client==7.4.9 jupyter_core==5.9.1 jupyter_server==2.20.0
+jupyterlab_widgets==3.0.16 matplotlib==3.10.0 nbclient==0.10.4 nbformat==5.11.1 notebook==6.5.7 packaging==26.3
+platformdirs==4.11.3 psutil==5.9.5 PyYAML==6.0.3 pyzmq==26.2.1 requests==2.32.4 setuptools==75.2.0 tabulate==0.9.0
+tensorboard==2.20.0 tornado==6.5.7 tqdm==4.67.3 traitlets==5.7.1 urllib3==2.5.0 websockets==15.0.1
+widgetsnbextension==3.6.10 xxhash==4.0.1
+"""
+IN_COLAB = [
+    "tests/watching/test_cards.py::test_card_is_live_while_its_cell_waits",
+    "tests/watching/test_debug.py::test_breakpoint_and_error_each_hold_the_job",
+    "tests/watching/test_live_output.py",
+    "tests/watching/test_prompts.py",
+    "tests/watching/test_tensorboard.py",
+    "tests/parity/test_errors.py::test_traceback_has_the_jobs_frames_and_none_of_ours",
+]
 
 pytestmark = [pytest.mark.thorough, pytest.mark.slow, pytest.mark.timeout(3600)]
 needs_conda = pytest.mark.skipif(not shutil.which("micromamba"), reason="needs micromamba")
@@ -72,3 +89,21 @@ def test_browser_tests_pass_on_the_oldest_jupyterlab(tmp_path):
     (oldest,) = (need.replace(">=", "==") for need in PROJECT["dependencies"] if need.startswith("jupyterlab>="))
     subprocess.run([sys.executable, "-m", "venv", tmp_path / "env"], check=True)
     assert not failures_in(tmp_path / "env/bin/python", tmp_path, [oldest, TORCH], "browser", processes=0)
+
+
+@needs_conda
+def test_install_changes_none_of_colabs_versions_and_jobs_and_sessions_run(tmp_path):
+    python, copy = conda_python(tmp_path, "python=3.13"), tmp_path / "project"
+    env = {name: value for name, value in os.environ.items() if not re.match("PYTEST|PYTHON|TEST|REQUIRE", name)}
+
+    def run(*words):
+        done = subprocess.run([python, "-m", *words], cwd=copy, env=env, capture_output=True, text=True, check=False)
+        assert done.returncode == 0, done.stdout + done.stderr
+        return set(done.stdout.splitlines())
+
+    subprocess.run(["git", "clone", "--quiet", ROOT, copy], check=True)
+    run("pip", "install", "--no-compile", *COLAB.split(), "pytest", "pytest-timeout")
+    before = run("pip", "freeze")
+    run("pip", "install", "--no-compile", "--editable", copy)
+    assert before < run("pip", "freeze")
+    run("pytest", "-m", "not (folders or docker or podman or kubernetes or ssh or slurm or outside)", *IN_COLAB)

@@ -329,3 +329,13 @@ def test_cell_is_a_job_with_a_debugger_tensorboard_and_files(kernel, folder):
     assert (folder / "out.txt").read_text() == "22"
     url = kernel.value("job.tensorboard().url")
     eventually(lambda: "loss" in str(served(f"{url}data/plugin/scalars/tags")))
+
+
+@pytest.mark.slow
+def test_listing_says_how_much_of_an_optimizer_is_its_model(kernel):
+    kernel.run(f"{SMALL}import torch\nmodel = torch.nn.Linear(1000, 1000)")
+    kernel.run(f"{IN}opt = torch.optim.SGD(model.parameters(), 0.1)")
+    kernel.run(f"{IN}opt.zero_grad()")
+    assert "model (4.0 MB), opt (4.0 MB, 4.0 MB of it in model)" in kernel.run("%train sessions").said()
+    kernel.run(f"{IN}del model")
+    assert "opt (4.0 MB)" in kernel.run("%train sessions").said()

@@ -3,8 +3,11 @@
 import itertools
 import json
 import queue
+import signal
 import socket
+import subprocess
 import threading
+from contextlib import contextmanager
 
 
 class Editor:
@@ -72,3 +75,13 @@ class Editor:
     def detach(self):
         self.ask("disconnect", terminateDebuggee=False)
         self._socket.close()
+
+
+@contextmanager
+def in_a_shell(*words, **options):
+    """The launch configuration of a command that runs until it is interrupted."""
+    with subprocess.Popen(["jupyter", "trainer", *words, "--json"], stdout=subprocess.PIPE, **options) as shell:
+        try:
+            yield json.loads(b"".join(iter(lambda: shell.stdout.readline() or 1 / 0, b"}\n")) + b"}")
+        finally:
+            shell.send_signal(signal.SIGINT)

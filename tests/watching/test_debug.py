@@ -3,16 +3,13 @@
 import json
 import os
 import re
-import signal
-import subprocess
 import time
-from contextlib import contextmanager
 
 import pytest
 
 from jupyter_trainer.backends.base import SILENCE_S
 from tests.support.backends import ADMIN, kubectl
-from tests.support.editor import Editor
+from tests.support.editor import Editor, in_a_shell
 from tests.support.kernel import eventually
 from tests.support.server import served
 
@@ -26,16 +23,6 @@ def offered(kernel):
     text = kernel.until(lambda cell: cell.said("debug")).said("debug")
     config = json.JSONDecoder().raw_decode(text[text.index("\n{") + 1 :])[0]
     return config, re.search(r"breakpoints in (\S+)\.\n", text)[1]
-
-
-@contextmanager
-def in_a_shell(*words, **options):
-    """The launch configuration of a command that runs until it is interrupted."""
-    with subprocess.Popen(["jupyter", "trainer", *words, "--json"], stdout=subprocess.PIPE, **options) as shell:
-        try:
-            yield json.loads(b"".join(iter(lambda: shell.stdout.readline() or 1 / 0, b"}\n")) + b"}")
-        finally:
-            shell.send_signal(signal.SIGINT)
 
 
 @EVERYWHERE

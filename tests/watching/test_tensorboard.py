@@ -61,7 +61,8 @@ def test_writer_is_charted_wherever_it_writes(kernel, folder):
         cell = kernel.run(f"%%train --no-return{body}")
         assert last_values(kernel.facts(cell)["job"]) == {"loss": {"runs/a": str(value)}}
     assert len(list(folder.glob("runs/a/*tfevents*"))) == 2
-    assert "Add `from jupyter_trainer import this_job`" in kernel.attempt("%%train\nthis_job.logdir").traceback
+    cell = kernel.attempt("%%train\nthis_job.logdir")
+    assert "Add `from jupyter_trainer import this_job`" in cell.traceback + cell.said("note")
 
 
 @pytest.mark.slow

@@ -1,6 +1,8 @@
 """Turns a cell's text into the Python that a job runs."""
 
 import ast
+import io
+import tokenize
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
@@ -31,9 +33,15 @@ def cell_source(cell: str, shell: Any) -> Source:
     compile(text, filename, "exec", flags | ast.PyCF_ALLOW_TOP_LEVEL_AWAIT, dont_inherit=True)
     found = _Magics(shell.transform_cell)
     tree = ast.fix_missing_locations(found.visit(ast.parse(text)))
-    is_silenced = shell.displayhook.semicolon_at_end_of_expression(text)
-    shows_value = not is_silenced and shell.ast_node_interactivity != "none"
+    shows_value = not _ends_with_semicolon(text) and shell.ast_node_interactivity != "none"
     return Source(text, tree, found.timed, flags, shows_value, [shell.var_expand(line) for line in found.pip_lines])
+
+
+def _ends_with_semicolon(text: str) -> bool:
+    """Tell whether the cell hides its value. IPython 7 can tell that only of the cell that it runs itself."""
+    blank = (tokenize.ENDMARKER, tokenize.NL, tokenize.NEWLINE, tokenize.COMMENT)
+    words = [each.string for each in tokenize.generate_tokens(io.StringIO(text).readline) if each.type not in blank]
+    return words[-1:] == [";"]
 
 
 def cache_in(shell: Any, text: str) -> str:

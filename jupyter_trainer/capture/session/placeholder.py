@@ -35,6 +35,11 @@ class Whereabouts:
     def description(self) -> str:
         return describe(self.facts)
 
+    @property
+    def known_loss(self) -> str:
+        """Why the value is gone, also if another process has removed its session."""
+        return self.loss or ("" if SessionFolder(self.folder).exists else f"Session {self.session} has been removed.")
+
     def lost(self, why: str) -> TrainerError:
         session = SessionFolder(self.folder)
         is_name_refused = session.about.is_lost and session.about.kept
@@ -59,13 +64,13 @@ class Kept(StandIn):
 
     def _describe(self) -> str:
         where = self._whereabouts
-        fate = "lost with" if where.loss else "kept in"
+        fate = "lost with" if where.known_loss else "kept in"
         return f"<{where.description}, {fate} session {where.session} ({where.backend})>"
 
     def _refuse(self) -> NoReturn:
         where = self._whereabouts
-        if where.loss:
-            raise where.lost(where.loss)
+        if loss := where.known_loss:
+            raise where.lost(loss)
         obstacle = where.facts.obstacle
         fetch = f", as {obstacle}" if obstacle else f". `%train fetch {where.name}` brings it here"
         raise TrainerError(

@@ -20,8 +20,12 @@ _running: dict[frozenset[str], "TensorBoard"] = {}
 _starting = threading.Lock()
 
 
+def is_installed() -> bool:
+    return bool(find_spec("tensorboard"))
+
+
 def require() -> None:
-    if not find_spec("tensorboard"):
+    if not is_installed():
         raise TrainerError(f"TensorBoard is not installed for {sys.executable}. {INSTALL}.")
 
 
@@ -35,12 +39,6 @@ def serve(folders: Sequence[JobFolder]) -> "TensorBoard":
         if len(_running) > MOST_BOARDS:
             _running.pop(next(iter(_running))).close()
         return _running[key]
-
-
-def port_of(folder: JobFolder) -> int | None:
-    """Find the port of the TensorBoard that this process runs for that job alone."""
-    board = _running.get(frozenset([folder.record.id]))
-    return board.port if board and board.is_open else None
 
 
 class TensorBoard(Opened):

@@ -1,7 +1,9 @@
 """Loopback ports on this machine that lead to a job's ports."""
 
 import json
+import os
 import socket
+import sys
 import threading
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Hashable
@@ -50,10 +52,20 @@ class Opened(ABC):
 
     def _repr_html_(self) -> str | None:
         """In JupyterLab the link runs a command, as only the browser knows the way through Jupyter's proxy."""
+        if "google.colab" in sys.modules and self.is_open:
+            return f"<p>{escape(self.title)}</p>{_colab_frame(self.port)}"
         arguments = escape(json.dumps({"port": self.port, "title": self.title}))
         command = f'data-commandlinker-command="jupyter-trainer:open-port" data-commandlinker-args="{arguments}"'
         link = f'<a href="{self.url}" target="_blank" {command}>{self.url}</a>'
         return f"<p>{escape(self.title)} is at {link}</p>" if self.is_open else None
+
+
+def _colab_frame(port: int) -> str:
+    """Show a port of Colab's machine, as TensorBoard's own magic does. Its proxy serves only frames of its page."""
+    name = f"jt-{os.urandom(6).hex()}"
+    show = f"document.getElementById('{name}').src = new URL('?tensorboardColab=true', url)"
+    frame = f'<iframe id="{name}" width="100%" height="700" frameborder="0"></iframe>'
+    return f"{frame}<script>google.colab.kernel.proxyPort({port}).then(url => {show})</script>"
 
 
 def _listen(ports: list[int]) -> socket.socket:

@@ -1,6 +1,7 @@
 """Brings a finished job's variables into the notebook, and its failure too."""
 
 import re
+import sys
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
@@ -256,6 +257,8 @@ def failure(
         notes.insert(0, f"Raised in rank {state.error['rank']} of job {folder.name}.")
     for note in filter(None, notes):
         vars(error).setdefault("__notes__", []).append(note)
+        if shell and sys.modules["IPython"].version_info < (8,):  # Its tracebacks leave notes out.
+            console.note(note)
     if shell:
         exceptions.show_only_jobs_frames(error, shell)
     return error

@@ -43,7 +43,8 @@ def _values_text(values: list[dict[str, Any]]) -> str:
 
 def _kept_text(value: dict[str, Any]) -> str:
     """Name a value with its size. One that cannot be pickled may have no known size, and gets its type."""
-    return f"{value['name']} ({naturalsize(value['bytes']) if value['bytes'] else value['type']})"
+    shared = f", {naturalsize(value['shared_bytes'])} of it in {value['shared_with']}" if value["shared_with"] else ""
+    return f"{value['name']} ({naturalsize(value['bytes']) if value['bytes'] else value['type']}{shared})"
 
 
 @command("fetch", "names", options=frozenset({"session"}))

@@ -32,6 +32,12 @@ def _core() -> Any:
     return sys.modules["ipywidgets.widgets.widget"]
 
 
+def open_widgets() -> dict[str, Any]:
+    """Return this process's widgets by id. ipywidgets 7.7 and 8.1 each have that table in a place of their own."""
+    table: dict[str, Any] = _core()._instances if hasattr(_core(), "_instances") else _core().Widget.widgets
+    return table
+
+
 # Drawing
 
 
@@ -48,6 +54,13 @@ def _draw_in_the_notebook() -> None:
             live.now(identity, partial(_tell, identity, "close", {}))
         close(self)
 
+    def notify_change(self: Any, change: Any) -> None:
+        if self.comm is not None and change["name"] in self.keys:
+            self.send_state(change["name"])
+        super(widget, self).notify_change(change)
+
+    if sys.modules["ipywidgets"].__version__.startswith("7."):  # Its own sends nothing from a process without a kernel.
+        widget.notify_change = notify_change
     widget.close, widget.send_state, widget.send = close_there_too, _send_state, _send_custom
     output.__enter__, output.__exit__, output.append_display_data = _enter_output, _exit_output, _append_display
     displays.announce_widget = _announce
@@ -55,7 +68,7 @@ def _draw_in_the_notebook() -> None:
 
 def _announce(identity: str) -> None:
     """Have the notebook draw a widget of the job's, if it does not yet."""
-    if identity not in _drawn and (widget := _core()._instances.get(identity)):
+    if identity not in _drawn and (widget := open_widgets().get(identity)):
         _drawn.add(identity)
         _tell(identity, "open", widget.get_state())
 
@@ -165,7 +178,7 @@ def _reduce_widget(widget: Any, out: Outbound) -> Reduction:
 
 def rebuild_widget(cls: Any, identity: str | None) -> Any:
     """Return the widget with that id. One that this process already has keeps its state."""
-    if isinstance(existing := _core()._instances.get(identity), cls):
+    if isinstance(existing := open_widgets().get(identity), cls):
         vars(existing)[_IS_SPARED] = True
         return existing
     widget = cls.__new__(cls)
@@ -194,7 +207,7 @@ def restore_widget(widget: Any, state: Any) -> None:
 
 
 def _connect(widget: Any) -> None:
-    if stand_in := _core()._instances.get(widget._model_id):  # It has drawn the widget while the job ran.
+    if stand_in := open_widgets().get(widget._model_id):  # It has drawn the widget while the job ran.
         widget.comm, stand_in.comm = stand_in.comm, None
         return
     widget.open()

@@ -41,7 +41,8 @@ def _write_filters(module: Any, filters: list[tuple[Any, ...]]) -> None:
 
 def _read_arguments(module: Any) -> list[str] | None:
     """Read `sys.argv`, or return None if it is a kernel's own, which is about its connection."""
-    return None if any("ipykernel" in word for word in sys.argv[:1]) and "-f" in sys.argv else list(sys.argv)
+    is_kernels = any("ipykernel" in word or "colab_kernel_launcher" in word for word in sys.argv[:1])
+    return None if is_kernels and "-f" in sys.argv else list(sys.argv)
 
 
 def _write_arguments(module: Any, arguments: list[str] | None) -> None:

@@ -11,6 +11,7 @@ from ..imports import loaded, when_imported
 from ..rank import displays, link, live
 from ..variables.reducing import Outbound, Reduction
 from . import Library
+from .ipywidgets import open_widgets
 
 _OF_ONE_PROCESS = {"fp", "sp", "disp", "container", "displayed", "gui", "pos", "ncols", "nrows", "dynamic_ncols"}
 _NEVER_S = 1e9
@@ -82,7 +83,7 @@ def rebuild_bar(cls: Any, identity: str | None) -> Any:
     """Make a bar that draws on the widget with that id, and shows nothing new."""
     bar = cls.__new__(cls)
     next(base for base in cls.__mro__ if base.__module__.startswith("tqdm.")).__init__(bar, delay=_NEVER_S)
-    widgets = getattr(sys.modules.get("ipywidgets.widgets.widget"), "_instances", {})
+    widgets = open_widgets() if "ipywidgets" in sys.modules else {}
     if isinstance(bar, JobBar):
         vars(bar).update(bar_id=identity or vars(bar)["bar_id"], displayed=bool(identity))
     elif hasattr(bar, "container") and identity in widgets:

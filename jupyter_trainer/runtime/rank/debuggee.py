@@ -13,6 +13,7 @@ import zipfile
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
+from traceback import walk_tb
 from types import FrameType
 from typing import Any
 
@@ -65,19 +66,25 @@ class Debuggee:
 
     def stop_at(self, frame: FrameType) -> None:
         """Stop now. `debugpy.breakpoint` waits for the frame's next line, which it may not have."""
+        with self._untraced() as (thread, _):
+            self._engine.set_suspend(thread, self._pydevd.CMD_SET_BREAK)
+            self._engine.do_wait_suspend(thread, frame, "line", None)
+
+    @contextmanager
+    def _untraced(self) -> Iterator[tuple[threading.Thread, Any]]:
+        """Keep what the client evaluates in a stop from being traced. Gives the thread, and pydevd's facts on it."""
         thread, monitoring = threading.current_thread(), self._pydevd.PYDEVD_USE_SYS_MONITORING
         self.trace_this_thread()
         about = self._engine.set_additional_thread_info(thread)
-        # What the client evaluates meanwhile must not be traced.
-        was_monitored = monitoring and self._pydevd.pydevd_sys_monitoring.suspend_current_thread_tracing()
+        if monitoring:
+            self._pydevd.pydevd_sys_monitoring.stop_monitoring(all_threads=False)
         about.is_tracing += 1
         try:
-            self._engine.set_suspend(thread, self._pydevd.CMD_SET_BREAK)
-            self._engine.do_wait_suspend(thread, frame, "line", None)
+            yield thread, about
         finally:
             about.is_tracing -= 1
-            if was_monitored:
-                self._pydevd.pydevd_sys_monitoring.resume_current_thread_tracing()
+            if monitoring:
+                self._pydevd.pydevd_sys_monitoring.start_monitoring(all_threads=False)
 
     def show(self, error: BaseException, idle_s: float, *, only_if_asked: bool = False) -> None:
         """Stop where it was raised, until the client goes on, detaches, or has asked nothing for `idle_s`.
@@ -93,9 +100,19 @@ class Debuggee:
 
         unseen_thread(resume_when_idle).start()
         try:
-            self._debugpy.trigger_exception_handler(error, as_uncaught=only_if_asked)
+            getattr(self._debugpy, "trigger_exception_handler", self._stop_for)(error, as_uncaught=only_if_asked)
         finally:
             is_over.set()
+
+    def _stop_for(self, error: BaseException, *, as_uncaught: bool) -> None:
+        """Stand in for `trigger_exception_handler`, which debugpy 1.8.15 lacks."""
+        engine, facts = self._engine, (type(error), error, error.__traceback__)
+        frames = [each for each, _ in walk_tb(error.__traceback__) if engine.get_file_type(each) != engine.PYDEV_FILE]
+        with self._untraced() as (thread, about):
+            if as_uncaught:
+                self._pydevd.stop_on_unhandled_exception(engine, thread, about, facts)
+            elif frames:
+                engine.do_stop_on_unhandled_exception(thread, frames[-1], None, facts)
 
     def finish(self, namespace: dict[str, Any]) -> None:
         """Saving the results runs the user's code too, and is no place to stop."""

@@ -47,6 +47,7 @@ def install() -> None:
 
     vars(builtins)["display"] = display
     when_imported("IPython.core.display_functions", replace_in_ipython)
+    when_imported("IPython.core.display", replace_in_ipython)  # IPython 7 has them here.
     when_imported("matplotlib.pyplot", replace_show)
 
 
@@ -69,7 +70,7 @@ def display(*objects: Any, raw: bool = False, metadata: Any = None, display_id: 
 
 
 # Pickled as the notebook's own, should the cell import it and so send it back.
-display.__module__ = "IPython.core.display_functions"
+display.__module__ = "IPython.display"
 
 
 def publish(data: Any, metadata: Any = None, *, transient: Any = None, update: bool = False, **options: Any) -> None:

@@ -14,6 +14,9 @@ class KeptValue:
     is_quickly_measured: bool = True
     has_stayed: bool = True
     """False for a variable that the notebook has had all along."""
+    shared_bytes: int = 0
+    """How many of its bytes are also those of the kept value `shared_with`, as an optimizer's are of its model."""
+    shared_with: str = ""
 
 
 def too_large(size: int, room: int) -> str:

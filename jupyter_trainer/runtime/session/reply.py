@@ -2,7 +2,9 @@
 
 import io
 import time
+from collections import Counter
 from contextlib import ExitStack
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -39,6 +41,8 @@ class SessionReply(Reply):
         self._refilled: list[str] = []
         self._has_failed_gpu = False
         self._fetched_bytes = 0
+        self._blocks: dict[str, set[tuple[Any, int, int]]] = {}
+        """The memory of each value that has been measured in this cell."""
 
     def pack(self, store: Store, value: Any, words: set[str], **extras: Any) -> Package:
         shared, variables = self._shared, self._variables(words)
@@ -98,7 +102,7 @@ class SessionReply(Reply):
     def _measure(self, packer: Packer, name: str, value: Any) -> KeptValue:
         facts, began = KeptValue(type(value).__name__, 0, self._plan.name), time.monotonic()
         try:
-            facts.bytes = packer.measure(value)
+            facts.bytes, self._blocks[name] = packer.measure(value), packer.measured
         except UnsendableError as error:
             facts.bytes = _bytes_in(value, self._namespace)
             if not lasting.has_shards(value, self._namespace):
@@ -180,9 +184,23 @@ class SessionReply(Reply):
                 if name in self._staying and name not in words:  # It is only new to this notebook.
                     self._staying[name].job = old.job
             elif name in words and kept[name].is_quickly_measured:
-                job, kept[name] = kept[name].job, self._measure(self._new_packer(shared.ledger), name, variables[name])
-                kept[name].job = job
+                old, new = kept[name], self._measure(self._new_packer(shared.ledger), name, variables[name])
+                kept[name] = replace(new, job=old.job, shared_bytes=old.shared_bytes, shared_with=old.shared_with)
         kept.update(self._staying)
+        self._note_sharing()
+
+    def _note_sharing(self) -> None:
+        """Note with which earlier kept value each shares the most memory."""
+        owners: dict[tuple[Any, int, int], str] = {}
+        for name, facts in self._kept.items():
+            if facts.shared_with not in self._kept or facts.shared_with in self._staying:
+                facts.shared_with, facts.shared_bytes = "", 0
+            sizes = Counter[str]()
+            for block in self._blocks.get(name, ()):
+                if block[2] and (owner := owners.setdefault(block, name)) != name:
+                    sizes[owner] += block[2]
+            if sizes or (name in self._blocks and facts.shared_with in self._blocks):
+                facts.shared_with, facts.shared_bytes = sizes.most_common(1)[0] if sizes else ("", 0)
 
 
 def _bytes_in(value: Any, namespace: dict[str, Any]) -> int:

@@ -32,7 +32,8 @@ def reduce_code(code: CodeType, out: Outbound) -> Reduction:
     """Reduce code with its file's name, which cloudpickle drops and `inspect.getsource` needs."""
     filename = code.co_filename
     entry: Any = linecache.cache.get(filename, ())
-    is_cell = len(entry) == 4 and entry[1] is None
+    # IPython 7 gives its cells a time, and keeps a table of them.
+    is_cell = (len(entry) == 4 and entry[1] is None) or filename in getattr(linecache, "_ipython_cache", ())
     if filename not in out.sources and (is_cell or out.is_portable) and (lines := linecache.getlines(filename)):
         out.sources[filename] = "".join(lines)
     flags, ordinal = code.co_flags & __future__.annotations.compiler_flag, 0

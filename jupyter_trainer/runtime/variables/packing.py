@@ -103,6 +103,8 @@ class Packer(Outbound):
         self.ledger = ledger.copy() if ledger else Ledger()
         self.modules: set[str] = set()
         self.files_by_part: dict[str, dict[str, bool]] = {}
+        self.measured: set[tuple[Any, int, int]] = set()
+        """The space, address and size of each block of the value that was measured last."""
         self._first_part = self.ledger.next_part
         self._atlas = Atlas(self.ledger.blocks)
         self._spans: list[Span] = []
@@ -143,7 +145,8 @@ class Packer(Outbound):
         bundler.take_back()
         spans = self._new_spans(claims)
         del self._spans[claims:]
-        return part.size + sum(map(size_of, overlapping(spans)))
+        self.measured = {(group[0].space, group[0].address, size_of(group)) for group in overlapping(spans)}
+        return part.size + sum(size for *_, size in self.measured)
 
     def _pickler(self, file: io.BytesIO) -> Pickler:
         return Pickler(file, self, self.ledger)

@@ -20,7 +20,7 @@ from .references import living
 LONGEST = 1024
 _MOST_BYTES_OF_VOLUMES = 100_000_000
 """The most bytes of mounted files to bring back with values. Larger files are mounted so as not to be copied."""
-_NOT_THE_PROJECTS = ("/.", "/site-packages/", "/ipykernel_")
+_NOT_THE_PROJECTS = ("/.", "/site-packages/", "/dist-packages/", "/ipykernel_")
 
 
 @dataclass

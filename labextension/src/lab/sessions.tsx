@@ -16,13 +16,13 @@ export class SessionActions {
     private readonly roster: Roster,
   ) {}
 
-  /** Into the kernel of the notebook or console that is in front. */
-  async fetch(session: string, names: string[]): Promise<void> {
+  /** Into the kernel of the notebook or console that is in front. Gives what the fetch has warned of. */
+  async fetch(session: string, names: string[]): Promise<string> {
     const words = ['fetch', `--session=${session}`, ...names.filter((name) => /^\p{ID_Continue}+$/u.test(name))];
     // After a restart the kernel may not have loaded the extension yet.
     const code = `get_ipython().extension_manager.load_extension("jupyter_trainer")
-get_ipython().run_line_magic("train", ${JSON.stringify(words.join(' '))})`;
-    await this.kernels.run(code, 'Fetch').finally(() => this.roster.refresh());
+__import__("importlib").import_module("jupyter_trainer.frontend.cards").run_for_button(${JSON.stringify(words.join(' '))})`;
+    return this.kernels.run(code, 'Fetch').finally(() => this.roster.refresh());
   }
 
   async end({ name, status, kept }: Session): Promise<void> {
@@ -82,7 +82,10 @@ function OneSession({ session, actions }: { session: Session; actions: SessionAc
       {kept.map((each) => (
         <div key={each.name} class="jt-row jt-dim" title={each.obstacle || `${each.type}, made by job ${each.job}`}>
           <span class="jt-fill">{each.name}</span>
-          <span>{each.bytes ? bytes(each.bytes) : each.type}</span>
+          <span>
+            {each.bytes ? bytes(each.bytes) : each.type}
+            {each.shared_with && `, ${bytes(each.shared_bytes)} of it in ${each.shared_with}`}
+          </span>
         </div>
       ))}
       {trouble && <Hint isTrouble>{trouble}</Hint>}

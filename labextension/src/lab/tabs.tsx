@@ -99,6 +99,8 @@ export class Tabs {
       Object.assign(tab.title, { label, caption: label, icon: trainerIcon });
       this.open.set(key, tab);
       this.shell.add(tab, 'main');
+      // Notebook 7 takes nothing into its main area but the notebook.
+      if (!tab.parent) this.shell.add(tab, 'right');
     }
     this.shell.activateById(tab.id);
     return tab;

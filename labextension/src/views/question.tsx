@@ -36,7 +36,9 @@ export function Prompt({ question, answer }: { question: Question; answer: Answe
       <button type="button" class="jt-button" onClick={send}>
         Answer
       </button>
-      {question.is_password && <Hint>Only the job gets this. A variable that holds it comes back empty.</Hint>}
+      {question.is_password && (
+        <Hint>This is stored nowhere. Only a cell that is waiting for the job gets it back.</Hint>
+      )}
       {trouble && <Hint isTrouble>{trouble}</Hint>}
     </div>
   );

@@ -22,11 +22,13 @@ import type { FileSource } from '../views/files';
 import type { LogSource } from '../views/log';
 import { usePolling } from '../views/polling';
 import { ask, useFacts } from './kernel';
+import { type Board, BoardView, openBoard } from './tensorboard';
 
 export function CardWidget({ model }: { model: AnyModel }) {
   const facts = useFacts<CardFacts>(model);
   const [box, wasServed] = [useRef<HTMLDivElement>(null), useRef(false)];
   const [debugging, setDebugging] = useState<Debugging>();
+  const [board, setBoard] = useState<Board>();
   const { name, id } = facts.job;
   const askServer = useCallback(async () => (await globalThis.jupyterTrainer?.job({ name, id })) ?? null, [name, id]);
   const { value: served, trouble } = usePolling(askServer, (job) => job && (hasEnded(job) ? 10_000 : 1000), box);
@@ -39,9 +41,12 @@ export function CardWidget({ model }: { model: AnyModel }) {
   );
   const servedFiles = useMemo(() => lab && filesThroughServer(lab, { name, id }), [lab, name, id]);
   const kernelFiles = useMemo(() => filesThroughKernel(model), [model]);
-  const handlers = lab ? throughServer(lab, facts) : throughKernel(model, facts);
-  if (!lab && !facts.is_awaited)
-    handlers.debug = async () => setDebugging((await ask<Debugging>(model, 'debug')).value);
+  const isAskingServer = served === undefined && !trouble;
+  const handlers = lab
+    ? throughServer(lab, facts)
+    : isAskingServer
+      ? {}
+      : throughKernel(model, facts, setBoard, setDebugging);
   const addToVsCode = async () => (await ask<{ path: string }>(model, 'vscode')).value.path;
   if (!facts.is_followed) handlers.pull ??= async () => (await ask(model, 'pull')).said.join('\n');
   return (
@@ -61,6 +66,7 @@ export function CardWidget({ model }: { model: AnyModel }) {
         />
       )}
       {debugging && !hasEnded(job) && <Attach debugging={debugging} addToVsCode={addToVsCode} />}
+      {board && <BoardView {...board} />}
     </div>
   );
 }
@@ -83,17 +89,29 @@ function throughServer(lab: Bridge, { job, is_awaited }: CardFacts): Handlers {
   };
 }
 
-function throughKernel(model: AnyModel, { job, is_awaited, tensorboard_port }: CardFacts): Handlers {
-  const open = async (port: number) => {
-    const url = `http://127.0.0.1:${port}/`;
-    window.open(url, '_blank', 'noopener');
-    return `TensorBoard of ${job.name} is at ${url} on the kernel's machine.`;
+/** While its cell waits for the job, the kernel hears no click, and a card offers only what needs none. */
+function throughKernel(
+  model: AnyModel,
+  { job, is_awaited, tensorboard_link: link }: CardFacts,
+  showBoard: (board: Board) => void,
+  showDebugging: (debugging: Debugging) => void,
+): Handlers {
+  const tensorboard = async () => {
+    const port = link?.port ?? (await ask<{ port: number }>(model, 'tensorboard')).value.port;
+    showBoard(await openBoard(port, link?.key));
   };
-  if (is_awaited) return tensorboard_port ? { tensorboard: () => open(tensorboard_port) } : {};
+  if (is_awaited) {
+    const command = `jupyter trainer debug ${job.name} --vscode`;
+    return {
+      tensorboard: link ? tensorboard : undefined,
+      debug: async () => `The kernel is busy with this cell. In a terminal with its environment, run: ${command}`,
+    };
+  }
   return {
     continue: () => ask(model, 'continue'),
     stop: () => ask(model, 'stop'),
-    tensorboard: async () => open((await ask<{ port: number }>(model, 'tensorboard')).value.port),
+    tensorboard,
+    debug: async () => showDebugging((await ask<Debugging>(model, 'debug')).value),
   };
 }
 
