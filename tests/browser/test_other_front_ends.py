@@ -70,9 +70,9 @@ def test_card_is_live_and_offers_what_works_with_no_extension(new_lab, folder):
     opened.value.close()
 
     # Colab has a proxy for the kernel's ports.
-    lab.page.evaluate("window.google = {colab: {kernel: {proxyPort: async port => `http://localhost:${port}/`}}}")
+    lab.page.evaluate("window.google = {colab: {kernel: {proxyPort: async port => `http://127.0.0.1:${port}/?via`}}}")
     card.get_by_role("button", name="TensorBoard").click()
-    expect(cell.frame_locator("iframe[src^='http://localhost:']").locator("scalar-card")).to_contain_text("loss")
+    expect(cell.frame_locator("iframe[src*='?via']").locator("scalar-card")).to_contain_text("loss")
 
     card.get_by_role("button", name="Debug").click()
     command = card.get_by_text(re.compile("run: jupyter trainer")).inner_text().partition("run: ")[2]
