@@ -100,7 +100,10 @@ export class Tabs {
       this.open.set(key, tab);
       this.shell.add(tab, 'main');
       // Notebook 7 takes nothing into its main area but the notebook.
-      if (!tab.parent) this.shell.add(tab, 'right');
+      if (!tab.parent) {
+        tab.node.style.minWidth = '50vw';
+        this.shell.add(tab, 'right');
+      }
     }
     this.shell.activateById(tab.id);
     return tab;
