@@ -99,6 +99,11 @@ export class Tabs {
       Object.assign(tab.title, { label, caption: label, icon: trainerIcon });
       this.open.set(key, tab);
       this.shell.add(tab, 'main');
+      // Notebook 7 takes nothing into its main area but the notebook.
+      if (!tab.parent) {
+        tab.node.style.minWidth = '50vw';
+        this.shell.add(tab, 'right');
+      }
     }
     this.shell.activateById(tab.id);
     return tab;
