@@ -150,6 +150,13 @@ class Backend(ABC):
         """
         return
 
+    def log_in(self) -> bool:
+        """Ask the user, who waits for a job, for what a lost login needs.
+
+        Returns whether the job may soon be reached again, although its state says otherwise.
+        """
+        return False
+
     def place(self) -> str:
         """Name the engine or cluster that `start` would now use."""
         return self.spec.backend

@@ -145,6 +145,8 @@ class Job:
     def awaited_state(self, since: float) -> State:
         """Return the state to a caller that has waited `since` that monotonic time. Raises if waiting is of no use."""
         state = self.state()
+        if waking.is_away(state) and waking.log_in(self.folder):
+            return state
         if state.is_stuck and time.monotonic() - since > _UNSTICK_S:
             mend = f" Mend that, and then {console.command(f'attach {self.name}')}; or stop the job."
             raise TrainerError(

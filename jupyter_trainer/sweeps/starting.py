@@ -11,7 +11,7 @@ from pathlib import Path
 from filelock import BaseFileLock, FileLock
 
 from .. import console, interrupts
-from ..backends import Backend, backend_for, environment
+from ..backends import Backend, asking, backend_for, environment
 from ..backends.capabilities import StartsSweeps
 from ..client.job import Job
 from ..client.submitting.starter import Starter
@@ -39,7 +39,7 @@ def start(starter: Starter, trials: list[Trial]) -> list[Job]:
     backend, name = backend_for(starter.spec, starter.notebook_folder), trials[0].member.name
     folders: list[JobFolder] = []
     deals: list[tuple[Deal, BaseFileLock]] = []
-    with interrupts.held(), _storing() as mark:
+    with interrupts.held(), asking.attended(), _storing() as mark:
         try:
             starter.prepare_place()
             if not backend.is_remote:  # Elsewhere, a deal goes when its last trial has been fetched.
@@ -127,7 +127,7 @@ def _see_through(work: Callable[[Deal], None], deal: Deal) -> None:
     done = thread.submit(copy_context().run, work, deal)
     thread.shutdown(wait=False)
     try:
-        interrupts.allowed(done.result)
+        interrupts.allowed(lambda: asking.wait(done))
     except KeyboardInterrupt:
         for worker in (deal, *deal.lanes()):
             with suppress(OSError):  # That lane has just been removed.

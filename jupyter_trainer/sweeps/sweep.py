@@ -19,6 +19,7 @@ from ..jobs.folder import JobFolder
 from ..runtime.folder.layout import load
 from ..runtime.folder.plan import Plan
 from ..runtime.status import Status
+from ..workers import waking
 from . import membership, starting
 from .choices import combinations
 
@@ -91,6 +92,7 @@ class Sweep:
     def _end_all(self, end: Callable[[Job], None]) -> None:
         unfinished = [job for job in self._existing() if not job.folder.state().status.is_final]
         for job in unfinished[-1:]:
+            waking.log_in(job.folder)
             job.state()  # This starts a dealer again that has left.
         stopping.withdraw([job.folder for job in unfinished])
         with ThreadPoolExecutor(_AT_ONCE) as threads:

@@ -155,16 +155,16 @@ def test_unknown_host_key_is_never_accepted(kernel, tmp_path):
 
 
 @on_test_bed
-def test_second_factor_needs_the_users_master_connection_which_stays_open(kernel, tmp_path):
-    assert "Add `ControlPath" in kernel.refusal("%%train --host login-mfa\n1")
+def test_users_master_connection_spares_the_question_and_stays_open(kernel, tmp_path):
     with tempfile.TemporaryDirectory() as short:
         config = config_with(tmp_path / "config-ssh", f"ControlPath {short}/%C")
         cell = f"%%train -b slurm --host login-mfa --ssh-config {config}\n6 * 7"
-        advice = kernel.refusal(cell).partition("Run `")[2].partition("`")[0]
         (answer := tmp_path / "answer").write_text("#!/bin/sh\necho 123456")
         answer.chmod(0o755)
         subprocess.run(
-            advice.split(), env=os.environ | {"SSH_ASKPASS": str(answer), "SSH_ASKPASS_REQUIRE": "force"}, check=True
+            ["ssh", "-F", config, "-fNM", "login-mfa"],
+            env=os.environ | {"SSH_ASKPASS": str(answer), "SSH_ASKPASS_REQUIRE": "force"},
+            check=True,
         )
         try:
             assert kernel.run(cell).result == "42"

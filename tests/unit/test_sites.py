@@ -12,7 +12,8 @@ import pytest
 
 from jupyter_trainer import TrainerError
 from jupyter_trainer.backends.hosts import pythons
-from jupyter_trainer.backends.hosts.link import Host, Link
+from jupyter_trainer.backends.hosts.host import Host
+from jupyter_trainer.backends.hosts.link import Link
 from jupyter_trainer.backends.slurm import diagnosis, sbatch_options
 from jupyter_trainer.jobs import home as job_home
 from jupyter_trainer.options.spec import JobSpec

@@ -10,6 +10,7 @@ import posixpath
 import re
 import shlex
 import sys
+import time
 from abc import abstractmethod
 from dataclasses import asdict, replace
 from functools import partial
@@ -33,14 +34,17 @@ from .. import bundle, orphans, remote
 from ..base import Backend, Finding
 from ..instance_layout import version_check
 from ..resuming import resuming
-from . import installing, python_download, pythons, survey
-from .link import Host, Link, link_to
-from .ssh_errors import NoPythonError
+from . import installing, login, python_download, pythons, survey
+from .host import Host
+from .link import Link, link_to, open_link
+from .ssh_errors import NoAnswerError, NoPythonError
 
 HONOURS = frozenset(
     {"gpus", "no_gpu_check", "include", "exclude", "no_send", "working_dir", "retries", "keep_warm"}
     | {"sync_mode", "sync_source", "sync_ref", "data"}
 )
+_NEWS_S, _AWAY_S = 30, 2
+"""How long a supervisor may take to use a new login, and the pause while a host that needs one does not answer."""
 SETUP_FAILED = "The job's --setup has failed"
 
 
@@ -114,6 +118,17 @@ class HostBackend(Backend):
             if lack := python_download.give_to(host):
                 raise PermanentError(f"{error}\n{lack}") from None
         return connect()
+
+    def log_in(self) -> bool:
+        is_away = False
+        for host in filter(login.needs_person, self.hosts):
+            try:
+                self.link(host)
+            except NoAnswerError as error:  # As just after a laptop has woken.
+                is_away |= not error.is_permanent
+                time.sleep(_AWAY_S)
+        links = filter(None, map(open_link, self.hosts))
+        return is_away or any(time.monotonic() - link.asked_at < _NEWS_S for link in links)
 
     def install(
         self, link: Link, folder: JobFolder, command: list[str], secrets: dict[str, str], where: str | None = None

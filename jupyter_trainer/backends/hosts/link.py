@@ -4,31 +4,30 @@ All goes through that one command's standard streams. Sites forbid forwarding, a
 print in start-up files, which breaks scp. On a login node the helper is the kernel's child, and all else is the same.
 """
 
+import math
 import os
 import shlex
-import subprocess
 import tempfile
 import threading
 import time
-from contextlib import suppress
-from dataclasses import dataclass
+from contextlib import ExitStack, suppress
 from functools import cached_property
-from typing import IO, Any
+from typing import Any
 
 from ...errors import PermanentError, TrainerError
 from ...runtime.hosts.pipes import READY, Pipes
-from ...runtime.processes import unseen_by_debugger
 from ...runtime.protocol.connection import ChannelStream, Connection, SharedChannel
 from ...runtime.protocol.wire import Channel, Message, Stream
-from .. import bundle
+from .. import asking, bundle
 from ..base import SILENCE_S
-from . import ssh_errors
+from . import login, ssh_errors
+from .host import Host
+from .login import skip_to
 
 _HEARD = b"<jupyter-trainer: listening>\n"
-_LOGIN_S, _IDLE_S = 60, 600
+_IDLE_S, _LOOK_S = 600, 0.05
 _FIRST_PAUSE_S, _LONGEST_PAUSE_S = 1, 60
 """The pauses between logins in the background. A site may lock out a user whose logins keep failing."""
-_OPTIONS = ("BatchMode=yes", "ConnectTimeout=15", "ControlMaster=no", "ClearAllForwardings=yes", "RemoteCommand=none")
 _IS_NEW_ENOUGH = "import sys; sys.exit(sys.version_info < (3, 10))"
 # Nothing is written to the host's disk, so `doctor` leaves no trace and `clean` can remove all that is there.
 _LOADER = f"""
@@ -52,39 +51,20 @@ importlib.import_module("jupyter_trainer.runtime.hosts.helper").main(runtime, sy
 """
 
 
-@dataclass(frozen=True)
-class Host:
-    name: str | None
-    """The host's name as the user's `ssh` knows it, or None for this machine."""
-    config: str | None = None
-    folder: str = "~"
-    """The folder there in which ours is."""
-
-    @property
-    def title(self) -> str:
-        return self.name or "this machine"
-
-    def ssh(self, *options: str) -> list[str]:
-        return ["ssh", *(["-F", self.config] if self.config else []), *options, "--", self.name or ""]
-
-    def start_shell(self, complaints: IO[bytes]) -> subprocess.Popen[bytes]:
-        """The user's login shell may be any, so it gets one word, and `sh` reads the rest from its input."""
-        through = self.ssh("-T", *(f"-o{option}" for option in _OPTIONS)) if self.name else []
-        return _start([*through, "sh"], complaints)
-
-
 class Link:
     """A connection to our helper on one host. The helper is run by the first of the commands `pythons` that works."""
 
-    def __init__(self, host: Host, pythons: list[str]) -> None:
+    def __init__(self, host: Host, pythons: list[str], *, is_awaited: bool = True) -> None:
         self.host = host
-        with tempfile.TemporaryFile() as complaints:
-            self._process = host.start_shell(complaints)
-            watchdog = threading.Timer(_LOGIN_S, self._process.kill)
+        with tempfile.TemporaryFile("a+b", buffering=0) as complaints:
+            shell = login.open_shell(host, self._script(pythons), complaints, is_awaited=is_awaited)
+            self._process = shell.process
+            self.asked_at = time.monotonic() if shell.has_asked else -math.inf
+            watchdog = threading.Timer(login.LOGIN_S, self._process.kill)
             watchdog.start()
             printed: list[bytes] = []
             try:
-                self._load_helper(pythons, printed)
+                self._load_helper(printed)
             except BaseException as error:
                 self._process.kill()
                 self._close_pipes()
@@ -99,19 +79,19 @@ class Link:
         assert self._process.stdout
         self._pipes = Pipes(self._process.stdout, self._process.stdin)
         self.connection = Connection(self._pipes)
-        self.connection.idle_s = _IDLE_S
+        self.connection.idle_s = math.inf if shell.has_asked else _IDLE_S  # Another would ask again.
         threading.Thread(target=self._close_when_over, name=f"host {host.title}", daemon=True).start()
 
-    def _load_helper(self, pythons: list[str], printed: list[bytes]) -> None:
-        source, sink = self._process.stdout, self._process.stdin
-        assert source
-        assert sink
+    def _script(self, pythons: list[str]) -> str:
         check = shlex.join(["-I", "-S", "-c", _IS_NEW_ENOUGH])
         load = shlex.join(["-I", "-S", "-c", _LOADER, self.host.folder])
         tries = [f"{python} {check} </dev/null >/dev/null 2>&1 && exec {python} {load}" for python in pythons[:-1]]
-        with suppress(OSError):  # It has ended already, and what it has printed may say why.
-            sink.write(f"{{ {'; '.join([*tries, f'exec {pythons[-1]} {load}'])}; }}\n".encode())
-            sink.flush()
+        return f"{{ {'; '.join([*tries, f'exec {pythons[-1]} {load}'])}; }}\n"
+
+    def _load_helper(self, printed: list[bytes]) -> None:
+        source, sink = self._process.stdout, self._process.stdin
+        assert source
+        assert sink
         skip_to(_HEARD, source, printed)
         sink.write(b"%d\n" % len(bundle.zipped(for_a_host=True)) + bundle.zipped(for_a_host=True))
         sink.flush()
@@ -168,30 +148,6 @@ class Link:
         return dict(self.ask("describe"))
 
 
-def _start(command: list[str], complaints: IO[bytes]) -> subprocess.Popen[bytes]:
-    """Start `ssh` in a session of its own, so that it gets no interrupt of the kernel's, and has no terminal."""
-    try:
-        with unseen_by_debugger():
-            return subprocess.Popen(
-                command,
-                stdin=subprocess.PIPE,
-                stdout=subprocess.PIPE,
-                stderr=complaints,
-                env=os.environ | {"SSH_ASKPASS_REQUIRE": "never"},
-                start_new_session=True,
-            )
-    except FileNotFoundError:
-        raise PermanentError(f"This machine has no {command[0]}. Install OpenSSH's client.") from None
-
-
-def skip_to(marker: bytes, source: IO[bytes], printed: list[bytes]) -> None:
-    """Read up to the marker. The lines before it, as from the user's start-up files, are added to `printed`."""
-    while not (line := source.readline()).endswith(marker):
-        if not line:
-            raise ConnectionError
-        printed.append(line)
-
-
 class _Slot:
     def __init__(self) -> None:
         self.lock = threading.Lock()
@@ -203,17 +159,27 @@ class _Slot:
 _slots: dict[tuple[Host, int], _Slot] = {}
 
 
+def open_link(host: Host) -> Link | None:
+    slot = _slots.get((host, os.getpid()))
+    return slot.link if slot and slot.link and not slot.link.connection.is_over.is_set() else None
+
+
 def link_to(host: Host, pythons: list[str], *, is_awaited: bool = False) -> Link:
     """Return this process's link to the host, or make one. Unless `is_awaited`, a recent failure is raised again."""
     slot = _slots.setdefault((host, os.getpid()), _Slot())
-    with slot.lock:
-        if slot.link and not slot.link.connection.is_over.is_set():
-            return slot.link
-        is_awaited = is_awaited or threading.current_thread() is threading.main_thread()
+    with ExitStack() as turn:
+        while not slot.lock.acquire(timeout=_LOOK_S):
+            asking.serve()  # The thread that has the lock may be waiting for this one to ask.
+        turn.callback(slot.lock.release)
+        if link := open_link(host):
+            return link
+        is_awaited = is_awaited or asking.is_main_thread()
         if slot.failure and not is_awaited and time.monotonic() - slot.failed_at < slot.pause_s:
-            raise slot.failure.with_traceback(None)
+            is_mendable = isinstance(slot.failure, ssh_errors.LoginNeededError) and asking.is_possible()
+            if not is_mendable:
+                raise slot.failure.with_traceback(None)
         try:
-            slot.link, slot.failure, slot.pause_s = Link(host, pythons), None, 0
+            slot.link, slot.failure, slot.pause_s = Link(host, pythons, is_awaited=is_awaited), None, 0
         except TrainerError as error:
             longest_s = _LONGEST_PAUSE_S if error.is_permanent else _LONGEST_PAUSE_S / 6
             slot.failure, slot.failed_at = error, time.monotonic()

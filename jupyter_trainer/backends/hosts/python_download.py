@@ -15,7 +15,8 @@ from typing import IO
 
 from ... import console
 from ...errors import TrainerError, last_line
-from .link import Host, skip_to
+from .host import Host
+from .login import open_shell, skip_to
 from .pythons import downloaded_on
 
 _RELEASE = f"3.{sys.version_info.minor}"
@@ -47,13 +48,12 @@ def _give_to(host: Host) -> None:
     script = _SCRIPT.format(place=downloaded_on(host.folder), marker=shlex.quote(_MARKER.decode().strip()))
     has_sent = False
     shown.show_status(f"Fetching Python {_RELEASE} for {host.title}")
-    with TemporaryFile() as complaints:
+    with TemporaryFile("a+b", buffering=0) as complaints:
         try:
-            with host.start_shell(complaints) as shell, suppress(OSError):  # It has ended, and has said why.
+            shell = open_shell(host, script, complaints, is_awaited=True).process
+            with shell, suppress(OSError):  # It has ended, and has said why.
                 assert shell.stdin
                 assert shell.stdout
-                shell.stdin.write(script.encode())
-                shell.stdin.flush()
                 skip_to(_MARKER, shell.stdout, [])
                 _send(_url_for(*shell.stdout.readline().decode().lower().split()), shell.stdin)
                 has_sent = True

@@ -1,16 +1,10 @@
 """Turns the output of a failed `ssh` into an error that names the next step."""
 
-from __future__ import annotations
-
 import re
 import shlex
-import subprocess
-from typing import TYPE_CHECKING
 
 from ...errors import PermanentError, TrainerError, last_line
-
-if TYPE_CHECKING:
-    from .link import Host
+from .host import Host
 
 
 class NoAnswerError(TrainerError):
@@ -21,9 +15,59 @@ class NoPythonError(PermanentError):
     """The host has no Python that is new enough."""
 
 
+class LoginNeededError(PermanentError):
+    """The host has refused a login without questions. One with a password or a passphrase may work."""
+
+
+def _by_hand(host: Host) -> str:
+    return shlex.join(word for word in host.ssh() if word != "--")
+
+
+def nobody_to_ask(host: Host) -> LoginNeededError:
+    return LoginNeededError(
+        f"{host.name} needs a password or a second factor, and only a running cell or a terminal can ask for that. "
+        "`%train attach` in a notebook, or `jupyter trainer attach` in a terminal, logs in again. "
+        "A run that nobody attends needs a key or a shared connection (ControlMaster)."
+    )
+
+
+def no_key(host: Host) -> LoginNeededError:
+    return LoginNeededError(
+        f"{host.name} takes none of your keys. Mend `{_by_hand(host)}` in a terminal, as with ssh-add."
+    )
+
+
+def cannot_ask(host: Host, why: str) -> PermanentError:
+    return PermanentError(
+        f"{host.name} does not let you in without a question, which cannot be asked here: {why}. "
+        f"Mend that, or have `{_by_hand(host)}` work without one, with ssh-add or a shared connection (ControlMaster)."
+    )
+
+
+def unknown_key(host: Host) -> PermanentError:
+    return PermanentError(
+        f"The host key of {host.name} is not known here. Run `{_by_hand(host)}` once in a terminal, and check it there."
+    )
+
+
+def explain_after_answers(host: Host, said: str) -> TrainerError:
+    """Explain a login that has failed although the user has answered its prompts."""
+    if re.search(r"Permission denied \(|Too many authentication failures", said):
+        return PermanentError(
+            f"{host.name} has not accepted your answers. Run it again to try once more; "
+            "a site may lock your account after several failures."
+        )
+    if re.search("IDENTIFICATION HAS CHANGED|Host key verification failed|open failed", said):
+        return explain(host, said, "")  # It was a jump host that asked.
+    return PermanentError(
+        f"The login to {host.name} has ended: {last_line(said).rstrip('.') or 'it does not answer'}. "
+        "A host waits only so long for an answer, often two minutes. Run it again."
+    )
+
+
 def explain(host: Host, said: str, printed: str) -> TrainerError:
     """`said` is its standard error, and `printed` its standard output."""
-    by_hand = shlex.join(word for word in host.ssh() if word != "--")
+    by_hand = _by_hand(host)
     if "doesn't support PTY" in said + printed:
         return PermanentError(
             f"{host.name} gives only terminals and runs no commands, as RunPod's ssh.runpod.io does. Name the "
@@ -35,13 +79,9 @@ def explain(host: Host, said: str, printed: str) -> TrainerError:
             f"`{by_hand}` in a terminal says how to remove the old one."
         )
     if "Host key verification failed" in said:
-        return PermanentError(
-            f"The host key of {host.name} is not known here. Run `{by_hand}` once in a terminal, and check it there."
-        )
+        return unknown_key(host)
     if denied := re.search(r"Permission denied \((.*)\)", said):
-        if re.search("password|keyboard-interactive", denied[1]):
-            return PermanentError(f"{host.name} asks for a password or a second factor. {_how_to_share(host, by_hand)}")
-        return PermanentError(f"{host.name} takes none of your keys. Mend `{by_hand}` in a terminal, as with ssh-add.")
+        return nobody_to_ask(host) if re.search("password|keyboard-interactive", denied[1]) else no_key(host)
     if re.search(r"is Python \d|python\S*: (command )?not found|python\S*: No such file|exec: .*not found", said):
         return NoPythonError(
             f"A job needs Python 3.10 or later on {host.title}, but: {last_line(said)}. "
@@ -54,13 +94,3 @@ def explain(host: Host, said: str, printed: str) -> TrainerError:
     error = NoAnswerError(text)
     error.is_permanent = "Name or service not known" in said
     return error
-
-
-def _how_to_share(host: Host, by_hand: str) -> str:
-    settings = subprocess.run(host.ssh("-G"), capture_output=True, text=True, stdin=subprocess.DEVNULL).stdout
-    opening = (
-        f"`{by_hand.replace('ssh', 'ssh -fNM', 1)}` in a terminal, and answer there; jobs then use that connection."
-    )
-    if re.search(r"^controlpath (?!none)", settings, re.MULTILINE):
-        return f"Run {opening}"
-    return f"Add `ControlPath ~/.ssh/%C` for it to {host.config or '~/.ssh/config'}. Then run {opening}"

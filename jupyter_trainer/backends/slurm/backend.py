@@ -18,7 +18,7 @@ from .. import remote
 from ..base import Finding, Observation
 from ..capacity import Capacity
 from ..hosts.backend import HONOURS, HostBackend
-from ..hosts.link import Host
+from ..hosts.host import Host
 from ..hosts.options import HOST_OPTIONS, one_line
 from ..instance_layout import InstanceLayout
 from . import capacity, diagnosis, images, resources, sbatch_options, script

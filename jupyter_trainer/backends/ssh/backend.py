@@ -17,7 +17,7 @@ from ..base import MASK, Finding, Observation
 from ..capabilities import Place
 from ..capacity import Capacity, Device, Machine
 from ..hosts.backend import HONOURS, HostBackend
-from ..hosts.link import Host
+from ..hosts.host import Host
 from ..hosts.options import HOST_OPTIONS
 from ..instance_layout import InstanceLayout
 from . import pool, power

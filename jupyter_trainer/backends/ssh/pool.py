@@ -2,11 +2,13 @@
 
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
+from contextvars import copy_context
 from typing import Any
 
 from ... import console
 from ...errors import TrainerError
 from ...options.spec import JobSpec
+from .. import asking
 from ..capabilities import Place
 
 
@@ -27,8 +29,9 @@ def places(spec: JobSpec, ask: Callable[[str], dict[str, Any]]) -> list[Place]:
         return max(1, facts["cores"] // spec.processes_per_node - facts["workers"]), -facts["workers"]
 
     hosts = list(spec.extra["host"])
-    with ThreadPoolExecutor(len(hosts)) as threads:
-        answers = dict(zip(hosts, threads.map(room_on, hosts), strict=True))
+    with ThreadPoolExecutor(len(hosts)) as threads, asking.attended():
+        asked = {host: threads.submit(copy_context().run, room_on, host) for host in hosts}
+        answers = {host: asking.wait(answer) for host, answer in asked.items()}
     rooms = {host: answer for host, answer in answers.items() if not isinstance(answer, TrainerError)}
     errors = {host: answer for host, answer in answers.items() if isinstance(answer, TrainerError)}
     size = min(spec.size, len(hosts))

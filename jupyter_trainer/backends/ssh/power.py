@@ -13,7 +13,8 @@ from ...options import values
 from ...options.spec import JobSpec, Option
 from ...runtime.processes import unseen_by_debugger
 from .. import bundle
-from ..hosts.link import Host, Link
+from ..hosts.host import Host
+from ..hosts.link import Link
 from ..hosts.ssh_errors import NoAnswerError
 
 OPTIONS = (

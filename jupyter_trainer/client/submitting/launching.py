@@ -6,6 +6,7 @@ from concurrent.futures import Future
 from contextlib import contextmanager, suppress
 
 from ... import console, interrupts
+from ...backends import asking
 from ...errors import TrainerError
 from ...jobs import home
 from ...jobs.folder import JobFolder
@@ -24,6 +25,7 @@ def discarding_on_error(folder: JobFolder, launched: Future[None]) -> Iterator[N
     try:
         yield
     except BaseException:
+        asking.leave()
         supervision.request_end(folder, EndRequest(Status.STOPPED, "Its inputs could not all be stored"))
         if not interrupts.allowed(launched.exception):
             interrupts.allowed(Job(folder).wait)

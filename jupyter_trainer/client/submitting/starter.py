@@ -9,7 +9,7 @@ from pathlib import Path
 from filelock import BaseFileLock
 
 from ... import console, interrupts
-from ...backends import Backend, orphans
+from ...backends import Backend, asking, orphans
 from ...errors import TrainerError
 from ...jobs import home, home_size
 from ...jobs.folder import JobFolder, Record
@@ -112,7 +112,8 @@ class Starter(ABC):
 
     def _launch_or_discard(self, folder: JobFolder, lock: BaseFileLock) -> None:
         try:
-            self._launch(folder, lock)
+            with asking.attended():
+                self._launch(folder, lock)
         except (TrainerError, OSError) as error:
             # A job that has been marked as failed stays, for its log to be read or for `clean` to finish.
             if folder.exists and not folder.state().status.is_final:
@@ -129,7 +130,7 @@ class Starter(ABC):
                 interrupts.allowed(lambda: self._finish_storing(folder.pinned()))
                 folder.storing.unlink()
             home_size.enforce(self.spec.home_size)
-        launching.ending_if_interrupted(folder, launched.result)
+        launching.ending_if_interrupted(folder, lambda: asking.wait(launched))
 
     def prepare_place(self) -> None:
         """Free what idle instances hold where the job is to run, and note that place for `clean`."""
