@@ -6,11 +6,13 @@ Signals reach only the main thread. In any other, all of this does nothing.
 import signal
 import threading
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from concurrent.futures import Future
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
-from typing import TypeVar
+from typing import Any, TypeVar
 
 Result = TypeVar("Result")
+_LOOK_S = 0.05
 
 
 @dataclass
@@ -80,6 +82,20 @@ def allowed(action: Callable[[], Result]) -> Result:
         return action()
     finally:
         _handler.may_raise = False
+
+
+def is_done_soon(future: Future[Any]) -> bool:
+    """Wait only a moment, as on Windows an interrupt does not end a wait for another thread."""
+    with suppress(TimeoutError):  # It is not.
+        future.exception(_LOOK_S)
+    return future.done()
+
+
+def error_of(future: Future[Any]) -> BaseException | None:
+    """Wait until it is done, with interrupts `allowed`."""
+    while not allowed(lambda: is_done_soon(future)):
+        pass
+    return future.exception()
 
 
 @contextmanager

@@ -5,21 +5,19 @@ runs in another thread, so it hands that work to the main thread, which does it 
 """
 
 import getpass
-import os
-import sys
 import threading
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from contextvars import ContextVar
 from queue import Empty, SimpleQueue
 from typing import Any, TypeVar
 
-from .. import console
+from .. import console, interrupts
 from ..errors import PermanentError
+from ..runtime import system
 
 Result = TypeVar("Result")
-_LOOK_S = 0.05
 
 
 class _Requests:
@@ -46,7 +44,7 @@ def is_possible() -> bool:
     if console.in_kernel():
         # ipykernel (checked on 7.4) replaces `getpass` only while a cell runs, and not for a widget's callback.
         return getattr(getpass.getpass, "__self__", None) is console.shell().kernel
-    return not _is_serving() and _is_in_foreground()
+    return not _is_serving() and system.is_in_foreground()
 
 
 def _is_serving() -> bool:
@@ -56,14 +54,6 @@ def _is_serving() -> bool:
     try:
         return bool(get_running_loop())
     except RuntimeError:
-        return False
-
-
-def _is_in_foreground() -> bool:
-    """A shell suspends a background command that reads from its terminal."""
-    try:
-        return sys.platform == "win32" or os.tcgetpgrp(sys.stdin.fileno()) == os.getpgrp()
-    except OSError:  # It is not this process's own terminal.
         return False
 
 
@@ -94,7 +84,7 @@ def run(work: Callable[[], Result]) -> Result:
     requests, done = _requests.get(), Future[Result]()
     assert requests
     requests.waiting.put((work, done))
-    while not _is_done_soon(done):
+    while not interrupts.is_done_soon(done):
         if not requests.is_open:
             raise PermanentError("The login was interrupted. Run it again.")
     return done.result()
@@ -117,15 +107,9 @@ def serve() -> None:
 def wait(future: Future[Result]) -> Result:
     """Wait for another thread's result, and ask for it meanwhile. After an interrupt nothing more is asked."""
     try:
-        while not _is_done_soon(future):
+        while not interrupts.is_done_soon(future):
             serve()
     except BaseException:
         leave()
         raise
     return future.result()
-
-
-def _is_done_soon(future: Future[Any]) -> bool:
-    with suppress(TimeoutError):  # It is not.
-        future.exception(_LOOK_S)
-    return future.done()

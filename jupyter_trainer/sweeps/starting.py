@@ -133,7 +133,7 @@ def _see_through(work: Callable[[Deal], None], deal: Deal) -> None:
         for worker in (deal, *deal.lanes()):
             with suppress(OSError):  # That lane has just been removed.
                 worker.end_request.touch()
-        interrupts.allowed(done.exception)
+        interrupts.error_of(done)
         raise
 
 

@@ -5,6 +5,7 @@ import subprocess
 from importlib.util import find_spec
 from pathlib import Path
 
+import nbformat
 import pytest
 
 from jupyter_trainer.backends.remote import DEFAULT_IMAGE
@@ -113,6 +114,17 @@ def test_training_on_this_machine(kernel):
     kernel.run("del sweep")
     assert kernel.run(example("%train rerun grid")).said("answer") == "Sweep grid: 4 Complete."
     assert kernel.value("len(sweep.jobs)") == 4
+
+
+@pytest.mark.slow
+def test_whole_notebook(kernel, folder):
+    cells = [
+        nbformat.v4.new_code_cell("lr = 1", metadata={"tags": ["parameters"]}),
+        nbformat.v4.new_code_cell("2 * lr"),
+    ]
+    nbformat.write(nbformat.v4.new_notebook(cells=cells), folder / "study.ipynb")
+    kernel.run(example("%train submit study.ipynb"))
+    assert nbformat.read(folder / "night.ipynb", 4).cells[-1].outputs[0].data["text/plain"] == "0.02"
 
 
 @tiers.needs("optuna")

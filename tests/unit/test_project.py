@@ -32,17 +32,23 @@ def imports(path):
 def test_runtime_needs_only_the_standard_library_and_cloudpickle():
     paths = list((ROOT / "jupyter_trainer/runtime").rglob("*.py"))
     paths = [path for path in paths if path.parent.name != "studies"]  # That is imported only beside Optuna.
+    paths.remove(ROOT / "jupyter_trainer/runtime/system/windows.py")  # No remote job runs there.
     needed = {name[0] for path in paths for name, at_import in imports(path) if at_import}
     assert needed - set(sys.stdlib_module_names) == {"cloudpickle", "jupyter_trainer"}
 
 
-def test_files_on_bars_and_widgets_load_without_fork():
-    """A notebook loads them once it has imported tqdm or ipywidgets, and Windows has no `register_at_fork`."""
-    code = (
-        "import os, random, threading; del os.register_at_fork\n"
-        "from jupyter_trainer.runtime.libraries import ipywidgets, tqdm"
-    )
-    subprocess.run([sys.executable, "-c", code], cwd=ROOT, check=True)
+def test_windows_has_all_that_posix_has_and_nothing_else_asks_which_it_is():
+    def public_names(path):
+        body = ast.parse(path.read_text()).body
+        targets = [each.targets[0] if isinstance(each, ast.Assign) else getattr(each, "target", None) for each in body]
+        names = {node.id for each in filter(None, targets) for node in ast.walk(each) if isinstance(node, ast.Name)}
+        return {name for name in names | {getattr(each, "name", "_") for each in body} if name[0] != "_"}
+
+    system = ROOT / "jupyter_trainer/runtime/system"
+    assert public_names(system / "windows.py") == public_names(system / "posix.py")
+    others = (path for path in (ROOT / "jupyter_trainer").rglob("*.py") if path.parent != system)
+    # `ssh` runs that one file alone.
+    assert [path.name for path in others if re.search('"win32"|"nt"', path.read_text())] == ["askpass.py"]
 
 
 def test_nothing_above_the_backends_names_one():

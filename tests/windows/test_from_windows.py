@@ -1,4 +1,4 @@
-"""A notebook on Windows. `test_under_wine.py` runs these from Linux. A kernel starts slowly there, so each does much."""
+"""A notebook on Windows. `test_under_wine.py` runs these from Linux. Kernels start slowly there, so each does much."""
 
 import os
 import re
@@ -84,10 +84,20 @@ def test_paths_work_both_ways_and_unfit_names_are_changed(kernel, folder):
 
 
 @pytest.mark.thorough
+def test_log_file_has_the_lines_of_both_sides(kernel, folder):
+    kernel.run("import logging; log = logging.getLogger('mine'); log.addHandler(logging.FileHandler('a.log', 'w'))")
+    for cell in ("log.warning('1')", "%%train\nlog.warning('2')", "log.warning('3'); log.handlers.pop().close()"):
+        kernel.run(cell)
+    assert (folder / "a.log").read_text().split() == ["1", "2", "3"]
+
+
+@pytest.mark.thorough
 def test_local_job_has_its_packages_and_leaves_no_process(kernel):
     import psutil
 
-    starts = "import subprocess, sys; child = subprocess.Popen([sys.executable, '-c', 'import time; time.sleep(600)']).pid"
+    starts = (
+        "import subprocess, sys; child = subprocess.Popen([sys.executable, '-c', 'import time; time.sleep(600)']).pid"
+    )
     kernel.run(f"%%train --packages six --retries 1\n{starts}; prefix = sys.prefix")
     assert "environments" in kernel.value("prefix")
     eventually(lambda: not psutil.pid_exists(kernel.value("child")))

@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from ...errors import TrainerError, root_cause
+from ...runtime import system
 from ..base import SILENCE_S
 from . import ssh
 
@@ -129,7 +130,7 @@ def _docker() -> Iterator[Address]:
             raise TrainerError(f'The Docker context "{name}" does not exist. Choose one with `docker context use`.')
         yield Address(context.Host, f"Docker context {name}", name)
         return
-    if os.name == "nt":
+    if system.IS_WINDOWS:
         yield Address("npipe:////./pipe/docker_engine", "the usual pipe")
         return
     desktops = (".docker/run", ".docker/desktop", ".colima/default", ".orbstack/run", ".rd")
@@ -141,7 +142,7 @@ def _podman() -> Iterator[Address]:
     if url := os.environ.get("CONTAINER_HOST"):
         yield Address(url, "CONTAINER_HOST", identity=os.environ.get("CONTAINER_SSHKEY"), program="podman")
         return
-    if os.name == "nt":
+    if system.IS_WINDOWS:
         yield Address("npipe:////./pipe/podman-machine-default", "the usual pipe")
         return
     if connection := _podman_connection():

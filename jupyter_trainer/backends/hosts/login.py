@@ -24,6 +24,7 @@ import psutil
 from ... import console, interrupts
 from ...errors import PermanentError
 from ...jobs import home
+from ...runtime import system
 from ...runtime.processes import unseen_by_debugger
 from .. import asking
 from . import prompts, ssh_errors
@@ -225,7 +226,7 @@ def _start(command: list[str], complaints: IO[bytes] | int, variables: dict[str,
                 stdout=subprocess.PIPE,
                 stderr=complaints,
                 env=os.environ | {"SSH_ASKPASS_REQUIRE": "never"} | variables,
-                start_new_session=True,
+                **system.OWN_GROUP,
             )
     except FileNotFoundError:
         raise PermanentError(f"This machine has no {command[0]}. Install OpenSSH's client.") from None

@@ -20,6 +20,7 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 
 from ...jobs import home
+from ...runtime import system
 from ...runtime.protocol import network
 from . import askpass
 
@@ -52,7 +53,7 @@ class Prompt:
 def received(take: Callable[[Prompt], None]) -> Iterator[dict[str, str] | None]:
     """Yield the variables with which `ssh` has its prompts given to `take`, or None if there is no program for that."""
     with ExitStack() as stack:
-        if not (program := _installed_program() if sys.platform == "win32" else _write_program(stack)):
+        if not (program := _installed_program() if system.IS_WINDOWS else _write_program(stack)):
             yield None
             return
         token, listener = secrets.token_hex(32), network.listen(0, is_shared=False)

@@ -12,6 +12,7 @@ from pathlib import Path
 from urllib.parse import urlsplit
 
 from ...errors import TrainerError
+from ...runtime import system
 from ...runtime.folder.plan import Plan
 
 _PUBLIC = ("pypi.org", "download.pytorch.org")
@@ -68,12 +69,9 @@ def _pips_settings() -> dict[str, str]:
     """Read them as pip does, which need not be installed, and takes a third of a second to ask."""
     from platformdirs import PlatformDirs
 
-    name, places = (
-        "pip.ini" if os.name == "nt" else "pip.conf",
-        PlatformDirs("pip", False, roaming=True, multipath=True),
-    )
+    places = PlatformDirs("pip", False, roaming=True, multipath=True)
     folders = ["/etc", *places.site_config_dir.split(os.pathsep), "~/.pip", "~/.config/pip", places.user_config_dir]
-    files = [os.path.expanduser(os.path.join(folder, name)) for folder in (*folders, sys.prefix)]
+    files = [os.path.expanduser(os.path.join(folder, system.PIP_CONFIG)) for folder in (*folders, sys.prefix)]
     given, parser = os.environ.get("PIP_CONFIG_FILE", ""), RawConfigParser()
     try:
         parser.read([] if given == os.devnull else [*files, given])

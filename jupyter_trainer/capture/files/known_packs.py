@@ -13,6 +13,7 @@ from pathlib import Path
 import psutil
 
 from ...jobs import home
+from ...runtime import system
 from ...runtime.folder.layout import write_atomically
 from ...runtime.folder.members import CHUNK_BYTES
 from ...runtime.folder.packing import Packer, Source
@@ -40,7 +41,7 @@ class Settled:
         return found
 
     def __contains__(self, file: Source) -> bool:
-        changed_ns = file.date_ns if os.name == "nt" else file.changed_ns
+        changed_ns = file.changed_ns if system.HAS_CHANGE_TIMES else file.date_ns
         tick_ns = 50_000_000 if changed_ns % 10**9 else 2 * 10**9
         return self._now_ns - changed_ns > tick_ns and file.inode not in self._open_inodes
 

@@ -16,6 +16,7 @@ from filelock import FileLock
 
 from ...jobs.folder import JobFolder
 from ...jobs.sessions import session_of
+from ...runtime import system
 from ...runtime.folder import archives, databases, members, packing
 from ...runtime.folder.disk import is_inside
 from ...runtime.folder.layout import Layout, from_fields, load_if_there, write_atomically
@@ -374,7 +375,7 @@ def _stamp_of(path: Path) -> list[int]:
 
 
 def _changed_at(path: Path) -> float:
-    """Go by the change time, as a file's date can be anything. Windows has only the time of its creation there."""
+    """Go by the change time, as a file's date can be anything."""
     facts, log = path.stat(), databases.log_of(path)
     logged = min(log.stat().st_mtime, log.stat().st_ctime) if os.path.exists(log) else 0
-    return max(facts.st_ctime, facts.st_mtime if os.name == "nt" else 0, logged)
+    return max(facts.st_ctime, 0 if system.HAS_CHANGE_TIMES else facts.st_mtime, logged)

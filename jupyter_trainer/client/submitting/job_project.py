@@ -16,6 +16,7 @@ from ...capture.files.listing import ProjectFiles
 from ...capture.files.search import FileSearch
 from ...capture.inputs.payload import Payload
 from ...options.spec import JobSpec
+from ...runtime import system
 from ...runtime.folder import archives
 from ...runtime.folder.listings import Listing
 from ...runtime.folder.plan import Plan, Project
@@ -103,7 +104,7 @@ class JobProject:
             patience_s=PATIENCE_S,
             file_count=len(sent.files),
             leave=list(self.spec.leave),
-            encoding=locale.getpreferredencoding(False) if os.name == "nt" else "",
+            encoding=locale.getpreferredencoding(False) if system.IS_WINDOWS else "",
         )
 
     def _would_be_moved(self, text: str) -> bool:

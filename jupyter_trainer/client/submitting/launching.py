@@ -27,7 +27,7 @@ def discarding_on_error(folder: JobFolder, launched: Future[None]) -> Iterator[N
     except BaseException:
         asking.leave()
         supervision.request_end(folder, EndRequest(Status.STOPPED, "Its inputs could not all be stored"))
-        if not interrupts.allowed(launched.exception):
+        if not interrupts.error_of(launched):
             interrupts.allowed(Job(folder).wait)
         notes = (record["text"] for record in JournalReader(folder.journal).read() if record["kind"] == "note")
         if warning := next((text for text in notes if text.startswith(NOT_REMOVED)), None):

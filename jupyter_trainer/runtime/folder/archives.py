@@ -11,6 +11,7 @@ from functools import cache
 from pathlib import Path, PurePath
 from stat import S_ISDIR
 
+from .. import system
 from .layout import Layout
 
 APART = ".value-files"
@@ -31,7 +32,7 @@ def is_excluded(relative: str, patterns: Iterable[str]) -> bool:
 @cache
 def _any_of(*patterns: str) -> re.Pattern[str]:
     each = (translate(pattern.replace(os.sep, "/").removeprefix("./").rstrip("/")) for pattern in patterns)
-    return re.compile("|".join(each) or "(?!)", re.IGNORECASE if os.name == "nt" else 0)
+    return re.compile("|".join(each) or "(?!)", re.IGNORECASE if system.IS_WINDOWS else 0)
 
 
 def name_apart(path: str) -> str:

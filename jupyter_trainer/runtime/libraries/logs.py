@@ -5,6 +5,7 @@ import os
 import sys
 from typing import Any, NamedTuple
 
+from .. import system
 from ..rank import link
 from . import Setting, relay
 
@@ -39,21 +40,13 @@ def _describe(handler: Any) -> _Handler | None:
     if not file and not (console and type(handler) is logging.StreamHandler):
         return None
     if file and getattr(handler, "stream", None) and not link.in_job():
-        _keep_appending(handler.stream)
+        system.keep_appending(handler.stream)
     if file and link.is_remote and type(handler) is not _NotebooksFile:
         file = os.path.relpath(file)  # It comes back with the job's other files.
     style = {logging.StrFormatStyle: "{", logging.StringTemplateStyle: "$"}
     formatter = handler.formatter or logging.Formatter()
     layout = (formatter._fmt, formatter.datefmt, style.get(type(formatter._style), "%"))
     return _Handler(console, file, handler.level, layout)
-
-
-def _keep_appending(stream: Any) -> None:
-    """A file that was opened with "w" would be written at its old end, over the job's lines."""
-    if sys.platform != "win32":
-        import fcntl
-
-        fcntl.fcntl(stream, fcntl.F_SETFL, fcntl.fcntl(stream, fcntl.F_GETFL) | os.O_APPEND)
 
 
 def _read(module: Any) -> dict[str, Any]:

@@ -8,6 +8,7 @@ from pathlib import Path
 from textwrap import shorten
 from typing import Any
 
+from .. import system
 from ..imports import when_imported
 from ..processes import descendants
 from . import callers, link
@@ -43,7 +44,7 @@ def report(words: set[str]) -> None:
 
 def _still_running() -> list[int]:
     if sys.platform != "linux":
-        return list(filter(_is_running_child, _started))
+        return list(filter(system.is_running_child, _started))
     # A shell's background commands have lost their parent. The worker adopts them, and they stay in our group.
     worker, me = os.getppid(), os.getpid()
     return [
@@ -52,12 +53,6 @@ def _still_running() -> list[int]:
         if state != b"Z" and process != me
         if (process in _started and int(parent) == me) or (int(parent) == worker and int(group) == me)
     ]
-
-
-def _is_running_child(process: int) -> bool:
-    with suppress(ChildProcessError):  # The cell has waited for it.
-        return os.waitpid(process, os.WNOHANG) == (0, 0)
-    return False
 
 
 def _name_of(process: int) -> str:

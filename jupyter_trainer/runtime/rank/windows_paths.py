@@ -4,6 +4,7 @@ A text keeps its spelling, as it may be a key or be printed. It is read as on Wi
 functions for files that `project_files.py` wraps, by `os.path`, and by `pathlib`.
 """
 
+import io
 import ntpath
 import os
 import pathlib
@@ -30,6 +31,7 @@ def watch(root: str, encoding: str) -> None:
         wrap(posixpath, {name: partial(_take_apart, getattr(ntpath, name)) for name in _TAKING_APART})
         wrap(posixpath, dict.fromkeys(("abspath", "realpath", "isabs", "normpath"), partial(_run_here, Call.run, 1)))
         wrap(posixpath, {"relpath": partial(_run_here, Call.run, 2)})
+        wrap(io, {"text_encoding": _mark_default})
         # Up to Python 3.11, pathlib has separators of its own.
         vars(getattr(pathlib.PurePosixPath, "_flavour", posixpath))["altsep"] = "\\"
     notebook = (root.replace("\\", "/").rstrip("/") + "/", encoding)
@@ -46,8 +48,18 @@ def with_encoding(call: Call) -> Call:
     """Have `open` read and write the project's texts as the plain cell would."""
     if not (notebook and isinstance(call.path, str | os.PathLike) and _is_in_root(os.fsdecode(call.path))):
         return call
-    is_text = "b" not in str(call.argument(1, "mode")) and call.argument(3, "encoding") in (None, "locale")
-    return call.with_argument(3, "encoding", notebook[1]) if is_text else call
+    encoding = call.argument(3, "encoding")
+    is_default = encoding in (None, "locale") or isinstance(encoding, _DefaultEncoding)
+    is_text = "b" not in str(call.argument(1, "mode"))
+    return call.with_argument(3, "encoding", notebook[1]) if is_text and is_default else call
+
+
+class _DefaultEncoding(str):
+    """The encoding that `Path.read_text()` and the like pass to `open` when they are given none."""
+
+
+def _mark_default(call: Call) -> Any:
+    return _DefaultEncoding(call.run()) if call.argument(0) is None else call.run()
 
 
 def _take_apart(as_on_windows: Callable[[Any], Any], call: Call) -> Any:

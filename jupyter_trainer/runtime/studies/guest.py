@@ -175,7 +175,7 @@ class _Storage:
         return partial(self._ask, name)
 
 
-class _Trial(optuna.Trial):
+class _Trial(optuna.Trial):  # type: ignore[misc]
     """Stands for a trial that rank 0 has."""
 
     def __init__(self, study: Any, trial_id: int, ask: Callable[..., Any]) -> None:

@@ -54,13 +54,13 @@ class Studies:
                 original(*arguments, **options)
 
         if self._numbers and not self._makes_group:
-            optuna.Study.optimize = optimize  # type: ignore[method-assign]
+            optuna.Study.optimize = optimize
             if link.rank == 0:
                 self._reception.start()
         try:
             yield
         finally:
-            optuna.Study.optimize = original  # type: ignore[method-assign]
+            optuna.Study.optimize = original
             for study, storage in reversed(self._storages):
                 study._storage = storage
             with self._changed:

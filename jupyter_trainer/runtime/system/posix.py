@@ -16,6 +16,8 @@ from typing import IO, Any, NoReturn, TypeVar
 
 Result = TypeVar("Result")
 
+IS_WINDOWS = False
+"""For its forms of paths and addresses. Whatever else differs has a name of its own here."""
 SIGKILL = signal.SIGKILL
 NUDGE = signal.SIGURG
 """Nobody else sends this signal. Its handler is how another thread has code run in the main one."""
@@ -26,6 +28,9 @@ PYTHON, PACKAGES = "bin/python", "lib/*/site-packages"
 """Where a virtual environment has them."""
 IGNORES_CASE = sys.platform == "darwin"
 """Whether its usual disks take names that differ only in case for the same."""
+HAS_CHANGE_TIMES = True
+"""Whether `st_ctime` tells when a file was last changed, and not when it was made."""
+PIP_CONFIG = "pip.conf"
 SHORT_TEMPORARY = "/tmp" if os.access("/tmp", os.W_OK) else None
 """The temporary folder for sockets, whose paths may have only about 100 bytes."""
 
@@ -66,6 +71,11 @@ def is_locked(path: Path, *, wait: bool = False) -> bool:
 def fitting_name(name: str) -> str:
     """Give the relative path under which this system can have a file that a job has written."""
     return name
+
+
+def keep_appending(file: IO[str]) -> None:
+    """A file that was opened with "w" would be written at its old end, over another process's lines."""
+    fcntl.fcntl(file, fcntl.F_SETFL, fcntl.fcntl(file, fcntl.F_GETFL) | os.O_APPEND)
 
 
 def link_folder(link: Path, target: Path) -> None:
@@ -126,6 +136,14 @@ def run_anew(command: list[str], descriptors: Collection[int]) -> NoReturn:
     os.execv(command[0], command)
 
 
+def is_in_foreground() -> bool:
+    """A shell suspends a background command that reads from its terminal."""
+    try:
+        return os.tcgetpgrp(sys.stdin.fileno()) == os.getpgrp()
+    except OSError:  # It is not this process's own terminal.
+        return False
+
+
 def after_fork(action: Callable[[], object]) -> None:
     os.register_at_fork(after_in_child=action)
 
@@ -141,6 +159,12 @@ def signal_group(leader: int, number: int) -> None:
     """Signal a rank, and the processes that it has started."""
     with suppress(ProcessLookupError, PermissionError):  # The group has ended.
         os.killpg(leader, number)
+
+
+def is_running_child(process: int) -> bool:
+    with suppress(ChildProcessError):  # It has been waited for.
+        return os.waitpid(process, os.WNOHANG) == (0, 0)
+    return False
 
 
 def kill_own_group() -> None:

@@ -32,11 +32,14 @@ assert sys.platform == "win32"  # So a type checker on another system passes ove
 
 Result = TypeVar("Result")
 
+IS_WINDOWS = True
 SIGKILL, NUDGE = 9, signal.SIGBREAK
 OWN_GROUP: dict[str, Any] = {"creationflags": subprocess.CREATE_NEW_PROCESS_GROUP | subprocess.CREATE_NO_WINDOW}
 LOOPBACK_INTERFACE = ""
 PYTHON, PACKAGES = "Scripts/python.exe", "Lib/site-packages"
 IGNORES_CASE = True
+HAS_CHANGE_TIMES = False
+PIP_CONFIG = "pip.ini"
 SHORT_TEMPORARY = None
 
 _PATIENCE_S, _LOOK_S = 20, 0.01
@@ -112,6 +115,14 @@ def fitting_name(name: str) -> str:
     return "/".join(map(fitting, name.replace("\\", "/").split("/")))
 
 
+def keep_appending(file: IO[str]) -> None:
+    """A handle's mode is fixed, so one that appends takes its place."""
+    file.flush()
+    appending = os.open(file.name, os.O_WRONLY | os.O_APPEND | os.O_BINARY)
+    os.dup2(appending, file.fileno(), inheritable=False)
+    os.close(appending)
+
+
 def link_folder(link: Path, target: Path) -> None:
     """A symbolic link would need an administrator."""
     _winapi.CreateJunction(str(target), str(link))
@@ -162,6 +173,10 @@ def run_anew(command: list[str], descriptors: Collection[int]) -> NoReturn:
     os._exit(0)
 
 
+def is_in_foreground() -> bool:
+    return True
+
+
 def after_fork(action: Callable[[], object]) -> None:
     """Windows cannot fork."""
 
@@ -192,6 +207,12 @@ def signal_group(leader: int, number: int) -> None:
     _interrupts.pop(leader, None)
     with suppress(OSError):  # It has ended.
         os.kill(leader, SIGKILL)
+
+
+def is_running_child(process: int) -> bool:
+    import psutil
+
+    return any(child.pid == process for child in psutil.Process().children())
 
 
 def kill_own_group() -> None:

@@ -11,6 +11,7 @@ from dataclasses import dataclass, field
 from pathlib import Path, PurePath, PureWindowsPath
 from typing import Any
 
+from .. import system
 from ..folder import archives
 from ..folder.layout import Layout
 from ..folder.plan import Plan, Project, Remote
@@ -20,7 +21,6 @@ from .references import living
 LONGEST = 1024
 _MOST_BYTES_OF_VOLUMES = 100_000_000
 """The most bytes of mounted files to bring back with values. Larger files are mounted so as not to be copied."""
-_IS_WINDOWS = os.name == "nt"
 _NOT_THE_PROJECTS = ("/.", "/site-packages/", "/dist-packages/", "/ipykernel_")
 
 
@@ -80,7 +80,7 @@ def reduce_path(path: PurePath, out: Outbound) -> Reduction | None:
 
 def may_be_one(text: str) -> bool:
     """Tell whether a text may be an absolute path."""
-    return text[:1] == "/" or (_IS_WINDOWS and archives.is_of_windows(text))
+    return text[:1] == "/" or (system.IS_WINDOWS and archives.is_of_windows(text))
 
 
 def here(text: str) -> str:

@@ -17,7 +17,7 @@ from typing import IO, TYPE_CHECKING, Any
 
 import cloudpickle
 
-from .. import libraries
+from .. import libraries, system
 from ..imports import loaded
 from ..libraries import Library
 from . import bytecode, caches, classes, exceptions, functions, left_out, passwords, paths, singletons
@@ -259,7 +259,7 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
 
     def _special_texts(self, texts: list[str]) -> list[str]:
         """Return the texts that `persistent_id` may have a say on: paths and passwords."""
-        if self.out.files or passwords.typed or os.name == "nt" or "\0/" in "\0".join(["", *texts]):
+        if self.out.files or passwords.typed or system.IS_WINDOWS or "\0/" in "\0".join(["", *texts]):
             return [text for text in texts if paths.may_be_one(text) or text in self.out.files or id(text) in self.own]
         return []
 
