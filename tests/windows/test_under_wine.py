@@ -22,7 +22,7 @@ ROOT = Path(__file__).parents[2]
         pytest.param("tests/windows/test_from_windows.py -m 'ssh and not thorough'", id="core-over-ssh"),
         pytest.param("tests/windows/test_from_windows.py -m thorough", id="rest", marks=pytest.mark.thorough),
         pytest.param(
-            "tests/parity/test_parity.py -k sample -m 'local or ssh'", id="parity", marks=pytest.mark.thorough
+            "tests/parity/test_parity.py -k sample -m 'local or ssh'", id="cases", marks=pytest.mark.thorough
         ),
     ],
 )

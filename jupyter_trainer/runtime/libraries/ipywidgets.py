@@ -178,7 +178,7 @@ def _reduce_widget(widget: Any, out: Outbound) -> Reduction:
 
 def rebuild_widget(cls: Any, identity: str | None) -> Any:
     """Return the widget with that id. One that this process already has keeps its state."""
-    if isinstance(existing := open_widgets().get(identity), cls):
+    if isinstance(existing := open_widgets().get(identity or ""), cls):
         vars(existing)[_IS_SPARED] = True
         return existing
     widget = cls.__new__(cls)
