@@ -33,7 +33,7 @@ SMALL_CORES, SMALL_BYTES = 0.25, 512 << 20
 """The most that an instance without ranks asks for, such as a sweep's dealer."""
 NO_PYTHON = re.compile(r"python3.*(not found|no such file)", re.IGNORECASE)
 """How engines say that an image has no `python3`."""
-CARRIED_BYTES = 450_000
+CARRIED_BYTES = 400_000
 """With the runtime, a payload of this size fits the 1 MiB of a Secret."""
 _SYSTEM = {"bin", "boot", "dev", "etc", "lib", "lib64", "opt", "proc", "run", "sbin", "sys", "usr", "jupyter-trainer"}
 _SHARED = {"/tmp", "/var", "/var/tmp", "/home", "/root", "/mnt", "/media", "/srv", "/Users", "/Volumes"}

@@ -19,7 +19,7 @@ from ...jobs import home
 from ...jobs.diagnostics import catching_faults
 from ...jobs.folder import JobFolder
 from ...runtime.folder import disk
-from ...runtime.folder.layout import Entry, load, write_atomically
+from ...runtime.folder.layout import Entry, write_atomically
 from ...runtime.folder.state import State
 from ...runtime.protocol.messages import Typed
 from ...runtime.protocol.wire import Message
@@ -58,7 +58,8 @@ class Deal(JobFolder):
 
     @cached_property
     def terms(self) -> Terms:
-        return load(self.terms_file, Terms)
+        terms: Terms = self._load(self.terms_file.name, Terms)
+        return terms
 
     def lanes(self) -> list[JobFolder]:
         return [JobFolder(path.parent) for path in self.path.glob("lanes/*/job.json")]
@@ -163,7 +164,13 @@ def deal_of(trial: JobFolder) -> Deal | None:
 
 
 def all_deals() -> list[Deal]:
-    return [Deal(path.parent) for path in (home.home() / "dealers").glob("*/job.json")]
+    """List them with their terms, which stay known if another thread removes a deal."""
+    deals = []
+    for path in (home.home() / "dealers").glob("*/job.json"):
+        with suppress(JobNotFoundError):  # It is being removed.
+            _ = (deal := Deal(path.parent)).terms
+            deals.append(deal)
+    return deals
 
 
 def withdraw(trials: Iterable[JobFolder], status: Status, reason: str) -> None:
