@@ -9,6 +9,7 @@ from contextlib import contextmanager, suppress
 from .. import console
 from ..client.job import Job
 from ..errors import TrainerError
+from ..runtime import system
 from ..runtime.folder.state import State
 from ..runtime.protocol.wire import Message
 from ..runtime.variables import passwords
@@ -86,7 +87,7 @@ def answer(job: Job, ticket: str, text: str) -> None:
 @contextmanager
 def _withdrawn_unless(is_wanted: Callable[[], bool]) -> Iterator[None]:
     """Raise `_WithdrawnError` in the block once it is not wanted. Only a signal ends a wait for input."""
-    if threading.current_thread() is not threading.main_thread() or not hasattr(signal, "SIGURG"):
+    if threading.current_thread() is not threading.main_thread():
         yield
         return
     is_over = threading.Event()
@@ -99,12 +100,12 @@ def _withdrawn_unless(is_wanted: Callable[[], bool]) -> Iterator[None]:
     def watch() -> None:
         while not is_over.wait(_LOOK_S):
             if not is_wanted():
-                signal.pthread_kill(threading.main_thread().ident or 0, signal.SIGURG)
+                system.nudge()
 
-    previous = signal.signal(signal.SIGURG, withdraw)
+    previous = signal.signal(system.NUDGE, withdraw)
     try:
         console.start_thread(watch, name="prompt")
         yield
     finally:
         is_over.set()
-        signal.signal(signal.SIGURG, previous)
+        signal.signal(system.NUDGE, previous)

@@ -72,7 +72,10 @@ def test_every_example_is_run_and_every_link_leads_somewhere():
             target = page.parent / name if name else page
             assert target.exists(), (page, name)
             headings = re.findall(r"^#+ (.*)", target.read_text().lower(), re.MULTILINE) if anchor else ()
-            assert not anchor or anchor in [each.replace(",", "").replace(" ", "-") for each in headings], (page, anchor)
+            assert not anchor or anchor in [each.replace(",", "").replace(" ", "-") for each in headings], (
+                page,
+                anchor,
+            )
 
 
 @pytest.mark.timeout(600)

@@ -5,6 +5,8 @@ import re
 
 import pytest
 
+from jupyter_trainer import TrainerClient
+from jupyter_trainer.frontend import prompts
 from tests.support.kernel import eventually
 
 pytestmark = [pytest.mark.skipif(os.name != "nt", reason="needs Windows"), pytest.mark.slow, pytest.mark.timeout(400)]
@@ -59,7 +61,7 @@ print(os.path.exists(r"data\cow"), Path(table.split("|")[0]).resolve().relative_
 os.makedirs(r"out\deep")
 open(r"out\deep\é.txt", "w").write("é")
 made, where, text = Path("out/deep"), Path("out").absolute(), os.path.abspath("out")
-(this_job.checkpoint_dir / "inner").mkdir()
+(this_job.checkpoint_dir / "inner").mkdir(exist_ok=True)
 (saved := this_job.checkpoint_dir / "inner/last.txt").write_text("weights");
 """
 AFTER = r"""
@@ -81,6 +83,17 @@ def test_paths_work_both_ways_and_unfit_names_are_changed(kernel, folder):
     assert sorted(path.read_text() for path in (folder / "odd").iterdir()) == sorted(names)
     old, new = re.search(r"odd/(\S+) is (odd/[^,]+),", cell.warnings).groups()
     assert (folder / new).read_text() == old
+
+
+@pytest.mark.thorough
+def test_shell_lines_and_a_prompt_that_is_answered_elsewhere(kernel):
+    assert kernel.run("%%train\n!echo shown\nlines = !echo kept").stdout.split() == ["shown"]
+    assert kernel.value("list(lines)") == ["kept"]
+    kernel.start("%%train --name asks\nword = input('Word? ')")
+    kernel.asked()
+    job = TrainerClient().get_job("asks")
+    prompts.answer(job, job.state().question["ticket"], "given")
+    assert (kernel.finish().error, kernel.value("word")) == (None, "given")
 
 
 @pytest.mark.thorough

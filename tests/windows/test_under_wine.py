@@ -18,12 +18,9 @@ ROOT = Path(__file__).parents[2]
 @pytest.mark.parametrize(
     "words",
     [
-        pytest.param("tests/windows/test_from_windows.py -m 'local and not thorough'", id="core-here"),
-        pytest.param("tests/windows/test_from_windows.py -m 'ssh and not thorough'", id="core-over-ssh"),
+        pytest.param("tests/windows/test_from_windows.py -m 'not thorough'", id="core"),
         pytest.param("tests/windows/test_from_windows.py -m thorough", id="rest", marks=pytest.mark.thorough),
-        pytest.param(
-            "tests/parity/test_parity.py -k sample -m 'local or ssh'", id="cases", marks=pytest.mark.thorough
-        ),
+        pytest.param("tests/parity/test_parity.py -k sample -m 'local or ssh'", id="cases", marks=pytest.mark.thorough),
     ],
 )
 def test_windows(words):

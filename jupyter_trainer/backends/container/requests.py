@@ -9,6 +9,7 @@ from typing import Any
 
 from ...errors import OptionError
 from ...options.spec import JobSpec
+from ...runtime import system
 from ...runtime.worker.lead import TERM_GRACE_S
 from .. import remote
 
@@ -107,7 +108,7 @@ def _gpus(numbers: list[str], host: Host) -> dict[str, Any]:
 
 def _user(writable: list[str], host: Host) -> str | None:
     """Choose the container's user, so that the notebook's user owns what the job writes in a mounted folder."""
-    if not writable or not host.is_here or os.name != "posix":
+    if not writable or not host.is_here or system.IS_WINDOWS:
         return None
     if host.is_rootless:
         return "0:0"  # There, root in a container is the user outside.

@@ -4,7 +4,6 @@ import ast
 import codecs
 import os
 import re
-import shutil
 import subprocess
 import sys
 import time
@@ -12,6 +11,7 @@ from collections.abc import Iterator
 from types import FrameType
 from typing import Any
 
+from .. import system
 from . import displays, magics
 from .magics import refusal, span
 
@@ -39,16 +39,16 @@ class Shell:
 
     def system(self, command: str) -> None:
         """As in a notebook, the command writes to a terminal, and its failure is not an exception."""
-        ours, theirs = os.openpty()
+        ours, theirs = system.open_terminal()
         process = _start(_expand(command, sys._getframe(1)), theirs)
         os.close(theirs)
-        for text in codecs.iterdecode(_read_terminal(ours), "utf-8", "replace"):
+        for text in codecs.iterdecode(_read_terminal(ours), system.SHELL_ENCODING, "replace"):
             sys.stdout.write(text)
         self.user_ns["_exit_code"] = process.wait()
 
     def getoutput(self, command: str) -> list[str]:
         output, _ = _start(_expand(command, sys._getframe(1)), subprocess.PIPE).communicate()
-        lines = output.decode(errors="replace").splitlines()
+        lines = output.decode(system.SHELL_ENCODING, "replace").splitlines()
         try:
             from IPython.utils.text import SList
         except ImportError:
@@ -114,10 +114,7 @@ def _scope_of(frame: FrameType) -> dict[str, Any]:
 
 
 def _start(command: str, output: int) -> subprocess.Popen[bytes]:
-    shell = shutil.which(os.environ.get("SHELL") or "sh")
-    return subprocess.Popen(
-        command, shell=True, executable=shell, stdout=output, stderr=output if output > 0 else subprocess.STDOUT
-    )
+    return subprocess.Popen(command, shell=True, executable=system.shell(), stdout=output, stderr=subprocess.STDOUT)
 
 
 def _read_terminal(descriptor: int) -> Iterator[bytes]:

@@ -4,6 +4,7 @@ import ctypes
 import fcntl
 import os
 import select
+import shutil
 import signal
 import socket
 import subprocess
@@ -30,6 +31,7 @@ IGNORES_CASE = sys.platform == "darwin"
 """Whether its usual disks take names that differ only in case for the same."""
 HAS_CHANGE_TIMES = True
 """Whether `st_ctime` tells when a file was last changed, and not when it was made."""
+SHELL_ENCODING = "utf-8"
 PIP_CONFIG = "pip.conf"
 SHORT_TEMPORARY = "/tmp" if os.access("/tmp", os.W_OK) else None
 """The temporary folder for sockets, whose paths may have only about 100 bytes."""
@@ -134,6 +136,21 @@ def run_anew(command: list[str], descriptors: Collection[int]) -> NoReturn:
     for descriptor in descriptors:
         os.set_inheritable(descriptor, True)
     os.execv(command[0], command)
+
+
+def shell() -> str | None:
+    """Find the program that IPython would give a `!` line to. With None, that is the one that `Popen` takes."""
+    return shutil.which(os.environ.get("SHELL") or "sh")
+
+
+def open_terminal() -> tuple[int, int]:
+    """Return the end to read from, and the end for a `!` line to write to."""
+    return os.openpty()
+
+
+def nudge() -> None:
+    """Send the main thread a `NUDGE`, which ends its wait for input."""
+    signal.pthread_kill(threading.main_thread().ident or 0, NUDGE)
 
 
 def is_in_foreground() -> bool:

@@ -5,6 +5,7 @@ import ctypes
 import functools
 import hashlib
 import hmac
+import locale
 import msvcrt
 import os
 import re
@@ -39,6 +40,7 @@ LOOPBACK_INTERFACE = ""
 PYTHON, PACKAGES = "Scripts/python.exe", "Lib/site-packages"
 IGNORES_CASE = True
 HAS_CHANGE_TIMES = False
+SHELL_ENCODING = locale.getpreferredencoding(False)
 PIP_CONFIG = "pip.ini"
 SHORT_TEMPORARY = None
 
@@ -171,6 +173,19 @@ def sign_lock(descriptor: int) -> None:
 def run_anew(command: list[str], descriptors: Collection[int]) -> NoReturn:
     subprocess.Popen(command, stdin=0, stdout=1, stderr=2, **inheriting(descriptors))
     os._exit(0)
+
+
+def shell() -> str | None:
+    return None
+
+
+def open_terminal() -> tuple[int, int]:
+    return os.pipe()
+
+
+def nudge() -> None:
+    """A kernel waits for input only a moment at a time."""
+    signal.raise_signal(NUDGE)
 
 
 def is_in_foreground() -> bool:
