@@ -48,7 +48,7 @@ def test_windows_has_all_that_posix_has_and_nothing_else_asks_which_it_is():
     assert public_names(system / "windows.py") == public_names(system / "posix.py")
     others = (path for path in (ROOT / "jupyter_trainer").rglob("*.py") if path.parent != system)
     # `ssh` runs that one file alone.
-    assert [path.name for path in others if re.search('"win32"|os.name', path.read_text())] == ["askpass.py"]
+    assert [path.name for path in others if re.search(r'"win32"|\bos\.name', path.read_text())] == ["askpass.py"]
 
 
 def test_nothing_above_the_backends_names_one():

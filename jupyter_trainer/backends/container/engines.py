@@ -92,7 +92,7 @@ def connect(address: Address) -> Engine:
         return _connected[address]
     tunnel = None
     try:
-        if address.url.startswith("ssh://") and os.name == "posix":
+        if address.url.startswith("ssh://") and not system.IS_WINDOWS:
             tunnel = ssh.tunnel(address.url, address.program, address.identity)
         options = {"base_url": tunnel.url if tunnel else address.url, "tls": _tls(address), "use_ssh_client": True}
         api = docker.APIClient(version="auto", timeout=_PROBE_S, **options)
