@@ -144,15 +144,21 @@ class Job:
     def awaited_state(self, since: float) -> State:
         """Return the state to a caller that has waited `since` that monotonic time. Raises if waiting is of no use."""
         state = self.state()
-        if waking.is_away(state) and waking.log_in(self.folder):
-            return state
+        try:
+            if waking.is_away(state) and waking.log_in(self.folder):
+                return state
+        except TrainerError as error:
+            raise self._cannot_follow(str(error)) from None
         if state.is_stuck and time.monotonic() - since > _UNSTICK_S:
-            mend = f" Mend that, and then {console.command(f'attach {self.name}')}; or stop the job."
-            raise TrainerError(
-                f"Job {self.name} has not ended, but cannot be followed from here. {state.reason.rstrip('.')}."
-                + (mend if releases.can_call(self.folder) else "")
-            )
+            raise self._cannot_follow(state.reason)
         return state
+
+    def _cannot_follow(self, reason: str) -> TrainerError:
+        mend = f" Mend that, and then {console.command(f'attach {self.name}')}; or stop the job."
+        return TrainerError(
+            f"Job {self.name} has not ended, but cannot be followed from here. {reason.rstrip('.')}."
+            + (mend if releases.can_call(self.folder) else "")
+        )
 
     def wait(self, timeout: float | None = None) -> Status:
         """Wait for the job to end, in whatever way. Raises `TimeoutError` after `timeout` seconds."""

@@ -61,11 +61,6 @@ def abandon(kernel, cell):
     kernel.kill()
 
 
-def set_quota(namespace, hard):
-    namespace.admin("create", "quota", "tight", f"--hard={hard}")
-    eventually(lambda: json.loads(namespace.admin("get", "quota", "tight", "-o", "json"))["status"])
-
-
 def test_unfetched_job_frees_its_gpus_and_all_of_it_arrives_later(new_kernel, namespace, train, home, folder):
     namespace.admin("label", "namespace", namespace.name, "pod-security.kubernetes.io/enforce=restricted")
     first = new_kernel()
@@ -108,7 +103,7 @@ def test_idle_session_frees_its_gpus_and_keeps_its_values_and_an_unfetched_cell(
 
 
 def test_job_takes_a_quotas_last_room_and_says_that_it_has_no_holder(new_kernel, namespace, train):
-    set_quota(namespace, "pods=1")
+    namespace.limit("tight", "pods=1")
     cell = new_kernel().run(f"{train}\nprint('ran')")
     assert cell.stdout == "ran\n"
     assert "exceeded quota: tight" in cell.said("note")
@@ -159,7 +154,7 @@ def test_warm_job_moves_too_and_the_next_gets_new_pods(new_kernel, namespace, tr
 
 @thorough
 def test_trials_take_turns_on_a_gpu_with_no_kernel_and_then_free_it(new_kernel, namespace, train):
-    set_quota(namespace, f"requests.{GPU}=1")
+    namespace.limit("tight", f"requests.{GPU}=1")
     first = new_kernel()
     first.run(f"{train} --name tried --sweep x=[1,2] --background\nimport time; time.sleep(3); y = 10 * x")
     first.kill()
@@ -174,7 +169,7 @@ def test_trials_take_turns_on_a_gpu_with_no_kernel_and_then_free_it(new_kernel, 
 
 @thorough
 def test_trial_that_fills_the_quota_runs_without_a_dealer(kernel, namespace, train):
-    set_quota(namespace, "pods=1")
+    namespace.limit("tight", "pods=1")
     cell = kernel.run(f"{train} --gpus 0 --as sweep --sweep x=[1,2] --max-parallel 1\ny = 10 * x")
     assert "one trial fills the quota" in cell.warnings
     assert kernel.value("[row['y'] for row in sweep.table()]") == [10, 20]
@@ -276,7 +271,7 @@ def test_living_kernel_fetches_from_the_holder_and_ends_one_that_has_nothing_for
 
 @thorough
 def test_session_without_a_holder_stays_with_its_small_values(new_kernel, namespace, train):
-    set_quota(namespace, "pods=1")
+    namespace.limit("tight", "pods=1")
     first = new_kernel()
     assert "exceeded quota" in first.run(f"{train} --session s --keep-warm 2s\nsmall = [1]").said("note")
     first.kill()
@@ -320,7 +315,7 @@ def test_loss_in_the_holder_is_named(new_kernel, namespace, train, loss):
 
 @thorough
 def test_holder_gives_way_to_a_job_that_leaves_its_queue(new_kernel, namespace, train):
-    set_quota(namespace, "pods=1")
+    namespace.limit("tight", "pods=1")
     kernel = new_kernel()
     kernel.start(f"{train} --name queued --queue team\nprint('ran')")
     eventually(lambda: listed(namespace, "pods", HOLDER))

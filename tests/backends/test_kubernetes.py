@@ -149,8 +149,7 @@ def test_least_role_is_enough_and_a_quota_makes_the_job_wait(kernel, tenant):
     line = f"%%train --kubeconfig {tenant.path}"
     assert kernel.run(f"{line} --nodes 2\nprint(1)").stdout.count("] 1\n") == 2
     assert re.search('"missing" not found.*--data', kernel.refusal(f"{line} --data missing:/mnt\n1"))
-    tenant.admin("create", "quota", "tight", "--hard=requests.nvidia.com/gpu=0")
-    eventually(lambda: json.loads(tenant.admin("get", "quota", "tight", "-o", "json"))["status"])
+    tenant.limit("tight", "requests.nvidia.com/gpu=0")
     kernel.start(f"{line} --gpus 1\n1")
     kernel.until(lambda cell: "room in the namespace's quota (exceeded quota: tight" in cell.said("status"))
     assert "unknown whether GPU pods need --runtime-class" in kernel.cell.said("note")
@@ -184,7 +183,7 @@ def test_missing_right_to_forward_ports_fails_at_once(kernel, tenant, home):
 @pytest.mark.parametrize("count", [20, pytest.param(100, marks=pytest.mark.thorough)])
 def test_many_pending_jobs_cost_the_api_little_more_than_one(new_kernel, tenant, count):
     """Requests are counted for as long as it takes the first job's supervisor to look five times."""
-    tenant.admin("create", "quota", "none", "--hard=pods=0")
+    tenant.limit("none", "pods=0")
     kernel = new_kernel()
     kernel.run(
         "import time\nfrom jupyter_trainer.backends.kubernetes import api, backend\n"

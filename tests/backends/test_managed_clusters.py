@@ -16,7 +16,7 @@ from jupyter_trainer.jobs.folder import JobFolder
 from jupyter_trainer.options.spec import JobSpec
 from tests.faults.test_retries import MODEL, TRAINING
 from tests.support.backends import ADMIN, kubectl, objects, selector
-from tests.support.cluster import nvidia_class, on_test_bed
+from tests.support.cluster import await_quota, nvidia_class, on_test_bed
 from tests.support.kernel import eventually
 
 cluster = pytest.mark.backends("kubernetes")
@@ -125,6 +125,7 @@ def priority():
     quota = {"apiVersion": "v1", "kind": "ResourceQuota", "metadata": {"name": name, "namespace": NAMESPACE}}
     kubectl("create", "priorityclass", name, config=ADMIN)
     kubectl("create", "-f", "-", config=ADMIN, manifest=quota | {"spec": {"hard": {"pods": 1}, "scopeSelector": scope}})
+    await_quota(NAMESPACE, name)
     yield name
     kubectl("delete", "priorityclass,quota", name, "--namespace", NAMESPACE, "--ignore-not-found", config=ADMIN)
 
@@ -245,7 +246,7 @@ def test_reader_has_no_scheduling_gates():
 
 @cluster
 def test_quota_on_a_trainjobs_child_is_shown(kernel, tenant, trainjobs):
-    tenant.admin("create", "quota", "none", "--hard=pods=0")
+    tenant.limit("none", "pods=0")
     kernel.start(f"{trainjobs}\n1")
     kernel.until(lambda cell: "room in the namespace's quota (exceeded quota: none" in cell.said("status"))
     kernel.interrupt()

@@ -18,7 +18,7 @@ WAIT = "import os, time; print('up', flush=True)\nwhile not os.path.exists({!r})
 
 @cluster
 def test_queued_job_outlasts_a_refused_login(new_kernel, home, tmp_path):
-    refusal = f"[[ -e {tmp_path}/asleep ]] && echo 'Permission denied (keyboard-interactive).' >&2 && exit 255"
+    refusal = f"[[ -e {tmp_path}/asleep && $1 != -V ]] && echo 'Permission denied (publickey).' >&2 && exit 255"
     kernel = new_kernel(**with_ssh(tmp_path, f'{refusal}\nexec $ssh "$@"'))
     kernel.start("%%train --name held --sbatch --hold\n42")
     kernel.until(lambda cell: "JobHeldUser" in cell.said("status"))

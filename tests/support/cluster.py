@@ -60,6 +60,10 @@ class Tenant:
     def admin(self, *words, **options):
         return kubectl("--namespace", self.name, *words, config=ADMIN, **options)
 
+    def limit(self, name, hard):
+        self.admin("create", "quota", name, f"--hard={hard}")
+        await_quota(self.name, name)
+
     def log_in(self, key):
         """The token is good until the Secret `key` is deleted."""
         self.admin("create", "secret", "generic", key)
@@ -72,3 +76,8 @@ class Tenant:
 
     def remove(self):
         self.admin("delete", "namespace", self.name, "--wait=false")
+
+
+def await_quota(namespace, name):
+    """A new quota refuses nothing until its controller has given it a status."""
+    kubectl("wait", f"quota/{name}", "--for=jsonpath={.status.hard}", "--namespace", namespace, config=ADMIN)
