@@ -137,6 +137,17 @@ def test_later_cells_of_a_session_see_whole_values_in_every_rank(kernel):
     assert "holder holds all of xs" in kernel.attempt(line + "--scatter xs --gather out\nout = list(holder)").error[1]
 
 
+@pytest.mark.slow
+def test_large_parts_are_changed_in_place_and_outlast_their_job(kernel):
+    line = "%%train --nproc 2 --session s "
+    kernel.run("import numpy as np; rows = np.arange(5_000_000.0); expected = rows.copy(); expected[::2_500_000] = -1")
+    kernel.run(line + "--name cut --scatter rows --gather out\nrows[0] = -1\nout = rows * 2\nown = rows")
+    assert kernel.value("[np.array_equal(rows, expected), np.array_equal(out, expected * 2)]") == [True, True]
+    kernel.run("%train delete cut")
+    kernel.run(line + "--gather totals\ntotals = [float(own.sum())]")
+    assert kernel.value("totals[0] == float(expected[:2_500_000].sum())")
+
+
 @pytest.mark.thorough
 def test_new_kernel_gets_what_a_job_and_a_session_have_gathered(new_kernel):
     first = new_kernel()

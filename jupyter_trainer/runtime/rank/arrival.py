@@ -13,11 +13,12 @@ from ..folder.layout import Layout
 from ..variables.store import Store
 
 _LOOK_S = 0.005
+_MAPPED_BYTES = 64 << 20
 
 
 class _ArrivingStore(Store):
     def __init__(self, layout: Layout) -> None:
-        super().__init__(layout.data, maps=True)
+        super().__init__(layout.data, maps_from=_MAPPED_BYTES)
         self._layout = layout
 
     def path_of(self, name: str) -> Path:
@@ -31,7 +32,7 @@ class _ArrivingStore(Store):
 def store_of_inputs(layout: Layout) -> Iterator[Store]:
     """Yield the store, and wait at the end until all has arrived, so that no cell or error precedes the job's start."""
     try:
-        yield _ArrivingStore(layout) if layout.is_arriving else Store(layout.data, maps=True)
+        yield _ArrivingStore(layout) if layout.is_arriving else Store(layout.data, maps_from=_MAPPED_BYTES)
     finally:
         while layout.is_arriving:
             time.sleep(_LOOK_S)

@@ -26,6 +26,7 @@ from ..variables.tracking import Tracker
 from . import link, mail, shards
 
 _ANSWER = "part"
+_MAPPED_BYTES = 16 << 20
 
 
 class Part:
@@ -50,7 +51,10 @@ class Part:
 
     def enter(self, inputs: Ledger) -> None:
         """Bind this rank's own values, and set aside those that a session has under their names."""
-        store, namespace = Store(self._layout.data), self._namespace
+        store, namespace = (
+            Store(self._layout.data, maps_from=None if link.is_remote else _MAPPED_BYTES),
+            self._namespace,
+        )
         packages = [parts.get(chunks, store) for chunks in (self._about.base, self._about.packages[link.rank])]
         ledger, self._values = parts.branch(inputs, *packages[0].about["branch"]), {}
         for package in packages:
@@ -153,7 +157,8 @@ class Part:
             if block.writable and block.intact and (number in viewed or not reached.isdisjoint(map(id, block.users)))
         }
         writes = for_each(lambda number: blocks[number].save_changes(store), blocks)
-        package = packer.finish(store, writes={number: pieces for number, pieces in writes.items() if pieces})
+        writes = {number: pieces for number, pieces in writes.items() if pieces}
+        package = packer.finish(store if link.is_remote else store.without_hashing(), writes=writes)
         package.about.update(problems=problems, definitions=list(definitions))
         return package
 

@@ -18,7 +18,6 @@ from . import mapping
 
 CHUNK_BYTES = 4 << 20
 INLINE_BYTES = 64 << 10
-_MAPPED_BYTES = 64 << 20
 _MOST_THREADS = 16
 
 Blob = bytes | list[str]
@@ -55,15 +54,19 @@ class Store:
         *,
         name_of: Callable[[memoryview], str] = digest,
         write: Callable[[Path, memoryview], None] = write_atomically,
-        maps: bool = False,
+        maps_from: int | None = None,
     ) -> None:
-        """Only a process that ends with its job `maps` the job's files."""
-        self.folder, self._cache, self._name_of, self._maps = folder, cache or Cache(), name_of, maps
-        self._write = write
+        """Data of `maps_from` bytes or more is mapped. That needs files which no other machine removes meanwhile."""
+        self.folder, self._cache, self._name_of = folder, cache or Cache(), name_of
+        self._write, self._maps_from = write, maps_from
         self.borrowed: dict[str, int] = {}
         """The sizes of the chunks that `put` has found in the cache."""
         self.names: list[str] = []
         """The names of the chunks that have been put, each as often as it was."""
+
+    def without_hashing(self) -> "Store":
+        """Give a store for data that is read once, on this machine. Its chunks get random names, and are not shared."""
+        return Store(self.folder, name_of=lambda chunk: os.urandom(32).hex(), write=self._write)
 
     def put(self, data: bytes | memoryview) -> Blob:
         if self.is_inline(len(data)):
@@ -120,7 +123,7 @@ class Store:
 
     def map(self, blob: Blob, size: int) -> mmap.mmap | None:
         """Map large data as memory of the caller's own, or return None if it would have to be read."""
-        if not self._maps or isinstance(blob, bytes) or size < _MAPPED_BYTES:
+        if self._maps_from is None or isinstance(blob, bytes) or size < self._maps_from:
             return None
         return mapping.map_files([self.path_of(name) for name in blob], size)
 
