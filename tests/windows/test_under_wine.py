@@ -8,9 +8,12 @@ from pathlib import Path
 import pytest
 
 from tests.support.backends import IS_REQUIRED
+from tests.support.tiers import read_cases
 
 PYTHON = os.environ.get("TEST_WINDOWS_PYTHON")
 ROOT = Path(__file__).parents[2]
+CASES = " and not ".join(["sample", *(name for name, case in read_cases("parity.toml").items() if "needs" in case)])
+"""The Python under Wine has no torch."""
 
 
 @pytest.mark.slow
@@ -20,7 +23,9 @@ ROOT = Path(__file__).parents[2]
     [
         pytest.param("tests/windows/test_from_windows.py -m 'not thorough'", id="core"),
         pytest.param("tests/windows/test_from_windows.py -m thorough", id="rest", marks=pytest.mark.thorough),
-        pytest.param("tests/parity/test_parity.py -k sample -m 'local or ssh'", id="cases", marks=pytest.mark.thorough),
+        pytest.param(
+            f"tests/parity/test_parity.py -k '{CASES}' -m 'local or ssh'", id="cases", marks=pytest.mark.thorough
+        ),
     ],
 )
 def test_windows(words):
