@@ -25,12 +25,14 @@ NEED_TORCH_WITHOUT_SAYING = {
 }
 # From pip-freeze.txt in https://github.com/googlecolab/backend-info, of August 2026: all that we need and it has.
 COLAB = """
-anywidget==0.9.21 cloudpickle==3.1.2 debugpy==1.8.15 filelock==3.32.3 google-auth==2.49.0 humanize==4.16.0
-ipykernel==6.17.1 ipython==7.34.0 ipywidgets==7.7.1 jupyter_client==7.4.9 jupyter_core==5.9.1 jupyter_server==2.20.0
-jupyterlab_widgets==3.0.16 matplotlib==3.10.0 nbclient==0.10.4 nbformat==5.11.1 notebook==6.5.7 packaging==26.3
-platformdirs==4.11.3 psutil==5.9.5 PyYAML==6.0.3 pyzmq==26.2.1 requests==2.32.4 setuptools==75.2.0 tabulate==0.9.0
-tensorboard==2.20.0 tornado==6.5.7 tqdm==4.67.3 traitlets==5.7.1 urllib3==2.5.0 websockets==15.0.1
-widgetsnbextension==3.6.10 xxhash==4.0.1
+aiohttp==3.14.3 anyio==4.14.2 anywidget==0.9.21 babel==2.18.0 certifi==2026.7.22 cloudpickle==3.1.2 debugpy==1.8.15
+filelock==3.32.3 google-auth==2.49.0 httpx==0.28.1 humanize==4.16.0 ipykernel==6.17.1 ipython==7.34.0
+ipywidgets==7.7.1 Jinja2==3.1.6 jsonschema==4.26.0 jupyter_client==7.4.9 jupyter_core==5.9.1 jupyter_server==2.20.0
+jupyterlab_widgets==3.0.16 matplotlib==3.10.0 nbclient==0.10.4 nbformat==5.11.1 notebook==6.5.7 oauthlib==3.3.1
+packaging==26.3 platformdirs==4.11.3 psutil==5.9.5 pydantic==2.13.4 python-dateutil==2.9.0.post0 PyYAML==6.0.3
+pyzmq==26.2.1 requests-oauthlib==2.0.0 requests==2.32.4 setuptools==75.2.0 six==1.17.0 tabulate==0.9.0
+tensorboard==2.20.0 tornado==6.5.7 tqdm==4.67.3 traitlets==5.7.1 typing_extensions==4.16.0 urllib3==2.5.0
+websocket-client==1.9.0 websockets==15.0.1 widgetsnbextension==3.6.10 xxhash==4.0.1
 """
 IN_COLAB = [
     "tests/watching/test_cards.py::test_card_is_live_while_its_cell_waits",
