@@ -121,7 +121,8 @@ class Cell:
         return releaser
 
     def _enter_job(self) -> None:
-        sys.path[:] = search_path(self._plan.sys_path)
+        # A new list, as an import in another thread could miss an entry of one that changes.
+        sys.path = search_path(self._plan.sys_path)
         paths.begin_job(self._layout, self._plan, os.environ[link.CHECKPOINTS])
         if self._layout.listing.exists():
             project = Project(**self._plan.project or {})

@@ -292,8 +292,9 @@ def admit(caller: socket.socket, path: str) -> None:
 
 
 def dial_at(path: str) -> socket.socket:
-    address = Path(path).read_bytes()
-    connection = socket.create_connection(("127.0.0.1", int(address[_TOKEN_BYTES:])))
+    """Unlike `create_connection`, this imports nothing, so it works whatever the cell has done to `sys.path`."""
+    address, connection = Path(path).read_bytes(), socket.socket()
+    connection.connect(("127.0.0.1", int(address[_TOKEN_BYTES:])))
     connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
     connection.sendall(address[:_TOKEN_BYTES])
     return connection
