@@ -169,7 +169,7 @@ def test_named_volume(backend, kernel):
 
 
 @on_both
-@pytest.mark.ci_on("docker", "podman")
+@pytest.mark.ci_on("docker")
 def test_results_are_fetched_from_a_container_that_has_stopped_waiting(backend, cli, home, folder):
     cli("submit", "--name", "late", "--hold", "0", "sleep 2; echo done | tee out")
     eventually(lambda: leftovers(backend, selector(home, "late"))[0]["State"] == "exited")
@@ -305,7 +305,7 @@ def test_proxies_of_dockers_config_reach_the_job_beneath_its_own(new_kernel, tmp
 
 
 @on_both
-@pytest.mark.ci_on("docker", "podman")
+@pytest.mark.ci_on("docker")
 def test_packages_are_installed_once_for_an_image_until_clean(backend, kernel):
     def installs(options=""):
         kernel.run(f"%%train --packages six {options}\nimport six")

@@ -180,7 +180,8 @@ def test_missing_right_to_forward_ports_fails_at_once(kernel, tenant, home):
 
 
 @pytest.mark.timeout(400)
-@pytest.mark.parametrize("count", [20, pytest.param(100, marks=pytest.mark.thorough)])
+@pytest.mark.thorough
+@pytest.mark.parametrize("count", [20, 100])
 def test_many_pending_jobs_cost_the_api_little_more_than_one(new_kernel, tenant, count):
     """Requests are counted for as long as it takes the first job's supervisor to look five times."""
     tenant.limit("none", "pods=0")

@@ -158,6 +158,7 @@ def test_files_of_a_remote_job_are_listed_and_fetched(new_lab, folder):
         assert lab.server.call("jobs/writer/files", "POST", 400, {"path": path})["message"]
 
 
+@pytest.mark.thorough
 def test_card_shows_only_what_works_without_the_server_extension(new_lab):
     lab = new_lab("--ServerApp.jpserver_extensions=jupyter_trainer=False")
     lab.open_notebook(f"%%train\nprint('up')\n{SLEEP}", f"%%train --background\nprint('on')\n{SLEEP}", "%train top")

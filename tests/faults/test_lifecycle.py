@@ -171,7 +171,7 @@ def test_launch_that_cannot_be_undone_is_a_failed_job_that_clean_finishes(moody,
 
 
 @pytest.mark.backends("docker", "podman", "kubernetes")
-@pytest.mark.ci_on("docker", "kubernetes")
+@pytest.mark.ci_on("kubernetes")
 def test_clean_finds_by_label_only_what_this_home_has_lost(new_kernel, backend, home, tmp_path, cli, monkeypatch):
     kernel, labels = new_kernel(), {}
     for name, options in (("lost", "--nodes 2"), ("forgotten", ""), ("kept", "")):

@@ -57,7 +57,7 @@ def let_go(tmp_path, how=""):
 @pytest.mark.parametrize(
     "options", ["", pytest.param("--keep-warm 1m --nodes 2", marks=pytest.mark.ci_on("docker", "kubernetes"))]
 )
-@pytest.mark.ci_on("docker", "kubernetes", "ssh", "slurm")
+@pytest.mark.ci_on("kubernetes", "ssh")
 def test_inputs_leave_while_others_are_still_hashed(half_stored, tmp_path, options):
     kernel = half_stored(options)
     let_go(tmp_path)

@@ -51,6 +51,7 @@ def test_notebook_runs_with_its_parameters_and_files_and_comes_back(kernel, fold
 
 @pytest.mark.backends("local", "folders")
 @pytest.mark.slow
+@pytest.mark.ci_on("folders")
 def test_failed_or_stopped_notebook_comes_back_with_its_outputs_so_far(kernel, folder):
     write(folder / "a.ipynb", "n = 0", "print('first')", "print('second'); 1 / n", "print('never')")
     write(folder / "b.ipynb", "print('first')", "import time; print('second'); time.sleep(600)", "print('never')")

@@ -54,7 +54,7 @@ def is_zombie(pid):
 @pytest.mark.backends("local", "folders", "docker", "podman", "kubernetes", "ssh", on_hosts=False)
 @pytest.mark.parametrize("nodes", [1, pytest.param(2, marks=pytest.mark.thorough)])
 @pytest.mark.slow
-@pytest.mark.ci_on("local", "docker", "kubernetes", "ssh")
+@pytest.mark.ci_on("local", "kubernetes", "ssh")
 def test_sweep_finishes_without_its_kernel_and_its_lanes_end(new_kernel, backend, home, folder, nodes):
     kernel = new_kernel()
     kernel.run("import os; data, long_s = bytes(range(5)) + os.urandom(2_000_000), 4")

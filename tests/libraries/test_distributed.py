@@ -29,7 +29,7 @@ JOINED = "import os, time, torch, torch.distributed as dist\ndist.init_process_g
 
 @pytest.mark.backends(*REMOTE)
 @pytest.mark.usefixtures("libraries")
-@pytest.mark.ci_on("docker", "kubernetes")
+@pytest.mark.ci_on("kubernetes")
 def test_ddp_trains_the_notebooks_model_across_nodes(kernel):
     train_with_ddp(kernel, "--nodes 2", 2)
 

@@ -32,7 +32,7 @@ def accuracy(name):
     ("name", "least"),
     [
         pytest.param("quickstart", 95, marks=pytest.mark.slow),
-        pytest.param("pytorch_nodes", 85, marks=pytest.mark.slow),
+        pytest.param("pytorch_nodes", 85, marks=pytest.mark.thorough),
         pytest.param("sweep", 95, marks=needs("optuna")),
         pytest.param("lora_session", 85, marks=needs("peft")),
         pytest.param("fine_tune", 75, marks=[*needs("trl"), pytest.mark.timeout(400)]),

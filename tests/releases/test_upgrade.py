@@ -155,7 +155,7 @@ def test_clean_removes_the_folders_of_warm_processes_that_have_expired(old_kerne
     ("backend", "release", "options"),
     [
         case("ssh", SECOND, ""),
-        case("slurm", SECOND, ""),
+        case("slurm", SECOND, "", tier="thorough"),
         case("kubernetes", SECOND, "--storage training-data"),
         case("kubernetes", FIRST, "--storage training-data", tier="thorough"),
     ],
