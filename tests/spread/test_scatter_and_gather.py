@@ -148,6 +148,23 @@ def test_large_parts_are_changed_in_place_and_outlast_their_job(kernel):
     assert kernel.value("totals[0] == float(expected[:2_500_000].sum())")
 
 
+@tiers.needs("transformers", "thorough")
+@pytest.mark.backends("local", "ssh")
+@pytest.mark.timeout(600)
+def test_pretrained_model_embeds_texts_as_the_plain_cell_does(kernel, backend):
+    kernel.run("""
+import torch, transformers
+tokenizer = transformers.AutoTokenizer.from_pretrained("sentence-transformers/all-MiniLM-L6-v2")
+model = transformers.AutoModel.from_pretrained("sentence-transformers/all-MiniLM-L6-v2").requires_grad_(False)
+texts = [f"The cat has sat on {count} mats." for count in range(7)]
+""")
+    code = "vectors = torch.cat([model(**tokenizer(text, return_tensors='pt')).pooler_output for text in texts])"
+    kernel.run(f"{code}\nplain = vectors\ndel vectors")
+    kernel.run(f"%%train {two_nodes(backend)} --scatter texts --gather vectors\n{code}")
+    kernel.run("torch.testing.assert_close(vectors, plain)")
+    assert kernel.value("list(vectors.shape)") == [7, 384]
+
+
 @pytest.mark.thorough
 def test_new_kernel_gets_what_a_job_and_a_session_have_gathered(new_kernel):
     first = new_kernel()

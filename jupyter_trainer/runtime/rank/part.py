@@ -51,10 +51,8 @@ class Part:
 
     def enter(self, inputs: Ledger) -> None:
         """Bind this rank's own values, and set aside those that a session has under their names."""
-        store, namespace = (
-            Store(self._layout.data, maps_from=None if link.is_remote else _MAPPED_BYTES),
-            self._namespace,
-        )
+        store = Store(self._layout.data, maps_from=None if link.is_remote else _MAPPED_BYTES)
+        namespace = self._namespace
         packages = [parts.get(chunks, store) for chunks in (self._about.base, self._about.packages[link.rank])]
         ledger, self._values = parts.branch(inputs, *packages[0].about["branch"]), {}
         for package in packages:

@@ -1,4 +1,4 @@
-"""Stores bytes on disk, in chunks that are named by their hash.
+"""Stores bytes on disk, in chunks that are named by their hash, unless they are to be read only once.
 
 The hash is SHA-256. With the processor's instructions for it, that is twice as fast as hashlib's BLAKE2 and MD5.
 """
