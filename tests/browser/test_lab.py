@@ -137,6 +137,8 @@ def test_files_of_a_remote_job_are_listed_and_fetched(new_lab, folder):
     lab.page.on("request", lambda request: "/writer/files" in request.url and asked.append(request.method))
     card = lab.start(1).get_by_role("region", name="Job writer")
     expect(lab.cell(1).locator(".jp-OutputArea").get_by_text("up", exact=True)).to_be_visible()
+    # The card may hear of the start a second after the output, and lists the files again when the status changes.
+    expect(card).to_have_attribute("data-status", "Running")
     assert not asked
     card.get_by_role("tab", name="Files").click()
     expect(card).to_contain_text("303 files, 103 of them not shown")
@@ -148,6 +150,7 @@ def test_files_of_a_remote_job_are_listed_and_fetched(new_lab, folder):
     card.get_by_role("button", name="Open").click()
     tab = lab.page.locator(".jt-tab")
     tab.get_by_role("tab", name="Files").click()
+    expect(tab).to_contain_text("303 files")
     tab.get_by_role("searchbox").fill("~")
     tab.get_by_role("searchbox").press("Enter")
     expect(tab.get_by_role("row")).to_have_text(["~0 BFetch"])
