@@ -8,9 +8,10 @@ import time
 import psutil
 import pytest
 
-from jupyter_trainer.runtime.processes import free_port
+from jupyter_trainer.workers.dealing.deal import Deal
 from tests.support.backends import kubectl, leftovers, objects
 from tests.support.kernel import eventually
+from tests.support.server import free_port
 
 SLEEP = "import time; print('up'); time.sleep(600)"
 TIMED = """
@@ -275,3 +276,12 @@ def test_bare_instances_get_the_cells_packages_for_all_trials(new_kernel, backen
     kernel = new_kernel()
     kernel.run("%train attach bare --as sweep")
     assert kernel.value("[row['total'] for row in sweep.table()]") == [0, 6, 12]
+
+
+@pytest.mark.backends("docker")
+def test_deal_can_be_ended_while_another_process_is_halfway_through_removing_it(kernel, home):
+    kernel.run("%%train --as sweep --sweep n=[0] --keep-instances\npass")
+    (deal,) = map(Deal, home.glob("dealers/*/"))
+    deal.terms_file.unlink()
+    assert deal.end_if_done()
+    assert not deal.path.exists()

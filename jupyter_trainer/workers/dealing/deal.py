@@ -74,7 +74,7 @@ class Deal(JobFolder):
 
     def listed(self, *, last_first: bool = False) -> Iterator[JobFolder]:
         """Yield the trials that it was given and that have not been deleted."""
-        lines = self.trial_list.read_text().splitlines() if self.trial_list.exists() else []
+        lines = _text_of(self.trial_list).splitlines()
         for line in reversed(lines) if last_first else lines:
             with suppress(TrainerError):  # It has been deleted, or cannot be read.
                 yield home.exactly(*line.split())
@@ -102,7 +102,7 @@ class Deal(JobFolder):
         (self.path / f"loss-{lane.record.id}").write_text(failure)
 
     def loss_of(self, lane_id: str) -> str:
-        return path.read_text() if (path := self.path / f"loss-{lane_id}").exists() else ""
+        return _text_of(self.path / f"loss-{lane_id}")
 
     def is_done(self, but: JobFolder | None = None) -> bool:
         """Tell whether no trial needs it any more, leaving aside one that is being removed."""
@@ -126,9 +126,11 @@ class Deal(JobFolder):
         return True
 
     def _is_kept(self) -> bool:
-        if not self.terms.lane_options.get("keep_instances"):
+        try:
+            is_asked = self.terms.lane_options.get("keep_instances")
+        except JobNotFoundError:  # Another process is removing it.
             return False
-        return any(not trial.deleting.exists() for trial in self.listed())
+        return bool(is_asked) and any(not trial.deleting.exists() for trial in self.listed())
 
     def remove_instances(self) -> None:
         """Try to remove each of them, even if another cannot be."""
@@ -136,6 +138,14 @@ class Deal(JobFolder):
             removals.callback(_remove_worker, self)
             for lane in self.lanes():
                 removals.callback(remove_lane, lane)
+
+
+def _text_of(path: Path) -> str:
+    """Read a file of a deal, which may be removed at any moment."""
+    try:
+        return path.read_text()
+    except FileNotFoundError:
+        return ""
 
 
 def remove_lane(lane: JobFolder) -> None:
