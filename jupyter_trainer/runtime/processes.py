@@ -3,7 +3,6 @@
 import ctypes
 import os
 import signal
-import socket
 import stat
 import sys
 import threading
@@ -53,11 +52,6 @@ def unseen_by_debugger() -> AbstractContextManager[Any]:
     """Hide the children that are started from JupyterLab's debugger, which would take them over so that they hang."""
     skip = getattr(sys.modules.get("pydevd"), "skip_subprocess_arg_patch", nullcontext)
     return skip()
-
-
-def free_port() -> int:
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        return int(probe.getsockname()[1])
 
 
 def describe_exit(code: int) -> str:

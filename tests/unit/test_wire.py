@@ -6,7 +6,7 @@ import random
 import socket
 import threading
 import time
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 
 import pytest
 
@@ -206,3 +206,16 @@ def test_dialling_gives_up_on_a_port_that_stays_silent(monkeypatch):
     monkeypatch.setattr(network, "_HANDSHAKE_S", 0.1)
     with network.listen(0, is_shared=False) as listener, pytest.raises(TimeoutError):
         network.dial(*listener.getsockname(), b"secret")
+
+
+def test_port_for_ranks_is_one_that_neither_the_system_nor_another_job_gives_away(monkeypatch):
+    with ExitStack() as job:
+        port = network.reserve_port(job)
+        assert port < 32768  # Linux hands out ports from there on, and other systems later ones.
+        monkeypatch.setattr(network, "_RANKS_PORTS", range(port, port + 1))
+        with pytest.raises(OSError, match="is free for the job's ranks"):
+            network.reserve_port(job)
+        rank = socket.socket()
+        rank.bind(("127.0.0.1", port))
+    with rank, ExitStack() as job, pytest.raises(OSError, match="is free for the job's ranks"):
+        network.reserve_port(job)

@@ -1,13 +1,14 @@
 """The TCP connections of a worker."""
 
 import errno
+import os
 import socket
 import sys
 import threading
 import time
 import traceback
 from collections.abc import Callable
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 
 from .connection import Connection, SharedChannel
 from .wire import Channel, Stream
@@ -18,6 +19,24 @@ _HANDSHAKE_S = 10
 _SILENCE_S = 120
 _LONGEST_SILENCE_S = 20 * 86400
 """About the most that a socket takes. To have no limit would change its mode, and so break a read that is under way."""
+_RANKS_PORTS = range(14_000, 20_000)
+"""Below those that a system hands out by itself, one of which any program may get before a slow rank listens on it."""
+
+
+def reserve_port(until: ExitStack) -> int:
+    """Choose a free port for a rank to listen on. No other job chooses it until that stack is closed."""
+    first = int.from_bytes(os.urandom(2), "big") % len(_RANKS_PORTS)
+    for step in range(len(_RANKS_PORTS)):
+        port = _RANKS_PORTS[first - step]
+        with suppress(OSError), ExitStack() as attempt:
+            # The UDP port of the same number serves as a lock, which is not in the rank's way.
+            attempt.enter_context(socket.socket(type=socket.SOCK_DGRAM)).bind((LOOPBACK, port))
+            for address in (LOOPBACK, ""):
+                with socket.socket() as probe:
+                    probe.bind((address, port))
+            until.enter_context(attempt.pop_all())
+            return port
+    raise OSError(f"No port from {_RANKS_PORTS[0]} to {_RANKS_PORTS[-1]} is free for the job's ranks.")
 
 
 def listen(port: int, *, is_shared: bool) -> socket.socket:

@@ -6,7 +6,7 @@ import queue
 import threading
 import time
 from collections.abc import Callable, Iterable
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from dataclasses import asdict, replace
 from functools import partial
 
@@ -16,8 +16,8 @@ from ..folder.layout import Layout, load, write_atomically
 from ..folder.plan import Plan
 from ..folder.state import State
 from ..notices import Notifier
-from ..processes import free_port
 from ..protocol import event_files, letters, messages
+from ..protocol.network import reserve_port
 from ..protocol.wire import Message
 from ..status import Status
 from . import endings
@@ -65,6 +65,7 @@ class Lead:
         self._is_retrying = self._is_delivered = False
         self._latecomers: list[Send] = []
         self._pickling = ""
+        self._reserved = ExitStack()
         self.state = State(lead=os.urandom(8).hex())
         self.news = threading.Condition()
         """Notified when the journal has grown, the code has ended, or `published` has changed."""
@@ -178,6 +179,7 @@ class Lead:
             self.state.is_notified = self._notifier.announce(plan.name, state, plan.secret_env, is_remote=is_remote)
 
     def close(self) -> None:
+        self._reserved.close()
         self._journal.close()
 
     def _give_up_attempt(self) -> None:
@@ -330,7 +332,8 @@ class Lead:
         if self._is_delivered or not event.is_early:
             self._begin()
         addresses = [address for _, address in sorted(self._addresses.items())]
-        self._order(messages.Start(master_port=free_port(), addresses=addresses, attempt=self.state.attempt))
+        port = reserve_port(self._reserved)
+        self._order(messages.Start(master_port=port, addresses=addresses, attempt=self.state.attempt))
 
     def _on_delivered(self) -> None:
         self._is_delivered = True

@@ -14,7 +14,7 @@ import sys
 import threading
 import traceback
 from collections.abc import Callable, Iterable
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -22,8 +22,9 @@ from pathlib import Path
 from ...errors import TrainerError
 from .. import system
 from ..folder.layout import Layout
-from ..processes import RUNTIME_ROOT, catches, free_port, kill_descendants, kill_helpers, python_command
+from ..processes import RUNTIME_ROOT, catches, kill_descendants, kill_helpers, python_command
 from ..protocol import messages
+from ..protocol.network import reserve_port
 from ..protocol.wire import Message
 from ..rank import link
 from . import frameworks, package_sources, packages
@@ -78,6 +79,7 @@ class Node:
         self._has_finished, self._is_closed = threading.Event(), False
         self._preparing = threading.Thread(target=self._prepare, daemon=True)
         self._timers: list[threading.Timer] = []
+        self._reserved = ExitStack()
 
     def _emit(self, record: Message, body: bytes = b"") -> None:
         if self._workdir and record["kind"] in ("output", "traceback"):
@@ -128,7 +130,7 @@ class Node:
         else:
             address = f"[{self._address}]" if ":" in self._address else self._address
             # Each of TensorFlow's roles starts a server.
-            address += f":{free_port()}" if plan.roles else ""
+            address += f":{reserve_port(self._reserved)}" if plan.roles else ""
             self._tell(messages.Ready(self._args.node, socket.gethostname(), address, self._layout.is_arriving))
 
     def _receive(self) -> None:
@@ -228,6 +230,7 @@ class Node:
             self._note_end(number, -system.SIGKILL)
         for timer in self._timers:
             timer.cancel()
+        self._reserved.close()
         if not self._instance.kept:
             self._ranks.close()
             kill_descendants(but=self._instance.lasting_processes)
