@@ -91,3 +91,12 @@ def test_session_stays_after_a_first_cell_that_is_over_before_the_notebook_hears
     kernel.run("cuts.clear()")
     kernel.run("%%train --session s\ntotal = sum(big)")
     assert kernel.value("total") == 404550
+
+
+@pytest.mark.backends("folders")
+@pytest.mark.slow
+def test_upload_that_gets_on_may_take_longer_than_the_start_timeout(kernel):
+    kernel.run(f"import time; data = os.urandom({SIZE}); began = time.monotonic()")
+    kernel.run(f"cuts.append(lambda said: time.sleep(max(0, began + 12 * passed['up'] / {SIZE} - time.monotonic())))")
+    kernel.run("%%train --start-timeout 8s\nsize = len(data)")
+    assert kernel.value("[size, time.monotonic() - began > 12]") == [SIZE, True]

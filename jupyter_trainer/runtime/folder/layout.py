@@ -82,6 +82,11 @@ class Layout:
         return self.data.exists() or self.packs.exists()
 
     @property
+    def latest_chunk_at(self) -> float:
+        """The time at which it was last given a chunk, or 0."""
+        return max((each.stat().st_mtime for each in (self.data, self.packs) if each.exists()), default=0)
+
+    @property
     def is_arriving(self) -> bool:
         """Whether the inputs may be loaded, but some of their chunks are still to come."""
         return self.loadable.exists() and not self.delivered.exists()

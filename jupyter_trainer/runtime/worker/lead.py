@@ -248,7 +248,12 @@ class Lead:
             self._set(Status.CREATED, f"Waiting for node {self._missing()} to start")
 
     def _give_up_starting(self) -> None:
-        if not self.state.started:
+        """An upload may take any time for as long as it gets on, so the timeout counts from its latest chunk."""
+        if self.state.started:
+            return
+        if (left_s := self._layout.latest_chunk_at + self._plan.start_timeout_s - time.time()) > 0:
+            self._after(left_s, self._give_up_starting)
+        else:
             self._endings.append(endings.of_late_start(self._plan, self._missing()))
 
     def _end(self, ending: Ending, grace_s: float, wait_s: float = 0) -> None:
