@@ -224,6 +224,8 @@ class SessionSubmission(Submission):
         """Launch the job, which counts as sent from now on, as one that is interrupted here may yet have run."""
         replica = self._replica
         self._payload.note_sent(folder)
+        if self.sends_files:
+            session_listing.note_sent(folder)
         lasting = {name: value for name, value in self._whole.chosen().items() if name in shape.LASTING}
         self.session.update(
             tie=replica.id, later_reads=sorted(replica.later_reads), imports=sorted(replica.imports), options=lasting

@@ -87,3 +87,11 @@ def test_left_files_stay_there_for_later_jobs_and_come_when_asked_for(kernel, fo
 def test_leave_is_refused_where_nothing_outlasts_the_job(kernel, backend):
     advice = "Give --storage CLAIM" if backend == "kubernetes" else "Write to a --data mount"
     assert f"this job has none. {advice}" in kernel.refusal("%%train --leave *.pt\npass")
+
+
+@pytest.mark.backends("ssh")
+def test_newer_file_wins_over_a_left_one_in_a_folder_that_is_not_listed_ahead(kernel, folder):
+    kernel.run(AT)
+    kernel.run("%%train --leave *.pt\nat('RUN').mkdir(); at('RUN/A.PT').write_text('left');")
+    write(folder, {"run/a.pt": "newer", **{f"run/{number}.log": "" for number in range(600)}})
+    assert kernel.run("%%train\nprint(at('RUN/A.PT').read_text())").stdout == "newer\n"

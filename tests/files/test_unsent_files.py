@@ -190,3 +190,28 @@ def test_cell_that_is_queued_in_a_session_does_not_see_what_the_one_ahead_delete
     kernel.run("%%train --session s --background --as job\nprint(os.listdir())")
     (tmp_path / "go").touch()
     assert kernel.value("[job.wait(), job.logs()]") == ["Complete", ["[]"]]
+
+
+@on_folders
+def test_command_that_looks_at_the_whole_folder_is_told_what_it_does_not_see(kernel, folder):
+    write(folder, {"data/a.csv": "", "notes.txt": "", ".env": ""})
+    assert "does not see data, notes.txt, as the job has not been sent" in kernel.run("%%train\n!ls").warnings
+    cell = kernel.run("%%train --include notes.txt\nimport os; os.path.isdir('DATA'.lower())\n!find . -type f")
+    assert "does not see data/a.csv" in cell.warnings
+    for cell in ("%%train\n!ls data", "%%train --include .\n!ls"):
+        assert not kernel.run(cell).warnings
+
+
+@slow
+@on_folders
+def test_session_follows_the_files_of_a_cell_whose_results_were_never_taken(new_kernel, folder, home):
+    write(folder, {"fetched.txt": "old", "sent.txt": "old"})
+    kernel = new_kernel()
+    kernel.run("%%train --session s --background --name first\nopen('FETCHED.TXT'.lower()), open('sent.txt');")
+    eventually(lambda: JobFolder(home / "jobs/first").state().status.is_final)
+    kernel.kill()
+    write(folder, {"fetched.txt": "newer", "sent.txt": "newer"})
+    cell = new_kernel().run(
+        "%%train --session s\nprint(*(open(name.lower()).read() for name in ('FETCHED.TXT', 'SENT.TXT')))"
+    )
+    assert cell.stdout == "newer newer\n"

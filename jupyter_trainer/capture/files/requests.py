@@ -17,8 +17,10 @@ from ...runtime.protocol.wire import Channel
 from ...runtime.worker.packages.builds import Build
 from ...runtime.worker.packages.machines import Machine
 from ..environment import hub_cache
+from . import session_listing
 from .known_packs import Settled, packer_for
 from .listing import ProjectFiles
+from .modules import name_in_job
 
 _Contents = tuple[list[packing.Source], dict[str, str]]
 """The files and the links of one archive."""
@@ -61,7 +63,11 @@ class Requests:
         """Find what the job may have. Its own side is not relied on for that."""
         match request:
             case messages.GetFiles():
-                yield list(self._files.to_send(request.names)), {}
+                files, here = list(self._files.to_send(request.names)), Path(self._folder.record.folder)
+                if self._folder.spec.session:
+                    stamps = {name_in_job(Path(each.path), here): [each.size, each.date_ns] for each in files}
+                    session_listing.note_given(self._folder, stamps)
+                yield files, {}
             case messages.GetFromHub() if request.cache in self._plan.hub_caches:
                 yield from hub_cache.contents(Path(self._plan.hub_caches[request.cache]), request.name)
             case messages.GetDistributions():

@@ -9,7 +9,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from ...jobs.folder import JobFolder
-from ...jobs.sessions import SessionFolder
+from ...jobs.sessions import SessionFolder, session_of
 from ...runtime.folder.layout import load, write_atomically
 from ...runtime.folder.members import Archive
 from ...runtime.folder.plan import Plan
@@ -25,10 +25,31 @@ def _record(session: SessionFolder) -> Path:
     return session.path / "files.json"
 
 
+def _log(session: SessionFolder) -> Path:
+    """Return the file that has a line for each time that files have left since the record was written."""
+    return session.path / "files-given.jsonl"
+
+
 def _known(session: SessionFolder) -> dict[str, Stamps]:
-    with suppress(FileNotFoundError):  # No file has travelled.
-        return dict(json.loads(_record(session).read_bytes()))
-    return {}
+    known: dict[str, Stamps] = {}
+    with suppress(FileNotFoundError):  # No job's results have been taken.
+        known = json.loads(_record(session).read_bytes())
+    with suppress(FileNotFoundError, ValueError):  # Nothing has left since, or a line has been cut off.
+        for folder, given in map(json.loads, _log(session).read_bytes().splitlines()):
+            known[folder] = given | known.get(folder, {})
+    return known
+
+
+def note_given(job: JobFolder, given: Stamps) -> None:
+    """Record files as they leave for a session's job, since nobody may ever take its results."""
+    if given:
+        with suppress(FileNotFoundError), _log(session_of(job)).open("ab", buffering=0) as log:  # It has been removed.
+            log.write(json.dumps([job.record.folder, given]).encode() + b"\n")
+
+
+def note_sent(job: JobFolder) -> None:
+    members = Archive(job.sent_files, job.packs).members.items()
+    note_given(job, {name: each.stamp for name, each in members if not (each.is_folder or each.is_link)})
 
 
 def names_of(session: SessionFolder, folder: str) -> list[str]:
@@ -79,9 +100,10 @@ def note_exchanged(session: SessionFolder, job: JobFolder) -> None:
             now[name] = _OUTDATED
         elif (stamp := got.get(name, here) if is_as_got else here) is not None:
             now[name] = stamp
-    if now != known.get(folder, {}):
-        with suppress(FileNotFoundError):  # The session has been removed.
+    if now != known.get(folder, {}) or _log(session).exists():
+        with suppress(FileNotFoundError):  # The session has been removed, or there is no log.
             write_atomically(_record(session), json.dumps(known | {folder: now}).encode())
+            _log(session).unlink()
 
 
 def _with_parents(names: set[str]) -> set[str]:

@@ -4,26 +4,37 @@ import os
 import pathlib
 import re
 import subprocess
+import sys
 from collections.abc import Callable, Iterable
 from contextlib import suppress
 from functools import partial, wraps
+from glob import glob
+from itertools import chain, islice
+from types import ModuleType
 from typing import Any
 
 from ...errors import TrainerError
+from ..folder import archives
 from ..folder.listings import is_secret
 from ..imports import when_imported
 from ..variables import scans
-from . import callers, file_questions, windows_paths
+from . import callers, file_questions, link, windows_paths
 from .file_questions import ask_about, before, open_as
 from .wrapping import Around, Call, wrap
 
 _H5F_ACC_TRUNC = 2
 _WORD = re.compile(r"""'([^']+)'|"([^"]+)"|([^\s=;&|<>()'"]+)""")
+_LISTERS = {"ls", "find", "du", "tree"}
+"""Without a path, these look at the working folder."""
+_IN_SQL = re.compile(r"""read_\w+\(\s*'([^']+)'|'([^']*)'|"([^"]*)\"""")
+_QUERIES = ("sql", "query", "from_query", "execute", "read_csv", "read_json", "read_parquet", "from_parquet")
+_MOST_PARAMETERS = 1000
 
 
 def watch() -> None:
     for module, arounds in _COMPILED_READERS.items():
         when_imported(module, partial(wrap, arounds=windows_paths.over(arounds)))
+    when_imported("duckdb", _watch_queries)
     wrap(os, {"system": _run_in_shell})
     subprocess.Popen.__init__ = _bringing_arguments(subprocess.Popen.__init__)  # type: ignore[method-assign]
 
@@ -58,16 +69,91 @@ def _bring_named(command: Any, folder: Any) -> None:
         if isinstance(each, str | bytes | os.PathLike)
     ]
     words = {*texts, *("".join(found) for text in texts for found in _WORD.findall(text))}
-    is_users, here = callers.is_users_call(True, (__package__,)), os.path.join(os.getcwd(), "")
+    place, is_users = os.path.abspath(os.fsdecode(folder or "")), callers.is_users_call(True, (__package__,))
+    has_named_some = _bring_words(words, place, takes_many=is_users)
+    if is_users and (words & {".", "./", "*", "./*", place} or (words & _LISTERS and not has_named_some)):
+        _warn_of_absent(place)
+
+
+def _bring_words(words: Iterable[str], folder: str, *, takes_many: bool) -> bool:
+    """Get the files that they name; if it `takes_many`, also by a folder or a pattern. Returns whether any exist."""
+    here, files = os.path.join(os.getcwd(), ""), list[str]()
     for word in filter(str.isprintable, words):
-        path = os.path.abspath(os.path.join(os.fsdecode(folder or ""), word))
+        path = os.path.abspath(os.path.join(folder, word))
         if not word or not path.startswith(file_questions.root):
             continue
         if os.path.isfile(path):
-            _fetch([path])
-        elif is_users and any(map(str.isalnum, word)) and not here.startswith(os.path.join(path, "")):
+            files.append(path)
+        elif takes_many and any(map(str.isalnum, word)) and not here.startswith(os.path.join(path, "")):
             with suppress(OSError):  # Not every word can be a path.
-                _fetch(each for each in scans.files_of(path) if not is_secret(each.removeprefix(file_questions.root)))
+                files += [each for each in scans.files_of(path) if not _is_secret(each)]
+    _fetch(files)
+    return bool(files)
+
+
+def _is_secret(path: str) -> bool:
+    return is_secret(path.removeprefix(file_questions.root))
+
+
+def _warn_of_absent(top: str) -> None:
+    """Tell of a command that looks at a whole working folder, which does not leave the notebook unasked."""
+    pending = [top] if f"{top}/".startswith(file_questions.root) else []
+    for folder in pending:
+        absent = (f"{folder}/{name}" for name in ask_about("list", folder, None, True).get("entries") or ())
+        if names := sorted(os.path.relpath(path) for path in absent if not _is_secret(path)):
+            text = (
+                f"A command that looks at the whole folder does not see {archives.listing(names)}, as the job has not "
+                f"been sent that. Name what it needs in the command, or give --include {os.path.relpath(top)}."
+            )
+            return link.tell({"kind": "note", "text": text, "is_warning": True})
+        with suppress(OSError):  # The command cannot look there either.
+            pending += [each.path for each in os.scandir(folder) if each.is_dir(follow_symlinks=False)]
+    return None
+
+
+def _watch_queries(duckdb: ModuleType) -> None:
+    def as_method(original: Callable[..., Any]) -> Callable[..., Any]:
+        return wraps(original)(lambda *arguments, **options: _query(Call(original, arguments, options)))
+
+    wrap(duckdb, dict.fromkeys(_QUERIES, _query))
+    for name in _QUERIES:
+        if original := getattr(duckdb.DuckDBPyConnection, name, None):
+            setattr(duckdb.DuckDBPyConnection, name, as_method(original))
+
+
+def _query(call: Call) -> Any:
+    """Get the files that DuckDB is told of: in a query's quotes, as its parameters, or as a reader's paths."""
+    lists = (
+        each.values() if type(each) is dict else each if type(each) in (list, tuple) else [each] for each in call.values
+    )
+    texts = [str(each) for each in islice(chain(*lists), _MOST_PARAMETERS) if isinstance(each, str | pathlib.PurePath)]
+    quoted = [found for text in texts for found in _IN_SQL.findall(text)]
+    # A value such as 'train' may be a folder's name by chance.
+    others = (each for each in (*texts, *(one or two for _, one, two in quoted)) if not set("./*").isdisjoint(each))
+    _bring_words({*others, *(read for read, *_ in quoted)}, os.getcwd(), takes_many=True)
+    return call.run_from(sys._getframe(2))  # A query may name its caller's data frames.
+
+
+def _open_duckdb(call: Call) -> Any:
+    """It would make an empty database in the place of one that is absent."""
+    if isinstance(call.path, str | pathlib.PurePath):
+        _fetch([str(call.path), f"{call.path}.wal"])
+    return call.run()
+
+
+def _match_for_tensorflow(call: Call) -> Any:
+    """The pattern may be a tensor, of one or of several. A checkpoint is found by its index, and needs its data."""
+    given = sys.modules["tensorflow"].get_static_value(call.argument(0, "pattern"))
+    for pattern in map(os.fsdecode, sys.modules["numpy"].ravel([] if given is None else given)):
+        for each in {pattern, re.sub(r"\.index$", ".data-*", pattern)}:
+            if os.path.abspath(each).startswith(file_questions.root):
+                _fetch(path for path in glob(each) if os.path.isfile(path))
+    return call.run()
+
+
+def _list_for_tensorflow(call: Call) -> Any:
+    absent = ask_about("list", call.path, None, True).get("entries") or ()
+    return [*call.run(), *map(os.fsencode, absent)]
 
 
 def _fetch(paths: Iterable[str]) -> None:
@@ -103,9 +189,18 @@ _read_first = partial(before, action="read")
 _SCANNED_BY_POLARS = ("csv", "ipc", "lines", "ndjson", "parquet")
 _COMPILED_READERS: dict[str, dict[str, Around]] = {
     "sqlite3": {"connect": _read_first},
+    "duckdb": {"connect": _open_duckdb},
     "cv2": dict.fromkeys(("imread", "imreadmulti", "VideoCapture"), _read_first),
     "h5py.h5f": {"open": _read_first, "is_hdf5": _read_first, "create": _create_hdf5},
     "safetensors": {"safe_open": _read_first},
+    # Private, as its public functions have other names in each module. Checked with 2.22.
+    "tensorflow.python.lib.io._pywrap_file_io": {
+        **dict.fromkeys(("FileExists", "Stat", "BufferedInputStream", "CopyFile", "DeleteFile"), _read_first),
+        "IsDirectory": partial(before, action="look"),
+        "GetChildren": _list_for_tensorflow,
+        "GetMatchingFiles": _match_for_tensorflow,
+    },
+    "tensorflow.python.ops.gen_io_ops": {"matching_files": _match_for_tensorflow},
     "polars": {
         **{f"read_{kind}": _read_table for kind in (*_SCANNED_BY_POLARS, "parquet_metadata", "parquet_schema")},
         **{f"scan_{kind}": partial(_read_table, is_lazy=True) for kind in _SCANNED_BY_POLARS},

@@ -4,8 +4,8 @@ import glob
 import pathlib
 import sys
 from collections.abc import Callable
-from functools import update_wrapper
-from types import ModuleType
+from functools import partial, update_wrapper
+from types import FrameType, ModuleType
 from typing import Any
 
 _ALIASES = {"_builtin_open", "bltn_open"}
@@ -21,6 +21,15 @@ class Call:
 
     def run(self, **changes: Any) -> Any:
         return self._function(*self._arguments, **self.options | changes)
+
+    def run_from(self, caller: FrameType) -> Any:
+        """Run a function that looks for variables in its caller's frame."""
+        own = {"__call": partial(self._function, *self._arguments, **self.options)}
+        return eval(compile("__call()", __file__, "eval"), caller.f_globals, {**caller.f_locals, **own})
+
+    @property
+    def values(self) -> list[Any]:
+        return [*self._arguments, *self.options.values()]
 
     def argument(self, index: int, *names: str, default: Any = None) -> Any:
         if index < len(self._arguments):

@@ -7,12 +7,12 @@ another disk a symbolic one. Where the notebook has a file of the same name, the
 import os
 import shutil
 import stat
-from collections.abc import Container, Iterable
+from collections.abc import Callable, Container, Iterable
 from contextlib import suppress
 from pathlib import Path
 
 from ...folder import archives
-from ...folder.listings import Listing
+from ...folder.listings import Entries
 from ...protocol import messages, sync
 from ...protocol.wire import Channel
 from .site import Facts, Site
@@ -30,14 +30,17 @@ class LeftFiles:
     def _kept(self, name: str) -> Path:
         return Path(os.path.normpath(self._work / name))
 
-    def give(self, listing: Listing, facts: Facts) -> list[str]:
-        """Put them in the job's tree, and in its scan's `facts`. Returns those that hide a file of the notebook's."""
+    def give(self, entries_of: Callable[[str], Entries], facts: Facts) -> list[str]:
+        """Put them in the job's tree, and in its scan's `facts`. Returns those that hide a file of the notebook's.
+
+        `entries_of` lists a folder as the notebook has it.
+        """
         site, hiding = self._site, []
         for name, kept in archives.scan(self._root, site.remote.exclude, seen_from=self._work, is_lenient=True):
             if not kept or name.endswith(".partial") or site.is_mounted(path := site.path_of(name)):
                 continue
             folder, _, last = os.path.relpath(path, site.root).rpartition("/")
-            listed, own = listing.folders.get(folder, {}).get(last), _identity(path)
+            listed, own = entries_of(folder).get(last), _identity(path)
             others = (own[:2], tuple(listed[:2]) if isinstance(listed, list) else ())
             other = max(others, key=lambda stamp: stamp[1:])
             if other and other[1] > kept[1]:

@@ -12,7 +12,7 @@ from ....errors import TrainerError
 from ...folder import archives, databases, disk, packing
 from ...folder.cache import Cache
 from ...folder.layout import Layout, load_if_there, save, write_atomically
-from ...folder.listings import CHANGES, Changes, Listing
+from ...folder.listings import CHANGES, Changes, Entries, Listing
 from ...folder.members import Archive
 from ...folder.plan import Plan, Project, Remote
 from ...processes import files_being_written
@@ -29,7 +29,7 @@ from .spare_trees import SpareTrees
 from .stray_files import StrayFiles, written_under
 from .unsent import UnsentFiles
 
-_MOST_HELD = 128
+_MOST_HELD, _BRIEF_WAIT_S = 128, 20
 _MOST_STRAY_BYTES = 10**9
 """The most bytes of files from outside the root that go to the job's folder. The others are only named."""
 _MOST_NAMES = 1000
@@ -68,15 +68,39 @@ class ProjectCopy:
         else:
             text = "The working folder is mounted, so the job uses its own copies of {}."
             records += [*_note(text, self._unpack_sent()), *self._missing()]
+        if listing and not archives.is_mounted(self._work, self._site.mounts_above):
+            self.unsent = self._list_unsent(listing, post)
         if self._left:
-            text = "The job has {} as --leave has kept it there, which is newer than the notebook's."
-            records += _note(text, self._left.give(listing or Listing(), self._before))
+            records += self._give_left(self._left)
         if not is_retry:
             write_atomically(self._first_scan, json.dumps(self._before if self._plan.retries else {}).encode())
             self._hold_largest()
-        if listing and not archives.is_mounted(self._work, self._site.mounts_above):
-            self._list_unsent(listing, post)
+        if self.unsent:
+            present, within = (
+                [*self._before, *(name.removesuffix("/") for name in self._deleted_ahead)],
+                self._site.within,
+            )
+            self.unsent.settle((os.path.normpath(f"{within}/{name}") for name in present) if within else present)
         return records
+
+    def _give_left(self, left: LeftFiles) -> list[Message]:
+        """The notebook may have newer files in a folder that it has not listed. A queued job may have no notebook."""
+        unlisted: set[str] = set()
+
+        def entries_of(folder: str) -> Entries:
+            if self.unsent and folder not in unlisted:
+                try:
+                    return self.unsent.entries(folder, 0 if unlisted else _BRIEF_WAIT_S)
+                except TrainerError:
+                    unlisted.add(folder)
+            return {}
+
+        hiding = left.give(entries_of, self._before)
+        unsure = "No notebook could say whether it has newer files in {}, so the job has those that --leave has kept."
+        return [
+            *_note("The job has {} as --leave has kept it there, which is newer than the notebook's.", hiding),
+            *(record | {"is_warning": True} for record in _note(unsure, sorted(unlisted))),
+        ]
 
     def _unpack_sent(self) -> list[str]:
         """Returns the names of those that a mount has already."""
@@ -94,16 +118,14 @@ class ProjectCopy:
             self._trees.note_unpacked(self._before)
         return kept
 
-    def _list_unsent(self, listing: Listing, post: Callable[[Message], None]) -> None:
+    def _list_unsent(self, listing: Listing, post: Callable[[Message], None]) -> UnsentFiles:
         if listing.is_early and self._of_jobs_ahead:
             self._deleted_ahead = (load_if_there(self._of_jobs_ahead, Changes) or Changes()).deleted
-        present, within = {*self._before, *(name.removesuffix("/") for name in self._deleted_ahead)}, self._site.within
-        self.unsent = UnsentFiles(
+        return UnsentFiles(
             listing,
             self._source,
             self._root,
             self._work,
-            present={os.path.normpath(f"{within}/{name}") for name in present} if within else present,
             mounts=self._site.mounts,
             notebooks_root=self._project.root,
             post=post,

@@ -35,9 +35,9 @@ class Source(ABC):
     @abstractmethod
     def _talk(self, ask: Callable[[Channel], Answer], patience_s: float | None = None) -> Answer: ...
 
-    def entries(self, folder: str) -> dict[str, Entries]:
+    def entries(self, folder: str, patience_s: float | None = None) -> dict[str, Entries]:
         with self._turn:
-            return self._talk(partial(project_files.ask_entries, folder=folder))
+            return self._talk(partial(project_files.ask_entries, folder=folder), patience_s)
 
     def _ask(self, request: messages.AskNotebook) -> list[bytes]:
         ask = partial(project_files.ask_files, request=request, folder=self._arrivals.path, cache=self._cache)
@@ -160,7 +160,7 @@ class FromNotebook(Source):
         with self._changed:
             self.is_waiting = not has_news()
             self._on_wait()
-            if not self._changed.wait_for(has_news, min(_QUIET_S, patience_s)):
+            if patience_s and not self._changed.wait_for(has_news, min(_QUIET_S, patience_s)):
                 self._post({"kind": "note", "text": "The job waits for a file, which only its notebook can send."})
                 self._changed.wait_for(has_news, deadline - time.monotonic())
             self.is_waiting = False

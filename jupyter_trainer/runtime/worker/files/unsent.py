@@ -32,7 +32,7 @@ class _NoFolderError(Exception):
 
 
 class UnsentFiles:
-    """Names go by the `root`, as in the listing. `present` names what the node has, or must not be given."""
+    """Names go by the `root`, as in the listing. Call `settle` before any question is asked."""
 
     def __init__(
         self,
@@ -41,14 +41,13 @@ class UnsentFiles:
         root: Path,
         work: Path,
         *,
-        present: set[str],
         mounts: list[str],
         notebooks_root: str,
         post: Callable[[Message], None],
     ) -> None:
         self._listed, self._source, self._root, self._work = listing.folders, source, str(root), work
         self._mounts, self._notebooks_root, self._post = mounts, notebooks_root, post
-        self._settled = present
+        self._settled: set[str] = set()
         """For these, only the node's own disk counts."""
         self._changing, self._fetching = threading.Lock(), threading.Lock()
         self._neighbours = Neighbours(self._listed, self._settled, lambda folder: work.is_relative_to(root / folder))
@@ -56,6 +55,10 @@ class UnsentFiles:
         self._problems: set[str] = set()
         self._made: dict[str, tuple[int, ...]] = {}
         self._dropped: set[str] = set()
+
+    def settle(self, names: Iterable[str]) -> None:
+        """Take note of what the node has, or must not be given."""
+        self._settled.update(names)
 
     def account(self) -> tuple[dict[str, tuple[int, ...]], set[str]]:
         """Return what has been made here, as `archives.scan` would have it, and what was dropped without being read."""
@@ -111,12 +114,14 @@ class UnsentFiles:
     def _shown(self, name: str) -> str:
         return os.path.relpath(self._path(name), self._work)
 
-    def _entries(self, folder: str) -> Entries:
+    def entries(self, folder: str, patience_s: float | None = None) -> Entries:
         """List a folder as the notebook has it, and ask for that if need be."""
         if folder not in self._listed:
             parent, name = posixpath.split(folder)
-            is_there = bool(folder) and not self._is_mounted(folder) and self._entries(parent).get(name) == FOLDER
-            for each, entries in (self._source.entries(folder) if is_there else {folder: {}}).items():
+            is_there = (
+                bool(folder) and not self._is_mounted(folder) and self.entries(parent, patience_s).get(name) == FOLDER
+            )
+            for each, entries in (self._source.entries(folder, patience_s) if is_there else {folder: {}}).items():
                 self._listed.setdefault(each, {} if self._is_mounted(each) else entries)
         return self._listed[folder]
 
@@ -128,10 +133,10 @@ class UnsentFiles:
         if not name or name in self._settled or self._is_mounted(name) or os.path.lexists(self._path(name)):
             return None
         folder, last = posixpath.split(name)
-        return self._entries(folder).get(last)
+        return self.entries(folder).get(last)
 
     def _absent_in(self, folder: str) -> Iterator[tuple[str, Entry]]:
-        for last in self._entries(folder):
+        for last in self.entries(folder):
             if (entry := self._entry(posixpath.join(folder, last))) is not None:
                 yield last, entry
 
@@ -187,7 +192,7 @@ class UnsentFiles:
         self._make(name)
         if self._entry(name):
             yield name
-        elif os.path.isdir(path := self._path(name)) and not os.path.islink(path) and (entries := self._entries(name)):
+        elif os.path.isdir(path := self._path(name)) and not os.path.islink(path) and (entries := self.entries(name)):
             for last in entries:
                 yield from self._files_under(posixpath.join(name, last))
 
