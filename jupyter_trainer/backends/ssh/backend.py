@@ -98,10 +98,14 @@ class SshBackend(HostBackend):
         links = [self.link(host, is_awaited=not folder.restarting.exists()) for host in self.hosts]
         self._handle(folder).touch()
         self.install_ahead(folder, secrets)
-        for index, link in enumerate(links):
-            lead = None if index else self.worker_args(link.facts["base"], folder.record.id, 0).folder
-            self.stage(self.hosts[index], folder, list(range(index, self.spec.size, len(links))), lead)
+        lead, is_early = self.worker_args(links[0].facts["base"], folder.record.id, 0).folder, folder.storing.exists()
+        for index, host in enumerate(self.hosts):
+            self.stage(
+                host, folder, list(range(index, self.spec.size, len(links))), None if index or is_early else lead
+            )
         self._spawn_all(folder, secrets)
+        if is_early:  # The workers start while the payload is on its way.
+            self.stage(self.hosts[0], folder, [], lead)
 
     def install_ahead(self, folder: JobFolder, secrets: dict[str, str]) -> None:
         """With a `--python` and little to send, it is quicker to leave that to the worker."""

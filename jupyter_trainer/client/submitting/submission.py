@@ -35,8 +35,10 @@ from . import gpu_checks, library_checks, planning
 from .job_project import JobProject
 from .starter import Starter
 
-_EARLY_START_BYTES = 32 << 20
-"""Inputs that take long enough to store for the launch to begin first."""
+_EARLY_START_BYTES, _EARLY_START_FILES = 32 << 20, 2000
+"""Inputs and files that take long enough to store for the launch to begin first."""
+_MOST_LATE_BYTES = 2 * 10**9
+"""More files than this are read before the launch, or the job's GPUs would wait for that too."""
 
 
 def _check_leave(backend: Backend, claim: str | None) -> None:
@@ -221,7 +223,7 @@ class Submission(Starter):
         if self.payload and self._starts_early:
             folder.storing.touch()
             self.payload.begin_writing(folder)
-            size = self.payload.size + self._write_files(folder)
+            size = self.payload.size + (self.sent_files.size if self._reads_files_late else self._write_files(folder))
         else:
             size = self._write_payload(folder) + self._write_files(folder)
         notebook = Path(os.environ.get("JPY_SESSION_NAME", ""))
@@ -238,6 +240,8 @@ class Submission(Starter):
 
     def _finish_storing(self, folder: JobFolder) -> None:
         self._write_payload(folder)
+        if self._reads_files_late:
+            self._write_files(folder)
 
     def _largest_inputs(self) -> str:
         return self.payload.largest() if self.payload and self.payload.sent else ""
@@ -245,8 +249,17 @@ class Submission(Starter):
     @property
     def _starts_early(self) -> bool:
         """How much a session's cell has to send is known only once that has been stored."""
-        is_large = bool(self.payload and self.payload.size >= _EARLY_START_BYTES)
+        is_large = bool(self.payload and self.payload.size >= _EARLY_START_BYTES) or self._reads_files_late
         return is_large and self.backend.layout.starts_early and not (self.spec.session or self.spec.sweep)
+
+    @property
+    def _reads_files_late(self) -> bool:
+        """Whether a job that starts early has its files read after that."""
+        return (
+            self.sends_files
+            and len(self.sent_files.files) >= _EARLY_START_FILES
+            and self.sent_files.size < _MOST_LATE_BYTES
+        )
 
     def _write_payload(self, folder: JobFolder) -> int:
         """Store the cell and its variables. Returns the bytes that they count for."""

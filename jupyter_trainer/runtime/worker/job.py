@@ -158,6 +158,7 @@ class Job:
 
     def serve(self, request: Message, channel: Channel) -> None:
         """Answer this request and all that follow on the channel."""
+        self._note_change()  # A host's helper may just have put the payload in place.
         try:
             while not self.is_released:
                 self._answer(request, channel)
