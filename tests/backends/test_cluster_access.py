@@ -34,6 +34,7 @@ def serving(server):
 
 
 @cluster
+@pytest.mark.thorough
 def test_lapsed_login_is_quoted_and_logging_in_again_is_enough(new_kernel, tenant, tmp_path):
     def log_in(key):
         tenant.admin("create", "secret", "generic", key)
@@ -103,6 +104,7 @@ def test_requests_and_the_stream_take_the_same_route(new_kernel, no_proxy):
 
 @cluster
 @on_test_bed
+@pytest.mark.thorough
 def test_doctors_trial_names_a_stream_that_the_proxy_refuses(new_kernel, home):
     with serving(CompanyProxy(api_server(), is_picky=True)) as url:
         kernel = new_kernel(HTTPS_PROXY=url, https_proxy=url, NO_PROXY="", no_proxy="")

@@ -158,7 +158,7 @@ def test_data_is_mounted_and_what_is_written_there_is_the_users(kernel, tmp_path
 
 
 @on_both
-@pytest.mark.ci_on("docker", "podman")
+@pytest.mark.ci_on("docker")
 def test_named_volume(backend, kernel):
     name = engine(backend).create_volume(f"trainer-test-{os.getpid()}")["Name"]
     try:
@@ -182,7 +182,7 @@ def test_results_are_fetched_from_a_container_that_has_stopped_waiting(backend, 
 @pytest.mark.parametrize(
     ("node", "action", "message"), [(0, "kill", "was killed"), (1, "remove", "worker-1 (was|ended)")]
 )
-@pytest.mark.ci_on("docker", "podman")
+@pytest.mark.ci_on("docker")
 def test_container_that_is_taken_away(backend, kernel, home, node, action, message):
     kernel.start("%%train --name lost --nodes 2\nimport time; print('in'); time.sleep(600)")
     kernel.until(lambda cell: cell.stdout.count("in") == 2)
@@ -274,6 +274,7 @@ def harmless_gpus(tmp_path_factory):
 
 @pytest.mark.backends("podman")
 @pytest.mark.usefixtures("harmless_gpus")
+@pytest.mark.thorough
 def test_podman_gives_gpus_by_cdi_and_a_driver_is_found_where_gke_mounts_it(kernel, tmp_path, home, cli):
     assert "its driver cannot be loaded: libcuda.so.1: cannot open" in kernel.refusal("%%train --gpus 1\n1")
     driver = devices.stub_driver(tmp_path / "nvidia/lib64").parents[1]
@@ -305,7 +306,7 @@ def test_proxies_of_dockers_config_reach_the_job_beneath_its_own(new_kernel, tmp
 
 
 @on_both
-@pytest.mark.ci_on("docker")
+@pytest.mark.thorough
 def test_packages_are_installed_once_for_an_image_until_clean(backend, kernel):
     def installs(options=""):
         kernel.run(f"%%train --packages six {options}\nimport six")

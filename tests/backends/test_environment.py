@@ -31,8 +31,8 @@ def test_notebook_agrees_with_its_plain_run(name, new_kernel, tmp_path):
 
 
 @everywhere
-@pytest.mark.ci_on("docker", "slurm")
 @pytest.mark.parametrize("session", ["", pytest.param("--session s", marks=pytest.mark.thorough)])
+@pytest.mark.ci_on("slurm")
 def test_packages_are_copied_with_what_they_need_and_have_used(kernel, site, session, backend):
     extras = ["jt-tables; extra == 'pretty'", "jt-unused; extra == 'other'", "jt-absent; sys_platform == 'win32'"]
     install(site, "jt_top", "import jt_base", requires=["jt-base", *extras], script="import jt_top; print('script')")

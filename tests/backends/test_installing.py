@@ -82,6 +82,7 @@ def test_build_of_torch_suits_the_hosts_driver(mac_with_torch, there):
 
 
 @on_ssh
+@pytest.mark.thorough
 def test_host_without_pip_is_lent_one_to_get_torch_from_its_own_index(mac_with_torch, there, tmp_path):
     host = host_of("ssh")
     wheels = [*tmp_path.glob("whl/*/torch/*.whl"), *tmp_path.glob("pypi/*.whl")]
@@ -98,6 +99,7 @@ def test_host_without_pip_is_lent_one_to_get_torch_from_its_own_index(mac_with_t
 
 
 @pytest.mark.backends("slurm")
+@pytest.mark.thorough
 def test_login_node_takes_the_most_compatible_build_and_the_node_checks_it(mac_with_torch, there):
     kernel, on_a_node = mac_with_torch, '[ "$SLURM_JOB_ID" ]'
     path = give_driver("slurm", there, 580, on_a_node)
@@ -158,7 +160,7 @@ def test_private_index_wins_and_its_password_stays_here(new_kernel, folder, tmp_
 @pytest.mark.backends("folders", "docker", "kubernetes", "ssh", on_hosts=False)
 @pytest.mark.parametrize("session", ["none", "s"])
 @pytest.mark.slow
-@pytest.mark.ci_on("folders", "ssh")
+@pytest.mark.ci_on("ssh")
 def test_large_inputs_stay_here_if_a_package_cannot_be_installed(new_kernel, session):
     kernel = new_kernel()
     kernel.run("""
@@ -233,6 +235,7 @@ def build_wheel(folder, *rest, **others):
 
 
 @on_ssh
+@pytest.mark.thorough
 def test_host_without_a_python_that_will_do_is_given_one(new_kernel, tmp_path, there):
     """The download is a stand-in with the host's own program, whose usual names fail as an old Python's do."""
     host, release = host_of("ssh"), f"3.{sys.version_info.minor}"

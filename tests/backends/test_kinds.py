@@ -96,6 +96,7 @@ def test_failed_trainjob_is_not_run_again_and_never_looks_complete(kernel, kind,
 @cluster
 @pytest.mark.skipif(not CRDS, reason="TEST_CRDS does not name a folder with the CRDs of older TrainJobs")
 @pytest.mark.parametrize("kind", ["trainjob"], indirect=True)
+@pytest.mark.thorough
 def test_older_trainjobs_are_told_apart_and_a_missing_crd_is_named(kernel, kind, home):
     def install(name, field):
         kubectl("replace", "-f", str(Path(CRDS, name)), config=ADMIN)
@@ -182,6 +183,7 @@ def test_only_workers_get_gpus_and_each_role_its_image(kernel, kind, home):
 @pytest.mark.parametrize(
     "kind", [KINDS[0], *(pytest.param(kind, marks=pytest.mark.thorough) for kind in KINDS[1:])], indirect=True
 )
+@pytest.mark.thorough
 def test_session_lasts_and_is_saved(kernel, kind, home):
     kernel.run(
         f"%%train --session s --keep-above 1k --kind {kind} --nodes 2\n"

@@ -27,7 +27,7 @@ def pods(home, job, **options):
     return objects("pods", selector(home, job), **options)
 
 
-@pytest.mark.slow
+@pytest.mark.thorough
 def test_no_port_forward_of_many_is_lost_in_its_handshake(kernel):
     kernel.start(f"%%train --name busy{SLEEP}")
     kernel.until(lambda cell: cell.stdout)
@@ -80,6 +80,7 @@ def test_placement_and_ownership(kernel, home, folder):
 
 
 @on_test_bed
+@pytest.mark.thorough
 def test_gpu_job_gets_the_runtime_class_only_where_it_exists(kernel, home, tmp_path_factory):
     def placed(options=""):
         cell = kernel.run(f"%%train --gpus 1 --no-gpu-check --keep-instances --as job {options}\n1")
@@ -239,7 +240,7 @@ def test_results_on_storage_are_fetched_after_all_pods_have_ended(new_kernel, ho
 
 
 @on_test_bed
-@pytest.mark.slow
+@pytest.mark.thorough
 def test_short_job_on_storage_stays_long_enough_to_be_reached_and_then_ends(cli, home):
     cli("submit", "--name", "brief", "--storage", "training-data", "echo done")
     eventually(lambda: ended(home, "brief"))

@@ -98,6 +98,7 @@ def test_claim_that_the_jobs_user_cannot_write_to_names_the_group(kernel, tenant
 @pytest.mark.parametrize(
     "options", ["", *(pytest.param(each, marks=pytest.mark.thorough) for each in ("--keep-warm 1m", "--session s"))]
 )
+@pytest.mark.thorough
 def test_runtime_class_without_a_handler_is_dropped(new_kernel, tmp_path_factory, options):
     kernel, line = new_kernel(), "%%train --gpus 1 --no-gpu-check"
     with nvidia_class(tmp_path_factory, "missing"):
@@ -133,6 +134,7 @@ def priority():
 @cluster
 @on_test_bed
 @pytest.mark.parametrize("options", ["", "--storage training-data"])
+@pytest.mark.thorough
 def test_job_that_is_pre_empted_before_its_cell_is_queued_again(kernel, home, priority, options):
     """A quota keeps its second node back, so the cell cannot have begun."""
     kernel.start(f"%%train --queue team --name late --nodes 2 --priority {priority} {options}\nprint('ran')")

@@ -139,8 +139,7 @@ wire.Channel.send, wire.Channel.receive = slow_send, slow_receive
 
 
 @on_all
-@pytest.mark.ci_on("folders")
-@pytest.mark.slow
+@pytest.mark.thorough
 def test_large_payload_shows_progress_and_crosses_the_link_once(kernel):
     kernel.run(METERED_LINK)
     try:
@@ -180,6 +179,7 @@ def test_default_image_installs_what_the_cell_needs(kernel, folder):
 
 
 @on_an_engine
+@pytest.mark.thorough
 def test_own_image_gets_only_what_is_asked_and_names_what_is_missing(kernel):
     kernel.run("import numpy as np; ones = np.ones(2)")
     line = "%%train --image python:3.11-slim"
@@ -216,7 +216,7 @@ def test_function_without_source_cannot_cross_pythons(kernel):
     assert re.search(r"hidden\(\) was compiled by Python 3.1\d.*Python 3.10.*--image", message)
 
 
-@pytest.mark.ci_on("docker", "podman", "kubernetes")
+@pytest.mark.ci_on("kubernetes")
 def test_gpu_without_a_device_fails_before_the_cell(kernel, backend, tmp_path_factory):
     line = "%%train --gpus 1" + " --runtime-class none" * (backend == "kubernetes")
     with cdi_lock(tmp_path_factory):
@@ -225,7 +225,7 @@ def test_gpu_without_a_device_fails_before_the_cell(kernel, backend, tmp_path_fa
     assert kernel.run(f"{line} --no-gpu-check\nprint('ran')").stdout == "ran\n"
 
 
-@pytest.mark.ci_on("docker", "podman", "kubernetes")
+@pytest.mark.ci_on("kubernetes")
 def test_limits_and_shared_memory(kernel):
     code = "\nimport shutil; print(shutil.disk_usage('/dev/shm').total)"
     assert int(kernel.run("%%train" + code).stdout) > 1 << 30
@@ -236,7 +236,7 @@ def test_limits_and_shared_memory(kernel):
     assert kernel.run("%%train --shm 96Mi --cpu 0.5" + code + quota).stdout.split() == [str(96 << 20), "50000"]
 
 
-@pytest.mark.ci_on("docker", "podman", "kubernetes")
+@pytest.mark.ci_on("docker", "kubernetes")
 def test_out_of_memory_is_reported_with_the_limit(kernel):
     hog = "b'x' * 10**9"
     assert "ran out of memory at its limit of 200Mi" in kernel.refusal(f"%%train --memory 200Mi\nbig = {hog}")
@@ -266,8 +266,8 @@ def test_secrets_and_users_text(kernel, home):
 
 
 @on_all
-@pytest.mark.ci_on("folders", "docker", "podman", "kubernetes")
 @pytest.mark.plain_on("docker", "kubernetes")
+@pytest.mark.ci_on("folders", "docker", "kubernetes")
 def test_job_outlives_its_kernel(new_kernel, backend, home):
     first = new_kernel()
     first.run("class Model: weight = 0\nmodel = Model()")
@@ -300,8 +300,8 @@ def test_second_interrupt_kills_and_delete_leaves_nothing(kernel, backend, home)
 
 
 @on_all
-@pytest.mark.ci_on("folders", "ssh", "slurm")
 @pytest.mark.slow
+@pytest.mark.ci_on("ssh")
 def test_command_from_a_shell_runs_and_waits_for_its_reader(cli, folder, backend, home):
     (folder / "train.py").write_text(
         "import steps\nfrom jupyter_trainer import this_job\nopen('out', 'w').write(steps.WORD)"

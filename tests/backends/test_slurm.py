@@ -134,6 +134,7 @@ def test_loss_is_named(kernel, loss):
 @cluster
 @on_test_bed
 @pytest.mark.usefixtures("alone")
+@pytest.mark.thorough
 def test_pre_emption_is_named_although_the_job_ends_within_its_grace(new_kernel, home):
     """Slurm then says only that it has failed. With no notebook to collect, the job leaves at once."""
     (kernel := new_kernel()).start(f"%%train --name long {GPUS} --partition grace{SLEEP}")

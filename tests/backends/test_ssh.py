@@ -35,6 +35,7 @@ esac
 @two_boxes
 @pytest.mark.skipif(not HOST_PYTHON, reason="needs TEST_HOST_PYTHON")
 @pytest.mark.usefixtures("libraries")
+@pytest.mark.thorough
 def test_two_hosts_train_one_model(kernel, home):
     train_with_ddp(kernel, f"{BOTH} --name two", 2)
     assert [each["node"] for each in kernel.command("get two")["instances"]] == BOXES[:2]
@@ -42,7 +43,7 @@ def test_two_hosts_train_one_model(kernel, home):
 
 
 @pytest.mark.backends("ssh", "slurm")
-@pytest.mark.ci_on("ssh", "slurm")
+@pytest.mark.ci_on("ssh")
 def test_one_connection_caches_and_nothing_left_after_clean(new_kernel, backend, tmp_path):
     host = BOXES[0] if backend == "ssh" else LOGIN
     with own_home(host, tmp_path) as (home, env):
@@ -63,7 +64,7 @@ def test_one_connection_caches_and_nothing_left_after_clean(new_kernel, backend,
 
 
 @pytest.mark.backends("ssh", "slurm")
-@pytest.mark.ci_on("ssh", "slurm")
+@pytest.mark.ci_on("ssh")
 def test_job_outlives_its_connection_and_its_kernel_and_its_results_wait_on_disk(new_kernel, backend, home):
     host, kernel = BOXES[0] if backend == "ssh" else LOGIN, new_kernel()
     with folder_on(host) as there:

@@ -179,6 +179,7 @@ def test_card_shows_only_what_works_without_the_server_extension(new_lab):
     expect(lab.start(3).get_by_role("row").last).to_contain_text("127.0.0.1")
 
 
+@pytest.mark.thorough
 def test_sidebar_shows_a_session_and_fetches_and_ends_it(new_lab):
     lab = new_lab()
     lab.open_notebook(

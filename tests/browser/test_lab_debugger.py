@@ -11,6 +11,7 @@ pytestmark = pytest.mark.browser
 
 
 @pytest.mark.backends("kubernetes")
+@pytest.mark.thorough
 def test_gutter_breakpoint_stops_the_job(new_lab, folder):
     (folder / "beside.py").write_text("def double(n):\n    twice = n * 2\n    return twice\n")
     lab = new_lab()

@@ -60,6 +60,7 @@ def test_reloaded_card_shows_bars_and_output_and_takes_answers(new_lab, folder, 
     expect(lab.finish(lab.cell(4)).locator(".jp-RenderedText").last).to_have_text("yes")
 
 
+@pytest.mark.thorough
 def test_sweep_and_session_tell_of_their_waits_and_ends(new_lab, folder, home, cli):
     lab = new_lab()
     page, waits = lab.page, "import os, time\nwhile not os.path.exists('go'): time.sleep(0.05)"

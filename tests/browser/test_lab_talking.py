@@ -39,6 +39,7 @@ def test_pod_asks_draws_a_bar_and_is_continued(new_lab, folder):
     expect(lab.start(2).locator(".jp-OutputArea")).to_have_text("3")
 
 
+@pytest.mark.thorough
 def test_runs_are_compared_sorted_and_pulled_into_a_new_kernel(new_lab, folder):
     lab = new_lab()
     lab.open_notebook(

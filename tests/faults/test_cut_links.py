@@ -48,8 +48,8 @@ def kernel(new_kernel):
 
 
 @pytest.mark.backends("folders", "ssh", "slurm")
-@pytest.mark.ci_on("folders", "ssh")
 @pytest.mark.slow
+@pytest.mark.ci_on("ssh")
 def test_upload_and_download_go_on(kernel):
     kernel.run(f"data = os.urandom({SIZE})")
     kernel.run(f"cuts += [lambda said, way=way: passed[way] > {SIZE * 2 // 3} for way in ('up', 'down')]")
@@ -59,8 +59,8 @@ def test_upload_and_download_go_on(kernel):
 
 
 @pytest.mark.backends("folders", "ssh", "slurm")
-@pytest.mark.ci_on("folders", "ssh")
 @pytest.mark.slow
+@pytest.mark.ci_on("folders")
 def test_end_goes_on_while_the_session_saves_and_while_its_values_download(kernel):
     kernel.run(f"%%train --session s --keep-above 1k\nimport random; big = random.Random(1).randbytes({SIZE})")
     kernel.run("busy = []; cuts.append(lambda said: said.get('is_busy') and busy.append(1) or len(busy) > 1)")

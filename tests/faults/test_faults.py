@@ -37,7 +37,7 @@ BACKENDS_IN_CI = {
     "kernel killed": ("docker", "docker", "docker"),
     "server killed": ("docker", "podman", "docker"),
     "dropped": ("kubernetes", "docker", "podman"),
-    "silent": ("docker", "docker", "kubernetes"),
+    "silent": ("kubernetes", "docker", "kubernetes"),  # Its stream must break a send that is blocked while it closes.
     "token rotated": ("kubernetes", "kubernetes", "kubernetes"),
     "our disk full": ("docker", "docker", "docker"),
     "agent killed": ("docker", "kubernetes", "docker"),
@@ -46,7 +46,6 @@ BACKENDS_IN_CI = {
 }
 """Where CI causes each fault, in the order of `PHASES`. The other backends are `thorough`."""
 IN_CI = {(b, phase, fault) for fault, each in BACKENDS_IN_CI.items() for b, phase in zip(each, PHASES, strict=True)}
-IN_CI.add(("kubernetes", "upload", "silent"))  # Its stream must break a send that is blocked while it closes.
 CASES = [
     pytest.param(*case, marks=[getattr(pytest.mark, case[0]), *[pytest.mark.thorough] * (case not in IN_CI)])
     for case in ((b, p, f) for b in REMOTE for p in PHASES for f in (*HARMLESS, *LOSSES))

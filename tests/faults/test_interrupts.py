@@ -71,6 +71,7 @@ def scene(backend, tmp_path, cli):
 
 
 @pytest.mark.slow
+@pytest.mark.ci_on("local", "folders")
 def test_interrupt_at_any_moment_ends_the_job(scene, new_kernel):
     kernel = new_kernel()
     kernel.run(INPUTS)
@@ -93,7 +94,7 @@ def test_interrupt_at_any_moment_ends_the_job(scene, new_kernel):
 
 
 @pytest.mark.slow
-@pytest.mark.ci_on("local", "folders")
+@pytest.mark.ci_on("local")
 def test_kernel_that_is_killed_at_any_moment_leaves_a_true_status(scene, new_kernel):
     kernel = new_kernel()
     kernel.run(INPUTS)

@@ -171,7 +171,7 @@ def test_launch_that_cannot_be_undone_is_a_failed_job_that_clean_finishes(moody,
 
 
 @pytest.mark.backends("docker", "podman", "kubernetes")
-@pytest.mark.ci_on("kubernetes")
+@pytest.mark.thorough
 def test_clean_finds_by_label_only_what_this_home_has_lost(new_kernel, backend, home, tmp_path, cli, monkeypatch):
     kernel, labels = new_kernel(), {}
     for name, options in (("lost", "--nodes 2"), ("forgotten", ""), ("kept", "")):
@@ -234,6 +234,7 @@ def test_permanent_error_fails_a_new_job_and_spares_one_that_trains(moody, new_k
 
 
 @pytest.mark.backends("docker")
+@pytest.mark.thorough
 def test_warm_container_that_is_frozen_is_given_up_at_the_start_timeout(kernel):
     kernel.run("%%train --keep-warm 5m\n1")
     label = f"jupyter-trainer/id={pools()[0].record.id}"
@@ -243,7 +244,7 @@ def test_warm_container_that_is_frozen_is_given_up_at_the_start_timeout(kernel):
     assert not leftovers("docker", label)
 
 
-@pytest.mark.slow
+@pytest.mark.thorough
 def test_timeout_ends_a_job_whose_result_blocks_in_pickling(kernel):
     kernel.run("import time\nclass Slow:\n    def __getstate__(self): time.sleep(600)")
     message = kernel.refusal("%%train --timeout 1s\nfine, models = 1, {'best': Slow()}")
@@ -339,6 +340,7 @@ def test_retry_in_the_kernel_has_the_environment_of_the_first_attempt(new_kernel
 @pytest.mark.backends("folders", "kubernetes")
 @pytest.mark.parametrize("skew_s", [3600, -3600])
 @pytest.mark.slow
+@pytest.mark.ci_on("folders")
 def test_notebook_whose_clock_is_an_hour_off(new_kernel, skew_s):
     kernel = new_kernel()
     kernel.run(f"import time; real = time.time; time.time = lambda: real() + {skew_s}")

@@ -139,6 +139,7 @@ def test_model_resumes_from_its_checkpoint(kernel, backend, home, holding_crds, 
 
 
 @pytest.mark.backends("kubernetes")
+@pytest.mark.thorough
 def test_machine_that_only_looks_leaves_the_last_checkpoint_for_the_jobs_own(new_kernel, home, tmp_path):
     own, onlooker = new_kernel(), new_kernel(JUPYTER_TRAINER_HOME=str(tmp_path / "elsewhere"))
     own.run(MODEL)

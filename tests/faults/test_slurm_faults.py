@@ -94,6 +94,7 @@ exec $real "$@"
 
 
 @cluster
+@pytest.mark.thorough
 def test_job_on_another_cluster_is_asked_for_and_cancelled_there(new_kernel, home, tmp_path):
     """`--clusters` needs an accounting database, so the real cluster plays the other, and the local one is empty."""
     sbatch = (

@@ -52,7 +52,7 @@ def train(backend, folder):
 
 @pytest.mark.backends("ssh", "slurm", "kubernetes")
 @pytest.mark.parametrize("session", ["", pytest.param("--session s", marks=pytest.mark.thorough)])
-@pytest.mark.ci_on("ssh", "kubernetes")
+@pytest.mark.ci_on("ssh")
 def test_left_files_stay_there_for_later_jobs_and_come_when_asked_for(kernel, folder, cli, train, session):
     write(folder, {"mine.pt": "older"})
     kernel.run(f"{AT}import os")

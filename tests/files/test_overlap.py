@@ -92,6 +92,7 @@ def test_job_fails_if_its_kernel_dies_before_all_is_stored(half_stored, new_kern
 
 
 @pytest.mark.backends("docker")
+@pytest.mark.thorough
 def test_job_whose_instances_cannot_be_removed_then_stays_for_clean(half_stored, home, tmp_path, cli):
     with faults.Containers(home, tmp_path) as stage:
         stage.set_up("docker", is_cramped=False, has_tokens=False)
@@ -158,6 +159,7 @@ def test_inputs_are_loaded_while_others_are_on_their_way(half_loaded, is_cut):
 @pytest.mark.parametrize(
     ("ending", "words"), [("1 / 0", 'cannot load "layers": ZeroDivisionError'), ("__import__('os').abort()", "SIGABRT")]
 )
+@pytest.mark.thorough
 def test_job_that_cannot_load_an_input_fails_as_it_does_after_the_upload(half_loaded, ending, words):
     kernel, stage, job = half_loaded(ending)
     stage.proxy.resume()
@@ -204,3 +206,17 @@ def test_results_arrive_while_others_are_still_hashed(new_kernel, options):
     with socket.create_connection(("127.0.0.1", job.forward(port).port)):
         assert not kernel.finish().error
     assert kernel.value("back == random.Random(1).randbytes(60_000_000)")
+
+
+@everywhere
+@pytest.mark.ci_on("docker", "ssh")
+def test_many_files_are_read_after_the_launch_and_one_that_cannot_be_leaves_nothing(kernel, folder):
+    (folder / "data").mkdir()
+    for number in range(2000):
+        (folder / f"data/{number}").write_text(str(number))
+    cell = "%%train\nprint(sum(int(path.read_text()) for path in __import__('pathlib').Path('data').iterdir()))"
+    (odd := folder / os.fsdecode(b"data/\xff")).touch()
+    assert "cannot be read, or its name is not UTF-8" in kernel.refusal(cell)
+    assert not stored_jobs()
+    odd.unlink()
+    assert kernel.run(cell).stdout == f"{sum(range(2000))}\n"

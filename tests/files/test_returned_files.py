@@ -118,8 +118,8 @@ def test_file_too_large_for_the_jobs_disk_costs_no_other(stack, kernel, folder, 
 
 @pytest.mark.slow
 @pytest.mark.backends("folders", "kubernetes")
-@pytest.mark.ci_on("folders", "ssh")
 @pytest.mark.parametrize("session", ["", pytest.param("--session s", marks=pytest.mark.thorough)])
+@pytest.mark.ci_on("folders")
 def test_files_are_listed_and_pulled_while_the_job_runs_and_its_last_version_wins(kernel, folder, cli, session):
     def listed():
         return {row["path"]: (row["bytes"], row["is_here"]) for row in json.loads(cli("files", "long", "--json"))}

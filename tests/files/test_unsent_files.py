@@ -62,8 +62,8 @@ def steps(seed):
 
 @slow
 @pytest.mark.backends("folders", *REMOTE)
-@pytest.mark.ci_on("folders", "kubernetes")
 @pytest.mark.parametrize("seed", range(int(os.environ.get("TEST_ROUNDS", 1))))
+@pytest.mark.ci_on("kubernetes")
 def test_random_steps_in_plain_cells_jobs_and_a_session(backend, seed, new_kernel, tmp_path):
     rng = random.Random(f"{backend} {seed}")
     lines = ["", "", "%%train --keep-warm 1m\n", "%%train --session s\n"]

@@ -64,6 +64,7 @@ def test_hooks_of_a_device_map_follow_the_weights(new_kernel, layout):
     ["access_error_msg(each, TEXT)", "data_ptr_access_error_msg(each.untyped_storage()._cdata, TEXT)"],
     ids=["tensor", "storage"],
 )
+@pytest.mark.thorough
 def test_tensors_that_a_cuda_graph_has_overwritten_do_not_cost_the_model(new_kernel, device, marking):
     """These are the two ways in which torch marks them."""
     kernel = new_kernel(**devices.environment(device))
@@ -113,8 +114,11 @@ step()
 WEIGHT = "weight = torch.nn.Parameter(torch.zeros(900, device='cuda')); optimizer = torch.optim.SGD([weight], 1)"
 WAITS = pytest.mark.parametrize(
     "waiting",
-    ["torch.cuda.synchronize()", "import time; time.sleep(60)", ""],
-    ids=["for the GPU", "in Python", "no more"],
+    [
+        pytest.param("torch.cuda.synchronize()", id="for the GPU"),
+        pytest.param("import time; time.sleep(60)", id="in Python", marks=pytest.mark.thorough),
+        pytest.param("", id="no more", marks=pytest.mark.thorough),
+    ],
 )
 
 
@@ -136,6 +140,7 @@ def test_weights_come_back_as_they_were_before_an_unmatched_collective(with_queu
 
 @on_both
 @WAITS
+@pytest.mark.thorough
 def test_session_keeps_its_weights_as_they_were_before_an_unmatched_collective(with_queues, waiting):
     with_queues.run(f"%%train --session s --keep-above 1k {TWO_NODES}{JOIN}{WEIGHT}")
     cell = with_queues.attempt(f"{IN}{LONE_STEP}{waiting}")

@@ -80,7 +80,7 @@ def test_gpu_too_full_for_hashing_still_gives_its_changes(with_gpus):
     assert (kernel.value("weights.sum().item()"), cell.warnings) == (3, "")
 
 
-@pytest.mark.slow
+@pytest.mark.thorough
 def test_job_that_cannot_fit_beside_the_kernels_copy_is_refused_and_the_advice_works(with_gpus):
     kernel = with_gpus(SIMULATED_GPU_BYTES=str(350 * MB))
     kernel.run(FROZEN)
@@ -92,7 +92,7 @@ def test_job_that_cannot_fit_beside_the_kernels_copy_is_refused_and_the_advice_w
     assert kernel.value("model[0].weight.mean().item()") == 1
 
 
-@pytest.mark.slow
+@pytest.mark.thorough
 def test_result_too_large_for_the_notebooks_gpu_waits_on_the_cpu(with_gpus):
     kernel = with_gpus(SIMULATED_GPU_BYTES=str(20 * MB))
     larger = f"%%train --no-gpu-check --env SIMULATED_GPU_BYTES={500 * MB}\n"
@@ -101,7 +101,7 @@ def test_result_too_large_for_the_notebooks_gpu_waits_on_the_cpu(with_gpus):
     assert kernel.run(larger + "print(model[0].weight.device)").stdout == "cuda:0\n"
 
 
-@pytest.mark.slow
+@pytest.mark.thorough
 def test_old_gradients_that_fill_the_jobs_gpu_are_named_and_the_advice_works(with_gpus):
     kernel = with_gpus(CUDA_VISIBLE_DEVICES="", SIMULATED_GPU_BYTES=str(100 * MB))
     kernel.run("import torch\n%train config --env CUDA_VISIBLE_DEVICES=0")
@@ -147,8 +147,7 @@ def test_each_rank_gets_its_own_gpu_and_opens_no_other(with_gpus, log, visible):
 
 @pytest.mark.backends("local", "docker")
 @pytest.mark.usefixtures("libraries")
-@pytest.mark.slow
-@pytest.mark.ci_on("local")
+@pytest.mark.thorough
 def test_sharded_model_and_its_optimizer_come_back_whole_from_two_nodes(kernel, folder, home):
     """To a notebook without GPUs, after the process group has been destroyed."""
     shutil.copytree(devices.simulated(), folder / "gpus", ignore=shutil.ignore_patterns("__pycache__"))
@@ -167,8 +166,8 @@ def test_sharded_model_and_its_optimizer_come_back_whole_from_two_nodes(kernel, 
     assert not list(home.glob("jobs/*/shards"))
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("keeps_parameters", [pytest.param(False, marks=pytest.mark.thorough), True])
+@pytest.mark.thorough
 def test_model_of_the_older_fsdp_comes_back_and_its_optimizer_is_named(with_gpus, keeps_parameters):
     kernel = with_gpus()
     kernel.run(TRAINING)
@@ -182,7 +181,7 @@ def test_model_of_the_older_fsdp_comes_back_and_its_optimizer_is_named(with_gpus
     assert '"optimizer" did not come back' in cell.warnings
 
 
-@pytest.mark.slow
+@pytest.mark.thorough
 def test_sharded_model_survives_an_interrupt_but_a_failed_rank_is_not_waited_for(new_kernel):
     kernel = new_kernel()
     kernel.run(TRAINING)
@@ -214,7 +213,7 @@ def test_gpu_that_has_failed_costs_only_what_was_on_it(with_gpus):
     assert kernel.value("losses") == [1, 1]
 
 
-@pytest.mark.slow
+@pytest.mark.thorough
 def test_tensor_computed_on_the_cpu_is_named_when_it_meets_the_gpus(with_gpus):
     kernel = with_gpus(CUDA_VISIBLE_DEVICES="")
     kernel.run("import torch\n%train config --env CUDA_VISIBLE_DEVICES=0")
@@ -238,7 +237,7 @@ def test_device_chosen_on_the_laptop_is_named_before_the_job_starts(kernel, chos
     assert not kernel.run(f"%%train --dry-run\nprint({used})").warnings
 
 
-@pytest.mark.slow
+@pytest.mark.thorough
 def test_job_says_when_it_leaves_its_gpus_idle(with_gpus, folder):
     kernel = with_gpus()
     kernel.run("import os, time, torch; host = torch.device('cpu')\n%train config --gpus 1 --no-gpu-check")
@@ -282,8 +281,8 @@ def test_lost_model_is_an_error_but_a_lost_holder_of_one_is_not(kernel, folder):
     assert kernel.value("len(net.weight)") == 3
 
 
-@pytest.mark.slow
 @pytest.mark.timeout(600)
+@pytest.mark.thorough
 def test_compilers_names_are_no_results_and_its_cache_outlasts_the_jobs_disk(kernel, tmp_path):
     """A product of matrices needs no C++, which would take a minute to compile."""
     kernel.run("import torch\n@torch.compile\ndef square(x): return x @ x")

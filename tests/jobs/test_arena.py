@@ -81,6 +81,7 @@ def test_arenas_line_runs_a_private_repository_as_a_tfjob(cli, repository, home)
 
 
 @pytest.mark.backends("docker")
+@pytest.mark.thorough
 def test_code_comes_from_a_commit_or_a_folder(cli, repository, tmp_path):
     url, old, _ = repository
     source = tmp_path / "served/mnist"

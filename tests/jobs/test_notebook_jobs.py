@@ -30,7 +30,7 @@ def outputs(path):
 
 @pytest.mark.backends("local", "folders", "docker", "kubernetes", "ssh", "slurm", on_hosts=False)
 @pytest.mark.slow
-@pytest.mark.ci_on("local", "ssh")
+@pytest.mark.ci_on("ssh")
 def test_notebook_runs_with_its_parameters_and_files_and_comes_back(kernel, folder):
     before = write(
         folder / "work/fit.ipynb",
@@ -65,7 +65,7 @@ def test_failed_or_stopped_notebook_comes_back_with_its_outputs_so_far(kernel, f
     assert (outputs(beside), (folder / "b.ipynb").read_text()) == (["first\n", "second\n", ""], "edited meanwhile")
 
 
-@pytest.mark.slow
+@pytest.mark.thorough
 def test_notebook_from_a_shell_needs_nobody_to_watch_it(cli, folder, monkeypatch):
     monkeypatch.chdir(folder)
     write(folder / "my notes.ipynb", "n = 1", "n + 1")

@@ -51,6 +51,7 @@ def holders_of_the_token(*places):
 
 @pytest.mark.backends("local", "folders", "kubernetes", "ssh")
 @pytest.mark.plain_on("folders")
+@pytest.mark.ci_on("folders", "kubernetes")
 def test_notice_is_posted_once_and_its_url_is_shown_nowhere(kernel, cli, hook, home, folder):
     shown = [kernel.run(f"%train config --notify {hook.url}").said()]
     shown += [kernel.run("%%train --dry-run\nx = 1").said()]

@@ -35,10 +35,10 @@ def test_package_that_cannot_be_installed_stops_the_job_before_the_cell(kernel, 
     assert not (folder / "ran").exists()
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize(
     "lines", ["./mine-1.0-py3-none-any.whl", pytest.param("-f .\nmine", marks=pytest.mark.thorough)]
 )
+@pytest.mark.thorough
 def test_each_project_gets_its_own_wheel_also_after_a_rebuild(kernel, folder, lines):
     for project, code in (("one", "first"), ("two", "second"), ("two", "rebuilt")):
         (folder / project).mkdir(exist_ok=True)

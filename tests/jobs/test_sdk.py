@@ -111,6 +111,7 @@ print("\\n".join(client.get_job_logs(name=job_id)))
 
 @pytest.mark.backends("local", "kubernetes", on_hosts=False)
 @pytest.mark.slow
+@pytest.mark.ci_on("local")
 def test_template_and_runtimes(kernel, backend, tmp_path_factory):
     kernel.run(f"%train config -b {backend}")
     with FileLock(tmp_path_factory.getbasetemp().parent / "crds.lock"):

@@ -180,8 +180,8 @@ def instances(backend, pool):
 
 
 @pytest.mark.backends("folders", "docker", "podman", "kubernetes")
-@pytest.mark.ci_on("folders", "docker", "kubernetes")
 @pytest.mark.slow
+@pytest.mark.ci_on("folders", "kubernetes")
 def test_remote_instances_are_used_again_with_an_empty_folder_and_the_data_that_they_have(kernel, backend, folder):
     cell = (
         "%%train --keep-warm 5m --nodes 2\nimport os, socket, mine\n"
@@ -207,6 +207,7 @@ def test_remote_instances_are_used_again_with_an_empty_folder_and_the_data_that_
 
 
 @pytest.mark.backends("docker")
+@pytest.mark.thorough
 def test_pool_fits_one_shape_is_replaced_if_it_has_died_and_ends_from_the_inside(kernel, backend):
     def run(options):
         kernel.run(f"%%train {options}\nimport os, socket; facts = socket.gethostname(), os.environ.get('KEY')")

@@ -10,8 +10,7 @@ WORKER = "import os; worker = os.getppid()"
 
 @pytest.mark.backends("local", "folders")
 @pytest.mark.parametrize("options", ["--keep-warm 1m", "--session s"])
-@pytest.mark.slow
-@pytest.mark.ci_on("folders")
+@pytest.mark.thorough
 def test_it_keeps_no_thread_descriptor_or_process_of_earlier_jobs(kernel, folder, options):
     def holdings():
         return worker.num_threads(), worker.num_fds(), len(worker.children(recursive=True))

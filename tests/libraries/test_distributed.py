@@ -41,7 +41,7 @@ def test_ddp_trains_the_notebooks_model(kernel, options, world):
     train_with_ddp(kernel, options, world)
 
 
-@pytest.mark.slow
+@pytest.mark.thorough
 def test_ddp_trains_the_notebooks_model_on_a_gpu(new_kernel):
     kernel = new_kernel(PYTHONPATH=str(devices.simulated()))
     kernel.run("import torch; torch.set_default_device('cuda')")
@@ -49,7 +49,7 @@ def test_ddp_trains_the_notebooks_model_on_a_gpu(new_kernel):
     assert kernel.value("str(model.weight.device)") == "cuda:0"
 
 
-@pytest.mark.slow
+@pytest.mark.thorough
 def test_ranks_get_tensors_on_their_own_lazy_device_and_rank_0s_come_back(new_kernel):
     kernel = new_kernel(PYTHONPATH=str(devices.LAZY))
     kernel.run("import torch; weights = torch.ones(2, device='lazy')")

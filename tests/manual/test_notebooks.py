@@ -35,7 +35,7 @@ def accuracy(name):
         pytest.param("pytorch_nodes", 85, marks=pytest.mark.thorough),
         pytest.param("sweep", 95, marks=needs("optuna")),
         pytest.param("lora_session", 85, marks=needs("peft")),
-        pytest.param("fine_tune", 75, marks=[*needs("trl"), pytest.mark.timeout(400)]),
+        pytest.param("fine_tune", 75, marks=[*needs("trl"), pytest.mark.thorough, pytest.mark.timeout(400)]),
         pytest.param("pipeline", 95, marks=needs("kfp")),
         pytest.param("tensorflow_parameter_servers", 80, marks=needs("tensorflow")),
     ],

@@ -59,6 +59,7 @@ def test_exception_that_cannot_be_pickled_keeps_its_type(kernel):
 
 @pytest.mark.backends
 @pytest.mark.parametrize(("code", "status"), [(0, "Complete"), (3, "Failed")])
+@pytest.mark.ci_on("local")
 def test_exit_is_raised_in_the_cell(kernel, code, status):
     assert kernel.attempt(f"%%train\nx = 1\nraise SystemExit({code})").error == ("SystemExit", str(code))
     assert (kernel.value("x"), kernel.command("get")["status"]) == (1, status)
@@ -150,6 +151,7 @@ def test_second_interrupt_kills(kernel):
 
 @pytest.mark.backends
 @pytest.mark.slow
+@pytest.mark.ci_on("local")
 def test_timeout_fails_the_job_and_keeps_its_work(kernel):
     assert "--timeout of 6 s" in kernel.refusal("%%train --timeout 6s\nimport time; done = 1; time.sleep(600)")
     assert (kernel.value("done"), kernel.command("get")["status"]) == (1, "Failed")

@@ -26,8 +26,8 @@ def test_waiting_cell_changes_the_graph_in_place(kernel, first):
     assert outcome(kernel, first, ["%%train\n" + CELL], "graphs, aliases, made") == plain
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("device", [pytest.param("lazy", marks=pytest.mark.thorough), "cuda", devices.REAL])
+@pytest.mark.thorough
 def test_graph_of_a_devices_tensors_is_changed_in_place_and_pulled(new_kernel, device):
     kernel = new_kernel(**devices.environment(device))
     kernel.run(f"{GRAPHS}\nimport torch; DEVICE = {devices.torch_name(device)!r}")

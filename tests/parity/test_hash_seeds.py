@@ -10,6 +10,7 @@ SHOW = "print(hash('token'), list(set('the quick brown fox jumps over a lazy dog
 
 @pytest.mark.backends("local", "docker", "ssh")
 @pytest.mark.slow
+@pytest.mark.ci_on("local")
 def test_job_has_the_kernels_seed_whatever_the_variable_says_later(new_kernel):
     kernel = new_kernel(PYTHONHASHSEED="77")
     plain = kernel.run(f"import os; os.environ['PYTHONHASHSEED'] = '5'\n{SHOW}").stdout

@@ -58,7 +58,7 @@ def sample_marks_of(case):
     """The cases of the plain run are the sample that CI runs on every backend."""
     if case.get("tier") == "plain":
         return [pytest.mark.ci_on(*EVERY_BACKEND)]
-    return [*marks_for("", case.get("tier", "ci")), *[pytest.mark.ci_on("local")] * is_heavy(case)]
+    return [*marks_for("", case.get("tier", "ci")), pytest.mark.ci_on("local")]
 
 
 @pytest.mark.backends

@@ -54,6 +54,7 @@ def test_monitor_of_a_library_is_not_awaited_but_its_busy_thread_finishes(new_ke
 
 
 @pytest.mark.backends("local", "docker")
+@pytest.mark.ci_on("local")
 def test_processes_that_end_with_the_job_are_named(kernel):
     code = (
         "import multiprocessing, os, subprocess, time\n"

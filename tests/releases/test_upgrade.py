@@ -206,6 +206,7 @@ def test_unfetched_results_open_from_the_ended_instance(old_kernel, kernel, back
     ],
     indirect=["backend"],
 )
+@pytest.mark.thorough
 def test_held_results_are_left_for_their_release(old_kernel, kernel, new_server, home, release, options):
     name = f"held-{release}"
     leave_running(old_kernel(release), f"%%train --name {name} {options}\nprint('one'); time.sleep(2); {TRAINING}")
@@ -244,7 +245,7 @@ def test_job_that_has_lost_an_instance_is_left_for_its_release_to_retry(old_kern
 
 
 @pytest.mark.backends("local", *REMOTE, *HOSTS, on_hosts=False)
-@pytest.mark.ci_on("local", "docker", "kubernetes", "ssh")
+@pytest.mark.ci_on("local", "ssh")
 def test_session_is_left_alone_until_it_has_saved_and_then_opens_whole(old_kernel, kernel, backend):
     if backend == "kubernetes":
         configure(storage="training-data")
@@ -264,6 +265,7 @@ def test_session_is_left_alone_until_it_has_saved_and_then_opens_whole(old_kerne
 
 
 @pytest.mark.backends("local", "docker")
+@pytest.mark.ci_on("local")
 def test_session_that_its_release_has_ended_goes_on_here(old_kernel, kernel):
     old = old_kernel(SECOND)
     old.run("%%train --session s --keep-above 1000\nlarge = data * 2")

@@ -68,7 +68,7 @@ def test_fetching_ten_times_the_values_runs_ten_times_the_lines(metered):
     assert [many < 11 * few for few, many in zip(*counts, strict=True)] == [True, True], counts
 
 
-@pytest.mark.slow
+@pytest.mark.thorough
 def test_cells_leave_little_memory_behind_on_either_side(metered):
     on_both_sides(metered, "tracemalloc.start()")
     sizes = []

@@ -18,6 +18,7 @@ on_slurm = pytest.mark.backends("slurm")
 
 @pytest.mark.backends("local", *REMOTE)
 @pytest.mark.parametrize("ending", ["end", "idle"])
+@pytest.mark.ci_on("local")
 def test_what_only_a_dead_kernel_had_is_listed_and_saved(new_kernel, backend, ending):
     if backend == "kubernetes":
         configure(storage="training-data")
@@ -79,6 +80,7 @@ def test_value_of_a_background_cell_whose_job_was_deleted_is_saved(new_kernel, c
 
 
 @pytest.mark.backends("folders", "kubernetes", on_hosts=False)
+@pytest.mark.ci_on("folders")
 def test_without_a_place_to_save_fetched_values_hold_it_only_once_their_kernel_is_gone(new_kernel, backend, home):
     (first := new_kernel()).run(SMALL + "w = [7] * 900")
     first.run("%%train --session t --keep-above 1k\nv = [8] * 900")
@@ -128,7 +130,7 @@ def test_fetch_takes_the_value_of_the_session_that_it_names(new_kernel):
 
 @pytest.mark.backends("local", "folders", "docker", *HOSTS)
 @pytest.mark.parametrize("room", [2_000_000, 0])
-@pytest.mark.ci_on("local", "folders")
+@pytest.mark.ci_on("folders")
 def test_full_disk_is_named_and_the_value_comes_once_there_is_room(new_kernel, cli, home, room):
     with ExitStack() as stack:
         faults.small_disk(home, stack)

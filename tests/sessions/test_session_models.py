@@ -44,7 +44,7 @@ def test_ddp_model_that_the_session_has_made_is_changed_by_a_plain_cell(kernel, 
     assert sorted(cell.stdout.splitlines()) == [f"[rank {rank}] DistributedDataParallel 6.0" for rank in (0, 1)]
 
 
-@pytest.mark.parametrize("ranks", ["--nproc 2", "--nodes 2"])
+@pytest.mark.parametrize("ranks", [pytest.param("--nproc 2", marks=pytest.mark.thorough), "--nodes 2"])
 def test_sharded_model_stays_and_is_fetched_whole(new_kernel, ranks):
     kernel = new_kernel()
     kernel.run(MODEL + "from torch.nn import Linear, Sequential")
@@ -77,6 +77,7 @@ def test_autograd_graph_and_compiled_function_last(kernel):
     assert kernel.value("[w.grad.tolist(), out.tolist(), compiled]") == [[3, 3], [2, 2], [1]]
 
 
+@pytest.mark.thorough
 def test_ranks_that_are_stuck_after_one_has_failed_are_freed_and_keep_their_variables(kernel):
     kernel.run("import torch, torch.distributed as dist")
     kernel.run(f"%%train --session s --nproc 2 --keep-above 1k\n{JOIN}big = torch.ones(900)")
@@ -110,6 +111,7 @@ def test_model_stays_on_its_gpu_for_a_notebook_that_has_none(new_kernel, tmp_pat
 
 @pytest.mark.usefixtures("libraries")
 @pytest.mark.backends("docker", "podman", "kubernetes")
+@pytest.mark.thorough
 def test_kernel_of_1500_mb_trains_a_model_of_4_gb(new_kernel, folder):
     kernel = new_kernel()
     kernel.run("import resource; resource.setrlimit(resource.RLIMIT_DATA, (1500 * 10**6,) * 2)")

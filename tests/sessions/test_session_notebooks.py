@@ -60,8 +60,7 @@ def compare(kernel, seed, setup=""):
 
 @pytest.mark.slow
 @pytest.mark.parametrize(
-    "seed",
-    [0, 1, 2, 66, *(pytest.param(seed, marks=pytest.mark.thorough) for seed in range(3, 6 * ROUNDS) if seed != 66)],
+    "seed", [0, 66, *(pytest.param(seed, marks=pytest.mark.thorough) for seed in range(1, 6 * ROUNDS) if seed != 66)]
 )
 def test_random_notebook(kernel, seed):
     compare(kernel, seed)
@@ -151,7 +150,10 @@ def compare_eventful(kernel, new_kernel, seed, setup=""):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("seed", range(4000, 4000 + 4 * ROUNDS))
+@pytest.mark.parametrize(
+    "seed",
+    [pytest.param(seed, marks=[pytest.mark.thorough] * (seed != 4003)) for seed in range(4000, 4000 + 4 * ROUNDS)],
+)
 def test_eventful_notebook(kernel, new_kernel, seed):
     compare_eventful(kernel, new_kernel, seed)
 
@@ -170,18 +172,19 @@ def test_eventful_notebook_elsewhere(kernel, new_kernel, backend):
 
 
 @pytest.mark.backends("docker", "podman", "kubernetes")
+@pytest.mark.thorough
 def test_random_notebook_elsewhere(kernel, backend):
     compare(kernel, 1000 + len(backend))
 
 
-@pytest.mark.slow
+@pytest.mark.thorough
 def test_random_notebook_with_arrays_of_several_chunks(kernel):
     for seed in range(3000, 3000 + 2 * ROUNDS):
         compare(kernel, seed, "WIDTH = 100_000")
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("device", ["cuda", devices.REAL])
+@pytest.mark.thorough
 def test_random_notebook_with_a_devices_tensors(new_kernel, device):
     kernel = new_kernel(**devices.environment(device))
     for seed in range(2000, 2000 + 2 * ROUNDS):

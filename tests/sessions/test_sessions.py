@@ -183,7 +183,7 @@ def test_instance_that_is_lost_between_cells_is_told(kernel, backend, home):
 
 @pytest.mark.backends("local", "folders", "docker", "kubernetes")
 @pytest.mark.slow
-@pytest.mark.ci_on("local", "folders")
+@pytest.mark.ci_on("folders")
 def test_it_outlives_the_kernel_and_cells_take_turns(new_kernel, folder):
     first = new_kernel()
     first.run(SMALL + "import time; big = [0] * 900; order = []")
@@ -211,6 +211,7 @@ def test_background_cell_is_pulled_and_the_notebooks_later_changes_hold(kernel):
 
 @pytest.mark.backends("local", "docker", "podman", "kubernetes")
 @pytest.mark.slow
+@pytest.mark.ci_on("local")
 def test_idle_session_saves_and_ends(kernel, backend, home):
     if backend == "kubernetes":
         configure(storage="training-data")
@@ -249,6 +250,7 @@ slow = SlowToPack()
 
 @pytest.mark.backends("folders", "kubernetes", on_hosts=False)
 @pytest.mark.slow
+@pytest.mark.ci_on("folders")
 def test_without_a_place_to_save_it_says_so_and_waits_out_its_hold(kernel):
     cell = kernel.run("%%train --session s --keep-above 1k --keep-warm 0 --hold 6s\nbig = [0] * 900")
     assert "has no place to save" in cell.said()
@@ -310,6 +312,7 @@ def test_del_frees_a_fetched_array_and_what_was_written_to_it_still_arrives(kern
 
 @pytest.mark.backends("local", "docker", "kubernetes")
 @pytest.mark.slow
+@pytest.mark.ci_on("docker")
 def test_cell_is_a_job_with_a_debugger_tensorboard_and_files(kernel, folder):
     (folder / "rate.txt").write_text("1")
     kernel.run(f"data = {scalar('loss', 1, 0.5)}")

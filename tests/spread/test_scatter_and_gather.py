@@ -58,6 +58,7 @@ def test_plain_python_agrees_with_fewer_items_than_ranks_and_when_pulled(kernel,
 
 
 @pytest.mark.parametrize("name", [pytest.param(n, marks=tiers.marks_of(CASES[n])) for n in CASES if n not in PURE])
+@pytest.mark.thorough
 def test_libraries_agree_in_a_session(kernel, name):
     for count in (7, 2):
         compare(kernel, CASES[name], THREE + "--session s", count)

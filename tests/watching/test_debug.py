@@ -113,8 +113,7 @@ def test_chosen_rank_is_debugged_while_the_others_wait_past_their_timeout(kernel
 
 
 @EVERYWHERE
-@pytest.mark.slow
-@pytest.mark.ci_on("local")
+@pytest.mark.thorough
 def test_debugger_stays_attached_while_its_user_thinks(kernel):
     kernel.start("%%train --nodes 2 --debug --debug-rank 1\nanswer = 42\nbreakpoint()")
     editor = Editor(offered(kernel)[0])
@@ -180,7 +179,7 @@ def test_every_wait_for_a_debugger_ends(kernel):
     assert not kernel.run("%%train --env PYTHONBREAKPOINT=0\nbreakpoint()").said("debug")
 
 
-@pytest.mark.slow
+@pytest.mark.thorough
 def test_failed_ranks_are_kept_for_as_long_as_the_client_asks(kernel):
     kernel.start("%%train --nproc 2 --debug-on-error --debug-timeout 12\n{}['key']")
     editor = Editor(offered(kernel)[0])

@@ -33,7 +33,7 @@ def is_open(port):
 
 
 @pytest.mark.backends
-@pytest.mark.ci_on("local", "docker", "kubernetes", "ssh", "slurm")
+@pytest.mark.ci_on("local", "kubernetes", "ssh")
 def test_port_of_any_node_is_reached_early_and_again(kernel):
     with socket.create_server(("127.0.0.1", 0)) as taken:
         port, local = 20_000 + os.getpid() % 5000 * 2, free_port()

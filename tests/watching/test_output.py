@@ -29,8 +29,7 @@ def test_output_of_compiled_code_and_odd_bytes_arrives(kernel):
 
 
 @pytest.mark.backends("local", "kubernetes")
-@pytest.mark.ci_on("local")
-@pytest.mark.slow
+@pytest.mark.thorough
 def test_flood_is_whole_in_the_log_and_bounded_in_the_cell(kernel, cli):
     cell = kernel.run(
         "%%train --name flood\nfor i in range(1_000_000): print(i)\nprint('x' * 50_000_000)\nprint('end')"

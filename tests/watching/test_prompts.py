@@ -66,8 +66,8 @@ def test_interrupt_ends_a_prompt_and_keeps_the_variables(kernel, line):
 
 @EVERYWHERE
 @ALSO_IN_A_SESSION
-@pytest.mark.ci_on("local", "folders")
 @pytest.mark.plain_on("local")
+@pytest.mark.ci_on("local")
 def test_pdb_reads_steps_and_changes_and_then_examines_a_failure(kernel, session):
     kernel.run("def ratio(top):\n    bottom = top - 4\n    return top / bottom")
     cell = kernel.start(f"%%train --debug-on-error {session}\na = 1\nbreakpoint()\na += 1\nb = a * 2\nratio(b)")
@@ -108,8 +108,8 @@ def test_editor_takes_over_from_pdb_on_the_port_that_the_server_gives_too(kernel
 
 
 @EVERYWHERE
-@pytest.mark.ci_on("local", "folders")
 @pytest.mark.slow
+@pytest.mark.ci_on("folders")
 def test_continue_lets_all_ranks_go_on_and_withdraws_the_prompt(kernel, cli):
     kernel.start("%%train --nproc 2\nfor i in range(3): breakpoint()")
     assert kernel.asked()["prompt"].endswith("] (Pdb) ")

@@ -94,6 +94,7 @@ def test_table_has_the_values_of_all_but_damaged_and_deleted_jobs(cli, new_serve
 
 
 @pytest.mark.backends("docker", "kubernetes")
+@pytest.mark.thorough
 def test_server_collects_the_results_of_a_dead_kernel_and_frees_its_instances(new_kernel, new_server, backend, home):
     new_server()
     kernel = new_kernel()

@@ -19,8 +19,8 @@ def values(url, run, tag):
 
 
 @pytest.mark.backends("local", "docker", "kubernetes")
-@pytest.mark.ci_on("local", "docker", "ssh")
 @pytest.mark.slow
+@pytest.mark.ci_on("docker")
 def test_scalars_of_all_nodes_are_served_during_the_run_and_after_it(kernel, backend, home):
     kernel.run(f"first, last = {scalar('loss', 1, 0.5)}, {scalar('loss', 2, 0.25)}")
     # The second record is written in two parts, the last of them just before the end.

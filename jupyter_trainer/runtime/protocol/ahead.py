@@ -2,8 +2,8 @@
 
 Nothing depends on this: the transfer that follows offers the whole folder, and sends whatever is still missing.
 
-With 32 MiB of inputs or more, the launch begins first, and the folder has the mark `storing` until all are stored. If
-that mark outlives the submitter the job fails, as only that kernel had the variables. On the way back, chunks are
+With large inputs or many files, the launch begins first, and the folder has the mark `storing` until all are stored.
+If that mark outlives the submitter the job fails, as only that kernel had the variables. On the way back, chunks are
 offered while a request for news has nothing to report.
 """
 

@@ -5,7 +5,7 @@ import json
 import os
 import shutil
 from collections.abc import Callable
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from pathlib import Path
 
 from ....errors import TrainerError
@@ -340,6 +340,13 @@ class ProjectCopy:
             else:
                 too_large.append(path)
         return kept, too_large, uncertain
+
+
+def make_room_for_files() -> None:
+    """Have Linux enlarge the table of open files now. Once there are threads, each doubling takes some 20 ms."""
+    with ExitStack() as opened, suppress(OSError):  # Its limit is lower.
+        for _ in range(_MOST_HELD):
+            opened.callback(os.close, os.open(os.devnull, os.O_RDONLY))
 
 
 def _changed(before: Facts, now: Facts) -> list[str]:

@@ -17,7 +17,7 @@ from ...folder.plan import Plan, Project, Remote
 from ...protocol import messages
 from ...protocol.wire import Message
 from ..arguments import WorkerArgs
-from .project_copy import ProjectCopy
+from .project_copy import ProjectCopy, make_room_for_files
 from .sources import Source
 
 BOOT_JOB, BOOT_SECRET, BOOT_ENV = "job.zip", "secret", "secret-env.json"
@@ -48,6 +48,7 @@ def settle_in(boot: Path, layout: Layout, scratch: Path) -> None:
             (scratch / variable.lower()).mkdir(parents=True, exist_ok=True)
             os.environ[variable] = str(scratch / variable.lower())
     driver.put_on_paths()
+    make_room_for_files()
     # Libraries ask for the user's name, which a bare user id does not have.
     os.environ.setdefault("USER", "trainer")
 
