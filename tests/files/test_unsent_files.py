@@ -198,7 +198,7 @@ def test_command_that_looks_at_the_whole_folder_is_told_what_it_does_not_see(ker
     assert "does not see data, notes.txt, as the job has not been sent" in kernel.run("%%train\n!ls").warnings
     cell = kernel.run("%%train --include notes.txt\nimport os; os.path.isdir('DATA'.lower())\n!find . -type f")
     assert "does not see data/a.csv" in cell.warnings
-    for cell in ("%%train\n!ls data", "%%train --include .\n!ls"):
+    for cell in ("%%train\n!ls data; ls -l /; cd / && ls", "%%train\n!ls -l /", "%%train --include .\n!ls"):
         assert not kernel.run(cell).warnings
 
 

@@ -24,11 +24,13 @@ from .wrapping import Around, Call, wrap
 
 _H5F_ACC_TRUNC = 2
 _WORD = re.compile(r"""'([^']+)'|"([^"]+)"|([^\s=;&|<>()'"]+)""")
-_LISTERS = {"ls", "find", "du", "tree"}
+_BARE_LISTER = re.compile(r"(^|[;&|(]|-c )\s*(ls|find|du|tree)(\s+-\S+)*\s*($|[;&|>)])")
 """Without a path, these look at the working folder."""
 _IN_SQL = re.compile(r"""read_\w+\(\s*'([^']+)'|'([^']*)'|"([^"]*)\"""")
 _QUERIES = ("sql", "query", "from_query", "execute", "read_csv", "read_json", "read_parquet", "from_parquet")
 _MOST_PARAMETERS = 1000
+_warned_of: set[str] = set()
+"""The folders that a command of this cell has looked at as a whole."""
 
 
 def watch() -> None:
@@ -39,8 +41,9 @@ def watch() -> None:
     subprocess.Popen.__init__ = _bringing_arguments(subprocess.Popen.__init__)  # type: ignore[method-assign]
 
 
-def refresh_tables() -> None:
+def begin_cell() -> None:
     """A session's tables would miss the files that the notebook has added since its last cell."""
+    _warned_of.clear()
     for source in list(scans.in_use):
         with suppress(TrainerError):  # The worker warns of it, and this cell may not need that table.
             _bring(source)
@@ -70,13 +73,15 @@ def _bring_named(command: Any, folder: Any) -> None:
     ]
     words = {*texts, *("".join(found) for text in texts for found in _WORD.findall(text))}
     place, is_users = os.path.abspath(os.fsdecode(folder or "")), callers.is_users_call(True, (__package__,))
-    has_named_some = _bring_words(words, place, takes_many=is_users)
-    if is_users and (words & {".", "./", "*", "./*", place} or (words & _LISTERS and not has_named_some)):
+    _bring_words(words, place, takes_many=is_users)
+    looks_at_all = words & {".", "./", "*", "./*", place} or _BARE_LISTER.search(" ".join(texts))
+    if is_users and looks_at_all and "cd" not in words and place not in _warned_of:
+        _warned_of.add(place)
         _warn_of_absent(place)
 
 
-def _bring_words(words: Iterable[str], folder: str, *, takes_many: bool) -> bool:
-    """Get the files that they name; if it `takes_many`, also by a folder or a pattern. Returns whether any exist."""
+def _bring_words(words: Iterable[str], folder: str, *, takes_many: bool) -> None:
+    """Get the files that they name; if it `takes_many`, also by a folder or a pattern."""
     here, files = os.path.join(os.getcwd(), ""), list[str]()
     for word in filter(str.isprintable, words):
         path = os.path.abspath(os.path.join(folder, word))
@@ -88,7 +93,6 @@ def _bring_words(words: Iterable[str], folder: str, *, takes_many: bool) -> bool
             with suppress(OSError):  # Not every word can be a path.
                 files += [each for each in scans.files_of(path) if not _is_secret(each)]
     _fetch(files)
-    return bool(files)
 
 
 def _is_secret(path: str) -> bool:

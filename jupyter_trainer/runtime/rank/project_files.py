@@ -36,7 +36,7 @@ def watch(root: str, on_windows: tuple[str, str] | None = None) -> None:
         native_readers.watch()
         for module in ("multiprocessing.spawn", "joblib.externals.loky.backend.spawn"):
             when_imported(module, partial(wrap, arounds={"get_preparation_data": _pass_on}))
-    native_readers.refresh_tables()
+    native_readers.begin_cell()
 
 
 def _stat(call: Call, *, follows: bool = True) -> Any:
