@@ -103,7 +103,9 @@ def test_job_with_a_vocabulary_returns_its_checkpoint_and_nothing_else(kernel, f
         "last, top = '//', '/usr'\n"
         "open('checkpoint.txt', 'w').write('weights');"
     )
-    assert (cell.stdout, cell.said("warning", "note")) == (f"{len(TOKENS)} 2 []\n", "")
+    assert (cell.stdout, cell.said("note")) == (f"{len(TOKENS)} 2 []\n", "")
+    (warning,) = cell.warnings.splitlines()
+    assert "does not see b.csv, data, as the job has not been sent that" in warning
     assert (folder / "checkpoint.txt").read_text() == "weights"
     assert not (home / "jobs/words/outside").exists()
 

@@ -107,7 +107,7 @@ def _warn_of_absent(top: str) -> None:
         if names := sorted(os.path.relpath(path) for path in absent if not _is_secret(path)):
             text = (
                 f"A command that looks at the whole folder does not see {archives.listing(names)}, as the job has not "
-                f"been sent that. Name what it needs in the command, or give --include {os.path.relpath(top)}."
+                f"been sent that. Give --include {os.path.relpath(top)} or name what it needs in the command."
             )
             return link.tell({"kind": "note", "text": text, "is_warning": True})
         with suppress(OSError):  # The command cannot look there either.
